@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+
+#include "devferry/device.hpp"
+
+namespace devferry {
+
+namespace detail {
+class QueueState;
+class Task;
+}  // namespace detail
+
+/// A point in a queue.
+class Event {
+ public:
+  /// Whether everything before it has ended, successfully or not. Does not block.
+  bool done() const;
+
+  /// Blocks until `done()`. Throws if work before it failed and `Queue::synchronize` has not
+  /// reported that yet.
+  void synchronize() const;
+
+ private:
+  friend class Queue;
+  Event(std::shared_ptr<detail::Task> task) : task_(std::move(task)) {}
+
+  std::shared_ptr<detail::Task> task_;
+};
+
+/// Runs work in order, while the caller goes on. It keeps the operands of that work alive, and
+/// waits by itself for other queues' work on the same bytes. A cheap, thread-safe handle; dropping
+/// the last one waits for the work that is left.
+class Queue {
+ public:
+  explicit Queue(const Device& device);
+
+  const Device& device() const;
+
+  /// An event for the work enqueued so far.
+  Event record() const;
+
+  /// Holds later work back until `event`, which may belong to any device. Does not block.
+  void wait(const Event& event) const;
+
+  /// Blocks until the queue is empty. Throws the first failure since the last call.
+  void synchronize() const;
+
+  // For devferry's own use.
+  explicit Queue(std::shared_ptr<detail::QueueState> state) : state_(std::move(state)) {}
+  detail::QueueState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<detail::QueueState> state_;
+};
+
+}  // namespace devferry

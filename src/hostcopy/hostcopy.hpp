@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "layout/plan.hpp"
+
+namespace devferry::detail::hostcopy {
+
+/// Runs a simplified plan on host memory; its offsets count from `dst` and `src`. No byte that is
+/// read may also be written, though the two sides may interleave. Only the plan's runs are written,
+/// and nothing outside its source span is read. Thread-safe.
+void run(const CopyPlan& plan, std::byte* dst, const std::byte* src);
+
+/// A few words on how `run` would do it, such as "tiled transpose, AVX2, 2 threads".
+std::string describe(const CopyPlan& plan);
+
+}  // namespace devferry::detail::hostcopy

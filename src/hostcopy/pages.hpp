@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace devferry::detail::hostcopy {
+
+inline constexpr std::int64_t kHostAlignment = 64;
+
+struct HostBlock {
+  std::shared_ptr<std::byte> bytes;
+  bool zeroed = false;  ///< It came straight from the kernel, so it needs no clearing.
+};
+
+/// `nbytes > 0` of host memory, aligned to `kHostAlignment`, and on huge pages when it is large.
+/// Throws `OutOfMemoryError`.
+HostBlock allocate_host(std::int64_t nbytes);
+
+/// Asks for huge pages under a large block that someone else allocated and has not yet touched.
+void prefer_huge_pages(std::byte* address, std::int64_t nbytes);
+
+}  // namespace devferry::detail::hostcopy

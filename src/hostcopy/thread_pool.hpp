@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+
+#include "support/function_ref.hpp"
+
+namespace devferry::detail::hostcopy {
+
+/// How many threads share large work, the caller included: `DEVFERRY_NUM_THREADS` if it is set,
+/// else the number of CPUs that the process may run on.
+int thread_count();
+
+/// Calls `task` for each index below `count`, on the calling thread and any idle ones of the pool,
+/// and returns when all have ended. `task` must not throw. It may be called from many threads at
+/// once, from inside a task, and after `fork`.
+void parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task);
+
+}  // namespace devferry::detail::hostcopy

@@ -1,0 +1,143 @@
+#include "layout/plan.hpp"
+
+#include <algorithm>
+#include <span>
+
+namespace devferry::detail {
+namespace {
+
+ByteRange span_of(const CopyPlan& plan, std::int64_t offset, std::int64_t Axis::* stride) {
+  ByteRange span{offset, offset + plan.run};
+  for (const Axis& axis : plan.axes) {
+    const std::int64_t reach = (axis.extent - 1) * (axis.*stride);
+    (reach < 0 ? span.begin : span.end) += reach;
+  }
+  return span;
+}
+
+/// Whether `outer` goes on exactly where `inner` ends, on both sides.
+bool continues(const Axis& outer, const Axis& inner) {
+  return outer.dst_stride - inner.dst_stride == (inner.extent - 1) * inner.dst_stride &&
+         outer.src_stride - inner.src_stride == (inner.extent - 1) * inner.src_stride;
+}
+
+/// Keeps `axes` in descending order of destination stride, and equal ones in their first order.
+void insert_sorted(Axes& axes, const Axis& axis) {
+  axes.push_back(axis);
+  for (std::size_t i = axes.size() - 1; i > 0 && axes[i - 1].dst_stride < axis.dst_stride; --i) {
+    std::swap(axes[i - 1], axes[i]);
+  }
+}
+
+void visit_indices(std::span<const Axis> axes, std::int64_t dst, std::int64_t src,
+                   FunctionRef<void(std::int64_t, std::int64_t)> visit) {
+  if (axes.empty()) {
+    visit(dst, src);
+    return;
+  }
+  const Axis& axis = axes.front();
+  for (std::int64_t i = 0; i < axis.extent; ++i) {
+    visit_indices(axes.subspan(1), dst + (i * axis.dst_stride), src + (i * axis.src_stride), visit);
+  }
+}
+
+}  // namespace
+
+std::int64_t CopyPlan::bytes() const {
+  std::int64_t total = run;
+  for (const Axis& axis : axes) total *= axis.extent;
+  return total;
+}
+
+ByteRange CopyPlan::dst_span() const { return span_of(*this, dst_offset, &Axis::dst_stride); }
+ByteRange CopyPlan::src_span() const { return span_of(*this, src_offset, &Axis::src_stride); }
+
+bool CopyPlan::is_ordered() const {
+  std::int64_t inner_span = run;
+  for (std::size_t i = axes.size(); i-- > 0;) {
+    if (axes[i].dst_stride < inner_span) return true;
+    inner_span += (axes[i].extent - 1) * axes[i].dst_stride;
+  }
+  return false;
+}
+
+CopyPlan simplify(const CopyPlan& plan) {
+  CopyPlan simple{plan.run, plan.dst_offset, plan.src_offset};
+  if (plan.run == 0) return simple;
+
+  Axes sorted;
+  for (Axis axis : plan.axes) {
+    if (axis.extent == 0) return {};
+    if (axis.extent == 1) continue;
+    if (axis.dst_stride <= 0) {
+      // Start from the far end. With a stride of zero, that element is the only one to survive.
+      simple.dst_offset += (axis.extent - 1) * axis.dst_stride;
+      simple.src_offset += (axis.extent - 1) * axis.src_stride;
+      if (axis.dst_stride == 0) continue;
+      axis = {axis.extent, -axis.dst_stride, -axis.src_stride};
+    }
+    insert_sorted(sorted, axis);
+  }
+
+  for (const Axis& axis : sorted) {
+    if (!simple.axes.empty() && continues(simple.axes.back(), axis)) {
+      Axis& outer = simple.axes.back();
+      outer = {outer.extent * axis.extent, axis.dst_stride, axis.src_stride};
+    } else {
+      simple.axes.push_back(axis);
+    }
+  }
+  if (!simple.axes.empty() && continues(simple.axes.back(), {simple.run, 1, 1})) {
+    simple.run *= simple.axes.back().extent;
+    simple.axes.pop_back();
+  }
+  return simple;
+}
+
+CopyPlan plan_copy(const Layout& dst, const Layout& src) {
+  if (dst.nbytes() == 0) return {};
+  CopyPlan plan{dst.itemsize(), dst.offset(), src.offset()};
+  for (std::size_t i = 0; i < dst.rank(); ++i) {
+    plan.axes.push_back({dst.shape()[i], dst.strides()[i], src.strides()[i]});
+  }
+  return simplify(plan);
+}
+
+void for_each_piece(const CopyPlan& plan, std::int64_t max_bytes,
+                    FunctionRef<void(const CopyPlan&)> visit) {
+  if (plan.bytes() <= max_bytes) {
+    if (plan.run > 0) visit(plan);
+    return;
+  }
+  // The run joins the loops as an axis of bytes, so that it can be cut like any other.
+  Axes outer = plan.axes;
+  outer.push_back({plan.run, 1, 1});
+  Axes whole;
+  std::int64_t whole_bytes = 1;
+  while (outer.back().extent <= max_bytes / whole_bytes) {
+    whole_bytes *= outer.back().extent;
+    whole.push_back(outer.back());
+    outer.pop_back();
+  }
+  const Axis cut = outer.back();
+  outer.pop_back();
+
+  const std::int64_t step = max_bytes / whole_bytes;
+  for_each_index(outer, [&](std::int64_t dst, std::int64_t src) {
+    for (std::int64_t first = 0; first < cut.extent; first += step) {
+      const Axis part{std::min(step, cut.extent - first), cut.dst_stride, cut.src_stride};
+      CopyPlan piece{whole.empty() ? part.extent : plan.run,
+                     plan.dst_offset + dst + (first * cut.dst_stride),
+                     plan.src_offset + src + (first * cut.src_stride)};
+      if (!whole.empty()) piece.axes.push_back(part);
+      for (std::size_t i = whole.size(); i > 1; --i) piece.axes.push_back(whole[i - 1]);
+      visit(simplify(piece));
+    }
+  });
+}
+
+void for_each_index(const Axes& axes, FunctionRef<void(std::int64_t, std::int64_t)> visit) {
+  visit_indices(axes, 0, 0, visit);
+}
+
+}  // namespace devferry::detail
