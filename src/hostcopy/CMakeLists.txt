@@ -1,0 +1,1 @@
+target_sources(devferry PRIVATE hostcopy.cpp pages.cpp thread_pool.cpp)

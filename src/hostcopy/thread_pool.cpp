@@ -1,0 +1,149 @@
+#include "hostcopy/thread_pool.hpp"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <condition_variable>
+#include <csignal>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <string_view>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "support/text.hpp"
+
+namespace devferry::detail::hostcopy {
+namespace {
+
+/// Far more than any memory system can feed; a larger request is a typing mistake.
+constexpr int kMaxThreads = 1024;
+
+int allowed_cpus() {
+  cpu_set_t cpus;
+  if (sched_getaffinity(0, sizeof cpus, &cpus) == 0) return CPU_COUNT(&cpus);
+  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+}
+
+/// One call of `parallel_for`, which lives on its caller's stack.
+struct Job {
+  FunctionRef<void(std::int64_t)> task;
+  std::int64_t count = 0;
+  std::atomic<std::int64_t> next = 0;
+  std::atomic<int> helpers = 0;  ///< Changed only under the pool's mutex.
+
+  void work() {
+    for (std::int64_t index = next++; index < count; index = next++) task(index);
+  }
+};
+
+/// A caller never waits for a worker that has not started on its job, so a busy or sleeping pool
+/// costs nothing but the wake-up call.
+class Pool {
+ public:
+  const int threads = choose_thread_count(std::getenv("DEVFERRY_NUM_THREADS"));
+
+  void run(Job& job) {
+    const int wanted = static_cast<int>(std::min<std::int64_t>(threads, job.count)) - 1;
+    {
+      const std::scoped_lock lock(mutex_);
+      start_workers(wanted);
+      open_jobs_.push_back(&job);
+    }
+    for (int i = 0; i < wanted; ++i) job_opened_.notify_one();
+    job.work();
+
+    // Helpers are within one task of the end, which is usually less than a sleep would cost.
+    constexpr int kYields = 200;
+    for (int i = 0; i < kYields && job.helpers > 0; ++i) std::this_thread::yield();
+    std::unique_lock lock(mutex_);
+    std::erase(open_jobs_, &job);
+    helper_left_.wait(lock, [&] { return job.helpers == 0; });
+  }
+
+ private:
+  /// Workers start with every signal blocked, so that the application's threads receive them.
+  void start_workers(int wanted) {
+    if (workers_ >= wanted) return;
+    sigset_t blocked;
+    sigset_t previous;
+    sigfillset(&blocked);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    // If the system has no more threads to give, the callers do the work themselves.
+    for (pthread_t thread{}; workers_ < wanted; ++workers_) {
+      if (pthread_create(&thread, nullptr, &Pool::serve, this) != 0) break;
+      pthread_setname_np(thread, "devferry-copy");
+      pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  }
+
+  [[noreturn]] static void* serve(void* self) {
+    Pool& pool = *static_cast<Pool*>(self);
+    std::unique_lock lock(pool.mutex_);
+    while (true) {
+      pool.job_opened_.wait(lock, [&] { return !pool.open_jobs_.empty(); });
+      Job* job = pool.open_jobs_.front();
+      ++job->helpers;
+      lock.unlock();
+      job->work();
+      lock.lock();
+      std::erase(pool.open_jobs_, job);
+      if (--job->helpers == 0) pool.helper_left_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable job_opened_;
+  std::condition_variable helper_left_;
+  std::vector<Job*> open_jobs_;
+  int workers_ = 0;
+};
+
+/// Never destroyed, so that copies still work while the process exits. A forked child has none of
+/// the workers and may find the mutex locked, so it abandons its parent's pool.
+std::atomic<Pool*> current_pool = nullptr;
+
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+
+Pool& pool() {
+  Pool* existing = current_pool;
+  if (existing != nullptr) return *existing;
+  auto fresh = std::make_unique<Pool>();
+  return current_pool.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
+}
+
+}  // namespace
+
+int choose_thread_count(const char* setting) {
+  const std::string_view text = setting == nullptr ? "" : setting;
+  if (text.empty()) return allowed_cpus();
+  int count = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), count);
+  if (error != std::errc{} || end != text.end() || count < 1 || count > kMaxThreads) {
+    fail<std::invalid_argument>("DEVFERRY_NUM_THREADS must be a whole number from 1 to ",
+                                kMaxThreads, ", not '", text, "'");
+  }
+  return count;
+}
+
+int thread_count() { return pool().threads; }
+
+void parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task) {
+  Job job{task, count};
+  if (count > 1 && thread_count() > 1) {
+    pool().run(job);
+  } else {
+    job.work();
+  }
+}
+
+}  // namespace devferry::detail::hostcopy
