@@ -1,0 +1,100 @@
+"""Chooses the targets, and runs a test on each by the names of its arguments.
+
+``device``    every target, as a ``Device``
+``other``     every target again, so that with ``device`` it gives every ordered pair
+``place``     every target in each of its kinds, as keywords: ``dv.zeros(3, "i4", **place)``
+``queue``     a new ``Queue`` on ``device``
+
+A target that is missing ends the run. It is never skipped.
+"""
+
+import os
+
+# Drivers read these when they open, and child processes inherit them. PoCL shows two devices, and
+# the second is driven as a discrete GPU would be.
+os.environ.setdefault("POCL_DEVICES", "pthread pthread")
+os.environ.setdefault("DEVFERRY_OPENCL_DISCRETE", "1")
+os.environ.setdefault("DEVFERRY_TEST_BACKEND", "1")
+os.environ.pop("DEVFERRY_DEVICE", None)
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import devferry as dv
+
+pytest.register_assert_rewrite("support")
+
+DEFAULT_TARGETS = "cpu,opencl:0,opencl:1,delayed:0"
+TARGETS = pytest.StashKey[list]()
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile(
+    "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=1000
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--devices",
+        default=DEFAULT_TARGETS,
+        metavar="SPEC,...",
+        help=f"the targets of the conformance suite (default: {DEFAULT_TARGETS})",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: moves gigabytes")
+    config.addinivalue_line("markers", "install: builds and installs the package from scratch")
+
+
+def pytest_report_header(config):
+    return f"devferry targets: {config.getoption('devices')}"
+
+
+def find_targets(config):
+    if TARGETS not in config.stash:
+        try:
+            specs = config.getoption("devices").split(",")
+            config.stash[TARGETS] = [dv.Device(spec.strip()) for spec in specs]
+        except (dv.DeviceError, ValueError) as error:
+            pytest.exit(f"a target is missing: {error}", returncode=pytest.ExitCode.TESTS_FAILED)
+    return config.stash[TARGETS]
+
+
+def pytest_generate_tests(metafunc):
+    for name in ("device", "other"):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, find_targets(metafunc.config), ids=str)
+    if "place" in metafunc.fixturenames:
+        places = [
+            pytest.param({"device": device, "kind": kind}, id=f"{device}-{kind}")
+            for device in find_targets(metafunc.config)
+            for kind in device.kinds
+        ]
+        metafunc.parametrize("place", places)
+
+
+@pytest.fixture(scope="session")
+def targets(pytestconfig):
+    return find_targets(pytestconfig)
+
+
+@pytest.fixture
+def queue(device):
+    queue = dv.Queue(device)
+    yield queue
+    queue.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def _forget_default_placement():
+    yield
+    dv.set_default()
