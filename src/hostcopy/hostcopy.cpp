@@ -1,17 +1,200 @@
 #include "hostcopy/hostcopy.hpp"
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 
-namespace devferry::detail::hostcopy {
+#include "hostcopy/axes.hpp"
+#include "hostcopy/loops.hpp"
+#include "hostcopy/pages.hpp"
+#include "hostcopy/thread_pool.hpp"
+#include "hostcopy/tiled_copy.hpp"
+#include "hostcopy/tiling.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
 
-void run(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
-  if (plan.run == 0) return;
-  for_each_index(plan.axes, [&](std::int64_t to, std::int64_t from) {
-    std::memcpy(dst + plan.dst_offset + to, src + plan.src_offset + from,
-                static_cast<std::size_t>(plan.run));
+namespace devferry::detail::hostcopy {
+namespace {
+
+/// Preparing tiles takes about a microsecond, in which plain loops copy this many runs.
+constexpr std::int64_t kMinTiledRuns = 2048;
+
+/// From here on a run is a long stretch on both sides by itself, and tiles have nothing to add.
+constexpr std::int64_t kLongRun = 4 * kKiB;
+
+/// Each task starts with cold prefetchers, so large copies use few: just enough to even out
+/// threads that run at different speeds.
+constexpr std::int64_t kTasksPerThread = 16;
+
+enum class Route : std::uint8_t { Loops, LongRuns, Tiles };
+
+Route choose_route(const CopyPlan& plan, const Machine& machine) {
+  if (plan.is_ordered()) return Route::Loops;
+  if (plan.run >= kLongRun) return Route::LongRuns;
+  const bool small = index_count(plan.axes) < kMinTiledRuns && plan.bytes() < machine.task_bytes;
+  return small ? Route::Loops : Route::Tiles;
+}
+
+bool wants_streaming(const CopyPlan& plan, const Machine& machine) {
+  return machine.kernels->stream != nullptr && plan.bytes() >= machine.min_stream_bytes;
+}
+
+/// Counts the source's cache lines, so that a sparse copy is shared out by what it reads.
+std::int64_t task_count(const CopyPlan& plan, const Machine& machine) {
+  const std::int64_t runs = index_count(plan.axes);
+  const std::int64_t lines_read = std::min(runs, plan.src_span().size() / kLineBytes);
+  return std::max<std::int64_t>(
+      1, std::max(plan.bytes(), lines_read * kLineBytes) / machine.task_bytes);
+}
+
+/// Divides a range of work among threads.
+class Sharing {
+ public:
+  Sharing(const CopyPlan& plan, std::int64_t units, const Machine& machine)
+      : units_(units), tasks_(std::min(units, task_count(plan, machine))) {
+    if (tasks_ == 1) return;
+    threads_ = std::min<std::int64_t>(thread_count(), tasks_);
+    tasks_ = threads_ == 1 ? 1 : std::min(tasks_, threads_ * kTasksPerThread);
+  }
+
+  std::int64_t threads() const { return threads_; }
+
+  /// Calls `work(first, last, thread)` until all units are done.
+  void run(FunctionRef<void(std::int64_t, std::int64_t, std::int64_t)> work) const {
+    const std::int64_t step = ceil_div(units_, tasks_);
+    std::atomic<std::int64_t> next = 0;
+    parallel_for(threads_, [&](std::int64_t thread) {
+      for (std::int64_t first = next.fetch_add(step); first < units_;
+           first = next.fetch_add(step)) {
+        work(first, std::min(first + step, units_), thread);
+      }
+    });
+  }
+
+ private:
+  std::int64_t units_;
+  std::int64_t tasks_;
+  std::int64_t threads_ = 1;
+};
+
+/// `memcpy` can run several times slower with the destination just past the source, modulo a page.
+void copy_cached(std::byte* dst, const std::byte* src, std::int64_t nbytes,
+                 const Kernels& kernels) {
+  constexpr std::uintptr_t kPage = 4096;
+  constexpr std::uintptr_t kSlowDistance = 512;
+  const std::uintptr_t distance =
+      (reinterpret_cast<std::uintptr_t>(dst) - reinterpret_cast<std::uintptr_t>(src)) % kPage;
+  if (distance > 0 && distance < kSlowDistance && nbytes >= kLineBytes) {
+    kernels.copy(dst, src, nbytes);
+  } else {
+    std::memcpy(dst, src, static_cast<std::size_t>(nbytes));
+  }
+}
+
+/// Shares the work by bytes, so that one huge run divides like many.
+void run_long(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine,
+              bool stream) {
+  const Kernels& kernels = *machine.kernels;
+  const Sharing sharing(plan, plan.bytes(), machine);
+  sharing.run([&](std::int64_t first, std::int64_t last, std::int64_t /*thread*/) {
+    while (first < last) {
+      const Offsets run = offsets_at(plan.axes, first / plan.run);
+      const std::int64_t skipped = first % plan.run;
+      const std::int64_t nbytes = std::min(plan.run - skipped, last - first);
+      std::byte* const to = dst + plan.dst_offset + run.dst + skipped;
+      const std::byte* const from = src + plan.src_offset + run.src + skipped;
+      if (stream) {
+        kernels.stream(to, from, nbytes);
+      } else {
+        copy_cached(to, from, nbytes, kernels);
+      }
+      first += nbytes;
+    }
+    if (stream) kernels.fence();
   });
 }
 
-std::string describe(const CopyPlan& /*plan*/) { return "plain loops"; }
+/// Where the two sides interleave, the source's gaps may be what another thread is writing.
+bool sides_interleave(const CopyPlan& plan, const std::byte* dst, const std::byte* src) {
+  const auto distance = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(dst) -
+                                                  reinterpret_cast<std::uintptr_t>(src));
+  const ByteRange written = plan.dst_span();
+  return plan.src_span().intersects({written.begin + distance, written.end + distance});
+}
+
+void run_tiles(const Tiling& tiling, const CopyPlan& plan, std::byte* dst, const std::byte* src,
+               const Machine& machine, TileOptions options) {
+  const TiledCopy tiles(tiling, machine, options);
+  const Sharing sharing(plan, index_count(tiling.grid), machine);
+  const HostBlock stages =
+      tiles.streams() ? allocate_host(sharing.threads() * tiles.stage_bytes()) : HostBlock{};
+  sharing.run([&](std::int64_t first, std::int64_t last, std::int64_t thread) {
+    tiles.copy(dst + plan.dst_offset, src + plan.src_offset, first, last,
+               stages.bytes.get() + (thread * tiles.stage_bytes()));
+  });
+}
+
+void run_loops(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
+  if (!plan.axes.empty()) {
+    copy_loops(dst + plan.dst_offset, src + plan.src_offset, plan.run, plan.axes);
+  } else if (plan.run > 0) {
+    std::memcpy(dst + plan.dst_offset, src + plan.src_offset, static_cast<std::size_t>(plan.run));
+  }
+}
+
+/// The edges that tiles leave over are smaller plans, which keep the options of the whole.
+void run_part(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine,
+              Route route, TileOptions options) {
+  if (route == Route::Loops) {
+    run_loops(plan, dst, src);
+  } else if (route == Route::LongRuns) {
+    run_long(plan, dst, src, machine, options.stream);
+  } else {
+    const Tiling tiling = cut_into_tiles(plan, machine.tile_bytes);
+    run_tiles(tiling, plan, dst, src, machine, options);
+    for (const CopyPlan& edge : tiling.leftovers) {
+      run_part(edge, dst, src, machine, choose_route(edge, machine), options);
+    }
+  }
+}
+
+}  // namespace
+
+void run(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
+  run(plan, dst, src, this_machine());
+}
+
+void run(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine) {
+  const Route route = choose_route(plan, machine);
+  if (route == Route::Loops) {
+    run_loops(plan, dst, src);
+  } else if (plan.axes.empty() && plan.run < machine.task_bytes) {
+    copy_cached(dst + plan.dst_offset, src + plan.src_offset, plan.run, *machine.kernels);
+  } else {
+    run_part(plan, dst, src, machine, route,
+             {wants_streaming(plan, machine), !sides_interleave(plan, dst, src)});
+  }
+}
+
+std::string describe(const CopyPlan& plan) { return describe(plan, this_machine()); }
+
+std::string describe(const CopyPlan& plan, const Machine& machine) {
+  const Route route = choose_route(plan, machine);
+  if (route == Route::Loops) return plan.axes.empty() ? "memcpy" : "plain loops";
+
+  const char* method = "contiguous runs";
+  bool streams = wants_streaming(plan, machine);
+  std::int64_t units = plan.bytes();
+  if (route == Route::Tiles) {
+    const Tiling tiling = cut_into_tiles(plan, machine.tile_bytes);
+    const TiledCopy tiles(tiling, machine, {.stream = streams, .read_gaps = true});
+    method = tiles.name();
+    streams = tiles.streams();
+    units = index_count(tiling.grid);
+  }
+  const std::int64_t threads = Sharing(plan, units, machine).threads();
+  return concat(method, ", ", machine.kernels->name, streams ? ", streaming stores, " : ", ",
+                threads, threads == 1 ? " thread" : " threads");
+}
 
 }  // namespace devferry::detail::hostcopy

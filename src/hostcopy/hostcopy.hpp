@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <string>
 
+#include "hostcopy/machine.hpp"
 #include "layout/plan.hpp"
 
 namespace devferry::detail::hostcopy {
@@ -12,7 +13,11 @@ namespace devferry::detail::hostcopy {
 /// and nothing outside its source span is read. Thread-safe.
 void run(const CopyPlan& plan, std::byte* dst, const std::byte* src);
 
-/// A few words on how `run` would do it, such as "tiled transpose, AVX2, 2 threads".
+/// A few words on how `run` would do it, such as "tiled transpose, avx2, 2 threads".
 std::string describe(const CopyPlan& plan);
+
+/// The same two as if on another machine, whose kernels this CPU must be able to run.
+void run(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine);
+std::string describe(const CopyPlan& plan, const Machine& machine);
 
 }  // namespace devferry::detail::hostcopy

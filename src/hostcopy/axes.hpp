@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "hostcopy/simd/kernels.hpp"
+#include "layout/plan.hpp"
+
+namespace devferry::detail::hostcopy {
+
+std::int64_t index_count(std::span<const Axis> axes);
+
+/// The offsets of the `index`-th step of the loops.
+Offsets offsets_at(std::span<const Axis> axes, std::int64_t index);
+
+/// The offsets of every step of the loops, in order.
+std::vector<Offsets> list_offsets(std::span<const Axis> axes);
+
+/// The same for one side, `&Axis::dst_stride` or `&Axis::src_stride`, counted from `start`.
+std::vector<std::int64_t> list_offsets(std::span<const Axis> axes, std::int64_t Axis::* stride,
+                                       std::int64_t start = 0);
+
+/// The positions of the axes that move in the source, from the shortest step to the longest.
+SmallVector<std::size_t, 6> source_order(std::span<const Axis> axes);
+
+/// A plan's axes, divided into those that write one contiguous row and those that step over rows.
+struct Rows {
+  std::span<const Axis> across;
+  std::span<const Axis> within;
+  std::int64_t row_bytes = 0;
+};
+
+Rows split_rows(const CopyPlan& plan);
+
+}  // namespace devferry::detail::hostcopy

@@ -1,0 +1,75 @@
+#include "hostcopy/machine.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::hostcopy {
+namespace {
+
+struct Caches {
+  std::int64_t level2 = 512 * kKiB;
+  std::int64_t level3 = 16 * kMiB;
+};
+
+/// Keeps the typical sizes where the C library does not know better, as on AArch64.
+Caches detect_caches() {
+  Caches caches;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const std::int64_t size = sysconf(_SC_LEVEL2_CACHE_SIZE); size > 0) caches.level2 = size;
+  if (const std::int64_t size = sysconf(_SC_LEVEL3_CACHE_SIZE); size > 0) caches.level3 = size;
+#endif
+  return caches;
+}
+
+Machine detect_machine() {
+  const Caches caches = detect_caches();
+  return {
+      .kernels = &choose_kernels(std::getenv("DEVFERRY_SIMD")),
+      // A tile, its staged copy and the next tile share the second-level cache, and strided rows
+      // use only some of its sets.
+      .tile_bytes = std::clamp(caches.level2 / 8, 32 * kKiB, 128 * kKiB),
+      // Streaming loses while both sides fit in the last-level cache. Server parts report the sum
+      // of caches that no single core can use, hence the cap.
+      .min_stream_bytes = std::clamp(caches.level3 / 2, 2 * kMiB, 16 * kMiB),
+      // Some 20 microseconds of work, which is about what waking a thread takes.
+      .task_bytes = 512 * kKiB,
+  };
+}
+
+}  // namespace
+
+const Machine& this_machine() {
+  static const Machine machine = detect_machine();
+  return machine;
+}
+
+std::vector<const Kernels*> available_kernels() {
+  std::vector<const Kernels*> kernels;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) kernels.push_back(&kAvx2Kernels);
+#elif defined(__aarch64__)
+  kernels.push_back(&kNeonKernels);
+#endif
+  kernels.push_back(&kPortableKernels);
+  return kernels;
+}
+
+const Kernels& choose_kernels(const char* setting) {
+  const std::string_view wanted = setting == nullptr ? "" : setting;
+  std::string names;
+  for (const Kernels* kernels : available_kernels()) {
+    if (wanted.empty() || wanted == kernels->name) return *kernels;
+    names += concat(names.empty() ? "" : " or ", kernels->name);
+  }
+  fail<std::invalid_argument>("DEVFERRY_SIMD must be ", names, " on this CPU, not '", wanted, "'");
+}
+
+}  // namespace devferry::detail::hostcopy

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "hostcopy/simd/kernels.hpp"
+
+namespace devferry::detail::hostcopy {
+
+/// Everything about the host that shapes a copy. Tests shrink the sizes to reach every path with
+/// little data.
+struct Machine {
+  const Kernels* kernels = nullptr;
+  std::int64_t tile_bytes = 0;        ///< What one tile should hold.
+  std::int64_t min_stream_bytes = 0;  ///< Smaller copies leave their result in the cache.
+  std::int64_t task_bytes = 0;        ///< What a thread takes on at a time.
+};
+
+/// Detected on first use. Throws `std::invalid_argument` for a bad `DEVFERRY_SIMD`.
+const Machine& this_machine();
+
+/// The kernels that this CPU can run, best first.
+std::vector<const Kernels*> available_kernels();
+
+/// The kernels for a given value of `DEVFERRY_SIMD`, which may be null.
+const Kernels& choose_kernels(const char* setting);
+
+}  // namespace devferry::detail::hostcopy

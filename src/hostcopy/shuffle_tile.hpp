@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "hostcopy/simd/kernels.hpp"
+#include "layout/plan.hpp"
+
+namespace devferry::detail::hostcopy {
+
+/// Builds each lane of the destination from a few shuffled loads. This one method covers channel
+/// interleaving in both directions, reversal, byte swaps, short steps and items of odd sizes.
+///
+/// Loads cover bytes between the runs too, but stay inside the tile's source span.
+class ShuffleTile {
+ public:
+  static constexpr const char* kName = "byte shuffle";
+
+  /// Needs rows that fill a lane, and gives up unless it saves loads over moving run by run.
+  static std::optional<ShuffleTile> prepare(const CopyPlan& tile, const Kernels& kernels);
+
+  void copy(std::byte* dst, const std::byte* src) const;
+
+ private:
+  /// Where the bytes of a lane come from, counted from the first.
+  struct Sources {
+    std::array<std::int64_t, kLaneBytes> bytes;
+    std::int64_t last_load;  ///< No window may start after this.
+
+    friend bool operator==(const Sources&, const Sources&) = default;
+  };
+
+  /// All the lanes of a row that are built in the same way.
+  struct Pattern {
+    Sources sources;
+    std::vector<Window> windows;
+    std::vector<Sweep> sweeps;
+  };
+
+  static std::vector<Window> cover(const Sources& sources);
+  Pattern& pattern_for(const Sources& sources);
+
+  const Kernels* kernels_ = nullptr;
+  std::vector<Pattern> patterns_;
+  std::vector<Offsets> rows_;
+};
+
+}  // namespace devferry::detail::hostcopy

@@ -1,0 +1,44 @@
+#include "hostcopy/simd/kernels.hpp"
+
+#ifdef __AVX2__
+
+#include <immintrin.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "hostcopy/simd/lines.hpp"
+#include "hostcopy/simd/shuffle.hpp"
+#include "hostcopy/simd/transpose.hpp"
+
+namespace devferry::detail::hostcopy {
+namespace {
+
+struct Avx2 {
+  using Vector = std::uint8_t __attribute__((vector_size(32)));
+
+  static Lane lookup(Lane lane, Lane indices) {
+    return reinterpret_cast<Lane>(
+        _mm_shuffle_epi8(reinterpret_cast<__m128i>(lane), reinterpret_cast<__m128i>(indices)));
+  }
+  static void stream(std::byte* address, Vector vector) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(address), reinterpret_cast<__m256i>(vector));
+  }
+  static void fence() { _mm_sfence(); }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx2Kernels = {
+    .name = "avx2",
+    .transpose = simd::transpose<Avx2>,
+    .shuffle = simd::shuffle<Avx2>,
+    .copy = simd::copy<Avx2>,
+    .stream = simd::stream<Avx2>,
+    .stream_rows = simd::stream_rows<Avx2>,
+    .fence = Avx2::fence,
+};
+
+}  // namespace devferry::detail::hostcopy
+
+#endif

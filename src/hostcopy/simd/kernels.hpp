@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The boundary between baseline code and code built for a wider instruction set.
+//
+// The linker keeps one copy of each inline function, and might keep the AVX2 one. So the arguments
+// here are plain data without member functions, and the kernel headers call nothing inline from
+// outside this folder. Each kernel is a template over an `Isa` type that is private to one source
+// file, which makes its instantiations private as well. An `Isa` provides:
+//
+//   Vector                  its widest vector of bytes: one or more lanes
+//   stream(address, vector) an aligned store that bypasses the caches
+//   lookup(lane, indices)   a byte shuffle, giving zero for `kNoByte` (only for `shuffle`)
+
+namespace devferry::detail::hostcopy {
+
+inline constexpr std::int64_t kLineBytes = 64;
+
+/// Every instruction set can rearrange bytes cheaply within this many.
+inline constexpr std::int64_t kLaneBytes = 16;
+
+inline constexpr std::uint8_t kNoByte = 0x80;
+
+using Lane = std::uint8_t __attribute__((vector_size(kLaneBytes)));
+
+struct Offsets {
+  std::int64_t dst;
+  std::int64_t src;
+};
+
+/// A matrix whose rows are contiguous in the source and whose columns are contiguous in the
+/// destination. Both are at least a lane long.
+struct Matrix {
+  const std::int64_t* row_starts;
+  std::int64_t rows;
+  const std::int64_t* column_starts;
+  std::int64_t columns;
+};
+
+/// One load, and where its bytes go in the lane being built.
+struct Window {
+  Lane indices;
+  std::int64_t offset;
+};
+
+/// Evenly spaced lanes to build. Stepping beats a table of positions, because a load may have to
+/// wait until the addresses of all earlier stores are known.
+struct Sweep {
+  Offsets first;
+  Offsets step;
+  std::int64_t count;
+};
+
+/// Rows of `row_bytes >= kLineBytes` to move from a staging buffer to memory. The line before each
+/// staged row holds the end of the same row of the previous tile.
+struct StagedRows {
+  const Offsets* starts;
+  std::int64_t count;
+  std::int64_t row_bytes;
+  const std::int64_t* source_lines;  ///< Of one tile, to prefetch between the stores.
+  std::int64_t source_line_count;
+};
+
+/// How a tile's rows join those of its neighbours, with which they share cache lines.
+struct Seams {
+  bool continues_previous;
+  bool continued_by_next;
+};
+
+struct Kernels {
+  const char* name;
+
+  /// For items of 1, 2, 4, 8 or 16 bytes.
+  void (*transpose)(std::byte* dst, const std::byte* src, std::int64_t item, const Matrix& matrix);
+
+  /// Builds each lane from 1 to `kLaneBytes` windows. May be null.
+  void (*shuffle)(std::byte* dst, const std::byte* src, const Window* windows,
+                  std::int64_t window_count, const Sweep* sweeps, std::int64_t sweep_count);
+
+  /// A `memcpy` of at least a line whose speed does not depend on the distance between the sides.
+  void (*copy)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
+
+  /// The rest are null without streaming stores. `fence` makes those visible to other threads.
+  void (*stream)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
+  void (*stream_rows)(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
+                      const std::byte* next_src);
+  void (*fence)();
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;  ///< Defined on x86-64 only.
+extern const Kernels kNeonKernels;  ///< Defined on AArch64 only.
+
+}  // namespace devferry::detail::hostcopy

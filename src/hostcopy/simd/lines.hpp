@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "hostcopy/simd/kernels.hpp"
+#include "hostcopy/simd/vector.hpp"
+
+// Copies of contiguous bytes, a cache line at a time.
+
+namespace devferry::detail::hostcopy::simd {
+
+[[gnu::always_inline]] static inline std::int64_t bytes_into_line(const std::byte* address) {
+  return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(address) % kLineBytes);
+}
+
+template <class Isa>
+[[gnu::always_inline]] inline void copy_line(std::byte* dst, const std::byte* src) {
+  using Vector = typename Isa::Vector;
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < kLineBytes; i += sizeof(Vector)) {
+    store(dst + i, load<Vector>(src + i));
+  }
+}
+
+template <class Isa>
+[[gnu::always_inline]] inline void stream_line(std::byte* dst, const std::byte* src) {
+  using Vector = typename Isa::Vector;
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < kLineBytes; i += sizeof(Vector)) {
+    Isa::stream(dst + i, load<Vector>(src + i));
+  }
+}
+
+/// Goes backwards, so that with the destination just past the source modulo a page, loads never
+/// follow stores that look as if they had the same address.
+template <class Isa>
+void copy(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
+  copy_line<Isa>(dst + nbytes - kLineBytes, src + nbytes - kLineBytes);
+  for (std::int64_t at = nbytes - bytes_into_line(dst + nbytes) - kLineBytes; at > 0;
+       at -= kLineBytes) {
+    copy_line<Isa>(dst + at, src + at);
+  }
+  copy_line<Isa>(dst, src);
+}
+
+/// Only whole lines are streamed, because memory has to read and merge a partial one.
+template <class Isa>
+void stream(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
+  std::int64_t at = at_most((kLineBytes - bytes_into_line(dst)) % kLineBytes, nbytes);
+  std::memcpy(dst, src, static_cast<std::size_t>(at));
+  for (; at + kLineBytes <= nbytes; at += kLineBytes) stream_line<Isa>(dst + at, src + at);
+  std::memcpy(dst + at, src + at, static_cast<std::size_t>(nbytes - at));
+}
+
+/// A row's last partial line is held back when the next tile will complete it. Prefetching that
+/// tile's source between the stores keeps memory busy in both directions.
+template <class Isa>
+void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
+                 const std::byte* next_src) {
+  const std::int64_t row_bytes = rows.row_bytes;
+  const std::int64_t* wanted = rows.source_lines;
+  const std::int64_t* const wanted_end = wanted + rows.source_line_count;
+
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    std::byte* const to = dst + rows.starts[row].dst;
+    std::byte* const from = stage + rows.starts[row].src;
+    std::int64_t at = -bytes_into_line(to);
+    if (at < 0 && !seams.continues_previous) {
+      at += kLineBytes;
+      std::memcpy(to, from, static_cast<std::size_t>(at));
+    }
+    for (; at + kLineBytes <= row_bytes; at += kLineBytes) {
+      if (wanted != wanted_end) __builtin_prefetch(next_src + *wanted++, 0, 2);
+      stream_line<Isa>(to + at, from + at);
+    }
+    if (at == row_bytes) continue;
+    if (seams.continued_by_next) {
+      copy_line<Isa>(from - kLineBytes, from + row_bytes - kLineBytes);
+    } else {
+      std::memcpy(to + at, from + at, static_cast<std::size_t>(row_bytes - at));
+    }
+  }
+  while (wanted != wanted_end) __builtin_prefetch(next_src + *wanted++, 0, 2);
+}
+
+}  // namespace devferry::detail::hostcopy::simd

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "hostcopy/simd/kernels.hpp"
+#include "hostcopy/simd/vector.hpp"
+
+namespace devferry::detail::hostcopy::simd {
+
+/// Loads rows and transposes one square of items in each lane. Zipping the first half of the rows
+/// with the second rotates the bits of (row, column) by one, so log2(side) rounds exchange the two.
+template <std::int64_t Item, class Vector, int Side>
+[[gnu::always_inline]] static inline void load_transposed(Vector (&square)[Side],
+                                                          const std::byte* src,
+                                                          const std::int64_t* rows) {
+#pragma GCC unroll 16
+  for (int i = 0; i < Side; ++i) square[i] = load<Vector>(src + rows[i]);
+
+  if constexpr (Side > 1) {
+    constexpr std::make_index_sequence<sizeof(Vector)> kBytes;
+#pragma GCC unroll 4
+    for (int round = 1; round < Side; round *= 2) {
+      Vector zipped[Side];
+#pragma GCC unroll 8
+      for (int i = 0; i < Side; i += 2) {
+        zipped[i] = zip<Item, 0>(square[i / 2], square[(i + Side) / 2], kBytes);
+        zipped[i + 1] = zip<Item, 1>(square[i / 2], square[(i + Side) / 2], kBytes);
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < Side; ++i) square[i] = zipped[i];
+    }
+  }
+}
+
+/// Stores `Stack` lanes of one column: lane `Index` of vector `i` of each square.
+template <std::size_t Index, class Vector, int Stack, int Side>
+[[gnu::always_inline]] static inline void store_column(std::byte* dst,
+                                                       const Vector (&squares)[Stack][Side],
+                                                       int i) {
+  constexpr std::size_t kLanes = Stack == 1 ? 1 : sizeof(Vector) / kLaneBytes;
+  constexpr std::make_index_sequence<kLanes * kLaneBytes> kBytes;
+#pragma GCC unroll 4
+  for (std::size_t s = 0; s < Stack; s += kLanes) {
+    store(dst + (s * kLaneBytes),
+          pick_lanes<Index>(squares[s][i], squares[s + kLanes - 1][i], kBytes));
+  }
+}
+
+/// Transposes the rows from `row` on that fill `Stack` lanes of every column. The last step goes
+/// back to overlap the one before, so there is no scalar edge.
+template <class Isa, class Vector, std::int64_t Item, int Stack>
+void transpose_band(std::byte* dst, const std::byte* src, const Matrix matrix, std::int64_t row) {
+  constexpr int kSide = kLaneBytes / Item;
+  constexpr std::int64_t kColumns = sizeof(Vector) / Item;
+  dst += row * Item;
+  for (std::int64_t next = 0; next < matrix.columns; next += kColumns) {
+    const std::int64_t column = at_most(next, matrix.columns - kColumns);
+    Vector squares[Stack][kSide];
+#pragma GCC unroll 4
+    for (std::int64_t s = 0; s < Stack; ++s) {
+      load_transposed<Item>(squares[s], src + (column * Item),
+                            matrix.row_starts + row + (s * kSide));
+    }
+    const std::int64_t* const starts = matrix.column_starts + column;
+#pragma GCC unroll 4
+    for (int i = 0; i < kSide; ++i) {
+      if constexpr (kColumns == kSide) {
+        store_column<0>(dst + starts[i], squares, i);
+      } else {
+        std::byte* const second = dst + starts[kSide + i];
+        store_column<0>(dst + starts[i], squares, i);
+        store_column<1>(second, squares, i);
+      }
+    }
+  }
+}
+
+/// Writes a whole cache line of each column at a time, for as long as enough rows are left.
+template <class Isa, class Vector, std::int64_t Item>
+void transpose_bands(std::byte* dst, const std::byte* src, const Matrix& matrix) {
+  constexpr std::int64_t kSide = kLaneBytes / Item;
+  constexpr int kStack = kLineBytes / kLaneBytes;
+  constexpr std::int64_t kBandRows = kStack * kSide;
+  std::int64_t row = 0;
+  // One band that overlaps the last is cheaper than two or more thin ones.
+  for (; matrix.rows >= kBandRows && matrix.rows - row > kSide; row += kBandRows) {
+    transpose_band<Isa, Vector, Item, kStack>(dst, src, matrix,
+                                              at_most(row, matrix.rows - kBandRows));
+  }
+  for (; row < matrix.rows; row += kSide) {
+    transpose_band<Isa, Vector, Item, 1>(dst, src, matrix, at_most(row, matrix.rows - kSide));
+  }
+}
+
+template <class Isa, std::int64_t Item = 1>
+void transpose(std::byte* dst, const std::byte* src, std::int64_t item, const Matrix& matrix) {
+  using Vector = typename Isa::Vector;
+  if (item != Item) {
+    if constexpr (Item < kLaneBytes) transpose<Isa, Item * 2>(dst, src, item, matrix);
+  } else if (matrix.columns * Item >= std::int64_t{sizeof(Vector)}) {
+    transpose_bands<Isa, Vector, Item>(dst, src, matrix);
+  } else {
+    transpose_bands<Isa, Lane, Item>(dst, src, matrix);
+  }
+}
+
+}  // namespace devferry::detail::hostcopy::simd

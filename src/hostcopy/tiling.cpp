@@ -1,0 +1,120 @@
+#include "hostcopy/tiling.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "hostcopy/axes.hpp"
+#include "support/arithmetic.hpp"
+
+namespace devferry::detail::hostcopy {
+namespace {
+
+/// Consecutive tiles continue each other's destination rows, so these can be short. That keeps
+/// down the number of source rows, which compete for the same cache sets.
+constexpr std::int64_t kDstStretch = 256;
+
+/// Memory reaches nearly its full speed on reads of this length.
+constexpr std::int64_t kSrcStretch = 2048;
+
+/// Enough to hide the cost of starting a tile. Where the stretches need no more, a tile this small
+/// stays in the first-level cache, and its reads overlap the previous one's writes.
+constexpr std::int64_t kMinTileBytes = 4096;
+
+using Extents = SmallVector<std::int64_t, 6>;
+
+/// Rounds to whole vectors, and takes the whole axis rather than leave a thin edge.
+std::int64_t steps_to_take(const Axis& axis, std::int64_t wanted) {
+  if (wanted > kLaneBytes) wanted = round_up(wanted, kLaneBytes);
+  return axis.extent <= wanted + (wanted / 2) ? axis.extent : wanted;
+}
+
+std::int64_t tile_size(const CopyPlan& plan, const Extents& extents) {
+  std::int64_t bytes = plan.run;
+  for (const std::int64_t extent : extents) bytes *= extent;
+  return bytes;
+}
+
+/// Widens the innermost axes of the destination until the tile holds `bytes`.
+void grow_along_destination(const CopyPlan& plan, Extents& extents, std::int64_t bytes) {
+  for (std::size_t i = extents.size(); i-- > 0;) {
+    const std::int64_t size = tile_size(plan, extents);
+    if (size >= bytes) return;
+    extents[i] = steps_to_take(plan.axes[i], ceil_div(bytes, size / extents[i]));
+  }
+}
+
+/// Whether stepping `axis` leaves no line unread after a stretch of `reach` bytes.
+bool extends_stretch(const Axis& axis, std::int64_t reach) {
+  return std::abs(axis.src_stride) < reach + kLineBytes;
+}
+
+/// Widens the innermost axes of the source, within a budget for the tile.
+void grow_along_source(const CopyPlan& plan, Extents& extents, std::int64_t budget) {
+  std::int64_t reach = plan.run;
+  for (const std::size_t i : source_order(plan.axes)) {
+    const Axis& axis = plan.axes[i];
+    if (reach >= kSrcStretch || !extends_stretch(axis, reach)) return;
+    const std::int64_t stride = std::abs(axis.src_stride);
+    const std::int64_t affordable = budget / (tile_size(plan, extents) / extents[i]);
+    const std::int64_t wanted = std::min(ceil_div(kSrcStretch, stride), affordable);
+    if (wanted > extents[i]) extents[i] = steps_to_take(axis, wanted);
+    if (extents[i] < axis.extent) return;
+    reach += (axis.extent - 1) * stride;
+  }
+}
+
+}  // namespace
+
+Tiling cut_into_tiles(const CopyPlan& plan, std::int64_t tile_bytes) {
+  Extents extents(plan.axes.size(), 1);
+  grow_along_destination(plan, extents, kDstStretch);
+  grow_along_source(plan, extents, tile_bytes);
+  grow_along_destination(plan, extents, std::min(kMinTileBytes, tile_bytes));
+
+  Tiling tiling{{plan.run, plan.dst_offset, plan.src_offset}, {}, {}};
+  CopyPlan covered = plan;
+  for (std::size_t i = 0; i < extents.size(); ++i) {
+    const Axis& axis = plan.axes[i];
+    const std::int64_t extent = extents[i];
+    const std::int64_t tiles = axis.extent / extent;
+    if (extent > 1) tiling.tile.axes.push_back({extent, axis.dst_stride, axis.src_stride});
+    if (tiles > 1) {
+      tiling.grid.push_back({tiles, extent * axis.dst_stride, extent * axis.src_stride});
+    }
+    if (const std::int64_t whole = tiles * extent; whole < axis.extent) {
+      CopyPlan edge = covered;
+      edge.axes[i].extent -= whole;
+      edge.dst_offset += whole * axis.dst_stride;
+      edge.src_offset += whole * axis.src_stride;
+      tiling.leftovers.push_back(simplify(edge));
+      covered.axes[i].extent = whole;
+    }
+  }
+  return tiling;
+}
+
+std::vector<std::int64_t> source_lines(const CopyPlan& tile) {
+  std::int64_t start = 0;
+  std::int64_t reach = tile.run;
+  Axes loops;
+  for (const std::size_t i : source_order(tile.axes)) {
+    const Axis& axis = tile.axes[i];
+    if (extends_stretch(axis, reach)) {
+      start += std::min<std::int64_t>(0, (axis.extent - 1) * axis.src_stride);
+      reach += (axis.extent - 1) * std::abs(axis.src_stride);
+    } else {
+      loops.push_back(axis);
+    }
+  }
+  std::ranges::reverse(loops);
+
+  std::vector<std::int64_t> lines;
+  for (const std::int64_t first : list_offsets(loops, &Axis::src_stride, start)) {
+    for (std::int64_t at = 0; at < reach; at += kLineBytes) lines.push_back(first + at);
+    // A stretch that starts inside a line may end in one more. For a short one, that is rare.
+    if (reach >= kLineBytes) lines.push_back(first + reach - 1);
+  }
+  return lines;
+}
+
+}  // namespace devferry::detail::hostcopy

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "hostcopy/simd/kernels.hpp"
+#include "layout/plan.hpp"
+
+namespace devferry::detail::hostcopy {
+
+/// Copies a tile as a stack of matrices. Each side of a matrix may be made of several axes.
+class TransposeTile {
+ public:
+  static constexpr const char* kName = "tiled transpose";
+
+  /// Needs a run that divides a lane, and different axes that fill a lane on each side.
+  static std::optional<TransposeTile> prepare(const CopyPlan& tile, const Kernels& kernels);
+
+  void copy(std::byte* dst, const std::byte* src) const;
+
+ private:
+  const Kernels* kernels_ = nullptr;
+  std::int64_t item_ = 0;
+  std::vector<std::int64_t> row_starts_;
+  std::vector<std::int64_t> column_starts_;
+  std::vector<Offsets> matrices_;
+};
+
+}  // namespace devferry::detail::hostcopy

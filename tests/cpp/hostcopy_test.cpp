@@ -1,0 +1,272 @@
+#include "hostcopy/hostcopy.hpp"
+
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "hostcopy/machine.hpp"
+#include "layout/plan.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::hostcopy {
+namespace {
+
+using Random = std::mt19937_64;
+
+constexpr std::int64_t kGuardBytes = 128;
+constexpr std::byte kUnwritten{0xA5};
+
+std::int64_t between(Random& random, std::int64_t low, std::int64_t high) {
+  return low + static_cast<std::int64_t>(random() % static_cast<std::uint64_t>(high - low + 1));
+}
+
+bool one_in(Random& random, std::int64_t times) { return between(random, 1, times) == 1; }
+
+/// Random bytes between inaccessible pages, so that a read beyond them crashes in any build.
+class FencedBytes {
+ public:
+  FencedBytes() {
+    EXPECT_NE(mapping_, MAP_FAILED);
+    EXPECT_EQ(mprotect(begin(), kSize, PROT_READ | PROT_WRITE), 0);
+    Random random(1);
+    for (std::byte* at = begin(); at < end(); at += sizeof(std::uint64_t)) {
+      const std::uint64_t word = random();
+      std::memcpy(at, &word, sizeof word);
+    }
+  }
+  FencedBytes(const FencedBytes&) = delete;
+  FencedBytes& operator=(const FencedBytes&) = delete;
+  ~FencedBytes() { munmap(mapping_, kSize + (2 * kFence)); }
+
+  std::byte* begin() const { return static_cast<std::byte*>(mapping_) + kFence; }
+  std::byte* end() const { return begin() + kSize; }
+
+ private:
+  static constexpr std::size_t kFence = 64 * kKiB;
+  static constexpr std::size_t kSize = 24 * kMiB;
+  void* mapping_ =
+      mmap(nullptr, kSize + (2 * kFence), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+};
+
+const FencedBytes& source() {
+  static const FencedBytes bytes;
+  return bytes;
+}
+
+void copy_naively(std::byte* dst, const std::byte* src, std::int64_t run,
+                  std::span<const Axis> axes) {
+  if (axes.empty()) {
+    std::memcpy(dst, src, static_cast<std::size_t>(run));
+    return;
+  }
+  const Axis axis = axes.front();
+  const std::span<const Axis> inner = axes.subspan(1);
+  for (std::int64_t i = 0; i < axis.extent; ++i) {
+    copy_naively(dst + (i * axis.dst_stride), src + (i * axis.src_stride), run, inner);
+  }
+}
+
+std::string to_text(const CopyPlan& plan) {
+  std::string text = concat("run ", plan.run);
+  for (const Axis& axis : plan.axes) {
+    text += concat(", {", axis.extent, ", ", axis.dst_stride, ", ", axis.src_stride, "}");
+  }
+  return text;
+}
+
+/// Lays the axes out in C order in the destination, from (extent, source stride) pairs.
+CopyPlan gather(std::int64_t run, const std::vector<std::pair<std::int64_t, std::int64_t>>& axes) {
+  CopyPlan plan{run, 0, 0, Axes(axes.size())};
+  for (std::size_t i = axes.size(); i-- > 0;) {
+    plan.axes[i] = {axes[i].first, run, axes[i].second};
+    run *= axes[i].first;
+  }
+  return simplify(plan);
+}
+
+/// Gives one side of `plan` a random order of axes, with some reversed, stepped or padded.
+void scatter_strides(Random& random, CopyPlan& plan, std::int64_t Axis::* side, bool dense) {
+  std::vector<std::size_t> order(plan.axes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+  std::int64_t stride = plan.run;
+  for (const std::size_t i : order) {
+    if (!dense && one_in(random, 5)) stride *= 2;
+    if (!dense && one_in(random, 5)) stride += between(random, 1, 9);
+    plan.axes[i].*side = one_in(random, 4) ? -stride : stride;
+    stride *= plan.axes[i].extent;
+  }
+}
+
+CopyPlan random_plan(Random& random) {
+  const std::vector<std::int64_t> runs = {1, 1, 1, 2, 2, 4, 4, 8, 16, 3, 6, 12, 24, 50, 100, 5000};
+  CopyPlan plan{runs[random() % runs.size()]};
+  std::int64_t room = (plan.run < 16 ? 32 * kKiB : 256 * kKiB / plan.run);
+  for (std::int64_t left = between(random, 1, 6); left > 0 && room > 1; --left) {
+    const std::int64_t longest = left == 1 ? room : (one_in(random, 2) ? 8 : 600 / left);
+    std::int64_t extent = between(random, 2, std::min(room, longest));
+    if (one_in(random, 4)) extent = std::int64_t{1} << (std::ilogb(extent));
+    plan.axes.push_back({extent});
+    room /= extent;
+  }
+  scatter_strides(random, plan, &Axis::dst_stride, !one_in(random, 4));
+  scatter_strides(random, plan, &Axis::src_stride, !one_in(random, 3));
+  if (one_in(random, 8)) plan.axes[random() % plan.axes.size()].src_stride = 0;
+  return simplify(plan);
+}
+
+/// Compares the destination, its gaps and its surroundings with a naive copy. The source touches
+/// one of its fences, and the destination starts anywhere in a cache line.
+void expect_exact_copy(const CopyPlan& plan, const Machine& machine, Random& random) {
+  const ByteRange read = plan.src_span();
+  ASSERT_LE(read.size(), source().end() - source().begin());
+  const std::byte* const src =
+      one_in(random, 2) ? source().begin() - read.begin : source().end() - read.end;
+
+  const ByteRange written = plan.dst_span();
+  const std::int64_t origin = kGuardBytes + between(random, 0, kLineBytes - 1) - written.begin;
+  std::vector<std::byte> expected(static_cast<std::size_t>(origin + written.end + kGuardBytes),
+                                  kUnwritten);
+  std::vector<std::byte> actual = expected;
+  copy_naively(expected.data() + origin + plan.dst_offset, src + plan.src_offset, plan.run,
+               plan.axes);
+  run(plan, actual.data() + origin, src, machine);
+  EXPECT_EQ(std::memcmp(actual.data(), expected.data(), actual.size()), 0)
+      << to_text(plan) << " by " << describe(plan, machine);
+}
+
+class HostCopy : public testing::TestWithParam<const Kernels*> {
+ protected:
+  static Machine full_size() {
+    Machine machine = this_machine();
+    machine.kernels = GetParam();
+    return machine;
+  }
+
+  /// On this machine a few KiB are enough for many tiles, threads and streaming stores.
+  static Machine miniature() {
+    return {.kernels = GetParam(),
+            .tile_bytes = 8 * kKiB,
+            .min_stream_bytes = 0,
+            .task_bytes = 8 * kKiB};
+  }
+
+  void check(const CopyPlan& plan) {
+    expect_exact_copy(plan, full_size(), random_);
+    expect_exact_copy(plan, miniature(), random_);
+  }
+
+  /// Also checks that the plan reaches the shuffle kernel, where there is one.
+  void check_shuffled(const CopyPlan& plan) {
+    check(plan);
+    if (GetParam()->shuffle == nullptr) return;
+    EXPECT_TRUE(describe(plan, miniature()).starts_with("byte shuffle")) << to_text(plan);
+  }
+
+  Random random_{2024};
+};
+
+TEST_P(HostCopy, RandomLayouts) {
+  for (int i = 0; i < 400 && !HasFailure(); ++i) check(random_plan(random_));
+}
+
+TEST_P(HostCopy, TransposesOfEveryItemSize) {
+  for (const std::int64_t item : {1, 2, 3, 4, 8, 12, 16, 40}) {
+    for (const auto& [rows, columns] : {std::pair{16, 130}, {131, 17}, {67, 67}, {421, 97}}) {
+      check(gather(item, {{columns, item}, {rows, columns * item}}));
+    }
+    check(gather(item, {{300, item}, {200, 8 * kKiB}}));
+  }
+}
+
+TEST_P(HostCopy, ChannelsInBothDirections) {
+  constexpr std::int64_t kPixels = 40'003;
+  for (const std::int64_t item : {1, 2, 4}) {
+    for (std::int64_t channels = 2; channels <= 8; ++channels) {
+      check(gather(item, {{kPixels / 4, item}, {channels, kPixels * item}}));
+      check(gather(item, {{channels, item}, {kPixels / 4, channels * item}}));
+    }
+  }
+  check_shuffled(gather(1, {{kPixels, 1}, {3, kPixels}}));
+  check_shuffled(gather(1, {{3, 1}, {kPixels, 3}}));
+}
+
+TEST_P(HostCopy, ReversalsAndByteSwaps) {
+  for (const std::int64_t item : {1, 2, 3, 4, 8}) {
+    check_shuffled(gather(item, {{100'001 / item, -item}}));
+    if (item > 1) check_shuffled(gather(1, {{100'001 / item, item}, {item, -1}}));
+  }
+}
+
+TEST_P(HostCopy, FillsAndBroadcasts) {
+  for (const std::int64_t item : {1, 2, 3, 8, 16, 100}) {
+    check(gather(item, {{70, 0}}));
+    check(gather(item, {{20'011, 0}}));
+    check(gather(item, {{150, item}, {67, 0}}));
+    check(gather(item, {{5'000, item}, {3, 0}}));
+  }
+}
+
+TEST_P(HostCopy, ContiguousAtEveryDistanceWithinAPage) {
+  constexpr std::int64_t kBytes = 20'001;
+  std::vector<std::byte> dst(kBytes + 2, kUnwritten);
+  for (std::int64_t shift = 0; shift < 4096; shift += 7) {
+    const std::byte* const src = source().begin() + shift;
+    run(CopyPlan{kBytes}, dst.data() + 1, src, shift % 2 == 0 ? full_size() : miniature());
+    ASSERT_EQ(std::memcmp(dst.data() + 1, src, kBytes), 0) << shift;
+  }
+  EXPECT_EQ(dst.front(), kUnwritten);
+  EXPECT_EQ(dst.back(), kUnwritten);
+}
+
+TEST_P(HostCopy, LargeEnoughToStreamWithoutShrinkingTheMachine) {
+  const CopyPlan plan = gather(16, {{1031, 16}, {1033, 1031 * 16}});
+  EXPECT_EQ(describe(plan, full_size()).find("streaming") != std::string::npos,
+            GetParam()->stream != nullptr);
+  expect_exact_copy(plan, full_size(), random_);
+}
+
+TEST_P(HostCopy, RunsThatOverwriteEachOtherKeepLoopOrder) {
+  const CopyPlan plan = simplify({4, 0, 0, {{300, 6, 4}, {200, 4, 1200}}});
+  ASSERT_TRUE(plan.is_ordered());
+  check(plan);
+}
+
+TEST_P(HostCopy, SidesMayInterleave) {
+  constexpr std::int64_t kPairs = 100'000;
+  std::vector<std::byte> actual(source().begin(), source().begin() + (2 * kPairs));
+  std::vector<std::byte> expected = actual;
+  const CopyPlan plan{1, 0, (2 * kPairs) - 1, {{kPairs, 2, -2}}};
+  copy_naively(expected.data(), expected.data() + plan.src_offset, plan.run, plan.axes);
+  run(plan, actual.data(), actual.data(), miniature());
+  EXPECT_TRUE(actual == expected);
+}
+
+TEST_P(HostCopy, AnEmptyPlanTouchesNothing) {
+  std::byte untouched = kUnwritten;
+  run(CopyPlan{}, &untouched, nullptr, miniature());
+  EXPECT_EQ(untouched, kUnwritten);
+}
+
+INSTANTIATE_TEST_SUITE_P(EveryInstructionSet, HostCopy, testing::ValuesIn(available_kernels()),
+                         [](const auto& test) { return std::string(test.param->name); });
+
+TEST(ChooseKernels, FollowsTheSettingOrTakesTheBest) {
+  EXPECT_EQ(&choose_kernels(nullptr), available_kernels().front());
+  EXPECT_EQ(&choose_kernels(""), available_kernels().front());
+  EXPECT_EQ(&choose_kernels("portable"), &kPortableKernels);
+  EXPECT_THROW(choose_kernels("mmx"), std::invalid_argument);
+}
+
+}  // namespace
+}  // namespace devferry::detail::hostcopy
