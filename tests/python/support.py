@@ -43,6 +43,19 @@ VIEWS = {
 }
 
 
+class DlpackOnly:
+    """Hides every protocol of an array but DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
 def ramp(*shape, dtype="i4"):
     """0, 1, 2 and so on, in C order."""
     return np.arange(math.prod(shape)).astype(dtype).reshape(shape)
