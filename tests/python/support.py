@@ -85,6 +85,15 @@ def assert_placed(obj, device, kind):
     assert (obj.device, obj.kind) == (device, kind)
 
 
+def assert_handoff_passed(printed):
+    """`printed` is the output of examples/handoff.py."""
+    assert "GB/s" in printed
+    assert [line.split()[0] for line in printed.splitlines() if line.endswith(": ok")] == [
+        "values",
+        "aliasing",
+    ]
+
+
 def is_discrete(device):
     """Whether this OpenCL device has its shared-host-memory shortcuts switched off."""
     chosen = os.environ["DEVFERRY_OPENCL_DISCRETE"].split(",")

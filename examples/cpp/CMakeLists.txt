@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.22)
+project(devferry_example LANGUAGES CXX)
+
+find_package(devferry 0.1 REQUIRED)
+
+add_executable(transpose transpose.cpp)
+target_link_libraries(transpose PRIVATE devferry::devferry)
