@@ -35,7 +35,7 @@ Machine detect_machine() {
       .kernels = &choose_kernels(std::getenv("DEVFERRY_SIMD")),
       // A tile, its staged copy and the next tile share the second-level cache, and strided rows
       // use only some of its sets.
-      .tile_bytes = std::clamp(caches.level2 / 8, 32 * kKiB, 128 * kKiB),
+      .tile_bytes = std::clamp(caches.level2 / 16, 32 * kKiB, 128 * kKiB),
       // Streaming loses while both sides fit in the last-level cache. Server parts report the sum
       // of caches that no single core can use, hence the cap.
       .min_stream_bytes = std::clamp(caches.level3 / 2, 2 * kMiB, 16 * kMiB),

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
+#include <utility>
 
 #include "hostcopy/axes.hpp"
 #include "support/arithmetic.hpp"
@@ -9,11 +11,13 @@
 namespace devferry::detail::hostcopy {
 namespace {
 
-/// Working out the patterns costs a few nanoseconds a byte, so a longer row is done in pieces.
-constexpr std::int64_t kMaxRowBytes = 16 * kKiB;
+/// Working out the patterns costs a few nanoseconds a byte.
+constexpr std::int64_t kMaxRowBytes = 32 * kKiB;
 
-/// A call that starts on a pattern costs about as much as this many loads.
-constexpr std::int64_t kPatternCost = 8;
+/// Rough costs, counted in loads and stores: of a scalar move, and of starting each kind of loop.
+constexpr std::int64_t kMoveCost = 2;
+constexpr std::int64_t kSweepCost = 16;
+constexpr std::int64_t kPatternCost = 32;
 
 /// Extends the last sweep if it leads to `lane`, and starts a new one otherwise.
 void append_lane(std::vector<Sweep>& sweeps, Offsets lane) {
@@ -31,44 +35,73 @@ void append_lane(std::vector<Sweep>& sweeps, Offsets lane) {
 
 }  // namespace
 
+/// Long rows waste no part of a lane, but short ones have fewer patterns, so every way to take the
+/// innermost axes as the row is tried.
 std::optional<ShuffleTile> ShuffleTile::prepare(const CopyPlan& tile, const Kernels& kernels) {
   if (kernels.shuffle == nullptr || tile.run >= kLaneBytes) return std::nullopt;
 
-  auto [across, within, row_bytes] = split_rows(tile);
-  while (row_bytes > kMaxRowBytes && within.size() > 2) {
-    row_bytes /= within.front().extent;
-    within = within.subspan(1);
-    across = {across.data(), across.size() + 1};
-  }
-  CopyPlan row{tile.run, 0, 0, Axes(within)};
-  const ByteRange span = row.src_span();
-  if (row_bytes < kLaneBytes || span.size() < kLaneBytes) return std::nullopt;
-  row.axes.push_back({tile.run, 1, 1});
-  const std::vector<std::int64_t> origins = list_offsets(row.axes, &Axis::src_stride);
+  // Plain loops take one move for a run of a power of two, and two for any other.
+  const bool one_move = std::has_single_bit(static_cast<std::uint64_t>(tile.run));
+  std::int64_t lowest_cost = index_count(tile.axes) * (one_move ? 1 : 2) * kMoveCost;
+  std::optional<ShuffleTile> cheapest;
 
-  ShuffleTile prepared;
-  std::int64_t loads = 0;
+  const std::span<const Axis> axes = tile.axes;
+  const std::size_t contiguous_axes = split_rows(tile).within.size();
+  for (std::size_t inner = 1; inner <= contiguous_axes; ++inner) {
+    const CopyPlan row{tile.run, 0, 0, Axes(axes.last(inner))};
+    if (row.bytes() < kLaneBytes || row.src_span().size() < kLaneBytes) continue;
+    if (row.bytes() > kMaxRowBytes) break;
+    ShuffleTile candidate(row, Axes(axes.first(axes.size() - inner)), kernels);
+    if (const std::int64_t cost = candidate.cost(); cost < lowest_cost) {
+      lowest_cost = cost;
+      cheapest = std::move(candidate);
+    }
+  }
+  return cheapest;
+}
+
+ShuffleTile::ShuffleTile(const CopyPlan& row, Axes across, const Kernels& kernels)
+    : kernels_(&kernels) {
+  const std::int64_t row_bytes = row.bytes();
+  const std::int64_t span_end = row.src_span().end;
+  Axes bytes = row.axes;
+  bytes.push_back({row.run, 1, 1});
+  const std::vector<std::int64_t> origins = list_offsets(bytes, &Axis::src_stride);
+
+  // Sweeps go along the row, unless going down the rows makes them longer.
+  std::optional<Axis> down;
+  Axis* const longest = std::ranges::max_element(across, {}, &Axis::extent);
+  if (longest != across.end() && longest->extent * kLaneBytes > row_bytes) {
+    down = *longest;
+    across.erase(longest);
+  }
+  rows_ = list_offsets(across);
+
   for (std::int64_t next = 0; next < row_bytes; next += kLaneBytes) {
     const std::int64_t at = std::min(next, row_bytes - kLaneBytes);
     const std::int64_t* const lane = origins.data() + at;
     Sources sources{};
-    std::int64_t highest = 0;
-    for (std::size_t i = 0; i < kLaneBytes; ++i) {
-      sources.bytes[i] = lane[i] - lane[0];
-      highest = std::max(highest, sources.bytes[i]);
-    }
-    sources.last_load = std::min(highest, span.end - kLaneBytes - lane[0]);
-    Pattern& pattern = prepared.pattern_for(sources);
-    loads += std::ssize(pattern.windows) + (pattern.sweeps.empty() ? kPatternCost : 0);
-    append_lane(pattern.sweeps, {at, lane[0]});
-  }
+    for (std::size_t i = 0; i < kLaneBytes; ++i) sources.bytes[i] = lane[i] - lane[0];
+    sources.last_load = std::min(std::ranges::max(sources.bytes), span_end - kLaneBytes - lane[0]);
 
-  // Plain loops take one move for a run of a power of two, and two for any other.
-  const bool one_move = std::has_single_bit(static_cast<std::uint64_t>(tile.run));
-  if (loads >= row_bytes / tile.run * (one_move ? 1 : 2)) return std::nullopt;
-  prepared.kernels_ = &kernels;
-  prepared.rows_ = list_offsets(across);
-  return prepared;
+    std::vector<Sweep>& sweeps = pattern_for(sources).sweeps;
+    if (down) {
+      sweeps.push_back({{at, lane[0]}, {down->dst_stride, down->src_stride}, down->extent});
+    } else {
+      append_lane(sweeps, {at, lane[0]});
+    }
+  }
+}
+
+std::int64_t ShuffleTile::cost() const {
+  std::int64_t row_cost = 0;
+  for (const Pattern& pattern : patterns_) {
+    row_cost += kPatternCost;
+    for (const Sweep& sweep : pattern.sweeps) {
+      row_cost += kSweepCost + (sweep.count * (std::ssize(pattern.windows) + 1));
+    }
+  }
+  return row_cost * std::ssize(rows_);
 }
 
 /// The fewest windows: each starts at the lowest byte that is still missing.

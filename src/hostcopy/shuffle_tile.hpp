@@ -19,7 +19,7 @@ class ShuffleTile {
  public:
   static constexpr const char* kName = "byte shuffle";
 
-  /// Needs rows that fill a lane, and gives up unless it saves loads over moving run by run.
+  /// Needs rows that fill a lane, and gives up unless it is cheaper than moving run by run.
   static std::optional<ShuffleTile> prepare(const CopyPlan& tile, const Kernels& kernels);
 
   void copy(std::byte* dst, const std::byte* src) const;
@@ -40,10 +40,13 @@ class ShuffleTile {
     std::vector<Sweep> sweeps;
   };
 
+  ShuffleTile(const CopyPlan& row, Axes across, const Kernels& kernels);
+
+  std::int64_t cost() const;
   static std::vector<Window> cover(const Sources& sources);
   Pattern& pattern_for(const Sources& sources);
 
-  const Kernels* kernels_ = nullptr;
+  const Kernels* kernels_;
   std::vector<Pattern> patterns_;
   std::vector<Offsets> rows_;
 };

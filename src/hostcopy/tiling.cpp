@@ -13,12 +13,18 @@ namespace {
 /// down the number of source rows, which compete for the same cache sets.
 constexpr std::int64_t kDstStretch = 256;
 
-/// Memory reaches nearly its full speed on reads of this length.
-constexpr std::int64_t kSrcStretch = 2048;
+/// With prefetching, longer reads than this are no faster.
+constexpr std::int64_t kSrcStretch = 1024;
 
 /// Enough to hide the cost of starting a tile. Where the stretches need no more, a tile this small
 /// stays in the first-level cache, and its reads overlap the previous one's writes.
 constexpr std::int64_t kMinTileBytes = 4096;
+
+/// Longer rows would leave too little of a tile for the source's side.
+constexpr std::int64_t kMaxUncutRow = 1024;
+
+/// Shorter reads waste so much of their first and last lines that a larger tile is the lesser evil.
+constexpr std::int64_t kMinSrcStretch = 256;
 
 using Extents = SmallVector<std::int64_t, 6>;
 
@@ -43,6 +49,17 @@ void grow_along_destination(const CopyPlan& plan, Extents& extents, std::int64_t
   }
 }
 
+/// Cutting a row leaves an edge, and with it partial lines that cannot be streamed. In a short row
+/// those would be a large share.
+void complete_short_rows(const CopyPlan& plan, Extents& extents) {
+  std::int64_t row_bytes = plan.run;
+  for (std::size_t i = extents.size(); i-- > 0 && extents[i] > 1;) {
+    const std::int64_t extent = plan.axes[i].extent;
+    row_bytes *= extent;
+    if (row_bytes <= kMaxUncutRow && extent % extents[i] != 0) extents[i] = extent;
+  }
+}
+
 /// Whether stepping `axis` leaves no line unread after a stretch of `reach` bytes.
 bool extends_stretch(const Axis& axis, std::int64_t reach) {
   return std::abs(axis.src_stride) < reach + kLineBytes;
@@ -56,7 +73,8 @@ void grow_along_source(const CopyPlan& plan, Extents& extents, std::int64_t budg
     if (reach >= kSrcStretch || !extends_stretch(axis, reach)) return;
     const std::int64_t stride = std::abs(axis.src_stride);
     const std::int64_t affordable = budget / (tile_size(plan, extents) / extents[i]);
-    const std::int64_t wanted = std::min(ceil_div(kSrcStretch, stride), affordable);
+    const std::int64_t wanted =
+        std::clamp(affordable, ceil_div(kMinSrcStretch, stride), ceil_div(kSrcStretch, stride));
     if (wanted > extents[i]) extents[i] = steps_to_take(axis, wanted);
     if (extents[i] < axis.extent) return;
     reach += (axis.extent - 1) * stride;
@@ -68,6 +86,7 @@ void grow_along_source(const CopyPlan& plan, Extents& extents, std::int64_t budg
 Tiling cut_into_tiles(const CopyPlan& plan, std::int64_t tile_bytes) {
   Extents extents(plan.axes.size(), 1);
   grow_along_destination(plan, extents, kDstStretch);
+  complete_short_rows(plan, extents);
   grow_along_source(plan, extents, tile_bytes);
   grow_along_destination(plan, extents, std::min(kMinTileBytes, tile_bytes));
 

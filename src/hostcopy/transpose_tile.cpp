@@ -1,6 +1,7 @@
 #include "hostcopy/transpose_tile.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "hostcopy/axes.hpp"
@@ -25,6 +26,20 @@ struct Side {
     return true;
   }
 };
+
+/// Whether more rows of a band fall into one set of the first-level cache than it has ways, as
+/// happens with strides near a multiple of the page size.
+bool rows_collide(const std::vector<std::int64_t>& row_starts, std::int64_t item) {
+  constexpr std::size_t kSets = 64;
+  constexpr int kWays = 8;
+  std::array<int, kSets> rows_in_set{};
+  const auto band = std::min(row_starts.size(), static_cast<std::size_t>(kLineBytes / item));
+  for (std::size_t i = 0; i < band; ++i) {
+    const std::size_t set = static_cast<std::size_t>(row_starts[i]) / kLineBytes % kSets;
+    if (++rows_in_set[set] > kWays) return true;
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -60,12 +75,13 @@ std::optional<TransposeTile> TransposeTile::prepare(const CopyPlan& tile, const 
   prepared.row_starts_ = list_offsets(column.axes, &Axis::src_stride, start.src);
   prepared.column_starts_ = list_offsets(row.axes, &Axis::dst_stride, start.dst);
   prepared.matrices_ = list_offsets(unused);
+  prepared.rows_collide_ = rows_collide(prepared.row_starts_, tile.run);
   return prepared;
 }
 
 void TransposeTile::copy(std::byte* dst, const std::byte* src) const {
   const Matrix matrix{row_starts_.data(), std::ssize(row_starts_), column_starts_.data(),
-                      std::ssize(column_starts_)};
+                      std::ssize(column_starts_), rows_collide_};
   for (const Offsets& at : matrices_)
     kernels_->transpose(dst + at.dst, src + at.src, item_, matrix);
 }

@@ -26,6 +26,7 @@ class TransposeTile {
   std::vector<std::int64_t> row_starts_;
   std::vector<std::int64_t> column_starts_;
   std::vector<Offsets> matrices_;
+  bool rows_collide_ = false;
 };
 
 }  // namespace devferry::detail::hostcopy

@@ -21,6 +21,14 @@ struct Avx2 {
     return reinterpret_cast<Lane>(
         _mm_shuffle_epi8(reinterpret_cast<__m128i>(lane), reinterpret_cast<__m128i>(indices)));
   }
+  static Vector lookup(Vector lanes, Vector indices) {
+    return reinterpret_cast<Vector>(
+        _mm256_shuffle_epi8(reinterpret_cast<__m256i>(lanes), reinterpret_cast<__m256i>(indices)));
+  }
+  static Vector join(Lane low, Lane high) {
+    return reinterpret_cast<Vector>(
+        _mm256_set_m128i(reinterpret_cast<__m128i>(high), reinterpret_cast<__m128i>(low)));
+  }
   static void stream(std::byte* address, Vector vector) {
     _mm256_stream_si256(reinterpret_cast<__m256i*>(address), reinterpret_cast<__m256i>(vector));
   }

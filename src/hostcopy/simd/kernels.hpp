@@ -10,9 +10,10 @@
 // outside this folder. Each kernel is a template over an `Isa` type that is private to one source
 // file, which makes its instantiations private as well. An `Isa` provides:
 //
-//   Vector                  its widest vector of bytes: one or more lanes
+//   Vector                  its widest vector of bytes: one or two lanes
 //   stream(address, vector) an aligned store that bypasses the caches
-//   lookup(lane, indices)   a byte shuffle, giving zero for `kNoByte` (only for `shuffle`)
+//   lookup(bytes, indices)  a shuffle within each lane, giving zero for `kNoByte`
+//   join(low, high)         a vector of two lanes, if it is that wide
 
 namespace devferry::detail::hostcopy {
 
@@ -37,6 +38,7 @@ struct Matrix {
   std::int64_t rows;
   const std::int64_t* column_starts;
   std::int64_t columns;
+  bool rows_collide;  ///< The rows of a band would evict each other from the cache.
 };
 
 /// One load, and where its bytes go in the lane being built.

@@ -15,6 +15,16 @@ namespace devferry::detail::hostcopy::simd {
   return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(address) % kLineBytes);
 }
 
+/// A line that `edge` cuts gets ordinary stores, which hold up the streamed ones until it arrives.
+[[gnu::always_inline]] static inline void prefetch_partial_line(const std::byte* edge) {
+  if (bytes_into_line(edge) != 0) __builtin_prefetch(edge, 1);
+}
+
+/// Fetches into the second-level cache, which has room for a whole tile.
+[[gnu::always_inline]] static inline void prefetch_source(const std::byte* address) {
+  __builtin_prefetch(address, 0, 2);
+}
+
 template <class Isa>
 [[gnu::always_inline]] inline void copy_line(std::byte* dst, const std::byte* src) {
   using Vector = typename Isa::Vector;
@@ -59,11 +69,17 @@ void stream(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
 template <class Isa>
 void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
                  const std::byte* next_src) {
+  constexpr std::int64_t kRowsAhead = 8;  // About one memory latency's worth of short rows.
   const std::int64_t row_bytes = rows.row_bytes;
   const std::int64_t* wanted = rows.source_lines;
   const std::int64_t* const wanted_end = wanted + rows.source_line_count;
 
   for (std::int64_t row = 0; row < rows.count; ++row) {
+    if (row + kRowsAhead < rows.count) {
+      const std::byte* const ahead = dst + rows.starts[row + kRowsAhead].dst;
+      if (!seams.continues_previous) prefetch_partial_line(ahead);
+      if (!seams.continued_by_next) prefetch_partial_line(ahead + row_bytes);
+    }
     std::byte* const to = dst + rows.starts[row].dst;
     std::byte* const from = stage + rows.starts[row].src;
     std::int64_t at = -bytes_into_line(to);
@@ -72,7 +88,7 @@ void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams
       std::memcpy(to, from, static_cast<std::size_t>(at));
     }
     for (; at + kLineBytes <= row_bytes; at += kLineBytes) {
-      if (wanted != wanted_end) __builtin_prefetch(next_src + *wanted++, 0, 2);
+      if (wanted != wanted_end) prefetch_source(next_src + *wanted++);
       stream_line<Isa>(to + at, from + at);
     }
     if (at == row_bytes) continue;
@@ -82,7 +98,7 @@ void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams
       std::memcpy(to + at, from + at, static_cast<std::size_t>(row_bytes - at));
     }
   }
-  while (wanted != wanted_end) __builtin_prefetch(next_src + *wanted++, 0, 2);
+  while (wanted != wanted_end) prefetch_source(next_src + *wanted++);
 }
 
 }  // namespace devferry::detail::hostcopy::simd

@@ -2,34 +2,83 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "hostcopy/simd/kernels.hpp"
 #include "hostcopy/simd/vector.hpp"
 
 namespace devferry::detail::hostcopy::simd {
 
-/// With the number of windows fixed, their indices and offsets stay in registers. Wider vectors
-/// would not help: the loop is bound by its loads, which are one lane each either way.
+/// More windows than this do not fit in the registers, and gain nothing from wider vectors.
+inline constexpr int kMaxWideWindows = 8;
+
+/// With the number of windows fixed, their indices and offsets stay in registers.
+template <class Isa, class Vector, int Count>
+class Shuffler {
+ public:
+  explicit Shuffler(const Window* windows) {
+#pragma GCC unroll 16
+    for (int w = 0; w < Count; ++w) {
+      if constexpr (sizeof(Vector) == kLaneBytes) {
+        indices_[w] = windows[w].indices;
+      } else {
+        indices_[w] = Isa::join(windows[w].indices, windows[w].indices);
+      }
+      offsets_[w] = windows[w].offset;
+    }
+  }
+
+  /// `load_window` gives the bytes at an offset.
+  template <class Load>
+  [[gnu::always_inline]] Vector build(Load load_window) const {
+    Vector vector = {};
+#pragma GCC unroll 16
+    for (int w = 0; w < Count; ++w) vector |= Isa::lookup(load_window(offsets_[w]), indices_[w]);
+    return vector;
+  }
+
+ private:
+  Vector indices_[Count];
+  std::int64_t offsets_[Count];
+};
+
+/// Builds two lanes at a time if they are neighbours on either side. Returns how many it did.
+template <class Isa, int Count>
+std::int64_t shuffle_pairs(std::byte* dst, const std::byte* src, const Window* windows,
+                           Offsets step, std::int64_t count) {
+  using Vector = typename Isa::Vector;
+  constexpr std::make_index_sequence<kLaneBytes> kLane;
+  const Shuffler<Isa, Vector, Count> shuffler(windows);
+  std::int64_t i = 0;
+  for (; step.src == kLaneBytes && i + 1 < count; i += 2) {
+    const Vector pair = shuffler.build(
+        [&](std::int64_t offset) { return load<Vector>(src + offset + (i * kLaneBytes)); });
+    store(dst + (i * step.dst), pick_lanes<0>(pair, pair, kLane));
+    store(dst + ((i + 1) * step.dst), pick_lanes<1>(pair, pair, kLane));
+  }
+  for (; step.dst == kLaneBytes && i + 1 < count; i += 2) {
+    const std::byte* const from = src + (i * step.src);
+    store(dst + (i * kLaneBytes), shuffler.build([&](std::int64_t offset) {
+      return Isa::join(load<Lane>(from + offset), load<Lane>(from + step.src + offset));
+    }));
+  }
+  return i;
+}
+
 template <class Isa, int Count>
 void shuffle_lanes(std::byte* dst, const std::byte* src, const Window* windows, const Sweep* sweeps,
                    std::int64_t sweep_count) {
-  Lane indices[Count];
-  std::int64_t offsets[Count];
-#pragma GCC unroll 16
-  for (int w = 0; w < Count; ++w) {
-    indices[w] = windows[w].indices;
-    offsets[w] = windows[w].offset;
-  }
+  const Shuffler<Isa, Lane, Count> shuffler(windows);
   for (std::int64_t s = 0; s < sweep_count; ++s) {
-    const Sweep sweep = sweeps[s];
-#pragma GCC unroll 2
-    for (std::int64_t i = 0; i < sweep.count; ++i) {
-      const std::byte* const from = src + sweep.first.src + (i * sweep.step.src);
-      Lane lane = {};
-#pragma GCC unroll 16
-      for (int w = 0; w < Count; ++w)
-        lane |= Isa::lookup(load<Lane>(from + offsets[w]), indices[w]);
-      store(dst + sweep.first.dst + (i * sweep.step.dst), lane);
+    const auto [first, step, count] = sweeps[s];
+    std::int64_t i = 0;
+    if constexpr (sizeof(typename Isa::Vector) > kLaneBytes && Count <= kMaxWideWindows) {
+      i = shuffle_pairs<Isa, Count>(dst + first.dst, src + first.src, windows, step, count);
+    }
+    for (; i < count; ++i) {
+      const std::byte* const from = src + first.src + (i * step.src);
+      store(dst + first.dst + (i * step.dst),
+            shuffler.build([&](std::int64_t offset) { return load<Lane>(from + offset); }));
     }
   }
 }

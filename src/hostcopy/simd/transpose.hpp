@@ -9,6 +9,12 @@
 
 namespace devferry::detail::hostcopy::simd {
 
+inline constexpr int kLanesPerLine = kLineBytes / kLaneBytes;
+
+/// Unaligned rows touch one line extra, so wider is better, but 64 rows of bytes must stay well
+/// inside the first-level cache.
+inline constexpr std::int64_t kPackedRowBytes = 4 * kLineBytes;
+
 /// Loads rows and transposes one square of items in each lane. Zipping the first half of the rows
 /// with the second rotates the bits of (row, column) by one, so log2(side) rounds exchange the two.
 template <std::int64_t Item, class Vector, int Side>
@@ -51,7 +57,8 @@ template <std::size_t Index, class Vector, int Stack, int Side>
 /// Transposes the rows from `row` on that fill `Stack` lanes of every column. The last step goes
 /// back to overlap the one before, so there is no scalar edge.
 template <class Isa, class Vector, std::int64_t Item, int Stack>
-void transpose_band(std::byte* dst, const std::byte* src, const Matrix matrix, std::int64_t row) {
+[[gnu::noinline]] void transpose_band(std::byte* dst, const std::byte* src, const Matrix matrix,
+                                      std::int64_t row) {
   constexpr int kSide = kLaneBytes / Item;
   constexpr std::int64_t kColumns = sizeof(Vector) / Item;
   dst += row * Item;
@@ -77,17 +84,44 @@ void transpose_band(std::byte* dst, const std::byte* src, const Matrix matrix, s
   }
 }
 
+/// Copies the band to a compact buffer first, where each source line is fetched only once.
+template <class Isa, class Vector, std::int64_t Item>
+void transpose_packed_band(std::byte* dst, const std::byte* src, const Matrix& matrix,
+                           std::int64_t row) {
+  constexpr std::int64_t kRows = kLineBytes / Item;
+  constexpr std::int64_t kColumns = kPackedRowBytes / Item;
+  alignas(kLineBytes) std::byte packed[kRows * kPackedRowBytes];
+  std::int64_t starts[kRows];
+  for (std::int64_t next = 0; next < matrix.columns; next += kColumns) {
+    const std::int64_t column = at_most(next, matrix.columns - kColumns);
+    for (std::int64_t i = 0; i < kRows; ++i) {
+      starts[i] = i * kPackedRowBytes;
+      const std::byte* const from = src + matrix.row_starts[row + i] + (column * Item);
+#pragma GCC unroll 16
+      for (std::size_t at = 0; at < kPackedRowBytes; at += sizeof(Vector)) {
+        store(packed + (i * kPackedRowBytes) + at, load<Vector>(from + at));
+      }
+    }
+    transpose_band<Isa, Vector, Item, kLanesPerLine>(
+        dst + (row * Item), packed, {starts, kRows, matrix.column_starts + column, kColumns, false},
+        0);
+  }
+}
+
 /// Writes a whole cache line of each column at a time, for as long as enough rows are left.
 template <class Isa, class Vector, std::int64_t Item>
 void transpose_bands(std::byte* dst, const std::byte* src, const Matrix& matrix) {
   constexpr std::int64_t kSide = kLaneBytes / Item;
-  constexpr int kStack = kLineBytes / kLaneBytes;
-  constexpr std::int64_t kBandRows = kStack * kSide;
+  constexpr std::int64_t kBandRows = kLineBytes / Item;
   std::int64_t row = 0;
   // One band that overlaps the last is cheaper than two or more thin ones.
   for (; matrix.rows >= kBandRows && matrix.rows - row > kSide; row += kBandRows) {
-    transpose_band<Isa, Vector, Item, kStack>(dst, src, matrix,
-                                              at_most(row, matrix.rows - kBandRows));
+    const std::int64_t first = at_most(row, matrix.rows - kBandRows);
+    if (matrix.rows_collide && matrix.columns * Item >= kPackedRowBytes) {
+      transpose_packed_band<Isa, Vector, Item>(dst, src, matrix, first);
+    } else {
+      transpose_band<Isa, Vector, Item, kLanesPerLine>(dst, src, matrix, first);
+    }
   }
   for (; row < matrix.rows; row += kSide) {
     transpose_band<Isa, Vector, Item, 1>(dst, src, matrix, at_most(row, matrix.rows - kSide));
