@@ -16,8 +16,8 @@
 namespace devferry::detail::hostcopy {
 namespace {
 
-/// Preparing tiles takes about a microsecond, in which plain loops copy this many runs.
-constexpr std::int64_t kMinTiledRuns = 2048;
+/// Preparing tiles takes a microsecond or two, in which plain loops copy this many runs.
+constexpr std::int64_t kMinTiledRuns = 4096;
 
 /// From here on a run is a long stretch on both sides by itself, and tiles have nothing to add.
 constexpr std::int64_t kLongRun = 4 * kKiB;
@@ -25,6 +25,10 @@ constexpr std::int64_t kLongRun = 4 * kKiB;
 /// Each task starts with cold prefetchers, so large copies use few: just enough to even out
 /// threads that run at different speeds.
 constexpr std::int64_t kTasksPerThread = 16;
+
+/// In the cache, long runs move about this many times faster than tiles. So they have to be that
+/// much larger before threads or streaming stores pay.
+constexpr std::int64_t kLongRunAdvantage = 4;
 
 enum class Route : std::uint8_t { Loops, LongRuns, Tiles };
 
@@ -35,23 +39,25 @@ Route choose_route(const CopyPlan& plan, const Machine& machine) {
   return small ? Route::Loops : Route::Tiles;
 }
 
-bool wants_streaming(const CopyPlan& plan, const Machine& machine) {
-  return machine.kernels->stream != nullptr && plan.bytes() >= machine.min_stream_bytes;
+/// The size of a tiled copy that takes as long as this one. It counts the source's cache lines,
+/// because a sparse copy is as slow as what it reads.
+std::int64_t effort(const CopyPlan& plan) {
+  if (plan.run >= kLongRun) return plan.bytes() / kLongRunAdvantage;
+  const std::int64_t lines = std::min(index_count(plan.axes), plan.src_span().size() / kLineBytes);
+  return std::max(plan.bytes(), lines * kLineBytes);
 }
 
-/// Counts the source's cache lines, so that a sparse copy is shared out by what it reads.
-std::int64_t task_count(const CopyPlan& plan, const Machine& machine) {
-  const std::int64_t runs = index_count(plan.axes);
-  const std::int64_t lines_read = std::min(runs, plan.src_span().size() / kLineBytes);
-  return std::max<std::int64_t>(
-      1, std::max(plan.bytes(), lines_read * kLineBytes) / machine.task_bytes);
+bool wants_streaming(const CopyPlan& plan, const Machine& machine) {
+  return machine.kernels->stream != nullptr &&
+         std::min(plan.bytes(), effort(plan)) >= machine.min_stream_bytes;
 }
 
 /// Divides a range of work among threads.
 class Sharing {
  public:
   Sharing(const CopyPlan& plan, std::int64_t units, const Machine& machine)
-      : units_(units), tasks_(std::min(units, task_count(plan, machine))) {
+      : units_(units),
+        tasks_(std::clamp<std::int64_t>(effort(plan) / machine.task_bytes, 1, units)) {
     if (tasks_ == 1) return;
     threads_ = std::min<std::int64_t>(thread_count(), tasks_);
     tasks_ = threads_ == 1 ? 1 : std::min(tasks_, threads_ * kTasksPerThread);
@@ -77,20 +83,6 @@ class Sharing {
   std::int64_t threads_ = 1;
 };
 
-/// `memcpy` can run several times slower with the destination just past the source, modulo a page.
-void copy_cached(std::byte* dst, const std::byte* src, std::int64_t nbytes,
-                 const Kernels& kernels) {
-  constexpr std::uintptr_t kPage = 4096;
-  constexpr std::uintptr_t kSlowDistance = 512;
-  const std::uintptr_t distance =
-      (reinterpret_cast<std::uintptr_t>(dst) - reinterpret_cast<std::uintptr_t>(src)) % kPage;
-  if (distance > 0 && distance < kSlowDistance && nbytes >= kLineBytes) {
-    kernels.copy(dst, src, nbytes);
-  } else {
-    std::memcpy(dst, src, static_cast<std::size_t>(nbytes));
-  }
-}
-
 /// Shares the work by bytes, so that one huge run divides like many.
 void run_long(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine,
               bool stream) {
@@ -103,11 +95,7 @@ void run_long(const CopyPlan& plan, std::byte* dst, const std::byte* src, const 
       const std::int64_t nbytes = std::min(plan.run - skipped, last - first);
       std::byte* const to = dst + plan.dst_offset + run.dst + skipped;
       const std::byte* const from = src + plan.src_offset + run.src + skipped;
-      if (stream) {
-        kernels.stream(to, from, nbytes);
-      } else {
-        copy_cached(to, from, nbytes, kernels);
-      }
+      (stream ? kernels.stream : kernels.copy)(to, from, nbytes);
       first += nbytes;
     }
     if (stream) kernels.fence();
@@ -169,7 +157,7 @@ void run(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machi
   if (route == Route::Loops) {
     run_loops(plan, dst, src);
   } else if (plan.axes.empty() && plan.run < machine.task_bytes) {
-    copy_cached(dst + plan.dst_offset, src + plan.src_offset, plan.run, *machine.kernels);
+    machine.kernels->copy(dst + plan.dst_offset, src + plan.src_offset, plan.run);
   } else {
     run_part(plan, dst, src, machine, route,
              {wants_streaming(plan, machine), !sides_interleave(plan, dst, src)});

@@ -36,10 +36,10 @@ Machine detect_machine() {
       // A tile, its staged copy and the next tile share the second-level cache, and strided rows
       // use only some of its sets.
       .tile_bytes = std::clamp(caches.level2 / 16, 32 * kKiB, 128 * kKiB),
-      // Streaming loses while both sides fit in the last-level cache. Server parts report the sum
-      // of caches that no single core can use, hence the cap.
-      .min_stream_bytes = std::clamp(caches.level3 / 2, 2 * kMiB, 16 * kMiB),
-      // Some 20 microseconds of work, which is about what waking a thread takes.
+      // Streaming loses while both sides sit well inside the last-level cache. Server parts report
+      // the sum of caches that no single core can use, hence the cap.
+      .min_stream_bytes = std::clamp(caches.level3 / 8, 1 * kMiB, 4 * kMiB),
+      // Some 50 microseconds of work, which is about what waking a thread takes.
       .task_bytes = 512 * kKiB,
   };
 }

@@ -12,8 +12,8 @@ namespace devferry::detail::hostcopy {
 struct Machine {
   const Kernels* kernels = nullptr;
   std::int64_t tile_bytes = 0;        ///< What one tile should hold.
-  std::int64_t min_stream_bytes = 0;  ///< Smaller copies leave their result in the cache.
-  std::int64_t task_bytes = 0;        ///< What a thread takes on at a time.
+  std::int64_t min_stream_bytes = 0;  ///< Smaller tiled copies leave their result in the cache.
+  std::int64_t task_bytes = 0;        ///< The least tiled work that is worth a thread.
 };
 
 /// Detected on first use. Throws `std::invalid_argument` for a bad `DEVFERRY_SIMD`.

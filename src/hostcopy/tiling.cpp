@@ -16,15 +16,18 @@ constexpr std::int64_t kDstStretch = 256;
 /// With prefetching, longer reads than this are no faster.
 constexpr std::int64_t kSrcStretch = 1024;
 
-/// Enough to hide the cost of starting a tile. Where the stretches need no more, a tile this small
-/// stays in the first-level cache, and its reads overlap the previous one's writes.
-constexpr std::int64_t kMinTileBytes = 4096;
+/// Bytes read plus bytes written that hide the cost of starting a tile. Where the stretches need
+/// no more, a tile this small stays in the first-level cache and overlaps its neighbours' traffic.
+constexpr std::int64_t kMinTileTraffic = 4096;
 
 /// Longer rows would leave too little of a tile for the source's side.
 constexpr std::int64_t kMaxUncutRow = 1024;
 
 /// Shorter reads waste so much of their first and last lines that a larger tile is the lesser evil.
 constexpr std::int64_t kMinSrcStretch = 256;
+
+/// How many times its budget a tile may grow to for the sake of `kMinSrcStretch`.
+constexpr std::int64_t kMaxOverdraft = 4;
 
 using Extents = SmallVector<std::int64_t, 6>;
 
@@ -40,6 +43,14 @@ std::int64_t tile_size(const CopyPlan& plan, const Extents& extents) {
   return bytes;
 }
 
+/// A source that skips items reads more than it delivers, so its tiles can be smaller.
+std::int64_t min_tile_bytes(const CopyPlan& plan) {
+  constexpr std::int64_t kMaxReadsPerWrite = 3;  // Beyond this, tiles get too short to stream.
+  const auto order = source_order(plan.axes);
+  const std::int64_t step = order.empty() ? 0 : std::abs(plan.axes[order.front()].src_stride);
+  return kMinTileTraffic / (1 + std::clamp<std::int64_t>(step / plan.run, 1, kMaxReadsPerWrite));
+}
+
 /// Widens the innermost axes of the destination until the tile holds `bytes`.
 void grow_along_destination(const CopyPlan& plan, Extents& extents, std::int64_t bytes) {
   for (std::size_t i = extents.size(); i-- > 0;) {
@@ -53,7 +64,8 @@ void grow_along_destination(const CopyPlan& plan, Extents& extents, std::int64_t
 /// those would be a large share.
 void complete_short_rows(const CopyPlan& plan, Extents& extents) {
   std::int64_t row_bytes = plan.run;
-  for (std::size_t i = extents.size(); i-- > 0 && extents[i] > 1;) {
+  for (std::size_t i = extents.size(); i-- > 0;) {
+    if (extents[i] == 1) return;
     const std::int64_t extent = plan.axes[i].extent;
     row_bytes *= extent;
     if (row_bytes <= kMaxUncutRow && extent % extents[i] != 0) extents[i] = extent;
@@ -73,8 +85,9 @@ void grow_along_source(const CopyPlan& plan, Extents& extents, std::int64_t budg
     if (reach >= kSrcStretch || !extends_stretch(axis, reach)) return;
     const std::int64_t stride = std::abs(axis.src_stride);
     const std::int64_t affordable = budget / (tile_size(plan, extents) / extents[i]);
-    const std::int64_t wanted =
-        std::clamp(affordable, ceil_div(kMinSrcStretch, stride), ceil_div(kSrcStretch, stride));
+    const std::int64_t least =
+        std::min(ceil_div(kMinSrcStretch, stride), kMaxOverdraft * affordable);
+    const std::int64_t wanted = std::clamp(affordable, least, ceil_div(kSrcStretch, stride));
     if (wanted > extents[i]) extents[i] = steps_to_take(axis, wanted);
     if (extents[i] < axis.extent) return;
     reach += (axis.extent - 1) * stride;
@@ -88,7 +101,7 @@ Tiling cut_into_tiles(const CopyPlan& plan, std::int64_t tile_bytes) {
   grow_along_destination(plan, extents, kDstStretch);
   complete_short_rows(plan, extents);
   grow_along_source(plan, extents, tile_bytes);
-  grow_along_destination(plan, extents, std::min(kMinTileBytes, tile_bytes));
+  grow_along_destination(plan, extents, std::min(min_tile_bytes(plan), tile_bytes));
 
   Tiling tiling{{plan.run, plan.dst_offset, plan.src_offset}, {}, {}};
   CopyPlan covered = plan;

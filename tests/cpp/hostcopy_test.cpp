@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "hostcopy/machine.hpp"
+#include "hostcopy/tiling.hpp"
 #include "layout/plan.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
@@ -217,6 +218,11 @@ TEST_P(HostCopy, FillsAndBroadcasts) {
   }
 }
 
+TEST_P(HostCopy, SlidingWindows) {
+  check(gather(2, {{30'000, 2}, {5, 2}}));
+  check(gather(1, {{90, 100}, {90, 1}, {7, 100}, {7, 1}}));
+}
+
 TEST_P(HostCopy, ContiguousAtEveryDistanceWithinAPage) {
   constexpr std::int64_t kBytes = 20'001;
   std::vector<std::byte> dst(kBytes + 2, kUnwritten);
@@ -260,6 +266,11 @@ TEST_P(HostCopy, AnEmptyPlanTouchesNothing) {
 
 INSTANTIATE_TEST_SUITE_P(EveryInstructionSet, HostCopy, testing::ValuesIn(available_kernels()),
                          [](const auto& test) { return std::string(test.param->name); });
+
+TEST(Tiling, TilesStaySmallWhenSourceAxesOverlap) {
+  const CopyPlan windows = gather(4, {{20, 4}, {20, 4}, {20, 4}, {20, 4}, {20, 4}, {20, 4}});
+  EXPECT_LE(cut_into_tiles(windows, 64 * kKiB).tile.bytes(), 2 * kMiB);
+}
 
 TEST(ChooseKernels, FollowsTheSettingOrTakesTheBest) {
   EXPECT_EQ(&choose_kernels(nullptr), available_kernels().front());

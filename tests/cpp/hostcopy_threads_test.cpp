@@ -16,6 +16,14 @@
 namespace devferry::detail::hostcopy {
 namespace {
 
+#ifdef __SANITIZE_THREAD__
+constexpr bool kThreadSanitizer = true;
+#elif defined(__has_feature)
+constexpr bool kThreadSanitizer = __has_feature(thread_sanitizer);
+#else
+constexpr bool kThreadSanitizer = false;
+#endif
+
 bool visits_each_index_once(std::size_t count) {
   std::vector<int> visits(count);
   parallel_for(std::ssize(visits),
@@ -51,9 +59,7 @@ TEST(ThreadPool, ServesConcurrentAndNestedCallers) {
 }
 
 TEST(ThreadPool, AForkedChildGetsWorkersOfItsOwn) {
-#ifdef __SANITIZE_THREAD__
-  GTEST_SKIP() << "ThreadSanitizer cannot start threads after a fork";
-#endif
+  if (kThreadSanitizer) GTEST_SKIP() << "ThreadSanitizer cannot start threads after a fork";
   ASSERT_TRUE(visits_each_index_once(100));
   EXPECT_TRUE(holds_in_forked_child([] {
     setenv("DEVFERRY_NUM_THREADS", "3", 1);

@@ -81,7 +81,7 @@ struct Kernels {
   void (*shuffle)(std::byte* dst, const std::byte* src, const Window* windows,
                   std::int64_t window_count, const Sweep* sweeps, std::int64_t sweep_count);
 
-  /// A `memcpy` of at least a line whose speed does not depend on the distance between the sides.
+  /// A `memcpy` whose speed does not depend on the distance between the sides.
   void (*copy)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
 
   /// The rest are null without streaming stores. `fence` makes those visible to other threads.

@@ -43,10 +43,23 @@ template <class Isa>
   }
 }
 
-/// Goes backwards, so that with the destination just past the source modulo a page, loads never
-/// follow stores that look as if they had the same address.
+/// A load waits for recent stores whose addresses match its own modulo a page. Copying forwards to
+/// a destination just past the source does that on every line, and runs up to three times slower.
+[[gnu::always_inline]] static inline bool stalls_forwards(const std::byte* dst,
+                                                          const std::byte* src) {
+  constexpr std::uintptr_t kPage = 4096;
+  constexpr std::uintptr_t kStoresInFlight = 512;
+  const std::uintptr_t distance =
+      (reinterpret_cast<std::uintptr_t>(dst) - reinterpret_cast<std::uintptr_t>(src)) % kPage;
+  return distance > 0 && distance < kStoresInFlight;
+}
+
 template <class Isa>
 void copy(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
+  if (nbytes < kLineBytes || !stalls_forwards(dst, src)) {
+    std::memcpy(dst, src, static_cast<std::size_t>(nbytes));
+    return;
+  }
   copy_line<Isa>(dst + nbytes - kLineBytes, src + nbytes - kLineBytes);
   for (std::int64_t at = nbytes - bytes_into_line(dst + nbytes) - kLineBytes; at > 0;
        at -= kLineBytes) {
@@ -58,10 +71,18 @@ void copy(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
 /// Only whole lines are streamed, because memory has to read and merge a partial one.
 template <class Isa>
 void stream(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
-  std::int64_t at = at_most((kLineBytes - bytes_into_line(dst)) % kLineBytes, nbytes);
-  std::memcpy(dst, src, static_cast<std::size_t>(at));
-  for (; at + kLineBytes <= nbytes; at += kLineBytes) stream_line<Isa>(dst + at, src + at);
-  std::memcpy(dst + at, src + at, static_cast<std::size_t>(nbytes - at));
+  const std::int64_t begin = at_most((kLineBytes - bytes_into_line(dst)) % kLineBytes, nbytes);
+  const std::int64_t end = nbytes - ((nbytes - begin) % kLineBytes);
+  std::memcpy(dst, src, static_cast<std::size_t>(begin));
+  if (stalls_forwards(dst, src)) {
+    constexpr auto kStep = std::int64_t{sizeof(typename Isa::Vector)};
+    for (std::int64_t at = end - kStep; at >= begin; at -= kStep) {
+      Isa::stream(dst + at, load<typename Isa::Vector>(src + at));
+    }
+  } else {
+    for (std::int64_t at = begin; at < end; at += kLineBytes) stream_line<Isa>(dst + at, src + at);
+  }
+  std::memcpy(dst + end, src + end, static_cast<std::size_t>(nbytes - end));
 }
 
 /// A row's last partial line is held back when the next tile will complete it. Prefetching that
