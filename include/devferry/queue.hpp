@@ -23,7 +23,7 @@ class Event {
 
  private:
   friend class Queue;
-  Event(std::shared_ptr<detail::Task> task) : task_(std::move(task)) {}
+  explicit Event(std::shared_ptr<detail::Task> task) : task_(std::move(task)) {}
 
   std::shared_ptr<detail::Task> task_;
 };

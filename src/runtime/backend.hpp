@@ -93,8 +93,9 @@ class Program {
   virtual std::shared_ptr<Function> function(const std::string& name) = 0;
 };
 
-/// Bytes passed by value, or memory. For memory the kernel receives the start of the handle if there
-/// is one, else the address, so callers pass `Location::offset` along in an argument of its own.
+/// Bytes passed by value, or memory. For memory the kernel receives the start of the handle if
+/// there is one, else the address, so callers pass `Location::offset` along in an argument of its
+/// own.
 struct Argument {
   std::span<const std::byte> value = {};
   std::optional<Location> memory = std::nullopt;
@@ -173,8 +174,8 @@ class Context {
   /// `kind` is one of `info().kinds`, and `nbytes` at most `info().max_allocation`.
   virtual Region allocate(std::int64_t nbytes, MemoryKind kind) = 0;
 
-  /// Describes `nbytes` at a raw address. Throws `std::invalid_argument` if the driver can tell that
-  /// they are not this context's.
+  /// Describes `nbytes` at a raw address. Throws `std::invalid_argument` if the driver can tell
+  /// that they are not this context's.
   virtual AdoptedRegion adopt(std::byte* address, std::int64_t nbytes) = 0;
 
   virtual std::unique_ptr<Stream> create_stream() = 0;
@@ -200,12 +201,21 @@ class Context {
   virtual std::shared_ptr<Program> load(const std::string& binary);
 };
 
+/// Memory that came as a vendor's handle, with the context that it belongs to.
+struct ImportedHandle {
+  std::shared_ptr<Context> context;
+  AdoptedRegion memory;
+  std::int64_t nbytes = 0;
+};
+
 /// One vendor API.
 struct Backend {
   std::string name;
   /// Opens the driver and returns a context for each device, in index order. Throws `DeviceError`
   /// with the reason and remedy if there is none. Called at most once.
   std::function<std::vector<std::shared_ptr<Context>>()> discover;
+  /// For a vendor whose memory has handles. Called after `discover`.
+  std::function<ImportedHandle(void* handle)> import_handle = nullptr;
 };
 
 /// The back ends of this build, `cpu` first, then in the order in which a default GPU is chosen.

@@ -1,0 +1,71 @@
+#include "devferry/array.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "array/assignment.hpp"
+#include "devferry/copy.hpp"
+#include "runtime/placing.hpp"
+#include "support/text.hpp"
+
+namespace devferry {
+namespace {
+
+const DType& byte_type() {
+  static const DType type("uint8");
+  return type;
+}
+
+Array compact_copy(const Array& src, const DType& dtype, Order order, const Placement& placement,
+                   const Buffer* stay_with) {
+  const Layout layout = src.layout().compacted(order);
+  Array fresh(detail::allocate(layout.nbytes(), 0, placement, stay_with), dtype, layout);
+  detail::initialize(fresh, src, placement.queue);
+  return fresh;
+}
+
+}  // namespace
+
+Array::Array(Buffer buffer, DType dtype, Layout layout)
+    : buffer_(std::move(buffer)), dtype_(std::move(dtype)), layout_(std::move(layout)) {
+  if (layout_.itemsize() != dtype_.itemsize()) {
+    detail::fail<std::invalid_argument>("Array: the layout has items of ", layout_.itemsize(),
+                                        " bytes, but ", dtype_.name(), " has ", dtype_.itemsize());
+  }
+  const ByteRange span = layout_.span();
+  if (span.begin < 0 || span.end > buffer_.nbytes()) {
+    detail::fail<std::invalid_argument>("Array: shape ", layout_.shape(), " with strides ",
+                                        layout_.strides(), " at offset ", layout_.offset(),
+                                        " covers bytes ", span.begin, " to ", span.end,
+                                        ", outside a buffer of ", buffer_.nbytes(), " bytes");
+  }
+}
+
+Array::Array(const Buffer& buffer)
+    : Array(buffer, byte_type(), Layout({buffer.nbytes()}, {1}, 1)) {}
+
+Array Array::empty(Dims shape, DType dtype, const Placement& placement) {
+  const Layout layout = Layout::compact(std::move(shape), dtype.itemsize());
+  return empty(layout, std::move(dtype), placement);
+}
+
+Array Array::empty(const Layout& layout, DType dtype, const Placement& placement) {
+  const ByteRange span = layout.span();
+  return {Buffer(span.size(), placement), std::move(dtype), layout.shifted(-span.begin)};
+}
+
+Array Array::zeros(Dims shape, DType dtype, const Placement& placement) {
+  Array array = empty(std::move(shape), std::move(dtype), placement);
+  if (!array.buffer().memory()->region.zeroed) fill(array.buffer(), 0, placement.queue);
+  return array;
+}
+
+Array Array::copy(Order order, const Placement& placement) const {
+  return compact_copy(*this, dtype_, order, placement, &buffer_);
+}
+
+Array to_device(const Array& source, const Placement& placement) {
+  return compact_copy(source, source.dtype().native(), Order::Keep, placement, nullptr);
+}
+
+}  // namespace devferry

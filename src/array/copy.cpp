@@ -1,0 +1,126 @@
+#include "devferry/copy.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "array/assignment.hpp"
+#include "array/copy_kernels.hpp"
+#include "array/mapped.hpp"
+#include "array/pitched.hpp"
+#include "array/route.hpp"
+#include "array/staged.hpp"
+#include "hostcopy/hostcopy.hpp"
+#include "runtime/placing.hpp"
+#include "runtime/queue_state.hpp"
+#include "runtime/registry.hpp"
+#include "support/text.hpp"
+
+namespace devferry {
+namespace detail {
+namespace {
+
+void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
+              const std::optional<Queue>& queue, Accesses accesses) {
+  const Route route = choose_route(plan, dst, src);
+  if (route == Route::Host || route == Route::Staged) {
+    // The accesses keep both memories alive.
+    run_job(queue, std::move(accesses), [route, plan, &dst, &src] {
+      (route == Route::Host ? copy_on_host : copy_staged)(plan, dst, src);
+    });
+    return;
+  }
+
+  const Device& device = moving_device(dst, src);
+  const Location to = location_for(device.state(), dst);
+  const Location from = location_for(device.state(), src);
+  if (route == Route::Kernel) {
+    const KernelCopy kernel(plan, to, from);
+    run_on_device(device, queue, std::move(accesses),
+                  [kernel, function = kernel.function(device.state())](Stream& stream) {
+                    kernel.enqueue(stream, *function);
+                  });
+  } else {
+    run_on_device(device, queue, std::move(accesses),
+                  [pitched = PitchedCopy(plan, to, from, device.state().context())](
+                      Stream& stream) { pitched.enqueue(stream); });
+  }
+}
+
+/// A compact copy beside `src`, straight from its device.
+Array set_aside(const Array& src, const std::optional<Queue>& queue) {
+  const Layout layout = src.layout().compacted(Order::Keep);
+  const Device& device = is_on_host(*src.buffer().memory()) ? cpu_device() : src.device();
+  Region region = allocate_region(device, layout.nbytes(), MemoryKind::Device);
+  Array aside(adopt_region(device, {std::move(region)}, layout.nbytes(), {}), src.dtype(), layout);
+  initialize(aside, src, queue);
+  return aside;
+}
+
+}  // namespace
+}  // namespace detail
+
+void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
+  using detail::Access;
+  const detail::Assignment assignment(dst, src);
+  if (assignment.is_empty()) return;
+  const detail::Memory& to = *dst.buffer().memory();
+  const detail::Memory& from = *src.buffer().memory();
+  to.device.state().check_usable();
+  from.device.state().check_usable();
+  if (assignment.overlaps()) {
+    copy(dst, detail::set_aside(src, queue), queue);
+    return;
+  }
+
+  assignment.for_each_plan([&](const detail::CopyPlan& plan) {
+    if (!queue && is_on_host(to) && is_on_host(from) && detail::nothing_pending()) {
+      detail::hostcopy::run(plan, to.region.start.address, from.region.start.address);
+      return;
+    }
+    detail::run_plan(plan, to, from, queue,
+                     {Access::of(dst.buffer(), dst.layout(), detail::Mode::Write),
+                      Access::of(src.buffer(), src.layout(), detail::Mode::Read)});
+  });
+}
+
+void copy(const Buffer& dst, const Buffer& src, const std::optional<Queue>& queue) {
+  if (src.nbytes() > dst.nbytes()) {
+    detail::fail<std::invalid_argument>("copy: ", src.nbytes(), " bytes do not fit into ",
+                                        dst.nbytes());
+  }
+  const Array bytes(src);
+  copy(Array(dst, bytes.dtype(), bytes.layout()), bytes, queue);
+}
+
+Buffer clone(const Buffer& src, const Placement& placement) {
+  Buffer fresh = detail::allocate(src.nbytes(), src.alignment(), placement, &src);
+  copy(fresh, src, placement.queue);
+  return fresh;
+}
+
+void fill(const Buffer& dst, std::uint8_t value, const std::optional<Queue>& queue) {
+  if (dst.readonly()) detail::fail<std::invalid_argument>("fill: the buffer is read-only");
+  if (dst.nbytes() == 0) return;
+  if (is_on_host(*dst.memory())) {
+    const auto byte = std::make_shared<const std::uint8_t>(value);
+    copy(Array(dst), Array::wrap(std::span(byte.get(), 1), byte), queue);
+    return;
+  }
+  detail::run_on_device(dst.device(), queue, {detail::Access::whole(dst, detail::Mode::Write)},
+                        [start = dst.memory()->region.start, nbytes = dst.nbytes(),
+                         value](detail::Stream& stream) { stream.fill(start, nbytes, value); });
+}
+
+void copy_ptr_to_host(const void* pointer, std::span<std::byte> out, const Device& device,
+                      const std::optional<Queue>& queue) {
+  const Buffer host = Buffer::wrap(out);
+  copy(host, Buffer::from_pointer(const_cast<void*>(pointer), host.nbytes(), device), queue);
+}
+
+void copy_host_to_ptr(std::span<const std::byte> data, void* pointer, const Device& device,
+                      const std::optional<Queue>& queue) {
+  const Buffer host = Buffer::wrap(data);
+  copy(Buffer::from_pointer(pointer, host.nbytes(), device), host, queue);
+}
+
+}  // namespace devferry

@@ -1,0 +1,197 @@
+#include "array/staged.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <optional>
+#include <utility>
+
+#include "array/copy_kernels.hpp"
+#include "array/pitched.hpp"
+#include "array/route.hpp"
+#include "hostcopy/hostcopy.hpp"
+#include "support/arithmetic.hpp"
+
+namespace devferry::detail {
+namespace {
+
+/// About eight pieces, so that most of the host's work hides behind transfers, but none so small
+/// that a transfer's fixed cost shows.
+std::int64_t piece_bytes(const CopyPlan& plan) {
+  return std::clamp(plan.bytes() / 8, kMiB, 8 * kMiB);
+}
+
+/// A piece as two copies that meet in `nbytes` of staging.
+struct Split {
+  CopyPlan in;
+  CopyPlan out;
+  std::int64_t nbytes = 0;
+};
+
+/// Lays the staging out densely, with the axes nested in `order`, outermost first. Axes that are
+/// not listed must be broadcast ones, and are staged once.
+Split split_through(const CopyPlan& piece, const Dims& order, bool follow_source_direction) {
+  Split split{piece, piece, piece.run};
+  split.in.dst_offset = 0;
+  for (std::size_t i = 0; i < piece.axes.size(); ++i) {
+    split.in.axes[i].dst_stride = split.out.axes[i].src_stride = 0;
+  }
+  for (std::size_t i = order.size(); i-- > 0;) {
+    const Axis& axis = piece.axes[order[i]];
+    const bool backwards = follow_source_direction && axis.src_stride < 0;
+    if (backwards) split.in.dst_offset += (axis.extent - 1) * split.nbytes;
+    split.in.axes[order[i]].dst_stride = split.out.axes[order[i]].src_stride =
+        backwards ? -split.nbytes : split.nbytes;
+    split.nbytes *= axis.extent;
+  }
+  split.out.src_offset = split.in.dst_offset;
+  return {simplify(split.in), simplify(split.out), split.nbytes};
+}
+
+Dims staged_axes(const CopyPlan& piece, bool include_broadcast) {
+  Dims axes;
+  for (std::size_t i = 0; i < piece.axes.size(); ++i) {
+    if (include_broadcast || piece.axes[i].src_stride != 0) {
+      axes.push_back(static_cast<std::int64_t>(i));
+    }
+  }
+  return axes;
+}
+
+/// Staging in the source's own order, so that the device only closes gaps.
+Split split_for_download(const CopyPlan& piece) {
+  Dims order = staged_axes(piece, false);
+  std::ranges::sort(order, std::greater(),
+                    [&](std::int64_t axis) { return std::abs(piece.axes[axis].src_stride); });
+  Split split = split_through(piece, order, true);
+  if (const ByteRange span = piece.src_span(); span.size() < split.nbytes) {
+    // The elements overlap each other, so their span is the smaller thing to move.
+    split = {{span.size(), 0, span.begin}, piece, span.size()};
+    split.out.src_offset -= span.begin;
+  }
+  return split;
+}
+
+/// One device's end of the pipeline.
+class DeviceEnd {
+ public:
+  DeviceEnd(const Memory& memory, Lane& lane)
+      : device_(memory.device.state()), start_(memory.region.start), lane_(lane) {}
+
+  /// Starts to bring `split.in` into a slot of host staging, whose address it returns.
+  const std::byte* download(const Split& split, int slot) {
+    const Location host = lane_.host_staging(slot, split.nbytes);
+    if (!try_direct(split.in, host, start_)) {
+      const Location packed = lane_.device_staging(split.nbytes);
+      launch(split.in, packed, start_);
+      lane_.stream().transfer({{host}, {packed}, split.nbytes});
+    }
+    in_flight_.at(slot) = lane_.stream().record();
+    return host.address;
+  }
+
+  /// Starts to write `piece`, whose source is on the host. `source` is free again on return.
+  void upload(const CopyPlan& piece, const std::byte* source, int slot) {
+    const bool host_broadcasts = !has_copy_kernels(device_);
+    const Split split = split_through(piece, staged_axes(piece, host_broadcasts), false);
+    wait(slot);
+    const Location host = lane_.host_staging(slot, split.nbytes);
+    hostcopy::run(split.in, host.address, source);
+    if (!try_direct(split.out, start_, host)) {
+      const Location packed = lane_.device_staging(split.nbytes);
+      lane_.stream().transfer({{packed}, {host}, split.nbytes});
+      launch(split.out, start_, packed);
+    }
+    in_flight_.at(slot) = lane_.stream().record();
+  }
+
+  void wait(int slot) {
+    if (const auto fence = std::exchange(in_flight_.at(slot), nullptr)) fence->wait();
+  }
+
+ private:
+  /// Enqueues transfers, unless a kernel is available and would be better.
+  bool try_direct(const CopyPlan& plan, Location dst, Location src) {
+    const PitchedCopy pitched(plan, dst, src, device_.context());
+    if (!pitched.is_efficient() && has_copy_kernels(device_)) return false;
+    pitched.enqueue(lane_.stream());
+    return true;
+  }
+
+  void launch(const CopyPlan& plan, Location dst, Location src) {
+    const KernelCopy kernel(plan, dst, src);
+    kernel.enqueue(lane_.stream(), *kernel.function(device_));
+  }
+
+  DeviceState& device_;
+  Location start_;
+  Lane& lane_;
+  std::array<std::shared_ptr<Fence>, Lane::kSlots> in_flight_;
+};
+
+/// Calls `use` with the end for `memory`, or with null if that is on the host.
+void with_end(const Memory& memory, FunctionRef<void(DeviceEnd*)> use) {
+  if (is_on_host(memory)) {
+    use(nullptr);
+    return;
+  }
+  memory.device.state().with_lane([&](Lane& lane) {
+    DeviceEnd end(memory, lane);
+    use(&end);
+  });
+}
+
+/// A piece whose source is on the host, or on its way there.
+struct Fetched {
+  CopyPlan plan;
+  const std::byte* source = nullptr;
+  int slot = 0;
+};
+
+void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, const Memory& src,
+                  DeviceEnd* src_end) {
+  const auto fetch = [&](const CopyPlan& piece, int slot) -> Fetched {
+    if (src_end == nullptr) return {piece, src.region.start.address, slot};
+    const Split split = split_for_download(piece);
+    return {split.out, src_end->download(split, slot), slot};
+  };
+  const auto deliver = [&](const Fetched& piece) {
+    if (src_end != nullptr) src_end->wait(piece.slot);
+    if (dst_end != nullptr) {
+      dst_end->upload(piece.plan, piece.source, piece.slot);
+    } else {
+      hostcopy::run(piece.plan, dst.region.start.address, piece.source);
+    }
+  };
+
+  std::optional<Fetched> previous;
+  for_each_piece(plan, piece_bytes(plan), [&](const CopyPlan& piece) {
+    Fetched next = fetch(piece, previous ? (previous->slot + 1) % Lane::kSlots : 0);
+    if (previous) deliver(*previous);
+    previous = std::move(next);
+  });
+  if (previous) deliver(*previous);
+  for (int slot = 0; dst_end != nullptr && slot < Lane::kSlots; ++slot) dst_end->wait(slot);
+}
+
+}  // namespace
+
+void copy_staged(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+  with_end(dst, [&](DeviceEnd* dst_end) {
+    with_end(src, [&](DeviceEnd* src_end) { run_pipeline(plan, dst, dst_end, src, src_end); });
+  });
+}
+
+std::int64_t staging_bytes(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+  const std::int64_t piece = std::min(piece_bytes(plan), plan.bytes());
+  const std::int64_t host_slots = piece < plan.bytes() ? Lane::kSlots : 1;
+  std::int64_t total = 0;
+  for (const Memory* memory : {&dst, &src}) {
+    if (is_on_host(*memory)) continue;
+    const bool may_pack = !plan.axes.empty() && has_copy_kernels(memory->device.state());
+    total += piece * (host_slots + (may_pack ? 1 : 0));
+  }
+  return total;
+}
+
+}  // namespace devferry::detail

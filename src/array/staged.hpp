@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+
+#include "layout/plan.hpp"
+#include "runtime/memory.hpp"
+
+namespace devferry::detail {
+
+/// Runs `Route::Staged`, and blocks until it is complete. Piece by piece, a source device packs its
+/// elements and downloads them, the host rearranges them, and a destination device uploads and
+/// unpacks them; the steps of neighbouring pieces overlap.
+void copy_staged(const CopyPlan& plan, const Memory& dst, const Memory& src);
+
+/// The most staging memory that it uses, on the host and devices together. Never above 64 MiB.
+std::int64_t staging_bytes(const CopyPlan& plan, const Memory& dst, const Memory& src);
+
+}  // namespace devferry::detail

@@ -1,0 +1,14 @@
+#include "backends/cpu/cpu.hpp"
+#include "backends/opencl/opencl.hpp"
+#include "runtime/backend.hpp"
+
+namespace devferry::detail {
+
+std::vector<Backend> builtin_backends() {
+  return {
+      {"cpu", cpu::discover},
+      {"opencl", opencl::discover, opencl::import_buffer},
+  };
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,86 @@
+#include "backends/cpu/cpu.hpp"
+
+#include <sys/sysinfo.h>
+
+#include <fstream>
+#include <string>
+#include <utility>
+
+#include "devferry/error.hpp"
+#include "hostcopy/pages.hpp"
+#include "runtime/worker.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::cpu {
+namespace {
+
+std::string processor_name() {
+  std::ifstream cpuinfo("/proc/cpuinfo");
+  for (std::string line; std::getline(cpuinfo, line);) {
+    const std::size_t colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  return "CPU";
+}
+
+std::int64_t installed_memory() {
+  struct sysinfo system{};
+  sysinfo(&system);
+  return static_cast<std::int64_t>((system.totalram + system.totalswap) * system.mem_unit);
+}
+
+/// A thread that runs jobs. The core copies host memory itself, so it sends no transfers or fills.
+class CpuStream final : public Stream {
+ public:
+  void transfer(const Transfer& /*transfer*/) override {
+    fail<DeviceError>("cpu has no transfers");
+  }
+  void fill(Location /*start*/, std::int64_t /*nbytes*/, std::uint8_t /*value*/) override {
+    fail<DeviceError>("cpu has no fills");
+  }
+  void launch(Function& /*function*/, const Launch& /*launch*/) override {
+    fail<DeviceError>("cpu loads no programs");
+  }
+
+  bool can_call() const override { return true; }
+  void call(std::function<void()> job) override { worker_.post(std::move(job)); }
+  bool wait(const std::shared_ptr<Fence>& /*fence*/) override { return false; }
+  std::shared_ptr<Fence> record() override { return worker_.fence(); }
+  void synchronize() override { worker_.fence()->wait(); }
+
+ private:
+  Worker worker_;
+};
+
+class CpuContext final : public Context {
+ public:
+  const DeviceInfo& info() const override { return info_; }
+
+  Region allocate(std::int64_t nbytes, MemoryKind /*kind*/) override {
+    hostcopy::HostBlock block = hostcopy::allocate_host(nbytes);
+    return {.start = {.address = block.bytes.get()},
+            .host_accessible = true,
+            .zeroed = block.zeroed,
+            .keeper = std::move(block.bytes)};
+  }
+
+  AdoptedRegion adopt(std::byte* address, std::int64_t /*nbytes*/) override {
+    return {{.start = {.address = address}, .host_accessible = true}};
+  }
+
+  std::unique_ptr<Stream> create_stream() override { return std::make_unique<CpuStream>(); }
+
+ private:
+  DeviceInfo info_{.backend = "cpu",
+                   .name = processor_name(),
+                   .kinds = {MemoryKind::Device, MemoryKind::Shared, MemoryKind::Host},
+                   .max_allocation = installed_memory(),
+                   .alignment = hostcopy::kHostAlignment,
+                   .shares_host_memory = true};
+};
+
+}  // namespace
+
+std::vector<std::shared_ptr<Context>> discover() { return {std::make_shared<CpuContext>()}; }
+
+}  // namespace devferry::detail::cpu

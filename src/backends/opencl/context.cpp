@@ -1,0 +1,228 @@
+#include "backends/opencl/context.hpp"
+
+#include <array>
+#include <cstdlib>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+#include "backends/opencl/program.hpp"
+#include "backends/opencl/query.hpp"
+#include "backends/opencl/stream.hpp"
+#include "devferry/error.hpp"
+#include "hostcopy/pages.hpp"
+#include "support/arithmetic.hpp"
+#include "support/keep.hpp"
+
+namespace devferry::detail::opencl {
+namespace {
+
+// The least that a full-profile device promises.
+constexpr std::int64_t kAlignment = 128;
+
+// From here on, our own huge pages save more in page faults than they cost.
+constexpr std::int64_t kOwnPagesFrom = 4 * kMiB;
+
+/// `DEVFERRY_OPENCL_DISCRETE` lists device indices, or is "all". Those devices are used as a plain
+/// discrete GPU would be: no mapping, no host pointers, and coarse-grained SVM only.
+bool is_forced_discrete(int index) {
+  const char* setting = std::getenv("DEVFERRY_OPENCL_DISCRETE");
+  if (setting == nullptr) return false;
+  const std::string listed = concat(',', setting, ',');
+  return listed == ",all," || listed.find(concat(',', index, ',')) != std::string::npos;
+}
+
+/// Zero where the device does not know the query, as happens across OpenCL versions.
+template <class Value>
+Value optional_property(DeviceId device, Uint key) {
+  Value value = 0;
+  const Status status = api().clGetDeviceInfo(device, key, sizeof(value), &value, nullptr);
+  return status == kSuccess ? value : 0;
+}
+
+}  // namespace
+
+OpenClContext::OpenClContext(DeviceId device, int index, std::shared_ptr<_cl_context> imported)
+    : device_(device),
+      has_compiler_(optional_property<Uint>(device, kDeviceCompilerAvailable) != 0),
+      context_(std::move(imported)) {
+  const auto get = api().clGetDeviceInfo;
+  const bool discrete = is_forced_discrete(index);
+  const Flags svm =
+      api().clSVMAlloc != nullptr ? optional_property<Flags>(device, kDeviceSvmCapabilities) : 0;
+  has_fine_svm_ = (svm & kSvmFineGrain) != 0 && !discrete;
+
+  info_.backend = "opencl";
+  info_.index = index;
+  info_.name = query_text(get, device, kDeviceName);
+  info_.is_gpu = (query<Flags>(get, device, kDeviceType) & kDeviceTypeGpu) != 0;
+  info_.kinds = {MemoryKind::Device};
+  if ((svm & kSvmCoarseGrain) != 0) info_.kinds.push_back(MemoryKind::Shared);
+  info_.kinds.push_back(MemoryKind::Host);
+  info_.max_allocation =
+      static_cast<std::int64_t>(query<Flags>(get, device, kDeviceMaxMemAllocSize));
+  info_.alignment = kAlignment;
+  info_.shares_host_memory =
+      optional_property<Uint>(device, kDeviceHostUnifiedMemory) != 0 && !discrete;
+  info_.stages_pageable = !info_.shares_host_memory;
+  info_.language = Language::OpenCl;
+  info_.max_grid.fill(std::numeric_limits<std::int32_t>::max());
+  const auto block = query_list<Size>(get, device, kDeviceMaxWorkItemSizes);
+  for (std::size_t i = 0; i < info_.max_block.size(); ++i) {
+    info_.max_block[i] = i < block.size() ? static_cast<std::int64_t>(block[i]) : 1;
+  }
+}
+
+bool OpenClContext::uses(ContextId context) {
+  const std::scoped_lock lock(mutex_);
+  return context_.get() == context;
+}
+
+std::shared_ptr<_cl_context> OpenClContext::context() {
+  const std::scoped_lock lock(mutex_);
+  if (!context_) {
+    auto* platform = query<PlatformId>(api().clGetDeviceInfo, device_, kDevicePlatform);
+    const std::array<std::intptr_t, 3> properties{kContextPlatform,
+                                                  reinterpret_cast<std::intptr_t>(platform), 0};
+    Status status = kSuccess;
+    ContextId created =
+        api().clCreateContext(properties.data(), 1, &device_, nullptr, nullptr, &status);
+    check(status, "clCreateContext");
+    context_ = own(created, api().clReleaseContext);
+  }
+  return context_;
+}
+
+Region OpenClContext::allocate(std::int64_t nbytes, MemoryKind kind) {
+  if (kind == MemoryKind::Device) return allocate_device(nbytes);
+  Region region;
+  if (kind == MemoryKind::Shared) {
+    region = allocate_svm(nbytes, Residence::Shared);
+  } else if (has_fine_svm_ && info_.shares_host_memory) {
+    region = allocate_svm(nbytes, Residence::Pinned);
+  } else {
+    region = allocate_pinned(nbytes);
+  }
+  remember(region, nbytes, kind);
+  return region;
+}
+
+std::shared_ptr<_cl_mem> OpenClContext::create_buffer(Flags flags, std::int64_t nbytes,
+                                                      void* host) {
+  Status status = kSuccess;
+  MemId buffer = api().clCreateBuffer(context().get(), kMemReadWrite | flags,
+                                      static_cast<Size>(nbytes), host, &status);
+  check(status == kOutOfResources ? kAllocationFailure : status, "clCreateBuffer");
+  return own(buffer, api().clReleaseMemObject);
+}
+
+Region OpenClContext::allocate_device(std::int64_t nbytes) {
+  if (!info_.shares_host_memory || nbytes < kOwnPagesFrom) {
+    const std::shared_ptr<_cl_mem> buffer = create_buffer(0, nbytes, nullptr);
+    return {.start = {.handle = buffer.get(), .residence = Residence::Device}, .keeper = buffer};
+  }
+  auto pages = std::make_unique<hostcopy::HostBlock>(hostcopy::allocate_host(nbytes));
+  const bool zeroed = pages->zeroed;
+  const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, pages->bytes.get());
+  // The driver may use the pages for a while after our last reference is gone.
+  const auto free_pages = [](MemId, void* block) {
+    delete static_cast<hostcopy::HostBlock*>(block);
+  };
+  check(api().clSetMemObjectDestructorCallback(buffer.get(), free_pages, pages.get()),
+        "clSetMemObjectDestructorCallback");
+  std::ignore = pages.release();
+  return {.start = {.handle = buffer.get(), .residence = Residence::Device},
+          .zeroed = zeroed,
+          .keeper = buffer};
+}
+
+Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {
+  auto* address = static_cast<std::byte*>(
+      api().clSVMAlloc(context().get(), kMemReadWrite | (has_fine_svm_ ? kMemSvmFineGrain : 0),
+                       static_cast<Size>(nbytes), kAlignment));
+  if (address == nullptr)
+    fail<OutOfMemoryError>("clSVMAlloc could not allocate ", nbytes, " bytes");
+  const std::shared_ptr<void> svm(address, [owner = context()](void* allocated) {
+    if (driver_is_ours()) api().clSVMFree(owner.get(), allocated);
+  });
+  if (info_.shares_host_memory) hostcopy::prefer_huge_pages(address, nbytes);
+  const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, address);
+  // Coarse-grained SVM may be touched only while it is mapped, which no export could guarantee.
+  return {.start = {buffer.get(), 0, address, residence},
+          .host_accessible = has_fine_svm_,
+          .keeper = keep_both(buffer, svm)};
+}
+
+// A buffer that stays mapped is how OpenCL pins memory. Kernels may not use it while it is.
+Region OpenClContext::allocate_pinned(std::int64_t nbytes) {
+  const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemAllocHostPtr, nbytes, nullptr);
+  const std::shared_ptr<std::byte> mapped =
+      OpenClStream(context(), device_).map({.handle = buffer.get()}, nbytes, true);
+  return {.start = {.address = mapped.get(), .residence = Residence::Pinned},
+          .host_accessible = true,
+          .kernel_accessible = false,
+          .keeper = keep_both(mapped, buffer)};
+}
+
+void OpenClContext::remember(const Region& region, std::int64_t nbytes, MemoryKind kind) {
+  Addressed entry{{region, kind}, nbytes, region.keeper};
+  entry.description.region.keeper = nullptr;
+  const std::scoped_lock lock(mutex_);
+  if (addressed_.size() >= next_sweep_) {
+    std::erase_if(addressed_, [](const auto& known) { return known.second.keeper.expired(); });
+    next_sweep_ = (2 * addressed_.size()) + 16;
+  }
+  // Whatever started inside the new allocation has been freed.
+  addressed_.erase(addressed_.lower_bound(region.start.address),
+                   addressed_.lower_bound(region.start.address + nbytes));
+  addressed_.emplace(region.start.address, std::move(entry));
+}
+
+AdoptedRegion OpenClContext::adopt(std::byte* address, std::int64_t nbytes) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto next = addressed_.upper_bound(address); next != addressed_.begin()) {
+    const auto& [base, entry] = *std::prev(next);
+    AdoptedRegion found = entry.description;
+    if (nbytes <= entry.nbytes - (address - base)) found.region.keeper = entry.keeper.lock();
+    if (found.region.keeper) {
+      found.region.start = found.region.start + (address - base);
+      return found;
+    }
+  }
+  fail<std::invalid_argument>(nbytes, " bytes at address ",
+                              reinterpret_cast<std::uintptr_t>(address),
+                              " do not lie in a 'shared' or 'host' buffer of opencl:", info_.index);
+}
+
+std::unique_ptr<Stream> OpenClContext::create_stream() {
+  return std::make_unique<OpenClStream>(context(), device_);
+}
+
+// Within one buffer OpenCL demands equal pitches, and drivers differ on what counts as overlap.
+bool OpenClContext::accepts(const Transfer& transfer) const {
+  return transfer.dst.start.handle != transfer.src.start.handle;
+}
+
+std::shared_ptr<std::byte> OpenClContext::map(Stream& stream, Location start, std::int64_t nbytes,
+                                              bool writable) {
+  return static_cast<OpenClStream&>(stream).map(start, nbytes, writable);
+}
+
+std::string OpenClContext::binary_key() {
+  const auto get = api().clGetDeviceInfo;
+  auto* platform = query<PlatformId>(get, device_, kDevicePlatform);
+  return concat("opencl|", query_text(api().clGetPlatformInfo, platform, kPlatformVersion), '|',
+                info_.name, '|', query_text(get, device_, kDeviceVersion), '|',
+                query_text(get, device_, kDriverVersion));
+}
+
+std::string OpenClContext::compile(const std::string& source,
+                                   std::span<const std::string> options) {
+  return compile_program(context().get(), device_, source, options);
+}
+
+std::shared_ptr<Program> OpenClContext::load(const std::string& binary) {
+  return load_program(context().get(), device_, binary);
+}
+
+}  // namespace devferry::detail::opencl

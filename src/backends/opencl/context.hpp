@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "backends/opencl/api.hpp"
+#include "runtime/backend.hpp"
+#include "support/fork.hpp"
+
+namespace devferry::detail::opencl {
+
+/// Every kind of memory that kernels can take has a `cl_mem`, SVM included, so that all commands
+/// take one form.
+class OpenClContext final : public Context {
+ public:
+  /// Creates its own `cl_context` on first use, unless it is given `imported`.
+  OpenClContext(DeviceId device, int index, std::shared_ptr<_cl_context> imported = nullptr);
+
+  DeviceId device() const { return device_; }
+
+  /// Whether `context` is the one that this works in.
+  bool uses(ContextId context);
+
+  const DeviceInfo& info() const override { return info_; }
+  Region allocate(std::int64_t nbytes, MemoryKind kind) override;
+  AdoptedRegion adopt(std::byte* address, std::int64_t nbytes) override;
+  std::unique_ptr<Stream> create_stream() override;
+  bool accepts(const Transfer& transfer) const override;
+  std::shared_ptr<std::byte> map(Stream& stream, Location start, std::int64_t nbytes,
+                                 bool writable) override;
+  bool can_compile() override { return has_compiler_; }
+  std::string binary_key() override;
+  std::string compile(const std::string& source, std::span<const std::string> options) override;
+  std::shared_ptr<Program> load(const std::string& binary) override;
+
+ private:
+  /// An allocation that has an address, for `adopt` to find.
+  struct Addressed {
+    AdoptedRegion description;  // Without its keeper.
+    std::int64_t nbytes = 0;
+    std::weak_ptr<const void> keeper;
+  };
+
+  std::shared_ptr<_cl_context> context();
+  std::shared_ptr<_cl_mem> create_buffer(Flags flags, std::int64_t nbytes, void* host);
+  Region allocate_device(std::int64_t nbytes);
+  Region allocate_svm(std::int64_t nbytes, Residence residence);
+  Region allocate_pinned(std::int64_t nbytes);
+  void remember(const Region& region, std::int64_t nbytes, MemoryKind kind);
+
+  DeviceId device_;
+  DeviceInfo info_;
+  bool has_compiler_;
+  bool has_fine_svm_ = false;
+
+  Mutex mutex_;
+  std::shared_ptr<_cl_context> context_;
+  std::map<std::byte*, Addressed> addressed_;
+  std::size_t next_sweep_ = 0;
+};
+
+}  // namespace devferry::detail::opencl

@@ -1,0 +1,89 @@
+#include "backends/opencl/opencl.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "backends/opencl/context.hpp"
+#include "backends/opencl/query.hpp"
+#include "devferry/error.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::opencl {
+namespace {
+
+/// Our own contexts, one per device in index order, then the imported ones.
+struct Contexts {
+  Mutex mutex;
+  std::vector<std::weak_ptr<OpenClContext>> all;
+};
+
+Contexts& contexts() {
+  static Contexts& instance = *new Contexts;
+  return instance;
+}
+
+/// Both of OpenCL's listing calls report "none" as an error.
+template <class Id, class Lister, class... Keys>
+std::vector<Id> list_ids(Lister lister, Keys... keys) {
+  Uint count = 0;
+  if (lister(keys..., 0, nullptr, &count) != kSuccess) return {};
+  std::vector<Id> ids(count);
+  if (count > 0) check(lister(keys..., count, ids.data(), nullptr), "listing OpenCL devices");
+  return ids;
+}
+
+std::shared_ptr<OpenClContext> context_for(ContextId native) {
+  DeviceId device = query_list<DeviceId>(api().clGetContextInfo, native, kContextDevices).at(0);
+  const std::scoped_lock lock(contexts().mutex);
+  std::erase_if(contexts().all, [](const auto& known) { return known.expired(); });
+  int index = -1;
+  for (const std::weak_ptr<OpenClContext>& known : contexts().all) {
+    std::shared_ptr<OpenClContext> context = known.lock();
+    if (!context || context->device() != device) continue;
+    if (context->uses(native)) return context;
+    index = context->info().index;
+  }
+  if (index < 0) fail<std::invalid_argument>("memory of OpenCL sub-devices cannot be imported");
+  check(api().clRetainContext(native), "clRetainContext");
+  auto imported =
+      std::make_shared<OpenClContext>(device, index, own(native, api().clReleaseContext));
+  contexts().all.push_back(imported);
+  return imported;
+}
+
+}  // namespace
+
+std::vector<std::shared_ptr<Context>> discover() {
+  std::vector<std::shared_ptr<Context>> found;
+  for (PlatformId platform : list_ids<PlatformId>(api().clGetPlatformIDs)) {
+    for (DeviceId device : list_ids<DeviceId>(api().clGetDeviceIDs, platform, kDeviceTypeAll)) {
+      auto context = std::make_shared<OpenClContext>(device, static_cast<int>(found.size()));
+      const std::scoped_lock lock(contexts().mutex);
+      contexts().all.push_back(context);
+      found.push_back(std::move(context));
+    }
+  }
+  if (found.empty()) {
+    fail<DeviceError>("the OpenCL loader found no device; install a driver, such as Debian's ",
+                      "pocl-opencl-icd, or check OCL_ICD_VENDORS");
+  }
+  return found;
+}
+
+ImportedHandle import_buffer(void* handle) {
+  const auto get = api().clGetMemObjectInfo;
+  auto* buffer = static_cast<MemId>(handle);
+  const auto nbytes = static_cast<std::int64_t>(query<Size>(get, buffer, kMemSize));
+  // A sub-buffer is described by its parent, so that it is seen to alias its siblings.
+  auto* parent = query<MemId>(get, buffer, kMemParent);
+  const auto offset = static_cast<std::int64_t>(query<Size>(get, buffer, kMemOffset));
+  MemId root = parent != nullptr ? parent : buffer;
+  std::shared_ptr<Context> context = context_for(query<ContextId>(get, buffer, kMemContext));
+  check(api().clRetainMemObject(root), "clRetainMemObject");
+  return {std::move(context),
+          {{.start = {.handle = root, .offset = offset, .residence = Residence::Device},
+            .keeper = own(root, api().clReleaseMemObject)}},
+          nbytes};
+}
+
+}  // namespace devferry::detail::opencl

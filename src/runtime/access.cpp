@@ -1,0 +1,27 @@
+#include "runtime/access.hpp"
+
+namespace devferry::detail {
+
+Access Access::of(const Buffer& buffer, const Layout& layout, Mode mode) {
+  const Position start = position_of(*buffer.memory());
+  const ByteRange span = layout.span();
+  Access access{
+      buffer.memory(), start.space, {start.offset + span.begin, start.offset + span.end}, mode};
+  if (span.size() != layout.nbytes()) {
+    constexpr std::uint64_t kMixer = 0x9E3779B97F4A7C15;
+    access.pattern = layout.itemsize();
+    for (std::size_t i = 0; i < layout.rank(); ++i) {
+      access.pattern =
+          (((access.pattern * kMixer) + layout.shape()[i]) * kMixer) + layout.strides()[i];
+    }
+    access.pattern = (access.pattern * 2) + 1;
+  }
+  return access;
+}
+
+Access Access::whole(const Buffer& buffer, Mode mode) {
+  const Position start = position_of(*buffer.memory());
+  return {buffer.memory(), start.space, {start.offset, start.offset + buffer.nbytes()}, mode};
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,28 @@
+#include "runtime/backend.hpp"
+
+#include "devferry/error.hpp"
+#include "support/text.hpp"
+
+// The optional calls. The core asks before it makes one.
+
+namespace devferry::detail {
+
+void Stream::call(std::function<void()> /*job*/) {
+  fail<DeviceError>("this back end cannot run host work in a queue");
+}
+
+std::shared_ptr<std::byte> Context::map(Stream& /*stream*/, Location /*start*/,
+                                        std::int64_t /*nbytes*/, bool /*writable*/) {
+  fail<DeviceError>("the ", info().backend, " back end cannot map memory");
+}
+
+std::string Context::compile(const std::string& /*source*/,
+                             std::span<const std::string> /*options*/) {
+  fail<CompileError>("the ", info().backend, " back end has no compiler");
+}
+
+std::shared_ptr<Program> Context::load(const std::string& /*binary*/) {
+  fail<CompileError>("the ", info().backend, " back end cannot load programs");
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,97 @@
+#include "runtime/device_state.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "devferry/error.hpp"
+#include "hostcopy/pages.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+// Lanes beyond these are dropped after use, so a burst of threads does not pin memory for ever.
+constexpr std::size_t kMaxIdleLanes = 4;
+
+bool offers(const DeviceInfo& info, MemoryKind kind) {
+  return std::ranges::find(info.kinds, kind) != info.kinds.end();
+}
+
+}  // namespace
+
+Location Lane::host_staging(int slot, std::int64_t nbytes) {
+  return reserve(host_.at(slot), nbytes, MemoryKind::Host);
+}
+
+Location Lane::device_staging(std::int64_t nbytes) {
+  return reserve(device_, nbytes, MemoryKind::Device);
+}
+
+Location Lane::reserve(Staging& staging, std::int64_t nbytes, MemoryKind kind) {
+  if (nbytes > staging.nbytes) {
+    stream_->synchronize();
+    staging = {};
+    const auto size = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(nbytes)));
+    if (offers(context_.info(), kind)) {
+      staging = {context_.allocate(size, kind), size};
+    } else {
+      const std::shared_ptr<std::byte> bytes = hostcopy::allocate_host(size).bytes;
+      staging = {{.start = {.address = bytes.get()}, .keeper = bytes}, size};
+    }
+  }
+  return staging.region.start;
+}
+
+DeviceState::DeviceState(std::shared_ptr<Context> context)
+    : context_(std::move(context)),
+      spec_(info().backend == "cpu" ? "cpu" : concat(info().backend, ':', info().index)),
+      is_cpu_(spec_ == "cpu") {}
+
+bool DeviceState::has_kind(MemoryKind kind) const { return offers(info(), kind); }
+
+void DeviceState::check_usable() const {
+  if (!is_usable()) {
+    fail<DeviceError>(spec_, " cannot be used after fork, because the parent process had opened ",
+                      "its driver; start processes with the 'spawn' or 'forkserver' method");
+  }
+}
+
+void DeviceState::with_lane(FunctionRef<void(Lane&)> work) {
+  check_usable();
+  std::unique_ptr<Lane> lane;
+  {
+    const std::scoped_lock lock(lanes_mutex_);
+    if (!idle_lanes_.empty()) {
+      lane = std::move(idle_lanes_.back());
+      idle_lanes_.pop_back();
+    }
+  }
+  if (!lane) lane = std::make_unique<Lane>(*context_);
+
+  try {
+    work(*lane);
+  } catch (...) {
+    // Commands that were enqueued still use the caller's operands.
+    try {
+      lane->stream().synchronize();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first failure says more.
+    }
+    throw;
+  }
+  lane->stream().synchronize();
+
+  const std::scoped_lock lock(lanes_mutex_);
+  if (idle_lanes_.size() < kMaxIdleLanes) idle_lanes_.push_back(std::move(lane));
+}
+
+std::shared_ptr<Function> DeviceState::builtin_function(const std::string& key,
+                                                        const std::string& name,
+                                                        FunctionRef<std::string()> source) {
+  const std::scoped_lock lock(functions_mutex_);
+  std::shared_ptr<Function>& function = functions_[key];
+  if (!function) function = context().load(context().compile(source(), {}))->function(name);
+  return function;
+}
+
+}  // namespace devferry::detail

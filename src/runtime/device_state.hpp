@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/backend.hpp"
+#include "support/fork.hpp"
+#include "support/function_ref.hpp"
+
+namespace devferry::detail {
+
+/// What one blocking call needs on a device: a stream, and staging memory that is kept for reuse.
+class Lane {
+ public:
+  /// Staging is double-buffered, so that one piece can be prepared while another is in flight.
+  static constexpr int kSlots = 2;
+
+  explicit Lane(Context& context) : context_(context), stream_(context.create_stream()) {}
+
+  Stream& stream() { return *stream_; }
+
+  /// Host memory, pinned if the device has that kind. Growing it waits for the stream.
+  Location host_staging(int slot, std::int64_t nbytes);
+
+  /// Device memory. One is enough, since the stream uses it in order.
+  Location device_staging(std::int64_t nbytes);
+
+ private:
+  struct Staging {
+    Region region;
+    std::int64_t nbytes = 0;
+  };
+  Location reserve(Staging& staging, std::int64_t nbytes, MemoryKind kind);
+
+  Context& context_;
+  std::unique_ptr<Stream> stream_;
+  std::array<Staging, kSlots> host_;
+  Staging device_;
+};
+
+/// The core's side of one `Context`: what a `Device` handle points to.
+class DeviceState {
+ public:
+  explicit DeviceState(std::shared_ptr<Context> context);
+
+  const std::string& spec() const { return spec_; }
+  const DeviceInfo& info() const { return context_->info(); }
+  bool is_cpu() const { return is_cpu_; }
+  bool has_kind(MemoryKind kind) const;
+
+  /// False in a forked child, for a driver that the parent had opened.
+  bool is_usable() const { return is_cpu_ || generation_ == fork_generation(); }
+
+  /// Throws `DeviceError` unless `is_usable()`.
+  void check_usable() const;
+
+  /// The context, after `check_usable()`.
+  Context& context() const {
+    check_usable();
+    return *context_;
+  }
+
+  /// Runs `work` with an idle lane, and waits for the lane's stream even if `work` throws.
+  void with_lane(FunctionRef<void(Lane&)> work);
+
+  /// The entry point `name` of one of devferry's own programs, built from `source()` the first time
+  /// that `key` is seen.
+  std::shared_ptr<Function> builtin_function(const std::string& key, const std::string& name,
+                                             FunctionRef<std::string()> source);
+
+ private:
+  std::shared_ptr<Context> context_;
+  std::string spec_;
+  bool is_cpu_;
+  unsigned generation_ = fork_generation();
+
+  Mutex lanes_mutex_;
+  std::vector<std::unique_ptr<Lane>> idle_lanes_;
+  Mutex functions_mutex_;
+  std::map<std::string, std::shared_ptr<Function>> functions_;
+};
+
+}  // namespace devferry::detail

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "devferry/buffer.hpp"
+#include "runtime/backend.hpp"
+
+namespace devferry::detail {
+
+/// Where stored data was when it was saved. By name, since this process may know neither.
+struct SavedPlacement {
+  std::string device;
+  std::string kind;
+};
+
+/// What a `Buffer` handle points to. Constant once it has been handed out.
+struct Memory {
+  Device device;
+  Region region = {};
+  std::int64_t nbytes = 0;
+  MemoryKind kind = MemoryKind::Device;
+  std::int64_t alignment = 0;
+  bool readonly = false;
+  /// Set where loading had to put the data elsewhere, so that saving it again changes nothing.
+  std::shared_ptr<const SavedPlacement> displaced_from = nullptr;
+};
+
+/// Where memory starts, in a form that can be compared between buffers. Memory with an address is
+/// in the null space, so separate imports of the same bytes are recognised.
+struct Position {
+  const void* space = nullptr;
+  std::int64_t offset = 0;
+};
+
+inline Position position_of(const Memory& memory) {
+  const Location& start = memory.region.start;
+  if (start.address == nullptr) return {start.handle, start.offset};
+  return {nullptr, reinterpret_cast<std::intptr_t>(start.address)};
+}
+
+/// Memory straight from the device. Throws `std::invalid_argument` for a kind that it lacks, and
+/// `OutOfMemoryError` once waiting for pending work has not helped.
+Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind);
+
+/// Throws `std::invalid_argument` unless `device` has `kind`.
+void check_kind(const Device& device, MemoryKind kind);
+
+/// A buffer over `nbytes` of `parent` from `offset`, which keeps `parent` alive.
+Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes);
+
+/// Throws `std::invalid_argument` unless `nbytes` at `pointer` could be real memory.
+void check_pointer(const void* pointer, std::int64_t nbytes);
+
+/// A buffer over someone else's memory, which `owner` keeps valid.
+Buffer adopt_region(const Device& device, AdoptedRegion adopted, std::int64_t nbytes,
+                    std::shared_ptr<const void> owner);
+
+}  // namespace devferry::detail

@@ -1,0 +1,187 @@
+#include "runtime/ordering.hpp"
+
+#include <utility>
+#include <vector>
+
+#include "devferry/error.hpp"
+#include "runtime/damage.hpp"
+#include "runtime/device_state.hpp"
+#include "support/fork.hpp"
+
+namespace devferry::detail {
+
+struct FailureLog {
+  std::exception_ptr first;
+};
+
+namespace {
+
+struct Schedule {
+  Mutex mutex;  // Held only for bookkeeping, never across a driver call.
+  Hazards hazards;
+};
+
+Schedule& schedule() {
+  static Schedule& instance = *new Schedule;
+  return instance;
+}
+
+std::atomic<std::int64_t> unsettled_tasks{0};
+
+void wait_for_conflicts(std::span<const Access> accesses) {
+  for (const Access& access : accesses) access.memory->device.state().check_usable();
+  if (unsettled_tasks.load() > 0) {
+    Tasks conflicts;
+    {
+      const std::scoped_lock lock(schedule().mutex);
+      for (const Access& access : accesses) schedule().hazards.find(access, conflicts);
+    }
+    for (const std::shared_ptr<Task>& task : conflicts) task->finish();
+  }
+  if (const std::exception_ptr damage = find_damage(accesses)) std::rethrow_exception(damage);
+}
+
+}  // namespace
+
+std::shared_ptr<FailureLog> Task::make_log() { return std::make_shared<FailureLog>(); }
+
+std::exception_ptr Task::take_failure(FailureLog& log) {
+  const std::scoped_lock lock(schedule().mutex);
+  return std::exchange(log.first, nullptr);
+}
+
+Task::Task(Device device, std::shared_ptr<FailureLog> log, Accesses accesses,
+           Attachments attachments)
+    : device_(std::move(device)),
+      log_(std::move(log)),
+      accesses_(std::move(accesses)),
+      attachments_(std::move(attachments)) {}
+
+void Task::enroll(Tasks& predecessors) {
+  const std::shared_ptr<Task> self = shared_from_this();
+  const std::scoped_lock lock(schedule().mutex);
+  for (const Access& access : accesses_) schedule().hazards.find(access, predecessors);
+  for (const Access& access : accesses_) schedule().hazards.add(access, self, log_.get());
+  predecessors_ = predecessors;
+  ++unsettled_tasks;
+}
+
+void Task::publish(std::shared_ptr<Fence> fence) {
+  fence_ = std::move(fence);
+  published_ = true;
+  published_.notify_all();
+}
+
+void Task::fail(std::exception_ptr failure) {
+  const std::scoped_lock lock(schedule().mutex);
+  if (!failure_) failure_ = std::move(failure);
+}
+
+const std::shared_ptr<Fence>& Task::fence() const {
+  published_.wait(false);
+  return fence_;
+}
+
+bool Task::is_usable() const { return device_.state().is_usable(); }
+
+void Task::await() { reach_fence(true); }
+
+bool Task::poll() {
+  if (is_settled()) return true;
+  if (!published_.load() || !reach_fence(false)) return false;
+  settle();
+  return true;
+}
+
+void Task::finish() {
+  if (is_settled()) return;
+  await();
+  settle();
+}
+
+std::exception_ptr Task::unreported_failure() const {
+  const std::scoped_lock lock(schedule().mutex);
+  return queue_failure_ == log_->first ? queue_failure_ : nullptr;
+}
+
+bool Task::reach_fence(bool blocking) {
+  if (ended_.load()) return true;
+  try {
+    if (const std::shared_ptr<Fence>& target = fence()) {
+      device_.state().check_usable();
+      if (blocking) {
+        target->wait();
+      } else if (!target->done()) {
+        return false;
+      }
+    }
+  } catch (const Error&) {
+    fail(std::current_exception());
+  }
+  ended_ = true;
+  return true;
+}
+
+// Predecessors settle first, so that damage is recorded in the order in which it happened. Chains
+// can be long, hence the explicit stack.
+void Task::settle() {
+  Tasks stack{shared_from_this()};
+  while (!stack.empty()) {
+    const std::shared_ptr<Task> task = stack.back();
+    const std::size_t depth = stack.size();
+    {
+      const std::scoped_lock lock(schedule().mutex);
+      for (const std::shared_ptr<Task>& earlier : task->predecessors_) {
+        if (!earlier->is_settled()) stack.push_back(earlier);
+      }
+    }
+    if (stack.size() > depth) continue;
+    task->await();
+    task->conclude();
+    stack.pop_back();
+  }
+}
+
+void Task::conclude() {
+  // Declared before the lock, so that they are released after it.
+  Accesses accesses;
+  Attachments attachments;
+  Tasks predecessors;
+  const std::scoped_lock lock(schedule().mutex);
+  if (is_settled()) return;
+  accesses.swap(accesses_);
+  std::swap(attachments, attachments_);
+  predecessors.swap(predecessors_);
+
+  if (!failure_) failure_ = find_damage(accesses);
+  if (!failure_ && attachments.check) {
+    try {
+      attachments.check();
+    } catch (...) {
+      failure_ = std::current_exception();
+    }
+  }
+  record_outcome(accesses, failure_);
+  if (!log_->first) log_->first = failure_;
+  queue_failure_ = log_->first;
+  for (const Access& access : accesses) schedule().hazards.remove(access, this);
+  settled_ = true;
+  --unsettled_tasks;
+}
+
+bool nothing_pending() { return unsettled_tasks.load() == 0 && !any_damage(); }
+
+void run_blocking(std::span<const Access> accesses, FunctionRef<void()> work) {
+  wait_for_conflicts(accesses);
+  try {
+    work();
+  } catch (const std::exception&) {
+    record_outcome(accesses, std::current_exception());
+    throw;
+  }
+  record_outcome(accesses, nullptr);
+}
+
+void prepare_export(const Access& access) { wait_for_conflicts({&access, 1}); }
+
+}  // namespace devferry::detail

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+namespace devferry::detail {
+
+/// Holds two things, either of which may be null, and releases `first` before `second`.
+inline std::shared_ptr<const void> keep_both(std::shared_ptr<const void> first,
+                                             std::shared_ptr<const void> second) {
+  if (!first) return second;
+  if (!second) return first;
+  using Both = std::pair<std::shared_ptr<const void>, std::shared_ptr<const void>>;
+  return std::make_shared<Both>(std::move(second), std::move(first));
+}
+
+}  // namespace devferry::detail

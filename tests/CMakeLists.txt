@@ -1,0 +1,21 @@
+find_package(GTest REQUIRED)
+
+add_library(delayed_backend OBJECT support/delayed_backend.cpp)
+devferry_internal(delayed_backend)
+target_include_directories(delayed_backend PUBLIC support)
+target_link_libraries(delayed_backend PUBLIC devferry)
+if(TARGET _core)
+  target_link_libraries(_core PRIVATE delayed_backend)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS cpp/*_test.cpp)
+add_executable(devferry_tests EXCLUDE_FROM_ALL ${sources})
+devferry_internal(devferry_tests)
+# The tests spend their time in the library, and optimizing them only slows the build.
+target_compile_options(devferry_tests PRIVATE -O1)
+target_link_libraries(devferry_tests PRIVATE devferry delayed_backend GTest::gmock_main)
+
+# One process for all cases, so that drivers start once.
+add_test(NAME devferry_tests COMMAND devferry_tests --gtest_brief=1)
+set_tests_properties(devferry_tests PROPERTIES ENVIRONMENT
+  "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp:print_suppressions=0")

@@ -1,0 +1,214 @@
+#include "delayed_backend.hpp"
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+#include "devferry/error.hpp"
+#include "runtime/registry.hpp"
+#include "runtime/worker.hpp"
+
+namespace devferry::testing {
+namespace {
+
+using detail::Fence;
+using detail::Location;
+using detail::Transfer;
+
+// Far longer than a caller needs to get from enqueueing work to looking at its result.
+constexpr std::chrono::microseconds kDelay{500};
+constexpr int kStaleByte = 0xA5;
+
+void require(bool condition, const char* rule) {
+  if (condition) return;
+  std::fprintf(stderr, "delayed back end: the core broke a rule: %s\n", rule);
+  std::abort();
+}
+
+/// What a handle points to.
+struct Block {
+  Block(int device, std::int64_t size)
+      : device(device), size(size), bytes(std::make_unique_for_overwrite<std::byte[]>(size)) {
+    std::memset(bytes.get(), kStaleByte, size);
+    delayed_controls().live_bytes += size;
+  }
+  ~Block() {
+    require(pending == 0, "memory is freed only after its work");
+    delayed_controls().live_bytes -= size;
+  }
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+  int device;
+  std::int64_t size;
+  std::unique_ptr<std::byte[]> bytes;
+  std::atomic<int> pending{0};
+};
+
+void count_pending(const Location& location, int change) {
+  if (location.handle != nullptr) static_cast<Block*>(location.handle)->pending += change;
+}
+
+class DelayedFence final : public Fence {
+ public:
+  DelayedFence(std::shared_ptr<Fence> reached, bool failed)
+      : reached_(std::move(reached)), failed_(failed) {}
+
+  bool done() override {
+    if (!reached_->done()) return false;
+    if (failed_) throw DeviceError("injected transfer failure");
+    return true;
+  }
+
+  void wait() override {
+    reached_->wait();
+    done();
+  }
+
+ private:
+  std::shared_ptr<Fence> reached_;
+  bool failed_;
+};
+
+class DelayedStream final : public detail::Stream {
+ public:
+  explicit DelayedStream(int device) : device_(device) {}
+
+  void transfer(const Transfer& transfer) override {
+    require(transfer.width > 0 && transfer.height > 0 && transfer.depth > 0, "no empty transfers");
+    require(transfer.dst.start.handle != nullptr || transfer.src.start.handle != nullptr,
+            "one side of a transfer is on the device");
+    std::byte* dst = resolve(transfer.dst, transfer);
+    const std::byte* src = resolve(transfer.src, transfer);
+    ++delayed_controls().transfers;
+    delayed_controls().transferred_bytes += transfer.width * transfer.height * transfer.depth;
+    if (delayed_controls().fail_next_transfer.exchange(false)) {
+      failed_ = true;
+      return;
+    }
+    run_later(transfer, [=] {
+      for (std::int64_t z = 0; z < transfer.depth; ++z) {
+        for (std::int64_t y = 0; y < transfer.height; ++y) {
+          std::memcpy(dst + (z * transfer.dst.slice_pitch) + (y * transfer.dst.row_pitch),
+                      src + (z * transfer.src.slice_pitch) + (y * transfer.src.row_pitch),
+                      transfer.width);
+        }
+      }
+    });
+  }
+
+  void fill(Location start, std::int64_t nbytes, std::uint8_t value) override {
+    const Transfer row{{start}, {}, nbytes};
+    run_later(row, [=, dst = resolve(row.dst, row)] { std::memset(dst, value, nbytes); });
+  }
+
+  void launch(detail::Function& /*function*/, const detail::Launch& /*launch*/) override {
+    require(false, "no launches without a compiler");
+  }
+
+  bool can_call() const override { return true; }
+
+  void call(std::function<void()> job) override {
+    worker_.post([job = std::move(job), due = std::chrono::steady_clock::now() + kDelay] {
+      std::this_thread::sleep_until(due);
+      while (delayed_controls().paused) std::this_thread::sleep_for(kDelay);
+      job();
+    });
+  }
+
+  bool wait(const std::shared_ptr<Fence>& /*fence*/) override { return false; }
+
+  std::shared_ptr<Fence> record() override {
+    return std::make_shared<DelayedFence>(worker_.fence(), std::exchange(failed_, false));
+  }
+
+  void synchronize() override { record()->wait(); }
+
+ private:
+  std::byte* resolve(const Transfer::Side& side, const Transfer& transfer) const {
+    require(transfer.height == 1 || side.row_pitch >= transfer.width, "rows do not overlap");
+    require(transfer.depth == 1 || (side.slice_pitch % side.row_pitch == 0 &&
+                                    side.slice_pitch >= side.row_pitch * transfer.height),
+            "slices are whole rows apart and do not overlap");
+    if (side.start.handle == nullptr) return side.start.address;
+    const Block& block = *static_cast<Block*>(side.start.handle);
+    const std::int64_t end = side.start.offset + ((transfer.depth - 1) * side.slice_pitch) +
+                             ((transfer.height - 1) * side.row_pitch) + transfer.width;
+    require(block.device == device_, "a stream touches its own device's memory only");
+    require(side.start.offset >= 0 && end <= block.size, "transfers stay inside their buffer");
+    return block.bytes.get() + side.start.offset;
+  }
+
+  void run_later(const Transfer& operands, std::function<void()> work) {
+    count_pending(operands.dst.start, 1);
+    count_pending(operands.src.start, 1);
+    call([operands, work = std::move(work)] {
+      work();
+      count_pending(operands.dst.start, -1);
+      count_pending(operands.src.start, -1);
+    });
+  }
+
+  int device_;
+  bool failed_ = false;
+  detail::Worker worker_;
+};
+
+class DelayedContext final : public detail::Context {
+ public:
+  explicit DelayedContext(int index)
+      : info_{.backend = "delayed",
+              .index = index,
+              .name = "Delayed test device",
+              .kinds = {MemoryKind::Device},
+              .max_allocation = std::int64_t{8} << 30} {}
+
+  const detail::DeviceInfo& info() const override { return info_; }
+
+  detail::Region allocate(std::int64_t nbytes, MemoryKind kind) override {
+    require(nbytes > 0 && kind == MemoryKind::Device, "allocations are of an offered kind");
+    const auto block = std::make_shared<Block>(info_.index, nbytes);
+    return {.start = {.handle = block.get(), .residence = detail::Residence::Device},
+            .keeper = block};
+  }
+
+  detail::AdoptedRegion adopt(std::byte* /*address*/, std::int64_t /*nbytes*/) override {
+    throw std::invalid_argument("memory of a delayed device has no address");
+  }
+
+  std::unique_ptr<detail::Stream> create_stream() override {
+    return std::make_unique<DelayedStream>(info_.index);
+  }
+
+ private:
+  detail::DeviceInfo info_;
+};
+
+std::vector<std::shared_ptr<detail::Context>> discover() {
+  return {std::make_shared<DelayedContext>(0), std::make_shared<DelayedContext>(1)};
+}
+
+// This is how Python tests reach it: the development build links this file into the extension.
+[[maybe_unused]] const bool kRegisteredOnLoad = [] {
+  if (std::getenv("DEVFERRY_TEST_BACKEND") != nullptr) register_delayed_backend();
+  return true;
+}();
+
+}  // namespace
+
+DelayedControls& delayed_controls() {
+  static DelayedControls controls;
+  return controls;
+}
+
+void register_delayed_backend() {
+  static std::once_flag once;
+  std::call_once(once, [] { detail::register_backend({"delayed", discover}); });
+}
+
+}  // namespace devferry::testing
