@@ -117,7 +117,8 @@ def elsewhere(device):
 
 @functools.cache
 def _brake():
-    return dv.Queue("delayed:1"), dv.Buffer(1, device="delayed:1")
+    # On another device's queue each write is waited for, so the delays add up.
+    return dv.Queue("cpu"), dv.Buffer(1, device="delayed:1")
 
 
 def stall(queue):

@@ -77,6 +77,13 @@ def test_overlap_reads_before_it_writes(place, pair):
     assert_same(array, host)
 
 
+def test_destination_that_repeats_an_element_keeps_the_last_value(device, other):
+    buffer = dv.zeros(3, "i4", device=device).buffer
+    dst = dv.Array((500, 3), "i4", buffer=buffer, strides=(0, 4))
+    dv.copy(dst, dv.to_device(ramp(500, 3), device=other))
+    assert_same(dst[0], ramp(500, 3)[-1])
+
+
 def test_overlap_between_separate_imports():
     host = ramp(100_000)
     dv.copy(dv.view(host[1:]), dv.view(memoryview(host)[:-1]))
