@@ -50,8 +50,7 @@ void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
 Array set_aside(const Array& src, const std::optional<Queue>& queue) {
   const Layout layout = src.layout().compacted(Order::Keep);
   const Device& device = is_on_host(*src.buffer().memory()) ? cpu_device() : src.device();
-  Region region = allocate_region(device, layout.nbytes(), MemoryKind::Device);
-  Array aside(adopt_region(device, {std::move(region)}, layout.nbytes(), {}), src.dtype(), layout);
+  Array aside(allocate_buffer(device, layout.nbytes(), MemoryKind::Device), src.dtype(), layout);
   initialize(aside, src, queue);
   return aside;
 }

@@ -43,6 +43,10 @@ Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kin
   }
 }
 
+Buffer allocate_buffer(const Device& device, std::int64_t nbytes, MemoryKind kind) {
+  return adopt_region(device, {allocate_region(device, nbytes, kind), kind}, nbytes, nullptr);
+}
+
 Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes) {
   auto part = std::make_shared<Memory>(*parent.memory());
   part->region.start = part->region.start + offset;

@@ -44,6 +44,9 @@ inline Position position_of(const Memory& memory) {
 /// `OutOfMemoryError` once waiting for pending work has not helped.
 Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind);
 
+/// The same as a buffer, for temporaries, which no placement or allocator has a say in.
+Buffer allocate_buffer(const Device& device, std::int64_t nbytes, MemoryKind kind);
+
 /// Throws `std::invalid_argument` unless `device` has `kind`.
 void check_kind(const Device& device, MemoryKind kind);
 

@@ -108,9 +108,7 @@ Buffer Pool::allocate(std::int64_t nbytes) {
   const MemoryKind kind = blocks_->options.kind;
   device.state().check_usable();
   if (nbytes < 0) detail::fail<std::invalid_argument>("a buffer cannot have ", nbytes, " bytes");
-  if (nbytes == 0) {
-    return detail::adopt_region(device, {detail::allocate_region(device, 0, kind), kind}, 0, {});
-  }
+  if (nbytes == 0) return detail::allocate_buffer(device, 0, kind);
 
   std::int64_t size = blocks_->block_size(nbytes);
   Region block;

@@ -1,0 +1,93 @@
+# Everything is built into .venv and build/, and rebuilt only where it is out of date.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+JOBS := $(shell nproc)
+LAUNCHER = -DCMAKE_CXX_COMPILER_LAUNCHER=$(shell command -v ccache)
+CXX_FILES = $(shell find include src bindings tests examples benchmarks -name '*.[ch]pp')
+
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+.PHONY: demo build package test test-cpp test-python test-sanitizers test-slow test-install \
+        lint format bench system-packages clean
+
+demo: package
+	$(BIN)/python examples/handoff.py $(ARGS)
+
+test: test-cpp test-python test-sanitizers
+
+test-cpp: build
+	cmake --build build/dev --target devferry_tests
+	ctest --test-dir build/dev --verbose
+
+test-python: build
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: build
+	$(BIN)/python -m pytest -m slow
+
+test-install: build
+	$(BIN)/python -m pytest -m install
+
+test-sanitizers: system-packages $(VENV)/build.stamp
+	cmake -S . -B build/sanitizers -G Ninja $(LAUNCHER) -DCMAKE_BUILD_TYPE=Debug \
+	  -DCMAKE_CXX_FLAGS_DEBUG="-g1" -DDEVFERRY_TESTS=ON -DDEVFERRY_SANITIZE=address,undefined
+	cmake --build build/sanitizers --target devferry_tests
+	ctest --test-dir build/sanitizers --verbose
+
+lint: configure $(VENV)/lint.stamp
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	scripts/run-clang-tidy build/dev $(filter %.cpp,$(CXX_FILES))
+
+format: $(VENV)/lint.stamp
+	ruff check --fix-only --quiet .
+	ruff format --quiet .
+	clang-format -i $(CXX_FILES)
+
+bench: system-packages
+	scripts/bench $(ARGS)
+
+clean:
+	rm -rf build $(VENV)
+
+# The package as users get it, which needs no driver and no system package. Python files are used
+# in place.
+package: $(VENV)/package.stamp
+	$(INSTALL_EXTENSION)
+
+# The same, with the test back end linked in.
+build: configure $(VENV)/test.stamp
+	$(INSTALL_EXTENSION)
+
+.PHONY: configure
+configure: system-packages $(VENV)/package.stamp
+	cmake build/dev $(LAUNCHER) -DDEVFERRY_TESTS=ON -DDEVFERRY_WERROR=ON >/dev/null
+
+define INSTALL_EXTENSION
+cmake --build build/dev --target _core
+cmake --install build/dev --component python \
+  --prefix "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
+endef
+
+system-packages:
+	@scripts/install-system-packages
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+
+$(VENV)/package.stamp: $(VENV)/build.stamp
+	$(PIP) --no-build-isolation --editable . -Cbuild-dir=build/dev -Ccmake.args=$(LAUNCHER)
+	@touch $@
+
+# One stamp for each dependency group of pyproject.toml.
+.PRECIOUS: $(VENV)/%.stamp
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/python
+	$(PIP) --group $*
+	@touch $@

@@ -1,0 +1,8 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN devferry ${sources})
+devferry_internal(_core)
+target_link_libraries(_core PRIVATE devferry Python::NumPy)
+install(TARGETS _core LIBRARY DESTINATION devferry COMPONENT python)

@@ -1,0 +1,97 @@
+#pragma once
+
+// The binary layout of DLPack 1.1.
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace devferry::python::dlpack {
+
+inline constexpr std::uint32_t kMajorVersion = 1;
+inline constexpr std::uint32_t kMinorVersion = 1;
+
+inline constexpr std::int32_t kCpu = 1;
+inline constexpr std::int32_t kOpenCl = 4;
+
+inline constexpr std::uint64_t kReadOnly = 1;
+inline constexpr std::uint64_t kCopied = 2;
+
+struct DeviceId {
+  std::int32_t type = kCpu;
+  std::int32_t index = 0;
+
+  friend bool operator==(const DeviceId&, const DeviceId&) = default;
+};
+
+struct DataType {
+  std::uint8_t code = 0;
+  std::uint8_t bits = 0;
+  std::uint16_t lanes = 1;
+
+  friend bool operator==(const DataType&, const DataType&) = default;
+};
+
+struct Tensor {
+  void* data = nullptr;  ///< For OpenCL, a `cl_mem`.
+  DeviceId device;
+  std::int32_t ndim = 0;
+  DataType dtype;
+  std::int64_t* shape = nullptr;
+  std::int64_t* strides = nullptr;  ///< In elements. Null means C order.
+  std::uint64_t byte_offset = 0;
+};
+
+struct LegacyTensor {
+  static constexpr const char* kName = "dltensor";
+  static constexpr const char* kUsedName = "used_dltensor";
+
+  Tensor tensor;
+  void* context = nullptr;
+  void (*deleter)(LegacyTensor*) = nullptr;
+};
+
+struct VersionedTensor {
+  static constexpr const char* kName = "dltensor_versioned";
+  static constexpr const char* kUsedName = "used_dltensor_versioned";
+
+  std::uint32_t major = kMajorVersion;
+  std::uint32_t minor = kMinorVersion;
+  void* context = nullptr;
+  void (*deleter)(VersionedTensor*) = nullptr;
+  std::uint64_t flags = 0;
+  Tensor tensor;
+};
+
+struct NamedType {
+  std::string_view name;
+  DataType type;
+};
+
+inline constexpr std::array kTypes = std::to_array<NamedType>({
+    {"int8", {0, 8}},
+    {"int16", {0, 16}},
+    {"int32", {0, 32}},
+    {"int64", {0, 64}},
+    {"uint8", {1, 8}},
+    {"uint16", {1, 16}},
+    {"uint32", {1, 32}},
+    {"uint64", {1, 64}},
+    {"float16", {2, 16}},
+    {"float32", {2, 32}},
+    {"float64", {2, 64}},
+    {"bfloat16", {4, 16}},
+    {"complex64", {5, 64}},
+    {"complex128", {5, 128}},
+    {"bool", {6, 8}},
+    {"float8_e3m4", {7, 8}},
+    {"float8_e4m3", {8, 8}},
+    {"float8_e4m3b11fnuz", {9, 8}},
+    {"float8_e4m3fn", {10, 8}},
+    {"float8_e4m3fnuz", {11, 8}},
+    {"float8_e5m2", {12, 8}},
+    {"float8_e5m2fnuz", {13, 8}},
+    {"float8_e8m0fnu", {14, 8}},
+});
+
+}  // namespace devferry::python::dlpack

@@ -1,0 +1,81 @@
+#include "exporting.hpp"
+
+#include <exception>
+
+#include "array/assignment.hpp"
+#include "hostcopy/pages.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/ordering.hpp"
+
+namespace devferry::python {
+namespace {
+
+template <class Exception>
+nb::object share_with_numpy(nb::handle self) {
+  const Imported own = import_array(self, "self");
+  const Buffer& buffer = own.array.buffer();
+  if (!buffer.host_accessible()) {
+    fail<Exception>("the host cannot reach '", to_string(buffer.kind()), "' memory of ",
+                    buffer.device().spec(), "; copy it with an array's .get() or a buffer's ",
+                    ".copy_to_host()");
+  }
+  wait_for_export(own.array);
+  return ndarray_over(buffer.pointer(), own.array.layout(), own.dtype, buffer.readonly(), self);
+}
+
+/// `np.asarray` prefers the buffer protocol to `__array__`, so a format that reads back as another
+/// type, as some records' do, must not be offered.
+void check_format(const nb::object& ndarray) {
+  const nb::object dtype = ndarray.attr("dtype");
+  if (reinterpret_cast<PyArray_Descr*>(dtype.ptr())->type_num != NPY_VOID) return;
+  const nb::object again = as_ndarray(checked(PyMemoryView_FromObject(ndarray.ptr())));
+  if (!again.attr("dtype").equal(dtype)) {
+    fail<BufferError>("the buffer protocol has no exact format for ", printed(dtype));
+  }
+}
+
+}  // namespace
+
+void wait_for_export(const Array& array) {
+  array.device().state().check_usable();
+  if (detail::nothing_pending()) return;
+  const auto mode = array.buffer().readonly() ? detail::Mode::Read : detail::Mode::ReadWrite;
+  without_gil(
+      [&] { detail::prepare_export(detail::Access::of(array.buffer(), array.layout(), mode)); });
+}
+
+// NumPy fills the request in, which gives its format strings and its checks of contiguity.
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  view->obj = nullptr;
+  try {
+    const nb::object ndarray = share_with_numpy<BufferError>(self);
+    if ((flags & PyBUF_FORMAT) != 0) check_format(ndarray);
+    if (PyObject_GetBuffer(ndarray.ptr(), view, flags) < 0) throw nb::python_error();
+    return 0;
+  } catch (const nb::python_error& error) {
+    PyErr_Format(PyExc_BufferError, "cannot export this memory: %S", error.value().ptr());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_BufferError, error.what());
+  }
+  return -1;
+}
+
+nb::object export_ndarray(nb::handle self, nb::handle dtype, nb::handle copy) {
+  return nb::module_::import_("numpy").attr("array")(
+      share_with_numpy<TypeError>(self), nb::arg("dtype") = dtype, nb::arg("copy") = copy);
+}
+
+nb::object to_bytes(nb::handle self) {
+  const Array source = import_array(self, "self").array;
+  const Layout layout = source.layout().compacted(Order::C);
+  nb::object bytes = checked(PyBytes_FromStringAndSize(nullptr, layout.nbytes()));
+  auto* data = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(bytes.ptr()));
+  without_gil([&] {
+    detail::hostcopy::prefer_huge_pages(data, layout.nbytes());
+    const Buffer target = Buffer::wrap(std::span(data, static_cast<std::size_t>(layout.nbytes())));
+    detail::initialize(Array(target, source.dtype(), layout), source, std::nullopt);
+  });
+  return bytes;
+}
+
+}  // namespace devferry::python

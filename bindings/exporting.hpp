@@ -1,0 +1,50 @@
+#pragma once
+
+// The protocols that buffers and arrays both export.
+
+#include "arguments.hpp"
+#include "devferry/array.hpp"
+#include "dlpack.hpp"
+#include "importing.hpp"
+
+namespace devferry::python {
+
+/// Waits for the work that someone who uses `array` directly could collide with.
+void wait_for_export(const Array& array);
+
+/// The `bf_getbuffer` slot.
+int get_buffer(PyObject* self, Py_buffer* view, int flags);
+
+/// `__array__`.
+nb::object export_ndarray(nb::handle self, nb::handle dtype, nb::handle copy);
+
+/// The elements in C order.
+nb::object to_bytes(nb::handle self);
+
+template <class Contents>
+void bind_exports(nb::class_<Contents>& type) {
+  using Self = nb::handle_t<Contents>;
+  type.def(
+          "__array__",
+          [](Self self, nb::handle dtype, nb::handle copy) {
+            return export_ndarray(self, dtype, copy);
+          },
+          optional("dtype"), optional("copy"))
+      .def(
+          "__dlpack__",
+          [](Self self, nb::handle stream, nb::handle max_version, nb::handle dl_device,
+             nb::handle copy) {
+            return export_dlpack(import_array(self, "self").array, stream, max_version, dl_device,
+                                 copy);
+          },
+          nb::kw_only(), optional("stream"), optional("max_version"), optional("dl_device"),
+          optional("copy"))
+      .def("__dlpack_device__",
+           [](Self self) { return dlpack_device(import_array(self, "self").array.buffer()); })
+      .def(
+          "tobytes", [](Self self) { return to_bytes(self); },
+          "The contents as `bytes`, in C order.")
+      .def("__bytes__", [](Self self) { return to_bytes(self); });
+}
+
+}  // namespace devferry::python

@@ -1,0 +1,104 @@
+#include "functions.hpp"
+
+#include <stdexcept>
+
+#include "arguments.hpp"
+#include "devferry/copy.hpp"
+#include "dlpack.hpp"
+#include "importing.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/ordering.hpp"
+
+namespace devferry::python {
+namespace {
+
+// A host copy this small takes microseconds, and winning the GIL back can take milliseconds.
+constexpr std::int64_t kReleaseGilFrom = 16384;
+
+nb::object to_device(nb::handle x, DEVFERRY_PLACEMENT_PARAMETERS) {
+  const Placement placement = to_placement(device, queue, allocator, kind);
+  std::optional<Imported> source = try_import(x);
+  if (!source) source = import_array(as_ndarray(x), "x");
+  const bool native = source->array.dtype().is_native();
+  return wrap(without_gil([&] { return devferry::to_device(source->array, placement); }),
+              native ? source->dtype : source->dtype.attr("newbyteorder")("="));
+}
+
+template <Array (*Create)(Dims, DType, const Placement&)>
+nb::object create(nb::handle shape, nb::handle dtype, DEVFERRY_PLACEMENT_PARAMETERS) {
+  Dims extents = to_dims(shape, "shape");
+  const ElementType type = ElementType::parse(dtype, &extents);
+  const Placement placement = to_placement(device, queue, allocator, kind);
+  return wrap(without_gil([&] { return Create(extents, type.core, placement); }), type.numpy);
+}
+
+nb::object from_dlpack(nb::handle x) {
+  const bool is_own = instance<PyArray>(x) != nullptr || instance<PyBuffer>(x) != nullptr;
+  return to_view(x, is_own ? import_array(x, "x") : import_dlpack(x, true));
+}
+
+/// Copies between `host`, which stays alive for as long as the copy needs, and a raw address.
+void copy_at_pointer(nb::handle ptr, const Buffer& host, bool to_host, nb::handle device,
+                     nb::handle queue) {
+  const Buffer raw =
+      Buffer::from_pointer(to_pointer(ptr), host.nbytes(), to_required_device(device));
+  copy_arrays(Array(to_host ? host : raw), Array(to_host ? raw : host), to_queue(queue));
+}
+
+}  // namespace
+
+void copy_arrays(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
+  if (dst.layout().nbytes() < kReleaseGilFrom && !queue && dst.device().state().is_cpu() &&
+      src.device().state().is_cpu() && detail::nothing_pending()) {
+    copy(dst, src);
+  } else {
+    without_gil([&] { copy(dst, src, queue); });
+  }
+}
+
+void bind_functions(nb::module_& module) {
+  module.def(
+      "to_device", to_device, required("x"), nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
+      "A compact copy of `x` in native byte order, with its axes in the same order in memory.");
+  module.def("empty", create<Array::empty>, required("shape"), optional("dtype"), nb::kw_only(),
+             DEVFERRY_PLACEMENT_KEYWORDS, "A new, uninitialized array in C order.");
+  module.def("zeros", create<Array::zeros>, required("shape"), optional("dtype"), nb::kw_only(),
+             DEVFERRY_PLACEMENT_KEYWORDS, "A new array in C order, with every byte zero.");
+  module.def(
+      "view", [](nb::handle x) { return to_view(x, import_array(x, "x")); }, required("x"),
+      "An array over the memory of `x`, which it keeps alive. Never copies.");
+  module.def("from_dlpack", from_dlpack, required("x"),
+             "An array over what `x` exports by DLPack.");
+  module.def(
+      "copy",
+      [](nb::handle dst, nb::handle src, nb::handle queue) {
+        copy_arrays(import_array(dst, "dst").array, import_array(src, "src").array,
+                    to_queue(queue));
+      },
+      required("dst"), required("src"), nb::kw_only(), optional("queue"),
+      "NumPy's `dst[...] = src`, between any two devices and layouts. Never casts.");
+  module.def(
+      "explain",
+      [](nb::handle dst, nb::handle src) {
+        return nb::str(
+            explain(import_array(dst, "dst").array, import_array(src, "src").array).c_str());
+      },
+      required("dst"), required("src"),
+      "What `copy(dst, src)` would do: the route, the merged axes, the bytes moved and staged.");
+  module.def(
+      "copy_ptr_to_host",
+      [](nb::handle ptr, nb::handle out, nb::handle device, nb::handle queue) {
+        copy_at_pointer(ptr, import_bytes(out, "out"), true, device, queue);
+      },
+      required("ptr"), required("out"), nb::kw_only(), required("device"), optional("queue"),
+      "Fill `out` from a raw address on `device`.");
+  module.def(
+      "copy_host_to_ptr",
+      [](nb::handle data, nb::handle ptr, nb::handle device, nb::handle queue) {
+        copy_at_pointer(ptr, import_bytes(data, "data"), false, device, queue);
+      },
+      required("data"), required("ptr"), nb::kw_only(), required("device"), optional("queue"),
+      "Write `data` to a raw address on `device`.");
+}
+
+}  // namespace devferry::python

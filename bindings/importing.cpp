@@ -1,0 +1,126 @@
+#include "importing.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "dlpack.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/registry.hpp"
+
+namespace devferry::python {
+namespace {
+
+Imported import_ndarray(nb::handle object) {
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  const auto rank = static_cast<std::size_t>(PyArray_NDIM(array));
+  ElementType type = ElementType::of(nb::handle(reinterpret_cast<PyObject*>(PyArray_DESCR(array))));
+  const Layout layout(Dims(std::span<const std::int64_t>(PyArray_DIMS(array), rank)),
+                      Dims(std::span<const std::int64_t>(PyArray_STRIDES(array), rank)),
+                      type.core.itemsize());
+  return {array_at(PyArray_DATA(array), layout, type.core, detail::cpu_device(),
+                   !PyArray_ISWRITEABLE(array), keep_alive(object)),
+          std::move(type.numpy), object};
+}
+
+std::optional<Imported> import_host_memory(nb::handle object) {
+  if (PyArray_IsScalar(object.ptr(), Generic)) {
+    Imported scalar = import_ndarray(as_ndarray(object));
+    scalar.array.buffer().memory()->readonly = true;
+    return scalar;
+  }
+  // Through a memoryview, so that `bytes` is taken as memory and not as a string.
+  if (PyObject_CheckBuffer(object.ptr()) != 0) {
+    try {
+      return import_ndarray(as_ndarray(checked(PyMemoryView_FromObject(object.ptr()))));
+    } catch (const nb::python_error&) {
+      // The buffer protocol cannot name types such as bfloat16, which DLPack can.
+      if (!nb::hasattr(object, "__dlpack__")) throw;
+    }
+  }
+  if (nb::hasattr(object, "__dlpack__")) return import_dlpack(object, false);
+  if (nb::hasattr(object, "__array_interface__")) return import_ndarray(as_ndarray(object));
+  return std::nullopt;
+}
+
+ByteRange contiguous_bytes(const Array& array, const char* what) {
+  const Layout& layout = array.layout();
+  if (!layout.is_contiguous(Order::C) && !layout.is_contiguous(Order::Fortran)) {
+    fail<std::invalid_argument>(what, " must be contiguous, but has shape ", layout.shape(),
+                                " and strides ", layout.strides(),
+                                "; `view` and `copy` take strided arrays");
+  }
+  return layout.span();
+}
+
+/// The Python buffer behind one of our own objects, else null.
+nb::handle own_buffer(nb::handle object) {
+  if (const PyArray* array = instance<PyArray>(object)) return array->buffer;
+  return instance<PyBuffer>(object) != nullptr ? object : nb::handle();
+}
+
+}  // namespace
+
+Array array_at(void* first, const Layout& layout, const DType& dtype, const Device& device,
+               bool readonly, std::shared_ptr<const void> owner) {
+  const ByteRange span = layout.span();
+  auto* lowest = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(first) + span.begin);
+  Buffer buffer = Buffer::from_pointer(lowest, span.size(), device, std::move(owner));
+  buffer.memory()->readonly = readonly;
+  return {std::move(buffer), dtype, span.begin == 0 ? layout : layout.shifted(-span.begin)};
+}
+
+std::optional<Imported> try_import(nb::handle object) {
+  if (PyArray_Check(object.ptr())) return import_ndarray(object);
+  if (const PyArray* array = instance<PyArray>(object)) {
+    return Imported{array->core(), array->type.numpy};
+  }
+  if (const PyBuffer* buffer = instance<PyBuffer>(object)) {
+    return Imported{Array(buffer->buffer),
+                    checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)))};
+  }
+  if (is_dlpack_on_device(object)) return import_dlpack(object, false);
+  return import_host_memory(object);
+}
+
+Imported import_array(nb::handle object, const char* what) {
+  std::optional<Imported> imported = try_import(object);
+  if (!imported) {
+    fail<TypeError>(what, " must be an array or expose its memory through the buffer protocol or ",
+                    "DLPack, which ", class_name(object), " does not");
+  }
+  return *std::move(imported);
+}
+
+Buffer import_bytes(nb::handle object, const char* what) {
+  const Array array = import_array(object, what).array;
+  const ByteRange bytes = contiguous_bytes(array, what);
+  if (bytes.size() == array.buffer().nbytes()) return array.buffer();
+  return detail::sub_buffer(array.buffer(), bytes.begin, bytes.size());
+}
+
+PyBuffer import_buffer(nb::handle object) {
+  const Imported imported = import_array(object, "a Buffer's exporter");
+  const ByteRange bytes = contiguous_bytes(imported.array, "a Buffer's exporter");
+  const Buffer& whole = imported.array.buffer();
+  const nb::handle parent = own_buffer(object);
+  if (!parent && bytes.size() == whole.nbytes()) return {whole, nb::borrow(object), imported.kept};
+
+  Buffer part = detail::sub_buffer(whole, bytes.begin, bytes.size());
+  if (!parent) return {std::move(part), nb::borrow(object)};
+  // Holding the Python parent, and not its memory, leaves the chain visible to the collector.
+  part.memory()->region.keeper = keep_alive(parent);
+  const nb::object& original = instance<PyBuffer>(parent)->owner;
+  return {std::move(part), original.is_none() ? nb::borrow(object) : original, parent};
+}
+
+nb::object to_view(nb::handle exporter, Imported imported) {
+  if (instance<PyArray>(exporter) != nullptr) return nb::borrow(exporter);
+  const Array& array = imported.array;
+  nb::object buffer = instance<PyBuffer>(exporter) != nullptr
+                          ? nb::borrow(exporter)
+                          : nb::cast(PyBuffer{array.buffer(), nb::borrow(exporter), imported.kept});
+  return nb::cast(
+      PyArray{std::move(buffer), {std::move(imported.dtype), array.dtype()}, array.layout()});
+}
+
+}  // namespace devferry::python

@@ -1,0 +1,78 @@
+#define DEVFERRY_DEFINES_NUMPY_API
+
+#include <exception>
+
+#include "devferry/error.hpp"
+#include "numpy.hpp"
+#include "python.hpp"
+
+namespace devferry::python {
+namespace {
+
+void raise(const char* name, const std::exception& error) {
+  // Drivers' messages are not always UTF-8.
+  const std::string text = error.what();
+  const nb::object message = checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+  PyErr_SetObject(package_function("_errors", name).ptr(), message.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const BufferError& error) {
+    PyErr_SetString(PyExc_BufferError, error.what());
+  } catch (const DeviceError& error) {
+    raise("DeviceError", error);
+  } catch (const CompileError& error) {
+    raise("CompileError", error);
+  } catch (const FormatError& error) {
+    raise("FormatError", error);
+  } catch (const OutOfMemoryError& error) {
+    raise("OutOfMemoryError", error);
+  } catch (const Error& error) {
+    raise("Error", error);
+  }
+}
+
+}  // namespace
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+std::shared_ptr<const void> keep_alive(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* kept) {
+            // Once the interpreter has gone, so has the object.
+            if (!nb::is_alive()) return;
+            if (const nb::gil_scoped_acquire gil; gil) Py_DECREF(kept);
+          }};
+}
+
+std::string class_name(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+std::string printed(nb::handle object) { return nb::repr(object).c_str(); }
+
+nb::object package_function(const char* module, const char* name) {
+  return nb::module_::import_(concat("devferry.", module).c_str()).attr(name);
+}
+
+}  // namespace devferry::python
+
+NB_MODULE(_core, module) {
+  using namespace devferry::python;
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  // Objects that a daemon thread or a leaked export still holds at exit are no fault of ours.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  bind_placement(module);
+  bind_buffer(module);
+  bind_array(module);
+  bind_functions(module);
+  // The name that users know, and that pickles of subclasses and devices record.
+  for (const char* name : {"Array", "Buffer", "Device", "Event", "Pool", "Queue"}) {
+    module.attr(name).attr("__module__") = "devferry";
+  }
+}

@@ -1,0 +1,47 @@
+#pragma once
+
+// NumPy's C API, and the mapping between its dtypes and the core's.
+
+#include "devferry/dtype.hpp"
+#include "devferry/layout.hpp"
+#include "python.hpp"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL devferry_numpy_api
+#ifndef DEVFERRY_DEFINES_NUMPY_API
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+namespace devferry::python {
+
+/// One element type, as both sides know it.
+struct ElementType {
+  nb::object numpy;
+  DType core;
+
+  /// `dtype` is a NumPy dtype. Throws `TypeError` for objects and other types of no fixed size.
+  static ElementType of(nb::handle dtype);
+
+  /// From anything that `np.dtype` accepts. The axes of a subarray type are appended to `shape`.
+  static ElementType parse(nb::handle spec, Dims* shape = nullptr);
+
+  /// `type` is a standard type.
+  static ElementType of(const DType& type);
+};
+
+/// A new, uninitialized NumPy array in C order.
+nb::object new_ndarray(const Dims& shape, nb::handle dtype);
+
+/// A NumPy array over `buffer`, which `base` keeps valid.
+nb::object ndarray_over(void* buffer, const Layout& layout, nb::handle dtype, bool readonly,
+                        nb::handle base);
+
+/// `np.asarray(value)`.
+nb::object as_ndarray(nb::handle value);
+
+/// A NumPy array of `type` with the values that NumPy's assignment would take from `value`.
+nb::object cast_for_assignment(nb::handle value, const ElementType& type);
+
+}  // namespace devferry::python

@@ -1,0 +1,157 @@
+"""The pickle format, and the hooks of `pickle` and `copy`.
+
+Stored pickles name `devferry._pickling.rebuild` and its arguments, so neither may ever change. A
+change of format gets a new version, and the readers of the old ones stay.
+"""
+
+from __future__ import annotations
+
+import copy
+import pickle
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from devferry import _core
+from devferry._core import Array, Buffer
+from devferry._errors import FormatError, PlacementWarning
+
+_VERSION = 1
+_OUT_OF_BAND_PROTOCOL = 5
+
+_Reduced = tuple[Callable[..., Any], tuple[Any, ...], Any]
+
+
+def rebuild(version: int, what: str, *fields: Any) -> Any:
+    """Recreate an object from what one of the reducers stored."""
+    reader = _READERS.get((version, what))
+    if reader is None:
+        raise FormatError(
+            f"cannot load a pickled {what!r} of format version {version!r}: "
+            "it is damaged or from a newer devferry, so try upgrading"
+        )
+    return reader(*fields)
+
+
+def _read_buffer(
+    subclass: type[Buffer] | None, data: object, nbytes: int, device: str, kind: str, alignment: int
+) -> Buffer:
+    buffer, warning = _core.restore_buffer(
+        subclass or Buffer, data, nbytes, device, kind, alignment
+    )
+    if warning:
+        warnings.warn(warning, PlacementWarning, stacklevel=3)
+    return buffer
+
+
+def _read_array(
+    subclass: type[Array] | None,
+    buffer: Buffer,
+    dtype: object,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    offset: int,
+) -> Array:
+    return _core.restore_array(subclass or Array, buffer, dtype, shape, strides, offset)
+
+
+_READERS: dict[tuple[int, str], Callable[..., Any]] = {
+    (1, "buffer"): _read_buffer,
+    (1, "array"): _read_array,
+}
+
+
+def _reduce_buffer(buffer: Buffer, protocol: int = 2) -> _Reduced:
+    # A snapshot even of host memory, since an out-of-band frame may be sent much later.
+    data: object
+    if protocol >= _OUT_OF_BAND_PROTOCOL:
+        data = pickle.PickleBuffer(Buffer.copy_to_host(buffer).data)
+    else:
+        data = Buffer.tobytes(buffer)
+    subclass = None if type(buffer) is Buffer else type(buffer)
+    fields = (subclass, data, buffer.nbytes, *_core.saved_placement(buffer), buffer.alignment)
+    return rebuild, (_VERSION, "buffer", *fields), _get_state(buffer) if subclass else None
+
+
+def _reduce_array(array: Array, protocol: int = 2) -> _Reduced:
+    subclass = None if type(array) is Array else type(array)
+    dtype = _stored_dtype(array.dtype)
+    fields = (subclass, array.buffer, dtype, array.shape, array.strides, array.offset)
+    return rebuild, (_VERSION, "array", *fields), _get_state(array) if subclass else None
+
+
+def _stored_dtype(dtype: np.dtype[Any]) -> object:
+    """A name where one says everything, which is small and needs no other package's pickle."""
+    if dtype.metadata is not None or dtype.names is not None:
+        return dtype
+    if dtype.type.__module__ == "numpy":
+        return dtype.str
+    return dtype.name if dtype.type.__module__ == "ml_dtypes" and dtype.isnative else dtype
+
+
+def _get_state(instance: object) -> Any:
+    """What a subclass has added, in the form that `pickle` restores by itself."""
+    if hasattr(instance, "__getstate__"):
+        return instance.__getstate__()
+    # Python 3.10 has no default `__getstate__`.
+    slots = {
+        name: getattr(instance, name)
+        for cls in type(instance).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(instance, name)
+    }
+    attributes = getattr(instance, "__dict__", None) or None
+    return (attributes, slots) if slots else attributes
+
+
+def _set_state(instance: object, state: Any) -> None:
+    if hasattr(instance, "__setstate__"):
+        instance.__setstate__(state)
+        return
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(instance).update(attributes)
+    for name, value in slots.items():
+        setattr(instance, name, value)
+
+
+def _copy_buffer(buffer: Buffer, memo: dict[int, Any] | None = None) -> Buffer:
+    """`__copy__` and `__deepcopy__`, which stay on the device."""
+    twin = _core.duplicate_buffer(buffer)
+    state = None if type(buffer) is Buffer else _get_state(buffer)
+    if memo is not None:
+        memo[id(buffer)] = twin
+        state = copy.deepcopy(state, memo)
+    if state is not None:
+        _set_state(twin, state)
+    return twin
+
+
+def _unless_overridden(reducer: Callable[[Any, int], _Reduced]) -> Callable[[Any, int], Any]:
+    """`__reduce_ex__`, which defers to a subclass's `__reduce__` as `object`'s does."""
+
+    def reduce_ex(instance: Any, protocol: int) -> Any:
+        if type(instance).__reduce__ is reducer:
+            return reducer(instance, protocol)
+        return instance.__reduce__()
+
+    return reduce_ex
+
+
+def install_hooks() -> None:
+    hooks: dict[type, dict[str, object]] = {
+        Array: {"__reduce__": _reduce_array, "__reduce_ex__": _unless_overridden(_reduce_array)},
+        Buffer: {
+            "__reduce__": _reduce_buffer,
+            "__reduce_ex__": _unless_overridden(_reduce_buffer),
+            "__copy__": _copy_buffer,
+            "__deepcopy__": _copy_buffer,
+        },
+    }
+    for cls, methods in hooks.items():
+        for name, method in methods.items():
+            setattr(cls, name, method)

@@ -1,0 +1,35 @@
+"""Placement that follows the thread or task, and its clean-up at exit."""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from devferry import _core
+
+
+@contextmanager
+def using(
+    *,
+    device: _core.Device | str | None = None,
+    queue: _core.Queue | None = None,
+    allocator: Callable[[int], object] | None = None,
+    kind: str | None = None,
+) -> Iterator[None]:
+    """Place new and loaded memory, in this thread or task, until the block ends.
+
+    What is left out is taken from an enclosing block. A `queue` only places: calls still block.
+    """
+    token = _core.ambient.set(_core.Placement(device, queue, allocator, kind))
+    try:
+        yield
+    finally:
+        _core.ambient.reset(token)
+
+
+@atexit.register
+def _finish_work() -> None:
+    # Pending work may use memory that the interpreter is about to free.
+    _core.finish_all_queues()
+    _core.set_default()
