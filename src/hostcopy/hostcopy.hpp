@@ -10,7 +10,8 @@ namespace devferry::detail::hostcopy {
 
 /// Runs a simplified plan on host memory; its offsets count from `dst` and `src`. No byte that is
 /// read may also be written, though the two sides may interleave. Only the plan's runs are written,
-/// and nothing outside its source span is read. Thread-safe.
+/// and nothing outside its source span is read. Thread-safe. Throws `std::invalid_argument` for a
+/// bad `DEVFERRY_SIMD`, or for a bad `DEVFERRY_NUM_THREADS` if the copy is worth sharing.
 void run(const CopyPlan& plan, std::byte* dst, const std::byte* src);
 
 /// A few words on how `run` would do it, such as "tiled transpose, avx2, 2 threads".

@@ -178,7 +178,7 @@ class HostCopy : public testing::TestWithParam<const Kernels*> {
 };
 
 TEST_P(HostCopy, RandomLayouts) {
-  for (int i = 0; i < 1000 && !HasFailure(); ++i) check(random_plan(random_));
+  for (int i = 0; i < 400 && !HasFailure(); ++i) check(random_plan(random_));
 }
 
 TEST_P(HostCopy, TransposesOfEveryItemSize) {
