@@ -32,7 +32,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40,
+    max_examples=60,
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.register_profile(
@@ -50,33 +50,26 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: moves gigabytes")
-    config.addinivalue_line("markers", "install: builds and installs the package from scratch")
-
-
 def pytest_report_header(config):
     return f"devferry targets: {config.getoption('devices')}"
 
 
-def find_targets(config):
-    if TARGETS not in config.stash:
-        try:
-            specs = config.getoption("devices").split(",")
-            config.stash[TARGETS] = [dv.Device(spec.strip()) for spec in specs]
-        except (dv.DeviceError, ValueError) as error:
-            pytest.exit(f"a target is missing: {error}", returncode=pytest.ExitCode.TESTS_FAILED)
-    return config.stash[TARGETS]
+def pytest_sessionstart(session):
+    specs = session.config.getoption("devices").split(",")
+    try:
+        session.config.stash[TARGETS] = [dv.Device(spec.strip()) for spec in specs]
+    except (dv.DeviceError, ValueError) as error:
+        raise pytest.UsageError(f"a target is missing (see `make build`): {error}") from None
 
 
 def pytest_generate_tests(metafunc):
     for name in ("device", "other"):
         if name in metafunc.fixturenames:
-            metafunc.parametrize(name, find_targets(metafunc.config), ids=str)
+            metafunc.parametrize(name, metafunc.config.stash[TARGETS], ids=str)
     if "place" in metafunc.fixturenames:
         places = [
             pytest.param({"device": device, "kind": kind}, id=f"{device}-{kind}")
-            for device in find_targets(metafunc.config)
+            for device in metafunc.config.stash[TARGETS]
             for kind in device.kinds
         ]
         metafunc.parametrize("place", places)
@@ -84,7 +77,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def targets(pytestconfig):
-    return find_targets(pytestconfig)
+    return pytestconfig.stash[TARGETS]
 
 
 @pytest.fixture

@@ -9,7 +9,9 @@ import devferry as dv
 from support import NESTED, PADDED
 
 # One for each way that items are moved: every word size, odd sizes, two words, and records.
-dtypes = st.sampled_from([*map(np.dtype, "u1 i2 f4 i4 f8 c16 S3 V20 U2".split()), PADDED, NESTED])
+dtypes = st.sampled_from(
+    [*map(np.dtype, ["u1", "i2", "f4", "i4", "f8", "c16", "S3", "V20", "U2"]), PADDED, NESTED]
+)
 # Mostly small, with some extents on either side of a vector tile.
 extents = st.sampled_from([2, 3, 1, 4, 5, 2, 3, 7, 8, 9, 17, 33])
 

@@ -20,7 +20,10 @@ PADDED = np.dtype(
     {"names": ["a", "b"], "formats": ["u1", "<f4"], "offsets": [1, 4], "itemsize": 12}
 )
 NESTED = np.dtype([("id", "<i2"), ("point", [("x", "<f4"), ("y", "<f8")]), ("rgb", "u1", (3,))])
-NUMBERS = [np.dtype(code) for code in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()]
+NUMBERS = [
+    *map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]),
+    *map(np.dtype, ["f2", "f4", "f8", "c8", "c16"]),
+]
 DTYPES = [
     *NUMBERS,
     *map(np.dtype, ["longdouble", "S5", "U3", "V7", "M8[ns]", "m8[s]"]),

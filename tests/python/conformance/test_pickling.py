@@ -8,9 +8,9 @@ import warnings
 import cloudpickle
 import numpy as np
 import pytest
+from pickle_samples import LabelledArray, SlottedArray, TaggedBuffer
 
 import devferry as dv
-from pickle_samples import LabelledArray, SlottedArray, TaggedBuffer
 from support import (
     DTYPES,
     VIEWS,
@@ -122,15 +122,29 @@ def test_shallow_copy_keeps_the_subclass(device):
     assert twin.buffer is array.buffer
 
 
-def test_subclass_may_choose_its_own_state(device):
-    class Cached(dv.Array):
-        def __getstate__(self):
-            return {"rebuilt": True}
+@pytest.mark.parametrize(("base", "arguments"), [(dv.Buffer, [3]), (dv.Array, [3, "u1"])])
+def test_cloudpickle_carries_a_subclass_that_has_no_module(base, arguments):
+    class Notebook(base):
+        def describe(self):
+            return self.nbytes
 
+    printed = run_python(
+        "x = pickle.load(sys.stdin.buffer); print(type(x).__name__, x.describe())",
+        stdin=cloudpickle.dumps(Notebook(*arguments, device="cpu")),
+    )
+    assert printed == "Notebook 3"
+
+
+class Cached(dv.Array):
+    def __getstate__(self):
+        return {"rebuilt": True}
+
+
+def test_subclass_may_choose_its_own_state(device):
     array = Cached(3, "i4", device=device)
     array.set(ramp(3))
     array.cache = (row for row in ())
-    loaded = pickle.loads(cloudpickle.dumps(array))
+    loaded = pickle.loads(pickle.dumps(array))
     assert vars(loaded) == {"rebuilt": True}
     assert_same(loaded, ramp(3))
 
@@ -251,7 +265,8 @@ def test_deviceless_relay_warns_and_changes_nothing(device, tmp_path):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             pairs = pickle.load(sys.stdin.buffer)
-        assert all(w.category is dv.PlacementWarning and sys.argv[1] in str(w.message) for w in caught)
+        assert all(each.category is dv.PlacementWarning for each in caught)
+        assert all(sys.argv[1] in str(each.message) for each in caught)
         assert bool(caught) == (sys.argv[1] not in map(str, dv.devices()))
         assert all(whole.get().tolist() == [0, 1, 2, 3] for whole, _ in pairs)
         print(pickle.dumps(pairs).hex())

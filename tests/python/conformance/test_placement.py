@@ -162,8 +162,8 @@ def test_using_is_per_task(device):
 
 def test_lower_queues_and_allocators_for_other_devices_are_ignored(device):
     away = elsewhere(device)
-    pool = dv.Pool(away)
-    dv.set_default(allocator=lambda nbytes: dv.Buffer(nbytes, device=away))
+    pool, hidden = dv.Pool(away), dv.Pool(away)
+    dv.set_default(allocator=lambda nbytes: hidden(nbytes))
     with dv.using(queue=dv.Queue(away), allocator=pool):
         assert dv.zeros(4, "i4", device=device).device == device
         with dv.using(device=device):
@@ -228,6 +228,16 @@ def test_allocator_may_return_anything_that_view_accepts(allocator):
     array = dv.to_device(ramp(5), allocator=allocator)
     assert str(array.device) == "cpu"
     assert_same(array, ramp(5))
+
+
+def test_ambient_allocator_may_allocate_through_devferry(device):
+    def allocator(nbytes):
+        return dv.Buffer(nbytes, alignment=4096, device=device)
+
+    with dv.using(allocator=allocator):
+        assert dv.zeros(4, "i4").device == device
+    dv.set_default(allocator=allocator)
+    assert dv.zeros(4, "i4").device == device
 
 
 def test_zeros_clears_what_an_allocator_returns(place):

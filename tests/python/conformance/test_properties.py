@@ -2,6 +2,7 @@
 
 import pickle
 
+import layouts
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +10,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import devferry as dv
-import layouts
 from support import assert_same, noise
 
 SPARE = 8  # Bytes past the last element, which must not change.
