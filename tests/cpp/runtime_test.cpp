@@ -1,0 +1,196 @@
+#include <gmock/gmock.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <thread>
+
+#include "random_layouts.hpp"
+#include "test_devices.hpp"
+
+namespace devferry::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+Array part(const Buffer& buffer, std::int64_t first, std::int64_t count) {
+  return Array(buffer).index({Slice{first, first + count}});
+}
+
+/// Holds the delayed devices' work back.
+struct Pause {
+  Pause() { delayed_controls().paused = true; }
+  ~Pause() { delayed_controls().paused = false; }
+  Pause(const Pause&) = delete;
+  Pause& operator=(const Pause&) = delete;
+};
+
+TEST(Ordering, RandomWorkOnManyQueuesEqualsProgramOrder) {
+  constexpr std::int64_t kSize = 64;
+  RandomLayouts random(5);
+  std::vector<Bytes> expected;
+  std::vector<Buffer> buffers;
+  std::vector<std::optional<Queue>> queues{std::nullopt};
+  for (const std::string& spec : kDeviceSpecs) {
+    expected.push_back(pattern(kSize, buffers.size()));
+    buffers.push_back(upload(expected.back(), {Device(spec)}));
+    queues.emplace_back(Queue(Device(spec)));
+    queues.emplace_back(Queue(Device(spec)));
+  }
+  for (int step = 0; step < 600; ++step) {
+    const std::int64_t count = random.between(1, kSize / 2);
+    const std::int64_t to = random.between(0, std::ssize(buffers) - 1);
+    const std::int64_t from = random.between(0, std::ssize(buffers) - 1);
+    const std::int64_t dst = random.between(0, kSize - count);
+    const std::int64_t src = random.between(0, kSize - count);
+    copy(part(buffers[to], dst, count), part(buffers[from], src, count),
+         queues[random.between(0, std::ssize(queues) - 1)]);
+    const Bytes moved(expected[from].begin() + src, expected[from].begin() + src + count);
+    std::ranges::copy(moved, expected[to].begin() + dst);
+    if (step % 20 == 0) {
+      // Fresh values, or every byte would soon be the same.
+      expected[to] = pattern(kSize, step);
+      copy(buffers[to], wrap(expected[to]));
+    }
+    if (step % 20 == 19) {
+      ASSERT_EQ(download(buffers[from]), expected[from]) << "step " << step;
+    }
+  }
+  for (std::size_t i = 0; i < buffers.size(); ++i) EXPECT_EQ(download(buffers[i]), expected[i]);
+}
+
+TEST(Ordering, OtherBytesOfABufferDoNotWait) {
+  const Queue stalled(Device("delayed:0"));
+  const Buffer source = upload(Bytes(4, 7), {stalled.device()});
+  Bytes host(8, 1);
+  Bytes seen(4);
+  {
+    const Pause pause;
+    copy(part(wrap(host), 0, 4), Array(source), stalled);
+    copy(Array(wrap(seen)), part(wrap(host), 4, 4));
+    EXPECT_FALSE(stalled.record().done());
+  }
+  EXPECT_EQ(seen, Bytes(4, 1));
+  // A separate wrapping of the same memory is ordered too.
+  EXPECT_EQ(download(wrap(host)), (Bytes{7, 7, 7, 7, 1, 1, 1, 1}));
+}
+
+TEST(Ordering, AQueueKeepsItsOperandsUntilTheyAreDone) {
+  const Queue queue(Device("delayed:0"));
+  const Buffer target(16, {queue.device()});
+  auto source = std::make_shared<Bytes>(16, 0x5A);
+  const std::weak_ptr<Bytes> watch = source;
+  {
+    const Pause pause;
+    copy(Array(target), Array::wrap(std::span(*source), source), queue);
+    source.reset();
+    EXPECT_FALSE(watch.expired());
+  }
+  queue.synchronize();
+  EXPECT_TRUE(watch.expired());
+  EXPECT_EQ(download(target), Bytes(16, 0x5A));
+}
+
+TEST(Ordering, ALongChainSettlesWithoutRecursion) {
+  const Queue queue(Device("delayed:0"));
+  const Buffer buffer(1, {queue.device()});
+  {
+    const Pause pause;
+    fill(buffer, 3, queue);
+    for (int i = 0; i < 50'000; ++i) queue.record();
+  }
+  queue.synchronize();
+  EXPECT_EQ(download(buffer), Bytes{3});
+}
+
+TEST(Ordering, ThreadsMayShareAQueue) {
+  for (const std::string& spec : kDeviceSpecs) {
+    const Queue queue{Device(spec)};
+    const Buffer buffer(4, {queue.device()});
+    std::vector<std::jthread> threads;
+    for (std::uint8_t index = 0; index < 4; ++index) {
+      threads.emplace_back([&, index] {
+        for (std::uint8_t round = 1; round <= 40; ++round) {
+          copy(part(buffer, index, 1), Array(upload(Bytes(1, round + index), {Device("cpu")})),
+               queue);
+          if (round % 8 == 0) queue.synchronize();
+        }
+      });
+    }
+    threads.clear();
+    EXPECT_EQ(download(buffer), (Bytes{40, 41, 42, 43})) << spec;
+  }
+}
+
+TEST(Failures, AFailedWriteSpoilsReadsUntilOverwritten) {
+  const Queue queue(Device("delayed:0"));
+  const Buffer target = upload(Bytes(8, 1), {queue.device()});
+  const Buffer downstream(4, {Device("cpu")});
+  const Queue other(Device("cpu"));
+  Bytes source(4, 2);
+  delayed_controls().fail_next_transfer = true;
+  copy(target, wrap(source), queue);
+  copy(Array(downstream), part(target, 0, 4), other);
+
+  const auto names_cause = ThrowsMessage<DeviceError>(HasSubstr("injected"));
+  EXPECT_THAT([&] { download(target); }, names_cause);
+  EXPECT_THAT([&] { download(downstream); }, names_cause);
+  EXPECT_THROW(queue.record().synchronize(), DeviceError);
+  EXPECT_THROW(queue.synchronize(), DeviceError);
+  EXPECT_NO_THROW(queue.synchronize());
+  EXPECT_THROW(other.synchronize(), DeviceError);
+  EXPECT_EQ(download(part(target, 4, 4).copy().buffer()), Bytes(4, 1));
+
+  copy(part(target, 0, 2), part(wrap(source), 0, 2));
+  EXPECT_THROW(download(target), DeviceError);
+  copy(target, wrap(source));
+  EXPECT_EQ(download(target), (Bytes{2, 2, 2, 2, 1, 1, 1, 1}));
+}
+
+TEST(Failures, RepeatingAStridedWriteRepairsIt) {
+  const Buffer target = upload(Bytes(4, 1), {Device("delayed:0")});
+  const Array even = Array(target).index({Slice{.step = 2}});
+  Bytes source(2, 5);
+  delayed_controls().fail_next_transfer = true;
+  EXPECT_THROW(copy(even, Array(wrap(source))), DeviceError);
+  EXPECT_THROW(download(target), DeviceError);
+  copy(even, Array(wrap(source)));
+  EXPECT_EQ(download(target), (Bytes{5, 1, 5, 1}));
+}
+
+TEST(Pool, ReusesBlocksAndTrimsAtItsLimit) {
+  const Device device("delayed:0");
+  const std::int64_t before = delayed_controls().live_bytes;
+  const auto pool = std::make_shared<Pool>(device, PoolOptions{.limit = 2048});
+  const Queue queue(device);
+  fill(Buffer(1000, {.allocator = pool}), 1, queue);
+  {
+    // Fits only once the pending fill has ended and its block has been trimmed.
+    const Buffer large(2000, {.allocator = pool});
+    EXPECT_EQ(pool->active_bytes(), 2048);
+    EXPECT_THROW(pool->allocate(1), OutOfMemoryError);
+  }
+  EXPECT_EQ(pool->held_bytes(), 2048);
+  EXPECT_EQ(pool->allocate(2001).nbytes(), 2001);
+  EXPECT_EQ(delayed_controls().live_bytes, before + 2048);
+  pool->trim();
+  EXPECT_EQ(delayed_controls().live_bytes, before);
+}
+
+TEST(Placement, TheHighestLevelDecides) {
+  const Device cpu("cpu");
+  const Device delayed("delayed:1");
+  const auto pool = std::make_shared<Pool>(delayed);
+  const auto outer = std::make_shared<Placement>(Placement{.allocator = pool});
+  EXPECT_EQ(Buffer(8, {.device = cpu, .fallback = outer}).device(), cpu);
+  EXPECT_EQ(pool->held_bytes(), 0);
+  EXPECT_EQ(Buffer(8, {.fallback = outer}).device(), delayed);
+  EXPECT_GT(pool->held_bytes(), 0);
+  EXPECT_THROW(Buffer(8, {.device = cpu, .allocator = pool}), std::invalid_argument);
+  EXPECT_THROW(Buffer(8, {.device = delayed, .kind = MemoryKind::Shared}), std::invalid_argument);
+  EXPECT_THAT([] { Device("opencl:99"); }, ThrowsMessage<DeviceError>(HasSubstr("Present: cpu")));
+}
+
+}  // namespace
+}  // namespace devferry::testing
