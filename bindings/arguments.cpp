@@ -32,8 +32,10 @@ std::int64_t to_size(nb::handle value, const char* what) {
   return to_integer(value, what);
 }
 
-void* to_pointer(nb::handle value) {
-  return value.is_none() ? nullptr : reinterpret_cast<void*>(to_integer(value, "ptr"));
+void* to_pointer(nb::handle value, std::int64_t nbytes) {
+  if (!value.is_none()) return reinterpret_cast<void*>(to_integer(value, "ptr"));
+  if (nbytes > 0) fail<TypeError>("ptr is None: that memory has no address, so pass its Buffer");
+  return nullptr;
 }
 
 std::string to_text(nb::handle value, const char* what) {

@@ -17,7 +17,9 @@ std::int64_t to_integer(nb::handle value, const char* what);
 /// A byte count. One too large for 64 bits is an `OutOfMemoryError`, like any other too large one.
 std::int64_t to_size(nb::handle value, const char* what);
 
-void* to_pointer(nb::handle value);
+/// The address of `nbytes`. `None` will do for none.
+void* to_pointer(nb::handle value, std::int64_t nbytes);
+
 std::string to_text(nb::handle value, const char* what);
 
 /// An integer, or a sequence of them.

@@ -53,7 +53,8 @@ nb::object to_device(nb::handle type, nb::handle data, DEVFERRY_PLACEMENT_PARAME
 
 nb::object from_pointer(nb::handle type, nb::handle ptr, nb::handle nbytes, nb::handle device,
                         nb::handle owner) {
-  const Buffer buffer = Buffer::from_pointer(to_pointer(ptr), to_integer(nbytes, "nbytes"),
+  const std::int64_t size = to_integer(nbytes, "nbytes");
+  const Buffer buffer = Buffer::from_pointer(to_pointer(ptr, size), size,
                                              to_required_device(device), keep_alive(owner));
   return make_instance(type, PyBuffer{buffer, nb::borrow(owner), owner});
 }

@@ -40,8 +40,8 @@ nb::object from_dlpack(nb::handle x) {
 /// Copies between `host`, which stays alive for as long as the copy needs, and a raw address.
 void copy_at_pointer(nb::handle ptr, const Buffer& host, bool to_host, nb::handle device,
                      nb::handle queue) {
-  const Buffer raw =
-      Buffer::from_pointer(to_pointer(ptr), host.nbytes(), to_required_device(device));
+  const Buffer raw = Buffer::from_pointer(to_pointer(ptr, host.nbytes()), host.nbytes(),
+                                          to_required_device(device));
   copy_arrays(Array(to_host ? host : raw), Array(to_host ? raw : host), to_queue(queue));
 }
 

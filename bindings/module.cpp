@@ -36,6 +36,16 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+/// cloudpickle sends a subclass from `__main__` by value, and its metaclass by name, which
+/// nanobind's lacks. Stored pickles hold the name given here, so it is permanent.
+void publish_metaclass(nb::module_& module) {
+  const nb::handle metaclass = module.attr("Array").type();
+  auto* type = reinterpret_cast<PyTypeObject*>(metaclass.ptr());
+  nb::borrow<nb::dict>(type->tp_dict)["__module__"] = module.attr("__name__");
+  PyType_Modified(type);
+  module.attr("nb_type") = metaclass;
+}
+
 }  // namespace
 
 nb::object checked(PyObject* result) {
@@ -71,6 +81,7 @@ NB_MODULE(_core, module) {
   bind_buffer(module);
   bind_array(module);
   bind_functions(module);
+  publish_metaclass(module);
   // The name that users know, and that pickles of subclasses and devices record.
   for (const char* name : {"Array", "Buffer", "Device", "Event", "Pool", "Queue"}) {
     module.attr(name).attr("__module__") = "devferry";

@@ -8,8 +8,8 @@ namespace {
 
 // Mapping takes two round trips to the driver and a transfer one, so small linear copies skip it.
 constexpr std::int64_t kMapFrom = 256 * kKiB;
-// Below this there are too few pieces for staging to overlap anything.
-constexpr std::int64_t kStagePageableFrom = 2 * kMiB;
+// Below this the pieces would be too small to beat the driver's own staging.
+constexpr std::int64_t kStagePageableFrom = 16 * kMiB;
 
 bool host_can_reach(const Memory& memory) {
   return is_on_host(memory) || memory.device.state().info().shares_host_memory;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdlib>
 #include <optional>
 #include <utility>
@@ -15,10 +16,13 @@
 namespace devferry::detail {
 namespace {
 
-/// About eight pieces, so that most of the host's work hides behind transfers, but none so small
-/// that a transfer's fixed cost shows.
+/// Enough pieces that most of the host's work hides behind transfers, but none so small that a
+/// transfer's fixed cost shows. A linear copy, such as a pickle's, keeps its staging within a few
+/// percent of its size; a strided one needs larger pieces for its rows to stay long.
 std::int64_t piece_bytes(const CopyPlan& plan) {
-  return std::clamp(plan.bytes() / 8, kMiB, 8 * kMiB);
+  const bool linear = plan.axes.empty();
+  const auto share = std::bit_floor(static_cast<std::uint64_t>(plan.bytes() / (linear ? 64 : 8)));
+  return std::clamp(static_cast<std::int64_t>(share), linear ? 256 * kKiB : kMiB, 8 * kMiB);
 }
 
 /// A piece as two copies that meet in `nbytes` of staging.
