@@ -1,5 +1,6 @@
 """Making arrays, taking views of them, and reading and writing them."""
 
+import contextlib
 import copy
 
 import ml_dtypes
@@ -250,3 +251,21 @@ def test_copy_order(device, order):
 def test_item_gives_a_python_scalar(device, value):
     item = dv.to_device([[value]], device=device).item()
     assert (item, type(item)) == (value, type(value))
+
+
+def test_length_and_iteration_follow_the_first_axis(device):
+    array = dv.to_device(ramp(2, 3), device=device)
+    assert len(array) == 2
+    assert [row.get().tolist() for row in array] == ramp(2, 3).tolist()
+    with pytest.raises(TypeError):
+        len(array[0, 0])
+
+
+@pytest.mark.parametrize(
+    "convert", [int, float, lambda a: 49 in a[None]], ids=["int", "float", "in"]
+)
+def test_python_conversions_are_right_or_refused(device, convert):
+    # Left to itself, Python reads a buffer as text, and this byte is the digit "1".
+    host = np.array(49, "u1")
+    with contextlib.suppress(TypeError):
+        assert convert(dv.to_device(host, device=device)) == convert(host)
