@@ -78,6 +78,25 @@ def test_copy_to_and_from_numpy(device, pair, data):
     assert_same(uploaded.copy_to_host(), expected)
 
 
+flips = st.tuples(*[st.sampled_from([np.s_[:], np.s_[::-1]])] * 3)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(15, 70), st.integers(15, 70)),
+    dtype=st.sampled_from(["u1", "i2", "f4", "f8", "c16"]),
+    axes=st.sampled_from([(0, 2, 1), (2, 0, 1)]),
+    dst_flip=flips,
+    src_flip=flips,
+)
+def test_transposes_large_enough_for_tiles(device, shape, dtype, axes, dst_flip, src_flip):
+    src = noise(shape, dtype)
+    dst = noise([shape[axis] + 2 for axis in axes], dtype, seed=1)
+    on_device = dv.to_device(dst, device=device), dv.to_device(src, device=device)
+    for parent, source in (on_device, (dst, src)):
+        parent[1:-1, 1:-1, 1:-1][dst_flip] = source[src_flip].transpose(axes)
+    assert_same(on_device[0], dst)
+
+
 @given(data=st.data())
 def test_indexing_and_transposing(device, data):
     array, host = draw_array(data, device)
