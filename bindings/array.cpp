@@ -8,6 +8,7 @@
 #include "importing.hpp"
 #include "indexing.hpp"
 #include "objects.hpp"
+#include "runtime/ordering.hpp"
 
 namespace devferry::python {
 namespace {
@@ -22,11 +23,16 @@ const std::array<PyType_Slot, 3> kSlots{{{Py_tp_traverse, reinterpret_cast<void*
                                          {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
                                          {0, nullptr}}};
 
-PyArray over_buffer(nb::handle buffer, ElementType type, Layout layout) {
-  PyArray array{
-      instance<PyBuffer>(buffer) != nullptr ? nb::borrow(buffer) : nb::cast(import_buffer(buffer)),
-      std::move(type), std::move(layout)};
+PyArray over_buffer(nb::handle exporter, ElementType type, const Layout& layout) {
+  nb::object buffer = instance<PyBuffer>(exporter) != nullptr ? nb::borrow(exporter)
+                                                              : nb::cast(import_buffer(exporter));
+  PyArray array{std::move(buffer), std::move(type), layout};
   array.core();  // Checks the bounds.
+  if (const PyArray* parent = instance<PyArray>(exporter)) {
+    // This is one more view of that array's buffer, and must pickle as one.
+    array.buffer = parent->buffer;
+    array.layout = layout.shifted(parent->layout.span().begin);
+  }
   return array;
 }
 
@@ -68,16 +74,25 @@ bool is_host_value(nb::handle value) {
          !(nb::hasattr(value, "__dlpack__") || nb::hasattr(value, "__cuda_array_interface__"));
 }
 
+/// What to copy from, in order to assign `value` to elements of `type`.
+Array assignment_source(nb::handle value, const ElementType& type) {
+  if (!is_host_value(value) || is_ndarray_of(value, type)) {
+    return import_array(value, "the value").array;
+  }
+  // NumPy reads the value at once, and a queue may still be writing it.
+  if (!detail::nothing_pending() && PyArray_Check(value.ptr()) &&
+      !PyDataType_REFCHK(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(value.ptr())))) {
+    wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
+  }
+  return import_array(cast_for_assignment(value, type), "the value").array;
+}
+
 void assign(const PyArray& self, nb::handle value, nb::handle queue) {
-  const nb::object source =
-      is_host_value(value) ? cast_for_assignment(value, self.type) : nb::borrow(value);
-  copy_arrays(self.core(), import_array(source, "the value").array, to_queue(queue));
+  copy_arrays(self.core(), assignment_source(value, self.type), to_queue(queue));
 }
 
 void fill_with(const PyArray& self, nb::handle value) {
-  const nb::object cell =
-      is_host_value(value) ? cast_for_assignment(value, self.type) : nb::borrow(value);
-  const Array source = import_array(cell, "the value").array;
+  const Array source = assignment_source(value, self.type);
   if (source.layout().size() != 1) {
     fail<std::invalid_argument>("fill takes one value, not shape ", source.shape(), "; use set");
   }
@@ -110,6 +125,14 @@ nb::object item(const PyArray& self) {
   return get(self, nb::none(), nb::none()).attr("item")();
 }
 
+/// Identity would give a quiet False where NumPy's users expect values to be compared.
+nb::object refuse_comparison(const PyArray& /*self*/, nb::handle other) {
+  if (PyNumber_Check(other.ptr()) != 0) {
+    fail<TypeError>("an Array does not compare values; compare its .get() or .item()");
+  }
+  return nb::not_implemented();
+}
+
 void bind_attributes(nb::class_<PyArray>& type) {
   type.def_prop_ro("shape", [](const PyArray& self) { return to_tuple(self.layout.shape()); })
       .def_prop_ro(
@@ -133,6 +156,7 @@ void bind_attributes(nb::class_<PyArray>& type) {
              if (self.layout.rank() == 0) fail<TypeError>("a 0-d array has no length");
              return self.layout.shape()[0];
            })
+      .def("__eq__", refuse_comparison, required("other"))
       .def("__bool__", [](const PyArray& self) { return nb::bool_(item(self)); })
       .def("__repr__", [](nb::handle_t<PyArray> self) {
         const PyArray& array = *instance<PyArray>(self);
@@ -222,9 +246,9 @@ void bind_array(nb::module_& module) {
   module.def("restore_array", [](nb::handle cls, nb::handle buffer, nb::handle dtype,
                                  nb::handle shape, nb::handle strides, nb::handle offset) {
     ElementType element = ElementType::parse(dtype);
-    Layout layout(to_dims(shape, "shape"), to_dims(strides, "strides"), element.core.itemsize(),
-                  to_integer(offset, "offset"));
-    return make_instance(cls, over_buffer(buffer, std::move(element), std::move(layout)));
+    const Layout layout(to_dims(shape, "shape"), to_dims(strides, "strides"),
+                        element.core.itemsize(), to_integer(offset, "offset"));
+    return make_instance(cls, over_buffer(buffer, std::move(element), layout));
   });
 }
 

@@ -158,7 +158,7 @@ void bind_buffer(nb::module_& module) {
             copy_bytes(self.buffer, import_bytes(data, "data"), queue);
           },
           required("data"), nb::kw_only(), optional("queue"),
-          "Write contiguous bytes-like `data` to the start.")
+          "Write contiguous `data`, in memory order, to the start.")
       .def(
           "copy_from_device",
           [](const PyBuffer& self, nb::handle obj, nb::handle queue) {
@@ -191,7 +191,8 @@ void bind_buffer(nb::module_& module) {
                     kind_name(buffer.kind()));
       });
   def_classmethod(type, "to_device", to_device, required("data"), nb::kw_only(),
-                  DEVFERRY_PLACEMENT_KEYWORDS, "A new buffer with a copy of bytes-like `data`.");
+                  DEVFERRY_PLACEMENT_KEYWORDS,
+                  "A new buffer with a copy of contiguous `data`, in memory order.");
   def_classmethod(type, "from_pointer", from_pointer, required("ptr"), required("nbytes"),
                   nb::kw_only(), required("device"), optional("owner"),
                   "Share the memory at a raw address, and keep `owner` alive.");

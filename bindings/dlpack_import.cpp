@@ -36,7 +36,8 @@ std::shared_ptr<Managed> consume(nb::handle capsule) {
   return {managed, [](Managed* used) {
             // Deleters have to take the GIL, which cannot be had once the interpreter has gone.
             if (used->deleter == nullptr || !nb::is_alive()) return;
-            if (const nb::gil_scoped_acquire gil; gil) used->deleter(used);
+            const GilHeld gil;
+            used->deleter(used);
           }};
 }
 

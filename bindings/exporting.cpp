@@ -36,12 +36,15 @@ void check_format(const nb::object& ndarray) {
 
 }  // namespace
 
-void wait_for_export(const Array& array) {
+void wait_for_access(const Array& array, detail::Mode mode) {
   array.device().state().check_usable();
   if (detail::nothing_pending()) return;
-  const auto mode = array.buffer().readonly() ? detail::Mode::Read : detail::Mode::ReadWrite;
   without_gil(
       [&] { detail::prepare_export(detail::Access::of(array.buffer(), array.layout(), mode)); });
+}
+
+void wait_for_export(const Array& array) {
+  wait_for_access(array, array.buffer().readonly() ? detail::Mode::Read : detail::Mode::ReadWrite);
 }
 
 // NumPy fills the request in, which gives its format strings and its checks of contiguity.

@@ -6,10 +6,14 @@
 #include "devferry/array.hpp"
 #include "dlpack.hpp"
 #include "importing.hpp"
+#include "runtime/access.hpp"
 
 namespace devferry::python {
 
 /// Waits for the work that someone who uses `array` directly could collide with.
+void wait_for_access(const Array& array, detail::Mode mode);
+
+/// The same for a consumer, who may write unless the array is read-only.
 void wait_for_export(const Array& array);
 
 /// The `bf_getbuffer` slot.

@@ -15,13 +15,23 @@ namespace {
 // A host copy this small takes microseconds, and winning the GIL back can take milliseconds.
 constexpr std::int64_t kReleaseGilFrom = 16384;
 
+/// Like `view`, but a copy will do.
+Imported import_values(nb::handle x) {
+  try {
+    std::optional<Imported> imported = try_import(x);
+    return imported ? *std::move(imported) : import_array(as_ndarray(x), "x");
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_BufferError) || !nb::hasattr(x, "__dlpack__")) throw;
+  }
+  return import_dlpack(x, true);
+}
+
 nb::object to_device(nb::handle x, DEVFERRY_PLACEMENT_PARAMETERS) {
   const Placement placement = to_placement(device, queue, allocator, kind);
-  std::optional<Imported> source = try_import(x);
-  if (!source) source = import_array(as_ndarray(x), "x");
-  const bool native = source->array.dtype().is_native();
-  return wrap(without_gil([&] { return devferry::to_device(source->array, placement); }),
-              native ? source->dtype : source->dtype.attr("newbyteorder")("="));
+  const Imported source = import_values(x);
+  const bool native = source.array.dtype().is_native();
+  return wrap(without_gil([&] { return devferry::to_device(source.array, placement); }),
+              native ? source.dtype : source.dtype.attr("newbyteorder")("="));
 }
 
 template <Array (*Create)(Dims, DType, const Placement&)>

@@ -53,14 +53,6 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-std::shared_ptr<const void> keep_alive(nb::handle object) {
-  return {object.inc_ref().ptr(), [](PyObject* kept) {
-            // Once the interpreter has gone, so has the object.
-            if (!nb::is_alive()) return;
-            if (const nb::gil_scoped_acquire gil; gil) Py_DECREF(kept);
-          }};
-}
-
 std::string class_name(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
 std::string printed(nb::handle object) { return nb::repr(object).c_str(); }

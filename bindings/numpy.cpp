@@ -81,14 +81,15 @@ nb::object as_ndarray(nb::handle value) {
   return checked(PyArray_FromAny(value.ptr(), nullptr, 0, 0, 0, nullptr));
 }
 
+bool is_ndarray_of(nb::handle value, const ElementType& type) {
+  if (!PyArray_Check(value.ptr())) return false;
+  PyArray_Descr* own = PyArray_DESCR(reinterpret_cast<PyArrayObject*>(value.ptr()));
+  return PyArray_CanCastTypeTo(own, descr(type.numpy), NPY_EQUIV_CASTING) != 0 &&
+         ElementType::of(nb::handle(reinterpret_cast<PyObject*>(own))).core.matches(type.core);
+}
+
 nb::object cast_for_assignment(nb::handle value, const ElementType& type) {
-  if (PyArray_Check(value.ptr())) {
-    PyArray_Descr* own = PyArray_DESCR(reinterpret_cast<PyArrayObject*>(value.ptr()));
-    if (PyArray_CanCastTypeTo(own, descr(type.numpy), NPY_EQUIV_CASTING) != 0 &&
-        ElementType::of(nb::handle(reinterpret_cast<PyObject*>(own))).core.matches(type.core)) {
-      return nb::borrow(value);
-    }
-  } else if (PyArray_IsAnyScalar(value.ptr())) {
+  if (PyArray_IsAnyScalar(value.ptr())) {
     // Assignment is stricter with scalars than `np.array` is.
     nb::object cell = new_ndarray({}, type.numpy);
     cell[nb::ellipsis()] = value;

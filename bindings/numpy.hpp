@@ -41,6 +41,9 @@ nb::object ndarray_over(void* buffer, const Layout& layout, nb::handle dtype, bo
 /// `np.asarray(value)`.
 nb::object as_ndarray(nb::handle value);
 
+/// Whether `value` is a NumPy array of `type`, byte order aside.
+bool is_ndarray_of(nb::handle value, const ElementType& type);
+
 /// A NumPy array of `type` with the values that NumPy's assignment would take from `value`.
 nb::object cast_for_assignment(nb::handle value, const ElementType& type);
 

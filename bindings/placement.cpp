@@ -40,7 +40,7 @@ class CallableAllocator final : public Allocator {
       : callable_(callable), keep_(keep_alive(callable)) {}
 
   Buffer allocate(std::int64_t nbytes) override {
-    const nb::gil_scoped_acquire gil;
+    const GilHeld gil;
     return import_bytes(callable_(nbytes), "the allocator's result");
   }
 

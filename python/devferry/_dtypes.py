@@ -21,9 +21,8 @@ class Part(NamedTuple):
 
 def parse(spec: Any) -> np.dtype[Any]:
     """`np.dtype(spec)`, where a name may also be one of ml_dtypes'."""
-    dtype: np.dtype[Any]
     try:
-        dtype = np.dtype(spec)
+        dtype: np.dtype[Any] = np.dtype(spec)
     except TypeError:
         importlib.import_module("ml_dtypes")  # It registers its names with NumPy.
         dtype = np.dtype(spec)
@@ -44,15 +43,20 @@ def _describe(dtype: np.dtype[Any]) -> tuple[str, tuple[Part, ...]]:
     return _name(dtype), tuple(_parts(dtype, 0))
 
 
+def _is_record(dtype: np.dtype[Any]) -> bool:
+    """A number may have fields too, as in `(np.uint32, rgba)`, but is copied as the number."""
+    return dtype.names is not None and issubclass(dtype.type, np.void)
+
+
 def _fields(dtype: np.dtype[Any]) -> list[tuple[str, np.dtype[Any], int]]:
-    fields = dtype.fields or {}
+    fields: Any = dtype.fields
     return [(name, fields[name][0], fields[name][1]) for name in dtype.names or ()]
 
 
 def _name(dtype: np.dtype[Any]) -> str:
     if dtype.subdtype is not None:
         return f"{_name(dtype.subdtype[0])}{list(dtype.shape)}"
-    if dtype.names is not None:
+    if _is_record(dtype):
         fields = ", ".join(
             f"{name!r}: {_name(t)} at {offset}" for name, t, offset in _fields(dtype)
         )
@@ -70,7 +74,7 @@ def _parts(dtype: np.dtype[Any], offset: int) -> Iterator[Part]:
     base = dtype.base
     if dtype.itemsize == 0:
         return
-    if base.names is None and base.subdtype is None:
+    if not _is_record(base) and base.subdtype is None:
         yield Part(offset, dtype.itemsize, _word(base), int(not base.isnative))
     elif dtype.subdtype is not None:
         for start in range(offset, offset + dtype.itemsize, base.itemsize):

@@ -135,7 +135,8 @@ def _unless_overridden(reducer: Callable[[Any, int], _Reduced]) -> Callable[[Any
     """`__reduce_ex__`, which defers to a subclass's `__reduce__` as `object`'s does."""
 
     def reduce_ex(instance: Any, protocol: int) -> Any:
-        if type(instance).__reduce__ is reducer:
+        reduce: object = type(instance).__reduce__
+        if reduce is reducer:
             return reducer(instance, protocol)
         return instance.__reduce__()
 

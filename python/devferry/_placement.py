@@ -1,8 +1,9 @@
-"""Placement that follows the thread or task, and its clean-up at exit."""
+"""Placement that follows the thread or task, and the ends of queued work at fork and exit."""
 
 from __future__ import annotations
 
 import atexit
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -26,6 +27,10 @@ def using(
         yield
     finally:
         _core.ambient.reset(token)
+
+
+# A child cannot ask a driver whether its downloads into host memory have ended.
+os.register_at_fork(before=_core.finish_all_queues)
 
 
 @atexit.register

@@ -51,6 +51,7 @@ Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes
   auto part = std::make_shared<Memory>(*parent.memory());
   part->region.start = part->region.start + offset;
   part->region.keeper = parent.memory();
+  if (part->whole.expired()) part->whole = parent.memory();
   part->region.zeroed = false;
   part->nbytes = nbytes;
   part->alignment = 0;

@@ -101,8 +101,9 @@ void record_outcome(std::span<const Access> accesses, const std::exception_ptr& 
     if (!access.writes() || access.range.size() == 0) continue;
     clear(marks().all, access);
     if (failure) {
-      marks().all.push_back(
-          {access.memory, access.space, access.range, access.pattern, cause_of(failure)});
+      const std::weak_ptr<Memory>& whole = access.memory->whole;
+      marks().all.push_back({whole.expired() ? std::weak_ptr(access.memory) : whole, access.space,
+                             access.range, access.pattern, cause_of(failure)});
     }
   }
   any_marks = !marks().all.empty();

@@ -25,6 +25,8 @@ struct Memory {
   bool readonly = false;
   /// Set where loading had to put the data elsewhere, so that saving it again changes nothing.
   std::shared_ptr<const SavedPlacement> displaced_from = nullptr;
+  /// The outermost memory that this is a part of, if any.
+  std::weak_ptr<Memory> whole = {};
 };
 
 /// Where memory starts, in a form that can be compared between buffers. Memory with an address is

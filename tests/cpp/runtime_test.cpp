@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "random_layouts.hpp"
+#include "runtime/memory.hpp"
 #include "test_devices.hpp"
 
 namespace devferry::testing {
@@ -157,6 +158,14 @@ TEST(Failures, RepeatingAStridedWriteRepairsIt) {
   EXPECT_THROW(download(target), DeviceError);
   copy(even, Array(wrap(source)));
   EXPECT_EQ(download(target), (Bytes{5, 1, 5, 1}));
+}
+
+TEST(Failures, DamageOutlivesThePartThatWasWrittenThrough) {
+  const Buffer whole = upload(Bytes(8, 1), {Device("delayed:0")});
+  Bytes source(4, 2);
+  delayed_controls().fail_next_transfer = true;
+  EXPECT_THROW(copy(detail::sub_buffer(whole, 2, 4), wrap(source)), DeviceError);
+  EXPECT_THROW(download(whole), DeviceError);
 }
 
 TEST(Pool, ReusesBlocksAndTrimsAtItsLimit) {

@@ -65,6 +65,7 @@ using Size = std::size_t;
   X(Uint, kMemContext, CL_MEM_CONTEXT, 0x1106) \
   X(Uint, kMemParent, CL_MEM_ASSOCIATED_MEMOBJECT, 0x1107) \
   X(Uint, kMemOffset, CL_MEM_OFFSET, 0x1108) \
+  X(Flags, kMigrateWithoutContent, CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED, 1 << 1) \
   X(Flags, kMapRead, CL_MAP_READ, 1 << 0) \
   X(Flags, kMapWrite, CL_MAP_WRITE, 1 << 1) \
   X(Uint, kProgramDevices, CL_PROGRAM_DEVICES, 0x1163) \
@@ -108,6 +109,7 @@ using Size = std::size_t;
                                 DEVFERRY_OPENCL_EVENTS)) \
   X(clEnqueueMapBuffer, void*(QueueId, MemId, Uint, Flags, Size, Size, DEVFERRY_OPENCL_EVENTS, \
                               Status*)) \
+  X(clEnqueueMigrateMemObjects, Status(QueueId, Uint, const MemId*, Flags, DEVFERRY_OPENCL_EVENTS)) \
   X(clEnqueueUnmapMemObject, Status(QueueId, MemId, void*, DEVFERRY_OPENCL_EVENTS)) \
   X(clEnqueueNDRangeKernel, Status(QueueId, KernelId, Uint, const Size*, const Size*, const Size*, \
                                    DEVFERRY_OPENCL_EVENTS)) \

@@ -20,6 +20,10 @@ namespace {
 // The least that a full-profile device promises.
 constexpr std::int64_t kAlignment = 128;
 
+// Discrete GPUs allocate on first use, too late for a pool to trim and retry. From here on, a round
+// trip to find out at once is worth its cost.
+constexpr std::int64_t kCommitFrom = kMiB;
+
 // From here on, our own huge pages save more in page faults than they cost.
 constexpr std::int64_t kOwnPagesFrom = 4 * kMiB;
 
@@ -93,6 +97,13 @@ std::shared_ptr<_cl_context> OpenClContext::context() {
   return context_;
 }
 
+OpenClStream& OpenClContext::allocation_stream() {
+  const std::shared_ptr<_cl_context> native = context();
+  const std::scoped_lock lock(mutex_);
+  if (!allocation_stream_) allocation_stream_ = std::make_unique<OpenClStream>(native, device_);
+  return *allocation_stream_;
+}
+
 Region OpenClContext::allocate(std::int64_t nbytes, MemoryKind kind) {
   if (kind == MemoryKind::Device) return allocate_device(nbytes);
   Region region;
@@ -119,6 +130,8 @@ std::shared_ptr<_cl_mem> OpenClContext::create_buffer(Flags flags, std::int64_t 
 Region OpenClContext::allocate_device(std::int64_t nbytes) {
   if (!info_.shares_host_memory || nbytes < kOwnPagesFrom) {
     const std::shared_ptr<_cl_mem> buffer = create_buffer(0, nbytes, nullptr);
+    if (!info_.shares_host_memory && nbytes >= kCommitFrom)
+      allocation_stream().commit(buffer.get());
     return {.start = {.handle = buffer.get(), .residence = Residence::Device}, .keeper = buffer};
   }
   auto pages = std::make_unique<hostcopy::HostBlock>(hostcopy::allocate_host(nbytes));
@@ -157,7 +170,7 @@ Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {
 Region OpenClContext::allocate_pinned(std::int64_t nbytes) {
   const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemAllocHostPtr, nbytes, nullptr);
   const std::shared_ptr<std::byte> mapped =
-      OpenClStream(context(), device_).map({.handle = buffer.get()}, nbytes, true);
+      allocation_stream().map({.handle = buffer.get()}, nbytes, true);
   return {.start = {.address = mapped.get(), .residence = Residence::Pinned},
           .host_accessible = true,
           .kernel_accessible = false,
@@ -176,6 +189,17 @@ void OpenClContext::remember(const Region& region, std::int64_t nbytes, MemoryKi
   addressed_.erase(addressed_.lower_bound(region.start.address),
                    addressed_.lower_bound(region.start.address + nbytes));
   addressed_.emplace(region.start.address, std::move(entry));
+}
+
+std::optional<AdoptedRegion> OpenClContext::find_addressed(MemId buffer) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [base, entry] : addressed_) {
+    if (entry.description.region.start.handle != buffer) continue;
+    AdoptedRegion found = entry.description;
+    found.region.keeper = entry.keeper.lock();
+    if (found.region.keeper) return found;
+  }
+  return std::nullopt;
 }
 
 AdoptedRegion OpenClContext::adopt(std::byte* address, std::int64_t nbytes) {

@@ -2,8 +2,10 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "backends/opencl/api.hpp"
+#include "backends/opencl/stream.hpp"
 #include "runtime/backend.hpp"
 #include "support/fork.hpp"
 
@@ -20,6 +22,9 @@ class OpenClContext final : public Context {
 
   /// Whether `context` is the one that this works in.
   bool uses(ContextId context);
+
+  /// The shared or host memory behind a `cl_mem`, if this context allocated it as such.
+  std::optional<AdoptedRegion> find_addressed(MemId buffer);
 
   const DeviceInfo& info() const override { return info_; }
   Region allocate(std::int64_t nbytes, MemoryKind kind) override;
@@ -42,6 +47,7 @@ class OpenClContext final : public Context {
   };
 
   std::shared_ptr<_cl_context> context();
+  OpenClStream& allocation_stream();
   std::shared_ptr<_cl_mem> create_buffer(Flags flags, std::int64_t nbytes, void* host);
   Region allocate_device(std::int64_t nbytes);
   Region allocate_svm(std::int64_t nbytes, Residence residence);
@@ -55,6 +61,7 @@ class OpenClContext final : public Context {
 
   Mutex mutex_;
   std::shared_ptr<_cl_context> context_;
+  std::unique_ptr<OpenClStream> allocation_stream_;
   std::map<std::byte*, Addressed> addressed_;
   std::size_t next_sweep_ = 0;
 };

@@ -78,7 +78,12 @@ ImportedHandle import_buffer(void* handle) {
   auto* parent = query<MemId>(get, buffer, kMemParent);
   const auto offset = static_cast<std::int64_t>(query<Size>(get, buffer, kMemOffset));
   MemId root = parent != nullptr ? parent : buffer;
-  std::shared_ptr<Context> context = context_for(query<ContextId>(get, buffer, kMemContext));
+  std::shared_ptr<OpenClContext> context = context_for(query<ContextId>(get, buffer, kMemContext));
+  // Memory with an address is known by that address, so it has to get it back.
+  if (std::optional<AdoptedRegion> addressed = context->find_addressed(root)) {
+    addressed->region.start = addressed->region.start + offset;
+    return {std::move(context), *std::move(addressed), nbytes};
+  }
   check(api().clRetainMemObject(root), "clRetainMemObject");
   return {std::move(context),
           {{.start = {.handle = root, .offset = offset, .residence = Residence::Device},

@@ -160,6 +160,14 @@ void OpenClStream::synchronize() {
   if (last) EventFence(last, context_.get()).done();
 }
 
+void OpenClStream::commit(MemId buffer) {
+  EventId event = nullptr;
+  const Status status = api().clEnqueueMigrateMemObjects(
+      queue_.get(), 1, &buffer, kMigrateWithoutContent, 0, nullptr, &event);
+  check(status == kOutOfResources ? kAllocationFailure : status, "clEnqueueMigrateMemObjects");
+  EventFence(own(event, api().clReleaseEvent), context_.get()).wait();
+}
+
 std::shared_ptr<std::byte> OpenClStream::map(Location start, std::int64_t nbytes, bool writable) {
   Status status = kSuccess;
   void* mapped = api().clEnqueueMapBuffer(

@@ -22,7 +22,11 @@ class OpenClStream final : public Stream {
   std::shared_ptr<Fence> record() override;
   void synchronize() override;
 
+  /// Blocks until the driver has set memory aside for a new buffer. Thread-safe.
+  void commit(MemId buffer);
+
   /// Blocks until the host may use the bytes. Dropping the result enqueues the unmapping.
+  /// Thread-safe.
   std::shared_ptr<std::byte> map(Location start, std::int64_t nbytes, bool writable);
 
  private:

@@ -269,3 +269,20 @@ def test_python_conversions_are_right_or_refused(device, convert):
     host = np.array(49, "u1")
     with contextlib.suppress(TypeError):
         assert convert(dv.to_device(host, device=device)) == convert(host)
+
+
+def test_comparing_values_is_refused_and_not_false(device):
+    array = dv.to_device([1, 2, 3], device=device)
+    for compare in (lambda: array[0] == 1, lambda: array[0] != 1, lambda: 1 in array):
+        with pytest.raises(TypeError, match=r"\.get\(\)"):
+            compare()
+    assert {array: "by identity"}[array] == "by identity"
+
+
+def test_an_array_over_an_array_is_a_view_of_its_buffer(device):
+    parent = dv.to_device(ramp(8), device=device)
+    array = dv.Array(2, "i4", buffer=parent[2:6], offset=4)
+    assert array.buffer is parent.buffer
+    assert_same(array, ramp(8)[3:5])
+    with pytest.raises(ValueError, match="outside"):
+        dv.Array(4, "i4", buffer=parent[2:6], offset=4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import devferry as dv
-from support import PADDED, VIEWS, assert_same, noise, ramp
+from support import PADDED, VIEWS, assert_same, noise, ramp, run_python
 
 MIB = 1 << 20
 ROUTES = {"nothing", "host", "transfer", "pitched", "kernel", "staged"}
@@ -197,3 +197,17 @@ def test_staging_is_bounded(device, other):
     _, moved, staged = explained(dst, src.T)
     assert moved >= src.nbytes
     assert staged <= 64 * MIB
+
+
+def test_a_number_with_fields_is_copied_whole():
+    # In a new process, so that it is the first uint32 that devferry sees.
+    printed = run_python(
+        """
+        union = np.dtype((np.uint32, {"names": ["low"], "formats": ["u1"], "itemsize": 4}))
+        for dtype in (union, np.uint32):
+            out = np.zeros(1, dtype)
+            dv.copy(out, np.array([0x11223344], "u4").view(dtype))
+            print(hex(out.view("u4")[0]))
+        """
+    )
+    assert printed.split() == ["0x11223344"] * 2

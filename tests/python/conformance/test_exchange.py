@@ -261,3 +261,18 @@ def test_capsule_is_consumed_once():
     with pytest.raises((BufferError, TypeError, ValueError), match="capsule"):
         dv.from_dlpack(Repeater(ramp(3)))
     assert_same(first, ramp(3))
+
+
+def test_a_dlpack_round_trip_is_seen_to_alias(place):
+    array = dv.to_device(ramp(4096), **place)
+    if array.device.backend == "delayed":
+        with pytest.raises(BufferError, match="cannot describe"):
+            array.__dlpack__()
+        return
+    dv.copy(dv.from_dlpack(array.__dlpack__())[::-1], array)
+    assert_same(array, ramp(4096)[::-1])
+
+
+def test_to_device_takes_a_producer_that_has_to_copy(device):
+    producer = DlpackOnly(dv.view(ramp(4)[::-1]))
+    assert_same(dv.to_device(producer, device=device), ramp(4)[::-1])

@@ -253,3 +253,58 @@ def test_child_may_open_a_driver_that_the_parent_had_not(device):
         device,
     )
     assert printed == "[1, 2, 3]"
+
+
+def test_daemon_threads_may_be_inside_a_call_at_exit(device):
+    printed = run_python(
+        """
+        import threading
+        host, started = np.zeros(1 << 16), threading.Barrier(3)
+
+        def upload(queue):
+            array = dv.to_device(host, device=sys.argv[1])
+            started.wait()
+            while True:
+                array.set(host.copy(), queue=queue)
+                array.get()
+
+        for queue in (None, dv.Queue(sys.argv[1])):
+            threading.Thread(target=upload, args=(queue,), daemon=True).start()
+        started.wait()
+        print("leaving")
+        """,
+        device,
+    )
+    assert printed == "leaving"
+
+
+@pytest.mark.parametrize("link", ["dv.Buffer(x)", "dv.view(np.asarray(x))"])
+def test_a_long_chain_of_owners_is_freed(link):
+    printed = run_python(
+        f"""
+        import weakref
+        x = np.zeros(4, "u1")
+        root = weakref.ref(x)
+        for _ in range(100_000):
+            x = {link}
+        del x
+        print(root())
+        """
+    )
+    assert printed == "None"
+
+
+def test_a_queued_download_reaches_a_forked_child(device):
+    printed = run_python(
+        """
+        source = dv.to_device([1, 2, 3], device=sys.argv[1])
+        target, queue = dv.zeros(3, source.dtype, device="cpu"), dv.Queue(sys.argv[1])
+        dv.copy(target, source, queue=queue)
+        if os.fork() == 0:
+            print(target.get().tolist(), flush=True)
+            os._exit(0)
+        os.wait()
+        """,
+        device,
+    )
+    assert printed == "[1, 2, 3]"

@@ -243,3 +243,12 @@ def test_synchronize_releases_the_gil(queue, waiter):
         waiter(queue).synchronize()
 
     assert lets_other_threads_run(wait)
+
+
+def test_a_cast_waits_for_a_queued_write_of_its_source(device, queue):
+    source, host = dv.to_device(ramp(9), device=device), np.zeros(9, "i4")
+    target = dv.empty(9, "f8", device=device)
+    stall(queue)
+    source.get(host, queue=queue)
+    target.set(host, queue=queue)
+    assert_same(target, ramp(9, dtype="f8"))

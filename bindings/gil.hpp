@@ -1,0 +1,45 @@
+#pragma once
+
+// Giving up and taking the GIL. Use these rather than nanobind's guards: once Python is shutting
+// down, it ends a thread that asks for the GIL by unwinding it, which aborts the process if the
+// request came from a destructor. These put such a thread to sleep instead.
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+namespace devferry::python {
+
+class GilReleased {
+ public:
+  GilReleased() : state_(PyEval_SaveThread()) {}
+  ~GilReleased();
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+
+ private:
+  PyThreadState* state_;
+};
+
+class GilHeld {
+ public:
+  GilHeld();
+  ~GilHeld() { PyGILState_Release(state_); }
+  GilHeld(const GilHeld&) = delete;
+  GilHeld& operator=(const GilHeld&) = delete;
+
+ private:
+  PyGILState_STATE state_ = PyGILState_UNLOCKED;
+};
+
+/// Calls `work` with the GIL released.
+template <class Work>
+auto without_gil(const Work& work) {
+  const GilReleased released;
+  return work();
+}
+
+/// A reference that the core may drop on any thread, with or without the GIL.
+std::shared_ptr<const void> keep_alive(nanobind::handle object);
+
+}  // namespace devferry::python
