@@ -7,6 +7,7 @@
 
 namespace devferry::detail {
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): overriders keep the job.
 void Stream::call(std::function<void()> /*job*/) {
   fail<DeviceError>("this back end cannot run host work in a queue");
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -41,8 +42,8 @@ class RandomLayouts {
 
   /// No two elements overlap, but axes are shuffled, reversed, stepped and padded.
   Layout disjoint(const Dims& shape, std::int64_t itemsize) {
-    std::vector<std::size_t> order;
-    for (std::size_t i = 0; i < shape.size(); ++i) order.push_back(i);
+    std::vector<std::size_t> order(shape.size());
+    std::iota(order.begin(), order.end(), 0);
     std::shuffle(order.begin(), order.end(), engine_);
     Dims strides(shape.size());
     std::int64_t stride = itemsize;

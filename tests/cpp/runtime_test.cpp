@@ -110,6 +110,7 @@ TEST(Ordering, ThreadsMayShareAQueue) {
     const Queue queue{Device(spec)};
     const Buffer buffer(4, {queue.device()});
     std::vector<std::jthread> threads;
+    threads.reserve(4);
     for (std::uint8_t index = 0; index < 4; ++index) {
       threads.emplace_back([&, index] {
         for (std::uint8_t round = 1; round <= 40; ++round) {

@@ -203,7 +203,7 @@ def test_raw_addresses(place):
     device = place["device"]
     parent = dv.Buffer.to_device(DATA, **place)
     if not has_address(**place):
-        with pytest.raises(TypeError, match="null"):
+        with pytest.raises(TypeError, match="no address"):
             dv.Buffer.from_pointer(parent.ptr, 8, device=device)
         return
     part = dv.Buffer.from_pointer(parent.ptr + 4, 8, device=device, owner=parent)
