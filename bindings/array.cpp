@@ -127,7 +127,7 @@ nb::object item(const PyArray& self) {
 
 /// Identity would give a quiet False where NumPy's users expect values to be compared.
 nb::object refuse_comparison(const PyArray& /*self*/, nb::handle other) {
-  if (PyNumber_Check(other.ptr()) != 0) {
+  if (PyNumber_Check(other.ptr()) != 0 && instance<PyArray>(other) == nullptr) {
     fail<TypeError>("an Array does not compare values; compare its .get() or .item()");
   }
   return nb::not_implemented();
@@ -157,6 +157,9 @@ void bind_attributes(nb::class_<PyArray>& type) {
              return self.layout.shape()[0];
            })
       .def("__eq__", refuse_comparison, required("other"))
+      // Without these, Python would parse the exported bytes as text.
+      .def("__int__", [](const PyArray& self) { return nb::int_(item(self)); })
+      .def("__float__", [](const PyArray& self) { return nb::float_(item(self)); })
       .def("__bool__", [](const PyArray& self) { return nb::bool_(item(self)); })
       .def("__repr__", [](nb::handle_t<PyArray> self) {
         const PyArray& array = *instance<PyArray>(self);

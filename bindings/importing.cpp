@@ -10,7 +10,9 @@
 namespace devferry::python {
 namespace {
 
-Imported import_ndarray(nb::handle object) {
+/// `kept` is what keeps the memory valid, where that is not the NumPy array itself.
+Imported import_ndarray(nb::handle object, nb::handle kept = {}) {
+  if (!kept) kept = object;
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const auto rank = static_cast<std::size_t>(PyArray_NDIM(array));
   ElementType type = ElementType::of(nb::handle(reinterpret_cast<PyObject*>(PyArray_DESCR(array))));
@@ -18,8 +20,8 @@ Imported import_ndarray(nb::handle object) {
                       Dims(std::span<const std::int64_t>(PyArray_STRIDES(array), rank)),
                       type.core.itemsize());
   return {array_at(PyArray_DATA(array), layout, type.core, detail::cpu_device(),
-                   !PyArray_ISWRITEABLE(array), keep_alive(object)),
-          std::move(type.numpy), object};
+                   !PyArray_ISWRITEABLE(array), keep_alive(kept)),
+          std::move(type.numpy), kept};
 }
 
 std::optional<Imported> import_host_memory(nb::handle object) {
@@ -31,7 +33,9 @@ std::optional<Imported> import_host_memory(nb::handle object) {
   // Through a memoryview, so that `bytes` is taken as memory and not as a string.
   if (PyObject_CheckBuffer(object.ptr()) != 0) {
     try {
-      return import_ndarray(as_ndarray(checked(PyMemoryView_FromObject(object.ptr()))));
+      // The collector can see through a memoryview, but not through a NumPy array.
+      const nb::object memory = checked(PyMemoryView_FromObject(object.ptr()));
+      return import_ndarray(as_ndarray(memory), memory);
     } catch (const nb::python_error&) {
       // The buffer protocol cannot name types such as bfloat16, which DLPack can.
       if (!nb::hasattr(object, "__dlpack__")) throw;

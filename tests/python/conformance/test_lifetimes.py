@@ -308,3 +308,14 @@ def test_a_queued_download_reaches_a_forked_child(device):
         device,
     )
     assert printed == "[1, 2, 3]"
+
+
+def test_a_cycle_through_a_buffer_exporter_is_collected():
+    class Exporter(bytearray):
+        pass
+
+    exporter = Exporter(8)
+    exporter.view = dv.view(exporter)[2:]
+    reference = weakref.ref(exporter)
+    del exporter
+    assert is_freed(reference)
