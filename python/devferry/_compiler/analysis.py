@@ -1,0 +1,54 @@
+"""Facts about a lowered kernel that its launch depends on."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from . import ir
+
+
+def written_parameters(kernel: ir.Function) -> frozenset[int]:
+    return frozenset().union(
+        *(
+            ir.array_type(statement.place.array).parameters
+            for statement in ir.walk_with_callees(kernel.body)
+            if isinstance(statement, ir.Store | ir.Atomic)
+        )
+    )
+
+
+def has_barrier(body: list[ir.Statement]) -> bool:
+    return any(isinstance(statement, ir.Barrier) for statement in ir.walk_with_callees(body))
+
+
+def inner_axis(kernel: ir.Function) -> int:
+    """The axis of the grid along which most accesses step through memory one element at a time.
+
+    A CPU runs a block's threads in nested loops, and wants this axis innermost.
+    """
+    votes: Counter[int] = Counter({0: 0})
+    _vote(kernel, {}, votes)
+    return votes.most_common(1)[0][0]
+
+
+def _vote(function: ir.Function, axes: dict[ir.Expr, set[int]], votes: Counter[int]) -> None:
+    def axes_of(expression: ir.Expr) -> set[int]:
+        found: set[int] = set()
+        for part in ir.subexpressions(expression):
+            if isinstance(part, ir.Position) and part.name in ("grid", "threadIdx"):
+                found.add(part.axis)
+            elif isinstance(part, ir.Var):
+                found |= axes.get(part, set())
+        return found
+
+    for statement in ir.walk(function.body):
+        match statement:
+            case ir.Assign(target, value):
+                axes[target] = axes_of(value)
+            case ir.Call(_, callee, arguments):
+                passed = zip(callee.parameters, map(axes_of, arguments), strict=True)
+                _vote(callee, dict(passed), votes)
+            case ir.Load(_, place) | ir.Store(place, _):
+                type_ = ir.array_type(place.array)
+                if type_.space == "global" and 0 < type_.rank == len(place.indices):
+                    votes.update(sorted(axes_of(place.indices[0 if type_.order == "F" else -1])))

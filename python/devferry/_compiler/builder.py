@@ -1,0 +1,151 @@
+"""The state of one function while it is lowered: its statements and its variables.
+
+Types follow the flow of control. A name has one C variable for each type that it takes, and where
+paths meet, each path converts its value to the type that holds them all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from . import ir
+from .types import Type, unify
+from .values import Conflict, Value, convert, describe, map_leaves, strong
+
+Environment = dict[str, Value]
+
+
+@dataclass
+class Edge:
+    """A path into a meeting point: what its names hold, and room for their conversions."""
+
+    environment: Environment
+    tail: list[ir.Statement]
+
+
+@dataclass
+class LoopEdges:
+    breaks: list[Edge] = field(default_factory=list)
+    continues: list[Edge] = field(default_factory=list)
+
+
+class Builder:
+    def __init__(self, function: ir.Function) -> None:
+        self.statements = function.body
+        self.environment: Environment = {}
+        self.reachable = True
+        self.loops: list[LoopEdges] = []
+        self.returns: list[Edge] = []
+        self._slots: dict[tuple[str, Type], ir.Var] = {}
+        self._numbers = itertools.count()
+
+    def emit(self, statement: ir.Statement) -> None:
+        self.statements.append(statement)
+
+    @contextlib.contextmanager
+    def into(self, statements: list[ir.Statement]) -> Iterator[None]:
+        outer, self.statements = self.statements, statements
+        try:
+            yield
+        finally:
+            self.statements = outer
+
+    def temporary(self, type_: Type, hint: str = "") -> ir.Var:
+        suffix = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
+        number = next(self._numbers)
+        return ir.Var(type_, f"v{number}_{suffix}" if suffix else f"v{number}")
+
+    def snapshot(self, value: ir.Expr) -> ir.Expr:
+        """`value` as it is now, whatever is assigned later."""
+        if isinstance(value, ir.Const | ir.Storage):
+            return value
+        copy = self.temporary(value.type)
+        self.emit(ir.Assign(copy, value))
+        return copy
+
+    def reusable(self, value: ir.Expr) -> ir.Expr:
+        """`value` in a form that is cheap to mention twice."""
+        return value if isinstance(value, ir.Var) else self.snapshot(value)
+
+    def bind(self, name: str, value: Value, *, keep_constants: bool = True) -> None:
+        if isinstance(value, tuple):
+            value = map_leaves(value, self.snapshot)
+        self.environment[name] = self._store(name, map_leaves(value, strong), keep_constants)
+
+    def edge(self, environment: Environment | None = None) -> Edge:
+        """Leaves this point for a meeting point that is not typed yet."""
+        block = ir.Block([])
+        self.emit(block)
+        return Edge(dict(self.environment) if environment is None else environment, block.body)
+
+    def jump(self, keyword: str) -> None:
+        self.emit(ir.Jump(keyword))
+        self.reachable = False
+
+    def meet(self, edges: list[Edge]) -> None:
+        """Continues from the point where `edges` lead."""
+        self.environment = self.merged([edge.environment for edge in edges])
+        self.connect(edges, self.environment)
+        self.reachable = bool(edges)
+
+    def merged(self, environments: list[Environment]) -> Environment:
+        names = dict.fromkeys(name for environment in environments for name in environment)
+        return {
+            name: self._merge(name, [each[name] for each in environments if name in each])
+            for name in names
+        }
+
+    def connect(self, edges: list[Edge], environment: Environment) -> None:
+        for edge in edges:
+            for name, value in edge.environment.items():
+                _transfer(edge.tail, environment[name], value)
+
+    def _slot(self, path: str, type_: Type) -> ir.Var:
+        if (path, type_) not in self._slots:
+            self._slots[path, type_] = self.temporary(type_, path)
+        return self._slots[path, type_]
+
+    def _store(self, path: str, value: Value, keep_constants: bool) -> Value:
+        if isinstance(value, tuple):
+            items = enumerate(value)
+            return tuple(self._store(f"{path}.{i}", item, keep_constants) for i, item in items)
+        if not isinstance(value, ir.Expr):
+            return value
+        if keep_constants and isinstance(value, ir.Const | ir.Storage):
+            return value
+        slot = self._slot(path, value.type)
+        if slot != value:
+            self.emit(ir.Assign(slot, value))
+        return slot
+
+    def _merge(self, path: str, values: list[Value]) -> Value:
+        first = values[0]
+        if all(value == first for value in values):
+            return first
+        for value in values:
+            if isinstance(value, Conflict):
+                return value
+        tuples = [value for value in values if isinstance(value, tuple)]
+        if len(tuples) == len(values) and len(set(map(len, tuples))) == 1:
+            columns = enumerate(zip(*tuples, strict=True))
+            items = tuple(self._merge(f"{path}.{i}", list(column)) for i, column in columns)
+            return next((item for item in items if isinstance(item, Conflict)), items)
+        common = first.type if isinstance(first, ir.Expr) else None
+        for value in values:
+            common = unify(common, value.type) if common and isinstance(value, ir.Expr) else None
+        if common is None:
+            options = list(dict.fromkeys(map(describe, values)))
+            return Conflict(" or ".join(options if options[1:] else [*options, "another"]))
+        return self._slot(path, common)
+
+
+def _transfer(tail: list[ir.Statement], target: Value, value: Value) -> None:
+    if isinstance(target, tuple) and isinstance(value, tuple):
+        for pair in zip(target, value, strict=True):
+            _transfer(tail, *pair)
+    elif isinstance(target, ir.Var) and isinstance(value, ir.Expr) and target != value:
+        tail.append(ir.Assign(target, convert(value, target.type)))

@@ -1,0 +1,272 @@
+"""Prints the IR in the portable C dialect."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from . import analysis, ir
+from .c_numbers import NumberSpelling, c_type, initializer
+from .types import ArrayType, Scalar, Type
+from .values import Refusal
+
+_QUALIFIERS = {
+    "global": "DV_GLOBAL ",
+    "shared": "DV_IN_SHARED ",
+    "local": "",
+    "constant": "DV_IN_CONSTANT ",
+}
+_POSITIONS = {
+    "grid": "DV_GRID",
+    "gridsize": "DV_GRID_SIZE",
+    "threadIdx": "DV_THREAD_IDX",
+    "blockIdx": "DV_BLOCK_IDX",
+    "blockDim": "DV_BLOCK_DIM",
+    "gridDim": "DV_GRID_DIM",
+}
+# CUDA's limit for a block, and a size that fits the stack of a thread on `cpu`.
+_MAX_BYTES = {"shared": 48 * 1024, "local": 64 * 1024}
+
+
+def emit(kernel: ir.Function, *, boundscheck: bool) -> str:
+    return _Printer(boundscheck).program(kernel)
+
+
+@dataclass
+class _Scope:
+    """What one function declares. `shared` includes the arrays of the functions that it calls."""
+
+    lines: list[str] = field(default_factory=list)
+    variables: dict[ir.Var, None] = field(default_factory=dict)
+    shared: dict[str, ir.Storage] = field(default_factory=dict)
+    local: dict[str, ir.Storage] = field(default_factory=dict)
+
+
+def _storage_name(storage: ir.Storage) -> str:
+    """One call may give arrays of several types while the types in a loop are widening."""
+    return f"{storage.name}_{storage.type.element.code}"
+
+
+def _declaration(storage: ir.Storage) -> str:
+    return f"{c_type(storage.type.element)} {_storage_name(storage)}[{math.prod(storage.shape)}]"
+
+
+class _Printer:
+    def __init__(self, boundscheck: bool) -> None:
+        self._boundscheck = boundscheck
+        self._numbers = NumberSpelling()
+        self._declarations: dict[str, str] = {}
+        self._functions: list[str] = []
+        self._scopes: dict[ir.Function, _Scope] = {}
+        self._scope = _Scope()
+        self._results: list[ir.Var] = []
+
+    def program(self, kernel: ir.Function) -> str:
+        scope = self._body(kernel)
+        local = [array for each in self._scopes.values() for array in each.local.values()]
+        for space, arrays in (("shared", list(scope.shared.values())), ("local", local)):
+            nbytes = sum(math.prod(a.shape) * a.type.element.bits // 8 for a in arrays)
+            if nbytes > _MAX_BYTES[space]:
+                raise Refusal(f"{space} arrays take {nbytes} bytes, over {_MAX_BYTES[space]}")
+
+        parameters = []
+        setup = [f"DV_SHARED {_declaration(array)};" for array in scope.shared.values()]
+        for var in kernel.parameters:
+            if isinstance(var.type, Scalar):
+                parameters.append(f"{c_type(var.type)} {var.name}")
+                continue
+            name, axes = f"{var.name}_in", range(var.type.rank)
+            parameters.append(f"DV_ARRAY({c_type(var.type.element)}, {var.type.rank}, {name})")
+            view = self._view(
+                var.type,
+                f"DV_DATA({name})",
+                [f"DV_SHAPE({name}, {axis})" for axis in axes],
+                [f"DV_STRIDE({name}, {axis})" for axis in axes],
+            )
+            setup.append(f"{self._type(var.type)} {var.name} = {view};")
+        if self._boundscheck:
+            parameters.append("DV_FAULT_PARAMETER")
+        text = self._function(f"DV_KERNEL void {kernel.name}", parameters, setup, kernel)
+        pieces = [*self._declarations.values(), *self._numbers.helpers.values(), *self._functions]
+        return "\n".join([f"#define DV_INNER_AXIS {analysis.inner_axis(kernel)}\n", *pieces, text])
+
+    def _body(self, function: ir.Function) -> _Scope:
+        outer = self._scope, self._results
+        self._scope, self._results = _Scope(), function.results
+        self._block(function.body, 1)
+        scope = self._scopes[function] = self._scope
+        self._scope, self._results = outer
+        return scope
+
+    def _function(
+        self, head: str, parameters: list[str], setup: list[str], function: ir.Function
+    ) -> str:
+        scope = self._scopes[function]
+        lines = [*setup, *(f"{_declaration(array)};" for array in scope.local.values())]
+        for var in scope.variables:
+            if var not in function.parameters:
+                is_plain = isinstance(var.type, Scalar) and var.type.kind != "c"
+                lines.append(f"{self._type(var.type)} {var.name} = {'0' if is_plain else '{0}'};")
+        body = "\n".join([*(f"  {line}" for line in lines), *scope.lines])
+        return f"{head}({', '.join(parameters)}) {{\n{body}\n}}\n"
+
+    def _device_function(self, function: ir.Function) -> _Scope:
+        if function not in self._scopes:
+            scope = self._body(function)
+            # OpenCL allows a shared array to be declared only in the kernel.
+            parameters = [
+                "dv_thread dv_self",
+                *(["DV_FAULT_PARAMETER"] if self._boundscheck else []),
+                *(f"{self._pointer(a.type)} {name}" for name, a in scope.shared.items()),
+                *(f"{self._type(var.type)} {var.name}" for var in function.parameters),
+                *(f"{self._type(var.type)}* {var.name}_out" for var in function.results),
+            ]
+            head = f"DV_FUNCTION void {function.name}"
+            self._functions.append(self._function(head, parameters, [], function))
+        return self._scopes[function]
+
+    def _pointer(self, type_: ArrayType) -> str:
+        return f"{_QUALIFIERS[type_.space]}{c_type(type_.element)}*"
+
+    def _type(self, type_: Type) -> str:
+        if isinstance(type_, Scalar):
+            return c_type(type_)
+        name = f"dv_{type_.space}_{type_.element.code}_{type_.rank}d"
+        if name not in self._declarations:
+            members = [(self._pointer(type_), "data")]
+            for part in ("shape", "stride"):
+                members += [("dv_i64", f"{part}{axis}") for axis in range(type_.rank)]
+            self._declarations[name] = (
+                f"typedef struct {{ {' '.join(f'{t} {m};' for t, m in members)} }} {name};\n"
+                f"DV_FUNCTION {name} {name}_of({', '.join(f'{t} {m}' for t, m in members)}) {{\n"
+                f"  {name} view = {{{', '.join(member for _, member in members)}}};\n"
+                "  return view;\n}\n"
+            )
+        return name
+
+    def _view(self, type_: ArrayType, data: str, shape: list[str], strides: list[str]) -> str:
+        return f"{self._type(type_)}_of({', '.join([data, *shape, *strides])})"
+
+    def _parts(self, array: ir.Expr) -> tuple[str, list[str], list[str]]:
+        """An array's first element, shape, and strides in elements."""
+        type_ = ir.array_type(array)
+        axes = range(type_.rank)
+        if not isinstance(array, ir.Storage):
+            name = self._expression(array)
+            strides = ["1" if axis == type_.unit_axis else f"{name}.stride{axis}" for axis in axes]
+            return f"{name}.data", [f"{name}.shape{axis}" for axis in axes], strides
+        name = _storage_name(array)
+        if type_.space != "constant":
+            (self._scope.shared if type_.space == "shared" else self._scope.local)[name] = array
+        elif name not in self._declarations:
+            items = ", ".join(initializer(item.type, item.value) for item in array.contents)
+            self._declarations[name] = f"DV_CONSTANT {_declaration(array)} = {{{items}}};\n"
+        strides = [str(math.prod(array.shape[axis + 1 :])) for axis in axes]
+        return name, [str(extent) for extent in array.shape], strides
+
+    def _expression(self, node: ir.Expr) -> str:
+        match node:
+            case ir.Const(type_, value):
+                return self._numbers.constant(type_, value)
+            case ir.Var(_, name):
+                self._scope.variables[node] = None
+                return name
+            case ir.Operation(result, name, operands):
+                works_in = result if name == "complex" else ir.scalar_type(operands[0])
+                return self._numbers.operation(name, works_in, [*map(self._expression, operands)])
+            case ir.Cast(Scalar() as target, operand):
+                source = ir.scalar_type(operand)
+                return self._numbers.cast(target, source, self._expression(operand))
+            case ir.Cast(_, operand):
+                return self._expression(operand)
+            case ir.Select(_, *_):
+                parts = map(self._expression, (node.condition, node.if_true, node.if_false))
+                return "({} ? {} : {})".format(*parts)
+            case ir.Extent(_, array, axis):
+                return self._parts(array)[1][axis]
+            case ir.Position(_, name, axis):
+                return f"{_POSITIONS[name]}({axis})"
+        return self._view(node.type, *self._parts(node))
+
+    def _locate(self, place: ir.Place) -> tuple[str, str, str]:
+        """The data, the offset in it, and a guard to put before a statement that uses them."""
+        data, shape, strides = self._parts(place.array)
+        terms, checks = [], []
+        for axis, position in enumerate(place.indices):
+            text = self._expression(position)
+            checks.append(f"dv_in_bounds(dv_fault, {text}, {shape[axis]}, {axis}, {place.line})")
+            if not (isinstance(position, ir.Const) and position.value.real >= 0):
+                text = f"DV_WRAP({text}, {shape[axis]})"
+            terms.append(text if strides[axis] == "1" else f"{text} * {strides[axis]}")
+        guard = f"if ({' && '.join(checks)}) " if self._boundscheck and checks else ""
+        return data, " + ".join(terms) or "0", guard
+
+    def _load(self, target: ir.Var, place: ir.Place) -> list[str]:
+        name = self._expression(target)
+        data, offset, guard = self._locate(place)
+        if isinstance(target.type, Scalar):
+            element = f"{data}[{offset}]"
+            # Memory may hold any nonzero byte for true.
+            return [f"{guard}{name} = {element}{' != 0' if target.type.kind == 'b' else ''};"]
+        _, shape, strides = self._parts(place.array)
+        rest = slice(len(place.indices), None)
+        row = self._view(target.type, f"{data} + ({offset})", shape[rest], strides[rest])
+        # A row that is out of range is left empty, so that no access through it succeeds.
+        return [f"{guard}{name} = {row};", *([f"else {name}.shape0 = 0;"] if guard else [])]
+
+    def _call(self, node: ir.Call) -> str:
+        shared = self._device_function(node.function).shared
+        self._scope.shared |= shared
+        arguments = [
+            "dv_self",
+            *(["dv_fault"] if self._boundscheck else []),
+            *shared,
+            *map(self._expression, node.arguments),
+            *(f"&{self._expression(target)}" for target in node.targets),
+        ]
+        return f"{node.function.name}({', '.join(arguments)});"
+
+    def _block(self, body: list[ir.Statement], depth: int) -> None:
+        def write(*lines: str) -> None:
+            self._scope.lines.extend("  " * depth + line for line in lines)
+
+        for node in body:
+            match node:
+                case ir.Assign(target, value):
+                    write(f"{self._expression(target)} = {self._expression(value)};")
+                case ir.Load(target, place):
+                    write(*self._load(target, place))
+                case ir.Store(place, value):
+                    data, offset, guard = self._locate(place)
+                    write(f"{guard}{data}[{offset}] = {self._expression(value)};")
+                case ir.Atomic(target, name, place, operands):
+                    data, offset, guard = self._locate(place)
+                    type_ = ir.array_type(place.array)
+                    arguments = ", ".join([f"{data} + ({offset})", *map(self._expression, operands)])
+                    function = f"dv_atomic_{name}_{type_.element.code}_{type_.space}"
+                    write(f"{guard}{self._expression(target)} = {function}({arguments});")
+                case ir.Call():
+                    write(self._call(node))
+                case ir.If(condition, if_true, if_false):
+                    write(f"if ({self._expression(condition)}) {{")
+                    self._block(if_true, depth + 1)
+                    if not all(isinstance(each, ir.Block) for each in ir.walk(if_false)):
+                        write("} else {")
+                        self._block(if_false, depth + 1)
+                    write("}")
+                case ir.Loop(inner, counted):
+                    write("for (;;) {")
+                    # Suppressed accesses could keep it going for ever. Threads that meet at a
+                    # barrier must all stay, though.
+                    if self._boundscheck and not counted and not analysis.has_barrier(inner):
+                        write("  if (dv_has_fault(dv_fault)) break;")
+                    self._block(inner, depth + 1)
+                    write("}")
+                case ir.Block(inner):
+                    self._block(inner, depth)
+                case ir.Jump(keyword):
+                    if keyword == "return":
+                        write(*(f"*{v.name}_out = {self._expression(v)};" for v in self._results))
+                    write(f"{keyword};")
+                case ir.Barrier():
+                    write("DV_BARRIER();")

@@ -1,0 +1,312 @@
+"""Lowers expressions."""
+
+from __future__ import annotations
+
+import abc
+import ast
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from .._core import CompileError
+from . import indexing, intrinsics, ir, library, operators, scopes
+from .builder import Builder
+from .definition import Definition, Symbol
+from .types import BOOL, Scalar
+from .values import (
+    Conflict,
+    Conjugate,
+    InnerFunction,
+    Refusal,
+    Static,
+    Value,
+    describe,
+    literal,
+    map_leaves,
+    number,
+)
+
+BINARY_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "remainder",
+    ast.Pow: "power",
+    ast.LShift: "left_shift",
+    ast.RShift: "right_shift",
+    ast.BitAnd: "bitwise_and",
+    ast.BitOr: "bitwise_or",
+    ast.BitXor: "bitwise_xor",
+}
+_UNARY_OPERATORS: dict[type[ast.AST], str] = {
+    ast.USub: "negative",
+    ast.UAdd: "positive",
+    ast.Invert: "invert",
+}
+_COMPARISONS: dict[type[ast.AST], str] = {
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+}
+_CONSTRUCTS = {
+    "List": "a list",
+    "Dict": "a dict",
+    "Set": "a set",
+    "ListComp": "a list comprehension",
+    "SetComp": "a set comprehension",
+    "DictComp": "a dict comprehension",
+    "GeneratorExp": "a generator expression",
+    "JoinedStr": "an f-string",
+    "NamedExpr": "the `:=` operator",
+    "Slice": "a slice",
+    "Starred": "a starred expression",
+    "MatMult": "the `@` operator",
+    "In": "the `in` operator",
+    "NotIn": "the `not in` operator",
+    "ClassDef": "a class",
+    "Delete": "`del`",
+    "ImportFrom": "`import`",
+    "YieldFrom": "`yield`",
+    "TryStar": "`try`",
+    "AsyncFunctionDef": "`async`",
+}
+_CHOICE = "<choice>"
+
+
+def unsupported(node: ast.AST) -> Refusal:
+    name = type(node).__name__
+    return Refusal(f"{_CONSTRUCTS.get(name, f'`{name.lower()}`')} is not supported in a kernel")
+
+
+def bind_arguments(
+    name: str,
+    parameters: Sequence[str],
+    positional: list[Value],
+    keywords: dict[str, Value],
+    defaults: dict[str, Value],
+) -> list[Value]:
+    """The value of each parameter, as Python assigns them."""
+    if len(positional) > len(parameters):
+        raise Refusal(f"`{name}` takes {len(parameters)} arguments, not {len(positional)}")
+    rest = parameters[len(positional) :]
+    if stray := [keyword for keyword in keywords if keyword not in rest]:
+        raise Refusal(f"`{name}` got an unexpected or repeated argument `{stray[0]}`")
+    named = defaults | keywords
+    if missing := [parameter for parameter in rest if parameter not in named]:
+        raise Refusal(f"`{name}` is missing its argument `{missing[0]}`")
+    return positional + [named[parameter] for parameter in rest]
+
+
+class ExpressionLowering(abc.ABC):
+    def __init__(self, definition: Definition, local_names: set[str], builder: Builder) -> None:
+        self.definition = definition
+        self.local_names = local_names
+        self.builder = builder
+        # Reads of names that a later statement of an enclosing loop may yet assign.
+        self.early_reads: list[ast.Name] = []
+
+    @abc.abstractmethod
+    def captured(self, name: str) -> Value:
+        """The value of an entry of `definition.constants`."""
+
+    @abc.abstractmethod
+    def site(self, node: ast.AST) -> str:
+        """A name that is unique to `node` in the program."""
+
+    @abc.abstractmethod
+    def call_function(
+        self, callee: Definition | InnerFunction, values: list[Value], named: dict[str, Value]
+    ) -> Value: ...
+
+    def error(self, node: ast.AST, reason: str) -> CompileError:
+        line = getattr(node, "lineno", self.definition.line)
+        return CompileError(
+            f"{self.definition.filename}:{line}: in {self.definition.name}: {reason}\n"
+            f"    {self.definition.source_line(line)}"
+        )
+
+    def unassigned(self, node: ast.Name) -> CompileError:
+        return self.error(node, f"`{node.id}` is read before it is assigned")
+
+    @contextlib.contextmanager
+    def at(self, node: ast.AST) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            raise self.error(node, str(refusal)) from None
+
+    def value(self, node: ast.expr) -> Value:
+        with self.at(node):
+            return self._value(node)
+
+    def condition(self, node: ast.expr) -> ir.Expr:
+        with self.at(node):
+            if isinstance(node, ast.BoolOp):
+                return number(self._short_circuit(node.op, node.values, self.condition))
+            return operators.truth(self.value(node))
+
+    def inner_function(self, node: scopes.FunctionNode) -> Static:
+        defaults = tuple(
+            (name, map_leaves(self.value(default), self.builder.snapshot))
+            for name, default in scopes.default_nodes(node).items()
+        )
+        return Static(InnerFunction(node, defaults))
+
+    def _value(self, node: ast.expr) -> Value:
+        path = scopes.dotted_path(node)
+        if path and path[0] not in self.local_names and ".".join(path) in self.definition.constants:
+            return self.captured(".".join(path))
+        match node:
+            case ast.Constant(bool() | int() | float() | complex() as constant):
+                return literal(constant)
+            case ast.Constant(None | str() as constant):
+                return Static(constant)
+            case ast.Constant():
+                raise Refusal(f"the constant `{ast.unparse(node)}` is not supported in a kernel")
+            case ast.Name():
+                return self._variable(node)
+            case ast.Tuple(items):
+                return tuple(self.value(item) for item in items)
+            case ast.Attribute(base, name):
+                return indexing.attribute(self.value(base), name)
+            case ast.Subscript(base, subscript):
+                operands = self.value(base), self.value(subscript)
+                return indexing.item(self.builder, *operands, node.lineno)
+            case ast.BinOp(left, op, right):
+                return self.binary(op, self.value(left), self.value(right))
+            case ast.UnaryOp(ast.Not(), operand):
+                return operators.logical_not(self.condition(operand))
+            case ast.UnaryOp(op, operand):
+                return operators.arithmetic(_UNARY_OPERATORS[type(op)], self.value(operand))
+            case ast.BoolOp(op, operands_):
+                return self._short_circuit(op, operands_, self.value)
+            case ast.Compare(left, ops, comparators):
+                return self._comparison(self.value(left), ops, comparators)
+            case ast.IfExp(test, if_true, if_false):
+                return self._choose(
+                    self.condition(test), lambda: self.value(if_true), lambda: self.value(if_false)
+                )
+            case ast.Call():
+                return self._call(node)
+            case ast.Lambda():
+                return self.inner_function(node)
+        raise unsupported(node)
+
+    def binary(self, op: ast.operator, left: Value, right: Value) -> ir.Expr:
+        if type(op) not in BINARY_OPERATORS:
+            raise unsupported(op)
+        return operators.arithmetic(BINARY_OPERATORS[type(op)], left, right)
+
+    def _variable(self, node: ast.Name) -> Value:
+        value = self.builder.environment.get(node.id)
+        if isinstance(value, Conflict):
+            raise Refusal(f"`{node.id}` has no one type here: it may be {value.reason}")
+        if value is not None:
+            return value
+        if not self.builder.loops:
+            raise self.unassigned(node)
+        self.early_reads.append(node)
+        return literal(0)
+
+    def _choose(
+        self, condition: ir.Expr, if_true: Callable[[], Value], if_false: Callable[[], Value]
+    ) -> Value:
+        """Evaluates one of two expressions, and no part of the other."""
+        if isinstance(condition, ir.Const):
+            return if_true() if condition.value else if_false()
+        branch = ir.If(condition, [], [])
+        with self.builder.into(branch.if_true):
+            first = if_true()
+        with self.builder.into(branch.if_false):
+            second = if_false()
+        sides = [(branch.if_true, first), (branch.if_false, second)]
+        numbers = [v for _, v in sides if isinstance(v, ir.Expr) and isinstance(v.type, Scalar)]
+        if len(numbers) == 2:
+            choice = operators.select(condition, numbers[0], numbers[1])
+            if not branch.if_true and not branch.if_false:
+                return choice
+            assert isinstance(choice, ir.Select)
+            result = self.builder.temporary(choice.type)
+            branch.if_true.append(ir.Assign(result, choice.if_true))
+            branch.if_false.append(ir.Assign(result, choice.if_false))
+            self.builder.emit(branch)
+            return result
+
+        edges = []
+        for statements, value in sides:
+            with self.builder.into(statements):
+                self.builder.bind(_CHOICE, value)
+                edges.append(self.builder.edge({_CHOICE: self.builder.environment.pop(_CHOICE)}))
+        merged = self.builder.merged([edge.environment for edge in edges])
+        if isinstance(conflict := merged[_CHOICE], Conflict):
+            raise Refusal(f"the expression has no one type: it may be {conflict.reason}")
+        self.builder.connect(edges, merged)
+        self.builder.emit(branch)
+        return map_leaves(merged[_CHOICE], self.builder.snapshot)
+
+    def _short_circuit(
+        self, op: ast.boolop, operands: list[ast.expr], evaluate: Callable[[ast.expr], Value]
+    ) -> Value:
+        if len(operands) == 1:
+            return evaluate(operands[0])
+        first = self.builder.reusable(number(evaluate(operands[0])))
+
+        def rest() -> Value:
+            return self._short_circuit(op, operands[1:], evaluate)
+
+        if isinstance(op, ast.And):
+            return self._choose(operators.truth(first), rest, lambda: first)
+        return self._choose(operators.truth(first), lambda: first, rest)
+
+    def _comparison(self, left: Value, ops: list[ast.cmpop], nodes: list[ast.expr]) -> Value:
+        op, right = ops[0], self.value(nodes[0])
+        if len(ops) > 1:
+            right = map_leaves(right, self.builder.reusable)
+        result: ir.Expr
+        if isinstance(op, ast.Is | ast.IsNot):
+            if not isinstance(left, Static) and not isinstance(right, Static):
+                raise Refusal("`is` can only compare with None or a type; use `==` for numbers")
+            result = ir.Const(BOOL, (left == right) == isinstance(op, ast.Is))
+        elif type(op) not in _COMPARISONS:
+            raise unsupported(op)
+        elif isinstance(op, ast.Eq | ast.NotEq) and Static is type(left) is type(right):
+            result = ir.Const(BOOL, (left == right) == isinstance(op, ast.Eq))
+        else:
+            result = operators.compare(_COMPARISONS[type(op)], left, right)
+        if len(ops) == 1:
+            return result
+        return self._choose(
+            result,
+            lambda: self._comparison(right, ops[1:], nodes[1:]),
+            lambda: ir.Const(BOOL, False),
+        )
+
+    def _call(self, node: ast.Call) -> Value:
+        callee = self.value(node.func)
+        values = [self.value(argument) for argument in node.args]
+        named: dict[str, Value] = {}
+        for keyword in node.keywords:
+            if keyword.arg is None:
+                raise Refusal("`**` in a call is not supported in a kernel")
+            named[keyword.arg] = self.value(keyword.value)
+
+        match callee:
+            case Static(Definition() | InnerFunction() as function):
+                return self.call_function(function, values, named)
+            case Static(Symbol(symbol)) if symbol.startswith("lang."):
+                name = symbol.removeprefix("lang.")
+                values = bind_arguments(name, intrinsics.parameter_names(name), values, named, {})
+                return intrinsics.call(self.builder, name, values, node.lineno, self.site(node))
+            case Static(Symbol(symbol)):
+                if named:
+                    raise Refusal(f"{describe(callee)} takes no keyword arguments in a kernel")
+                return library.call(self.builder, symbol, values)
+            case Static(Conjugate(operand)) if not values and not named:
+                type_ = ir.scalar_type(operand)
+                is_complex = type_.kind == "c"
+                return ir.Operation(type_, "conjugate", (operand,)) if is_complex else operand
+        raise Refusal(f"{describe(callee)} cannot be called like this")

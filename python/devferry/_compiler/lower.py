@@ -1,0 +1,272 @@
+"""Lowers a kernel, and each device function for the argument types that it is called with."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._core import CompileError
+from . import ir, scopes, signatures
+from .builder import Builder
+from .definition import Definition, Symbol, Unusable
+from .expressions import bind_arguments
+from .statements import RESULT, StatementLowering
+from .types import ArrayType, Scalar, Type, promote
+from .values import (
+    NONE,
+    Conflict,
+    InnerFunction,
+    Refusal,
+    Static,
+    Value,
+    convert,
+    describe,
+    leaves,
+    literal,
+    map_leaves,
+    strong,
+)
+
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+
+
+@dataclass
+class _Instance:
+    function: ir.Function
+    result: Value
+
+
+def lower_kernel(definition: Definition, parameters: tuple[Type, ...]) -> ir.Function:
+    """Raises `CompileError` for code outside the subset."""
+    names = scopes.parameter_names(definition.tree)
+    if len(names) != len(parameters):
+        raise TypeError(f"{definition.name} takes {len(names)} arguments, not {len(parameters)}")
+    arguments: dict[str, Value] = {}
+    for position, (name, type_) in enumerate(zip(names, parameters, strict=True)):
+        if isinstance(type_, ArrayType):
+            type_ = replace(type_, parameters=frozenset([position]))
+        arguments[name] = ir.Var(type_, "")
+    return _Program().instance(definition, definition.tree, arguments, "kernel").function
+
+
+class _Program:
+    def __init__(self) -> None:
+        self._instances: dict[object, _Instance | None] = {}
+        self._names: dict[object, str] = {}
+        self._tables: dict[int, ir.Storage] = {}
+        self._numbers = itertools.count()
+
+    def name_for(self, key: object, prefix: str) -> str:
+        if key not in self._names:
+            self._names[key] = f"{prefix}{next(self._numbers)}"
+        return self._names[key]
+
+    def instance(
+        self,
+        definition: Definition,
+        node: scopes.FunctionNode,
+        arguments: dict[str, Value],
+        result: Type | str | None,
+    ) -> _Instance:
+        key = (node, tuple(arguments.items()), result)
+        if key not in self._instances:
+            self._instances[key] = None
+            label = re.sub(r"[^A-Za-z0-9]+", "_", getattr(node, "name", "lambda")).strip("_")
+            function = ir.Function(f"{self.name_for(key, 'f')}_{label}")
+            lowering = _FunctionLowering(self, definition, node, function, set(arguments))
+            self._instances[key] = _Instance(function, lowering.run(arguments, result))
+        if (instance := self._instances[key]) is None:
+            raise Refusal("a function cannot call itself")
+        return instance
+
+    def constant(self, value: object) -> Value:
+        match value:
+            case np.ndarray():
+                if id(value) not in self._tables:
+                    element = Scalar(value.dtype.name)
+                    self._tables[id(value)] = ir.Storage(
+                        ArrayType(element, value.ndim, "C", "constant"),
+                        self.name_for(id(value), "table"),
+                        value.shape,
+                        tuple(ir.Const(element, item) for item in value.ravel().tolist()),
+                    )
+                return self._tables[id(value)]
+            case np.generic():
+                return ir.Const(Scalar(value.dtype.name), value.item())
+            case bool() | int() | float() | complex():
+                return literal(value)
+            case tuple():
+                return tuple(self.constant(item) for item in value)
+            case Unusable(reason):
+                raise Refusal(reason)
+        assert value is None or isinstance(value, Symbol | Definition | str)
+        return Static(value)
+
+
+class _FunctionLowering(StatementLowering):
+    def __init__(
+        self,
+        program: _Program,
+        definition: Definition,
+        node: scopes.FunctionNode,
+        function: ir.Function,
+        arguments: set[str],
+    ) -> None:
+        super().__init__(definition, scopes.local_names(node) | arguments, Builder(function))
+        self._program = program
+        self._node = node
+        self._function = function
+
+    def run(self, arguments: dict[str, Value], result: Type | str | None) -> Value:
+        """Fills in the function, and returns its result in terms of `function.results`."""
+        builder, node = self.builder, self._node
+        self.declared_result = result
+        with self.at(node):
+            if node.args.vararg or node.args.kwarg or node.args.kwonlyargs:
+                raise Refusal("`*args`, `**kwargs` and keyword-only parameters are not supported")
+            for name, value in arguments.items():
+                builder.bind(name, map_leaves(value, self._parameter))
+            self.block(scopes.body_of(node))
+            if builder.reachable:
+                if isinstance(result, Scalar):
+                    raise Refusal(f"it may end without returning the {result} that it declares")
+                self.leave(NONE)
+            if self.early_reads:
+                raise self.unassigned(self.early_reads[0])
+            builder.meet(builder.returns)
+            value = builder.environment.get(RESULT, NONE)
+            if isinstance(value, Conflict):
+                raise Refusal(f"its result has no one type: it may be {value.reason}")
+            for leaf in leaves(value):
+                if isinstance(leaf.type, ArrayType) and leaf.type.space == "local":
+                    raise Refusal("a function cannot return a local array")
+        self._function.results = [leaf for leaf in leaves(value) if isinstance(leaf, ir.Var)]
+        return value
+
+    def captured(self, name: str) -> Value:
+        return self._program.constant(self.definition.constants[name])
+
+    def site(self, node: ast.AST) -> str:
+        return self._program.name_for((self._function, node), "array")
+
+    def call_function(
+        self, callee: Definition | InnerFunction, values: list[Value], named: dict[str, Value]
+    ) -> Value:
+        result: Type | str | None = None
+        if isinstance(callee, Definition):
+            definition, node = callee, callee.tree
+            names = scopes.parameter_names(node)
+            defaults = {
+                name: self._program.constant(callee.constants[f"{name}="])
+                for name in names[len(values) :]
+                if name not in named and f"{name}=" in callee.constants
+            }
+            values = bind_arguments(callee.name, names, values, named, defaults)
+            if callee.signatures:
+                values, result = _apply_signature(callee, values)
+            arguments = dict(zip(names, values, strict=True))
+        else:
+            definition, node = self.definition, callee.node
+            names = scopes.parameter_names(node)
+            label = getattr(node, "name", "lambda")
+            values = bind_arguments(label, names, values, named, dict(callee.defaults))
+            arguments = dict(zip(names, values, strict=True)) | self._enclosed(callee)
+        return self._call_instance(definition, node, arguments, result)
+
+    def _enclosed(self, callee: InnerFunction) -> dict[str, Value]:
+        """The variables that an inner function reads, which become further arguments."""
+        if callee.node not in set(ast.walk(self.definition.tree)):
+            raise Refusal("an inner function can be called only in the function that defines it")
+        enclosed: dict[str, Value] = {}
+        pending = [callee]
+        while pending:
+            for name, *_ in scopes.free_paths(pending.pop().node):
+                if name in enclosed or name not in self.local_names:
+                    continue
+                if name not in self.builder.environment:
+                    raise Refusal(f"the function reads `{name}`, which is not assigned yet")
+                value = enclosed[name] = self.builder.environment[name]
+                if isinstance(value, Static) and isinstance(value.thing, InnerFunction):
+                    pending.append(value.thing)
+        if hidden := sorted(enclosed.keys() & scopes.local_names(callee.node)):
+            raise Refusal(f"`{hidden[0]}` hides a variable that another inner function reads")
+        return enclosed
+
+    def _call_instance(
+        self,
+        definition: Definition,
+        node: scopes.FunctionNode,
+        arguments: dict[str, Value],
+        result: Type | str | None,
+    ) -> Value:
+        arguments = {name: map_leaves(value, strong) for name, value in arguments.items()}
+        patterns = {name: map_leaves(value, _pattern) for name, value in arguments.items()}
+        try:
+            instance = self._program.instance(definition, node, patterns, result)
+        except CompileError as error:
+            raise CompileError(f"{error}\n  called from {self.definition.name}") from None
+        targets = {var: self.builder.temporary(var.type) for var in instance.function.results}
+        passed = [leaf for leaf in leaves(tuple(arguments.values())) if not _is_folded(leaf)]
+        self.builder.emit(ir.Call(tuple(targets.values()), instance.function, tuple(passed)))
+        return map_leaves(
+            instance.result, lambda leaf: targets[leaf] if isinstance(leaf, ir.Var) else leaf
+        )
+
+    def _parameter(self, pattern: ir.Expr) -> ir.Expr:
+        if _is_folded(pattern):
+            return pattern
+        parameter = self.builder.temporary(pattern.type, "argument")
+        self._function.parameters.append(parameter)
+        return parameter
+
+
+def _is_folded(argument: ir.Expr) -> bool:
+    """Constant integers become part of the callee, where they can size an array."""
+    return isinstance(argument, ir.Const) and argument.type.kind in "biu"
+
+
+def _pattern(argument: ir.Expr) -> ir.Expr:
+    return argument if _is_folded(argument) else ir.Var(argument.type, "")
+
+
+def _apply_signature(
+    callee: Definition, values: list[Value]
+) -> tuple[list[Value], Type | str | None]:
+    """Converts the arguments for the declared signature that fits them best."""
+    operands = [value for value in values if isinstance(value, ir.Expr)]
+    ranked = []
+    for position, signature in enumerate(map(signatures.parse, callee.signatures)):
+        if len(operands) == len(values) == len(signature.parameters):
+            costs = list(map(_conversion_cost, operands, signature.parameters))
+            if None not in costs:
+                ranked.append((sum(cost or 0 for cost in costs), position, signature))
+    if not ranked:
+        raise Refusal(
+            f"`{callee.name}` takes {' or '.join(callee.signatures)}, not "
+            f"({', '.join(map(describe, values))})"
+        )
+    signature = min(ranked)[2]
+    converted: list[Value] = [
+        convert(operand, type_) if isinstance(type_, Scalar) else operand
+        for operand, type_ in zip(operands, signature.parameters, strict=True)
+    ]
+    return converted, "void function" if signature.result == "void" else signature.result
+
+
+def _conversion_cost(operand: ir.Expr, target: Type) -> int | None:
+    """0 for none, more for one that may lose something, `None` where none is allowed."""
+    source = operand.type
+    if isinstance(source, Scalar) and isinstance(target, Scalar):
+        if source.strong == target:
+            return 0
+        if promote(source, target) == target:
+            return 1
+        return 100 if _KIND_ORDER[source.kind] <= _KIND_ORDER[target.kind] else None
+    if isinstance(source, ArrayType) and isinstance(target, ArrayType):
+        alike = (source.element, source.rank) == (target.element, target.rank)
+        return 0 if alike and target.order in ("A", source.order) else None
+    return None

@@ -1,0 +1,36 @@
+"""Signatures in the compiler's types. The core parses them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .. import _core
+from .types import SCALAR_CODES, ArrayType, Scalar, Type
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`result` is "void", or `None` where the text leaves it out."""
+
+    result: Type | str | None
+    parameters: tuple[Type, ...]
+    modes: tuple[str, ...]
+
+
+def parse(text: str) -> Signature:
+    result, parameters = _core._parse_signature(text)
+
+    def type_of(dtype: str, form: str, rank: int, order: str) -> Type:
+        if dtype not in SCALAR_CODES or form == "pointer":
+            what = "a pointer" if form == "pointer" else dtype
+            raise TypeError(
+                f"a compiled Python function cannot take {what}: it takes numbers and arrays of "
+                f"{', '.join(SCALAR_CODES)}"
+            )
+        return ArrayType(Scalar(dtype), rank, order) if form == "array" else Scalar(dtype)
+
+    return Signature(
+        type_of(*result[:4]) if isinstance(result, tuple) else result,
+        tuple(type_of(*parameter[:4]) for parameter in parameters),
+        tuple(parameter[4] for parameter in parameters),
+    )

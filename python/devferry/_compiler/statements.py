@@ -1,0 +1,273 @@
+"""Lowers statements."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._core import CompileError
+from . import indexing, ir, operators, scopes
+from .builder import Edge, LoopEdges
+from .definition import Symbol
+from .expressions import ExpressionLowering, unsupported
+from .types import BOOL, INT64, UINT64, ArrayType, Scalar
+from .values import (
+    NONE,
+    Refusal,
+    Static,
+    Value,
+    convert,
+    describe,
+    index,
+    integer,
+    literal,
+    map_leaves,
+    number,
+)
+
+RESULT = "<result>"
+
+
+@dataclass
+class _Iteration:
+    """`trips` passes, of which number `i` yields `item(i)`."""
+
+    trips: ir.Expr
+    item: Callable[[ir.Expr], Value]
+
+
+class StatementLowering(ExpressionLowering):
+    # What a signature declares: a type, or "void". Without one the result is inferred.
+    declared_result: Scalar | ArrayType | str | None = None
+
+    def block(self, nodes: list[ast.stmt]) -> None:
+        for node in nodes:
+            if not self.builder.reachable:
+                return
+            with self.at(node):
+                self._statement(node)
+
+    def leave(self, value: Value) -> None:
+        declared = self.declared_result
+        if isinstance(declared, str) and value != NONE:
+            raise Refusal(f"a {declared} cannot return {describe(value)}; write to an array")
+        if isinstance(declared, Scalar):
+            value = convert(number(value), declared)
+        self.builder.bind(RESULT, value)
+        result = {RESULT: self.builder.environment.pop(RESULT)}
+        self.builder.returns.append(self.builder.edge(result))
+        self.builder.jump("return")
+
+    def _statement(self, node: ast.stmt) -> None:
+        builder = self.builder
+        match node:
+            case ast.Assign(targets, source):
+                value = self.value(source)
+                if len(targets) > 1 or isinstance(value, tuple):
+                    value = map_leaves(value, builder.snapshot)
+                for target in targets:
+                    self._assign(target, value)
+            case ast.AnnAssign(target, _, source):
+                if source is not None:
+                    self._assign(target, self.value(source))
+            case ast.AugAssign(ast.Subscript(base, subscript), op, source):
+                operands = self.value(base), self.value(subscript)
+                place = indexing.writable_element(builder, *operands, node.lineno)
+                old = indexing.load(builder, place)
+                indexing.store(builder, place, self.binary(op, old, self.value(source)))
+            case ast.AugAssign(target, op, source):
+                self._assign(target, self.binary(op, self.value(target), self.value(source)))
+            case ast.Expr(source):
+                self.value(source)
+            case ast.If():
+                self._if(node)
+            case ast.While():
+                self._loop(node, lambda: self.condition(node.test), lambda: None)
+            case ast.For():
+                self._for(node)
+            case ast.Break() | ast.Continue() if not builder.loops:
+                raise Refusal("`break` and `continue` belong inside a loop")
+            case ast.Break():
+                builder.loops[-1].breaks.append(builder.edge())
+                builder.jump("break")
+            case ast.Continue():
+                builder.loops[-1].continues.append(builder.edge())
+                builder.jump("continue")
+            case ast.Return(source):
+                self.leave(NONE if source is None else self.value(source))
+            case ast.FunctionDef():
+                builder.bind(node.name, self.inner_function(node))
+            case ast.Pass():
+                pass
+            case _:
+                raise unsupported(node)
+
+    def _assign(self, target: ast.expr, value: Value) -> None:
+        match target:
+            case ast.Name(name):
+                self.builder.bind(name, value)
+            case ast.Subscript(base, subscript):
+                operands = self.value(base), self.value(subscript)
+                place = indexing.writable_element(self.builder, *operands, target.lineno)
+                indexing.store(self.builder, place, value)
+            case ast.Tuple(items) | ast.List(items):
+                if starred := [item for item in items if isinstance(item, ast.Starred)]:
+                    raise unsupported(starred[0])
+                if not isinstance(value, tuple) or len(value) != len(items):
+                    raise Refusal(f"cannot unpack {describe(value)} into {len(items)} targets")
+                for item, part in zip(items, value, strict=True):
+                    self._assign(item, part)
+            case _:
+                raise Refusal(f"a kernel cannot assign to `{ast.unparse(target)}`")
+
+    def _if(self, node: ast.If) -> None:
+        builder = self.builder
+        condition = self.condition(node.test)
+        if isinstance(condition, ir.Const):
+            self.block(node.body if condition.value else node.orelse)
+            return
+        branch = ir.If(condition, [], [])
+        builder.emit(branch)
+        before = builder.environment
+        edges = []
+        for statements, nodes in ((branch.if_true, node.body), (branch.if_false, node.orelse)):
+            builder.environment, builder.reachable = dict(before), True
+            with builder.into(statements):
+                self.block(nodes)
+                if builder.reachable:
+                    edges.append(builder.edge())
+        builder.meet(edges)
+
+    def _for(self, node: ast.For) -> None:
+        builder = self.builder
+        iteration = self._iteration(node.iter)
+        trips = builder.snapshot(iteration.trips)
+        counter = builder.temporary(INT64, "trip")
+        builder.emit(ir.Assign(counter, index(0)))
+
+        def advance() -> None:
+            item = map_leaves(iteration.item(counter), builder.snapshot)
+            builder.emit(ir.Assign(counter, operators.arithmetic("add", counter, literal(1))))
+            self._assign(node.target, item)
+
+        self._loop(node, lambda: operators.compare("less", counter, trips), advance)
+
+    def _iteration(self, node: ast.expr) -> _Iteration:
+        builder = self.builder
+        if isinstance(node, ast.Call) and not node.keywords:
+            callee = self.value(node.func)
+            if callee == Static(Symbol("builtins.range")):
+                bounds = [integer(self.value(each), "a bound of `range`") for each in node.args]
+                return self._range([builder.snapshot(bound) for bound in bounds])
+            if callee == Static(Symbol("builtins.enumerate")) and len(node.args) == 1:
+                inner = self._iteration(node.args[0])
+                return _Iteration(inner.trips, lambda i: (i, inner.item(i)))
+        items = map_leaves(self.value(node), builder.snapshot)
+        if not isinstance(items, tuple) and not isinstance(getattr(items, "type", 0), ArrayType):
+            raise Refusal(f"a loop runs over a `range`, array or tuple, not {describe(items)}")
+        return _Iteration(
+            indexing.length(items), lambda i: indexing.item(builder, items, i, node.lineno)
+        )
+
+    def _range(self, bounds: list[ir.Expr]) -> _Iteration:
+        """Counts the passes first, so that no bound can make the variable overflow."""
+        if not 1 <= len(bounds) <= 3:
+            raise Refusal(f"`range` takes 1 to 3 arguments, not {len(bounds)}")
+        if len(bounds) == 1:
+            return _Iteration(bounds[0], lambda i: i)
+        start, stop, step = (*bounds, index(1))[:3]
+        if step == index(0):
+            raise Refusal("the step of `range` must not be zero")
+        calculate, compare, select = operators.arithmetic, operators.compare, operators.select
+
+        def passes(low: ir.Expr, high: ir.Expr, stride: ir.Expr) -> ir.Expr:
+            last = calculate("subtract", calculate("subtract", high, low), literal(1))
+            whole = calculate("floor_divide", convert(last, UINT64), convert(stride, UINT64))
+            count = calculate("add", convert(whole, INT64), literal(1))
+            return select(compare("less", low, high), count, index(0))
+
+        downwards = passes(stop, start, calculate("negative", step))
+        trips = select(
+            compare("greater", step, literal(0)),
+            passes(start, stop, step),
+            select(compare("less", step, literal(0)), downwards, index(0)),
+        )
+        return _Iteration(trips, lambda i: calculate("add", start, calculate("multiply", i, step)))
+
+    def _loop(
+        self,
+        node: ast.While | ast.For,
+        condition: Callable[[], ir.Expr],
+        advance: Callable[[], None],
+    ) -> None:
+        """Lowers the body again until the types at its start stop widening."""
+        builder = self.builder
+        for name in sorted(scopes.assigned_names([node]) & builder.environment.keys()):
+            builder.bind(name, builder.environment[name], keep_constants=False)
+        entry = builder.edge()
+        head = entry.environment
+        returns, early_reads = len(builder.returns), len(self.early_reads)
+        while True:
+            del builder.returns[returns:], self.early_reads[early_reads:]
+            builder.environment, builder.reachable = dict(head), True
+            loop = ir.Loop([], counted=isinstance(node, ast.For))
+            with builder.into(loop.body):
+                edges, exhausted = self._pass(node, condition, advance)
+            widened = builder.merged([head, *(edge.environment for edge in edges.continues)])
+            if widened == head:
+                break
+            head = widened
+        builder.connect([entry, *edges.continues], head)
+
+        if node.orelse and exhausted:
+            self._loop_else(node, loop, exhausted, edges.breaks)
+        else:
+            builder.emit(loop)
+            builder.meet(exhausted + edges.breaks)
+
+    def _pass(
+        self,
+        node: ast.While | ast.For,
+        condition: Callable[[], ir.Expr],
+        advance: Callable[[], None],
+    ) -> tuple[LoopEdges, list[Edge]]:
+        builder = self.builder
+        edges = LoopEdges()
+        exhausted = []
+        builder.loops.append(edges)
+        try:
+            proceed = condition()
+            if not (isinstance(proceed, ir.Const) and proceed.value):
+                check = ir.If(operators.logical_not(proceed), [], [])
+                builder.emit(check)
+                with builder.into(check.if_true):
+                    exhausted.append(builder.edge())
+                    builder.emit(ir.Jump("break"))
+            advance()
+            self.block(node.body)
+        except CompileError:
+            # The stand-in for a name that has no value yet is the likelier cause.
+            if self.early_reads:
+                raise self.unassigned(self.early_reads[0]) from None
+            raise
+        builder.loops.pop()
+        if builder.reachable:
+            edges.continues.append(builder.edge())
+        return edges, exhausted
+
+    def _loop_else(
+        self, node: ast.While | ast.For, loop: ir.Loop, exhausted: list[Edge], breaks: list[Edge]
+    ) -> None:
+        builder = self.builder
+        finished = builder.temporary(BOOL, "finished")
+        builder.emit(ir.Assign(finished, ir.Const(BOOL, False)))
+        exhausted[0].tail.append(ir.Assign(finished, ir.Const(BOOL, True)))
+        builder.emit(loop)
+        builder.meet(exhausted)
+        branch = ir.If(finished, [], [])
+        builder.emit(branch)
+        with builder.into(branch.if_true):
+            self.block(node.orelse)
+            ends = [builder.edge()] if builder.reachable else []
+        builder.meet(ends + breaks)

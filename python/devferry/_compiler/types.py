@@ -1,0 +1,135 @@
+"""The types of values in a kernel, and NumPy's rules for combining them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+SCALAR_CODES = {
+    "bool": "bool",
+    "int8": "i8",
+    "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+    "uint8": "u8",
+    "uint16": "u16",
+    "uint32": "u32",
+    "uint64": "u64",
+    "float32": "f32",
+    "float64": "f64",
+    "complex64": "c64",
+    "complex128": "c128",
+}
+
+Number = bool | int | float | complex
+Space = Literal["global", "shared", "local", "constant"]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number. A weak one is a Python literal, which takes the type of what it meets."""
+
+    name: str
+    weak: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.name)
+
+    @property
+    def kind(self) -> str:
+        """NumPy's letter: one of "biufc"."""
+        return self.dtype.kind
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.dtype.itemsize
+
+    @property
+    def code(self) -> str:
+        return SCALAR_CODES[self.name]
+
+    @property
+    def strong(self) -> Scalar:
+        return Scalar(self.name)
+
+    @property
+    def component(self) -> Scalar:
+        """The type of the real part."""
+        return Scalar(f"float{self.bits // 2}", self.weak) if self.kind == "c" else self
+
+    def holds(self, integer: int) -> bool:
+        limits = np.iinfo(self.dtype)
+        return bool(limits.min <= integer <= limits.max)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    """`order` is "C" or "F" if the array is contiguous, else "A".
+
+    `parameters` holds the positions of the kernel parameters that it may be a view of.
+    """
+
+    element: Scalar
+    rank: int
+    order: str = "A"
+    space: Space = "global"
+    parameters: frozenset[int] = frozenset()
+
+    @property
+    def unit_axis(self) -> int | None:
+        """The axis whose stride is known to be one element."""
+        return {"C": self.rank - 1, "F": 0}.get(self.order) if self.rank else None
+
+    def without_axes(self, count: int) -> ArrayType:
+        return replace(self, rank=self.rank - count, order="C" if self.order == "C" else "A")
+
+    def __str__(self) -> str:
+        axes = ["::1" if axis == self.unit_axis else ":" for axis in range(self.rank)]
+        text = f"{self.element}[{', '.join(axes) or '()'}]"
+        return text if self.space == "global" else f"{self.space} {text}"
+
+
+Type = Scalar | ArrayType
+
+BOOL = Scalar("bool")
+INT64 = Scalar("int64")
+UINT64 = Scalar("uint64")
+FLOAT32 = Scalar("float32")
+FLOAT64 = Scalar("float64")
+COMPLEX64 = Scalar("complex64")
+COMPLEX128 = Scalar("complex128")
+
+_PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
+
+
+def literal_type(value: Number) -> Scalar:
+    if isinstance(value, bool):
+        return Scalar("bool", weak=True)
+    if isinstance(value, int):
+        return Scalar("uint64" if value >= 2**63 else "int64", weak=True)
+    return Scalar("float64" if isinstance(value, float) else "complex128", weak=True)
+
+
+def promote(*types: Scalar) -> Scalar:
+    """NumPy's `result_type`. The result is weak only if every operand is."""
+    weak = all(t.weak for t in types)
+    operands = [_PYTHON_TYPES[t.kind]() if t.weak and not weak else t.dtype for t in types]
+    return Scalar(np.result_type(*operands).name, weak)
+
+
+def unify(a: Type, b: Type) -> Type | None:
+    """The type of a variable that holds either, if there is one."""
+    if isinstance(a, Scalar) and isinstance(b, Scalar):
+        return promote(a, b)
+    if isinstance(a, Scalar) or isinstance(b, Scalar):
+        return None
+    if (a.element, a.rank, a.space) != (b.element, b.rank, b.space):
+        return None
+    order = a.order if a.order == b.order else "A"
+    return replace(a, order=order, parameters=a.parameters | b.parameters)
