@@ -1,0 +1,23 @@
+#pragma once
+
+// Builds host programs with the system's C compiler: `CC`, or else `cc`, `gcc` or `clang`.
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace devferry::detail::cpu {
+
+/// No function of a program takes more stack than this.
+inline constexpr std::int64_t kMaxFrameBytes = std::int64_t{96} * 1024;
+
+bool has_compiler();
+
+/// Names the instruction set that programs are built for. It does not name the compiler, so that a
+/// machine without one can still load them.
+std::string instruction_set();
+
+/// The bytes of a shared library. Throws `CompileError` with the log, or if there is no compiler.
+std::string compile(const std::string& source, std::span<const std::string> options);
+
+}  // namespace devferry::detail::cpu

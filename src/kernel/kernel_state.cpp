@@ -1,0 +1,170 @@
+#include "kernel/kernel_state.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+#include "devferry/error.hpp"
+#include "kernel/disk_cache.hpp"
+#include "kernel/source_scan.hpp"
+#include "runtime/device_state.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+using std::invalid_argument;
+
+std::shared_ptr<Function> find_loaded(const Specialization& specialization, const Device& device) {
+  for (const auto& [owner, function] : specialization.functions) {
+    if (&owner.state() == &device.state()) return function;
+  }
+  return nullptr;
+}
+
+/// Null if the driver refuses the binary, in which case the source is still there.
+std::shared_ptr<Function> try_load(Context& context, const std::shared_ptr<const std::string>& bytes,
+                                   const std::string& name) {
+  if (!bytes) return nullptr;
+  try {
+    return context.load(*bytes)->function(name);
+  } catch (const CompileError&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+KernelState::KernelState(std::string name, Kernel::Options options)
+    : name_(std::move(name)), options_(std::move(options)) {
+  const std::string& language = options_.language;
+  if (language != "portable" && language != "cuda" && language != "opencl") {
+    fail<invalid_argument>("a kernel's language is 'portable', 'cuda' or 'opencl', not '", language,
+                           "'");
+  }
+}
+
+Kernel::CacheInfo KernelState::cache_info() {
+  const std::scoped_lock lock(mutex_);
+  return counts_;
+}
+
+void KernelState::add(std::string source, const std::string& entry, std::string_view signature) {
+  Signature parsed = Signature::parse(signature);
+  if (parsed.result) {
+    fail<TypeError>("kernel '", entry, "' cannot have the signature '", signature,
+                    "': a kernel returns void");
+  }
+  if (entry.empty() || !std::ranges::all_of(entry, is_word_character)) {
+    fail<invalid_argument>("a kernel's name must be a C identifier, not '", entry, "'");
+  }
+  if (source.find('\0') != std::string::npos) {
+    fail<invalid_argument>("the source of kernel '", entry, "' holds a NUL character");
+  }
+  if (!mentions(source, entry) && source.find('#') == std::string::npos) {
+    fail<invalid_argument>("the source has no kernel named '", entry, "'");
+  }
+  check_parameter_list(source, entry, parsed, options_.boundscheck);
+
+  const std::scoped_lock lock(mutex_);
+  const bool is_known = std::ranges::any_of(specializations_, [&](const Specialization& known) {
+    return known.source == source && known.name == entry &&
+           to_string(known.signature) == to_string(parsed);
+  });
+  if (!is_known) specializations_.push_back({std::move(source), entry, std::move(parsed)});
+}
+
+Specialization* KernelState::exact_match(Arguments arguments) {
+  const std::scoped_lock lock(mutex_);
+  for (Specialization& candidate : specializations_) {
+    if (mismatch(candidate.signature, arguments) == 0) return &candidate;
+  }
+  return nullptr;
+}
+
+Specialization& KernelState::best_match(Arguments arguments) {
+  const std::scoped_lock lock(mutex_);
+  Specialization* best = nullptr;
+  int lowest = std::numeric_limits<int>::max();
+  for (Specialization& candidate : specializations_) {
+    const std::optional<int> cost = mismatch(candidate.signature, arguments);
+    if (cost && *cost < lowest) {
+      best = &candidate;
+      lowest = *cost;
+    }
+  }
+  if (best != nullptr) return *best;
+  std::string accepted;
+  for (const Specialization& candidate : specializations_) {
+    accepted += concat(accepted.empty() ? "" : " or ", to_string(candidate.signature));
+  }
+  fail<TypeError>("kernel '", name_, "' is ", accepted, ", but was called as ",
+                  signature_of(arguments));
+}
+
+std::shared_ptr<Function> KernelState::function(Specialization& specialization,
+                                                const Device& device) {
+  device.state().check_usable();
+  {
+    const std::scoped_lock lock(mutex_);
+    if (std::shared_ptr<Function> loaded = find_loaded(specialization, device)) return loaded;
+  }
+  return build(specialization, device);
+}
+
+void KernelState::check_language(const Device& device) const {
+  const Language language = device.state().info().language;
+  if (language == Language::None) {
+    fail<DeviceError>("kernel '", name_, "' cannot run on ", device.spec(),
+                      ", which takes no kernels");
+  }
+  const std::string& own = options_.language;
+  if (own != "portable" && language != (own == "cuda" ? Language::Cuda : Language::OpenCl)) {
+    fail<CompileError>("kernel '", name_, "' is written in the language '", own, "', which ",
+                       device.spec(), " cannot run; a 'portable' kernel runs everywhere");
+  }
+}
+
+std::shared_ptr<Function> KernelState::build(Specialization& specialization, const Device& device) {
+  check_language(device);
+  Context& context = device.state().context();
+  const std::string target = context.binary_key();
+  const BuildInput input = build_input(specialization, options_, context.info().language);
+  Binary binary{input.key(target), nullptr};
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto carried = specialization.binaries.find(target);
+    if (carried != specialization.binaries.end() && carried->second.key == binary.key) {
+      binary.bytes = carried->second.bytes;
+    }
+  }
+  std::shared_ptr<Function> function = try_load(context, binary.bytes, specialization.name);
+  if (!function) {
+    std::optional<std::string> cached = disk_cache::find(binary.key);
+    binary.bytes = cached ? std::make_shared<const std::string>(*std::move(cached)) : nullptr;
+    function = try_load(context, binary.bytes, specialization.name);
+  }
+  const bool compiles = !function;
+  if (compiles) {
+    try {
+      binary.bytes =
+          std::make_shared<const std::string>(context.compile(input.source, input.options));
+      function = context.load(*binary.bytes)->function(specialization.name);
+    } catch (const CompileError& error) {
+      fail<CompileError>("cannot build kernel '", name_, "' for ", device.spec(), ": ",
+                         error.what());
+    }
+    disk_cache::store(binary.key, *binary.bytes);
+  }
+
+  const std::scoped_lock lock(mutex_);
+  ++(compiles ? counts_.compiled : counts_.loaded);
+  if (std::shared_ptr<Function> rival = find_loaded(specialization, device)) return rival;
+  specialization.binaries.insert_or_assign(target, std::move(binary));
+  specialization.functions.emplace_back(device, function);
+  return function;
+}
+
+}  // namespace devferry::detail

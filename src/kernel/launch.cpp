@@ -1,0 +1,222 @@
+#include "kernel/launch.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "devferry/copy.hpp"
+#include "kernel/stand_ins.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/placing.hpp"
+#include "runtime/queue_state.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+using std::invalid_argument;
+
+/// Enough threads to hide a GPU's latency, and few enough for any kernel to fit.
+constexpr std::int64_t kUsualBlockSize = 256;
+
+Device choose_device(const KernelState& kernel, const LaunchConfig& config, Arguments arguments) {
+  const Device* chosen = config.queue ? &config.queue->device() : nullptr;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].array() == nullptr || arguments[i].travels()) continue;
+    const Device& device = arguments[i].array()->device();
+    if (chosen == nullptr) chosen = &device;
+    if (&chosen->state() != &device.state() && *chosen != device) {
+      fail<invalid_argument>("argument ", i + 1, " of kernel '", kernel.name(), "' is on ",
+                             device.spec(), ", but ", config.queue ? "the queue" : "an earlier one",
+                             " is on ", chosen->spec(), "; copy it there first");
+    }
+  }
+  return chosen != nullptr ? *chosen : resolve_device({.device = config.device});
+}
+
+void check_arguments(const KernelState& kernel, const Signature& signature, Arguments arguments) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Parameter& parameter = signature.parameters[i];
+    if (const Array* array = arguments[i].array()) {
+      if (parameter.mode != Mode::Read && array->buffer().readonly()) {
+        fail<invalid_argument>("kernel '", kernel.name(), "' writes to argument ", i + 1,
+                               ", which is read-only");
+      }
+    } else if (!encode_number(*arguments[i].number(), parameter)) {
+      fail<invalid_argument>("argument ", i + 1, " of kernel '", kernel.name(),
+                             "' is out of range for ", parameter.dtype.name());
+    }
+  }
+}
+
+Launch choose_sizes(const KernelState& kernel, const LaunchConfig& config, const Device& device,
+                    const Function& function) {
+  const DeviceInfo& info = device.state().info();
+  const std::int64_t limit = function.max_block_size();
+  Launch sizes;
+  if (config.threads) {
+    sizes.block[0] = std::min({kUsualBlockSize, limit, info.max_block[0]});
+    sizes.grid[0] = ceil_div(*config.threads, sizes.block[0]);
+  } else {
+    std::ranges::copy(config.grid, sizes.grid.begin());
+    std::ranges::copy(config.block, sizes.block.begin());
+  }
+  for (std::size_t axis = 0; axis < sizes.grid.size(); ++axis) {
+    if (sizes.grid[axis] > info.max_grid[axis]) {
+      fail<invalid_argument>("the grid ", std::span<const std::int64_t>(sizes.grid),
+                             " exceeds the largest on ", device.spec(), ", ",
+                             std::span<const std::int64_t>(info.max_grid));
+    }
+    if (sizes.block[axis] > info.max_block[axis]) {
+      fail<invalid_argument>("the block ", std::span<const std::int64_t>(sizes.block),
+                             " exceeds the largest on ", device.spec(), ", ",
+                             std::span<const std::int64_t>(info.max_block));
+    }
+  }
+  if (const std::int64_t threads = sizes.block[0] * sizes.block[1] * sizes.block[2];
+      threads > limit) {
+    fail<invalid_argument>("a block of ", threads, " threads is too large: kernel '", kernel.name(),
+                           "' allows ", limit, " on ", device.spec());
+  }
+  return sizes;
+}
+
+/// Directly usable arguments in the back end's terms, with the accesses that they stand for.
+class PackedArguments {
+ public:
+  PackedArguments(const Signature& signature, Arguments arguments, const Buffer* fault) {
+    std::size_t word_count = 0;
+    for (const Parameter& parameter : signature.parameters) word_count += 2 + (2 * parameter.rank);
+    // Reserved in full, because `packed_` points into it.
+    words_.reserve(word_count);
+    packed_.reserve((2 * arguments.size()) + 1);
+    accesses_.reserve(arguments.size() + 1);
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      if (const Array* array = arguments[i].array()) {
+        add_array(*array, signature.parameters[i]);
+      } else {
+        add_number(*arguments[i].number(), signature.parameters[i]);
+      }
+    }
+    if (fault != nullptr) {
+      packed_.push_back({.memory = fault->memory()->region.start});
+      accesses_.push_back(Access::whole(*fault, Mode::ReadWrite));
+    }
+  }
+
+  std::span<const Argument> packed() const { return packed_; }
+  Accesses take_accesses() { return std::move(accesses_); }
+
+ private:
+  void add_number(const Kernel::Argument::Number& number, const Parameter& parameter) {
+    const auto bytes = encode_number(number, parameter).value_or(std::array<std::byte, 16>{});
+    const std::size_t start = words_.size();
+    words_.resize(start + 2);
+    std::memcpy(&words_[start], bytes.data(), bytes.size());
+    packed_.push_back({words_from(start).first(parameter.dtype.itemsize())});
+  }
+
+  void add_array(const Array& array, const Parameter& parameter) {
+    const Layout& layout = array.layout();
+    Location first;
+    if (layout.size() > 0) {
+      first = array.buffer().memory()->region.start + layout.offset();
+      accesses_.push_back(Access::of(array.buffer(), layout, parameter.mode));
+    }
+    packed_.push_back({.memory = first});
+    if (parameter.form == Parameter::Form::Pointer) return;
+    const std::size_t start = words_.size();
+    words_.push_back(first.offset / layout.itemsize());
+    words_.insert(words_.end(), layout.shape().begin(), layout.shape().end());
+    for (const std::int64_t stride : layout.strides()) words_.push_back(stride / layout.itemsize());
+    packed_.push_back({words_from(start)});
+  }
+
+  std::span<const std::byte> words_from(std::size_t start) const {
+    return std::as_bytes(std::span(words_).subspan(start));
+  }
+
+  std::vector<std::int64_t> words_;
+  std::vector<Argument> packed_;
+  Accesses accesses_;
+};
+
+/// Throws `std::out_of_range` if `record` holds a fault: at once, or when `queue` gets here.
+void report_fault(const std::string& kernel_name, const Buffer& record,
+                  const std::optional<Queue>& queue) {
+  const auto fault = std::make_shared<Fault>();
+  copy(Buffer::wrap(std::as_writable_bytes(std::span(fault.get(), 1)), fault), record, queue);
+  auto check = [fault, kernel_name] {
+    if (fault->happened == 0) return;
+    fail<std::out_of_range>("kernel '", kernel_name, "', line ", fault->line, ": index ",
+                            fault->index, " is out of bounds for axis ", fault->axis, " with size ",
+                            fault->extent);
+  };
+  if (queue) {
+    queue->state().enqueue({}, [](Stream&) {}, {.check = std::move(check)});
+  } else {
+    check();
+  }
+}
+
+void submit(const Device& device, const std::optional<Queue>& queue,
+            const std::shared_ptr<Function>& function, Launch sizes, PackedArguments arguments) {
+  sizes.arguments = arguments.packed();
+  const auto commands = [&](Stream& stream) { stream.launch(*function, sizes); };
+  if (queue) {
+    queue->state().enqueue(arguments.take_accesses(), commands, {.keep_alive = function});
+    return;
+  }
+  run_blocking(arguments.take_accesses(),
+               [&] { device.state().with_lane([&](Lane& lane) { commands(lane.stream()); }); });
+}
+
+}  // namespace
+
+void check_sizes(const LaunchConfig& config) {
+  if (config.threads) {
+    if (*config.threads >= 0) return;
+    fail<invalid_argument>("a launch cannot have ", *config.threads, " threads");
+  }
+  std::int64_t total = 1;
+  for (const auto& [what, extents] : {std::pair{"grid", &config.grid}, {"block", &config.block}}) {
+    if (extents->empty() || extents->size() > 3 || std::ranges::min(*extents) < 1) {
+      fail<invalid_argument>("a ", what, " has one to three positive extents, not ", *extents);
+    }
+    for (const std::int64_t extent : *extents) total = checked_mul(total, extent);
+  }
+}
+
+void launch(KernelState& kernel, Specialization& specialization, const LaunchConfig& config,
+            Arguments arguments) {
+  const Signature& signature = specialization.signature;
+  check_sizes(config);
+  check_arguments(kernel, signature, arguments);
+  const Device device = choose_device(kernel, config, arguments);
+  if (config.threads == 0) return;
+  const std::shared_ptr<Function> function = kernel.function(specialization, device);
+  const Launch sizes = choose_sizes(kernel, config, device, *function);
+
+  std::optional<StandIns> stand_ins;
+  for (std::size_t i = 0; i < arguments.size() && !stand_ins; ++i) {
+    const Array* array = arguments[i].array();
+    if (array != nullptr && !is_directly_usable(*array, signature.parameters[i], device)) {
+      stand_ins.emplace(signature, arguments, device);
+    }
+  }
+  std::optional<Buffer> fault;
+  if (kernel.options().boundscheck) {
+    fault = kernel_memory(device, sizeof(Fault));
+    fill(*fault, 0, config.queue);
+  }
+
+  if (stand_ins) stand_ins->copy_in(config.queue);
+  submit(device, config.queue, function, sizes,
+         {signature, stand_ins ? stand_ins->arguments() : arguments, fault ? &*fault : nullptr});
+  if (stand_ins) stand_ins->copy_back(config.queue);
+  if (fault) report_fault(kernel.name(), *fault, config.queue);
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,115 @@
+#include "kernel/matching.hpp"
+
+#include <complex>
+#include <cstring>
+#include <string_view>
+#include <utility>
+
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+using Number = Kernel::Argument::Number;
+
+Order natural_order(const Layout& layout) {
+  if (layout.rank() == 0) return Order::Keep;
+  if (layout.is_contiguous(Order::C)) return Order::C;
+  return layout.is_contiguous(Order::Fortran) ? Order::Fortran : Order::Keep;
+}
+
+std::optional<int> mismatch(const Parameter& parameter, const Array& array) {
+  if (parameter.form == Parameter::Form::Number || !array.dtype().matches(parameter.dtype)) {
+    return std::nullopt;
+  }
+  if (parameter.form == Parameter::Form::Pointer) return 0;
+  const Layout& layout = array.layout();
+  if (layout.rank() != parameter.rank) return std::nullopt;
+  if (natural_order(layout) == parameter.order) return 0;
+  if (parameter.order == Order::Keep || layout.is_contiguous(parameter.order)) return 1;
+  return std::nullopt;
+}
+
+std::optional<int> mismatch(const Parameter& parameter, const Number& number) {
+  if (parameter.form != Parameter::Form::Number) return std::nullopt;
+  const auto level = [](char letter) {
+    return static_cast<int>(std::string_view("bifc").find(letter == 'u' ? 'i' : letter));
+  };
+  const int rise = level(parameter.letter) - level(number.letter);
+  if (rise < 0) return std::nullopt;
+  const std::int64_t growth = parameter.dtype.itemsize() - number.itemsize;
+  if (parameter.letter == number.letter && growth == 0) return 0;
+  return (4 * rise) + (growth < 0 ? 3 : 2);
+}
+
+bool fits(const Number& number, const Parameter& parameter) {
+  const std::int64_t value_bits = (8 * parameter.dtype.itemsize()) - (parameter.letter == 'i');
+  const auto below_limit = [&](std::uint64_t size) {
+    return value_bits == 64 || size >> value_bits == 0;
+  };
+  const auto* signed_value = std::get_if<std::int64_t>(&number.value);
+  if (signed_value == nullptr) return below_limit(std::get<std::uint64_t>(number.value));
+  if (*signed_value >= 0) return below_limit(*signed_value);
+  return parameter.letter == 'i' && below_limit(~*signed_value);
+}
+
+/// Converts straight to `Real`, so that an integer is rounded only once.
+template <class Real>
+std::complex<Real> as_complex(const Number& number) {
+  if (const auto* value = std::get_if<std::int64_t>(&number.value)) return static_cast<Real>(*value);
+  if (const auto* value = std::get_if<std::uint64_t>(&number.value)) {
+    return static_cast<Real>(*value);
+  }
+  return std::complex<Real>(std::get<std::complex<double>>(number.value));
+}
+
+}  // namespace
+
+std::optional<int> mismatch(const Signature& signature, Arguments arguments) {
+  if (signature.parameters.size() != arguments.size()) return std::nullopt;
+  int total = 0;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Parameter& parameter = signature.parameters[i];
+    const Array* array = arguments[i].array();
+    const std::optional<int> cost = array != nullptr ? mismatch(parameter, *array)
+                                                     : mismatch(parameter, *arguments[i].number());
+    if (!cost) return std::nullopt;
+    total += *cost;
+  }
+  return total;
+}
+
+std::string signature_of(Arguments arguments) {
+  Signature signature;
+  for (const Kernel::Argument& argument : arguments) {
+    if (const Array* array = argument.array()) {
+      signature.parameters.push_back({.dtype = array->dtype(),
+                                      .form = Parameter::Form::Array,
+                                      .rank = array->layout().rank(),
+                                      .order = natural_order(array->layout())});
+    } else {
+      const Number& number = *argument.number();
+      signature.parameters.push_back({DType(number_name(number.letter, number.itemsize))});
+    }
+  }
+  return to_string(signature);
+}
+
+std::optional<std::array<std::byte, 16>> encode_number(const Number& number,
+                                                       const Parameter& parameter) {
+  // The host is little-endian, so a narrower type is a prefix, as is the real part of a complex.
+  std::array<std::byte, 16> bytes{};
+  const auto write = [&](const auto& value) { std::memcpy(bytes.data(), &value, sizeof value); };
+  const std::int64_t part_size = parameter.dtype.itemsize() / (parameter.letter == 'c' ? 2 : 1);
+  if (parameter.letter != 'f' && parameter.letter != 'c') {
+    if (!fits(number, parameter)) return std::nullopt;
+    std::visit(write, number.value);
+  } else if (part_size == sizeof(float)) {
+    write(as_complex<float>(number));
+  } else {
+    write(as_complex<double>(number));
+  }
+  return bytes;
+}
+
+}  // namespace devferry::detail

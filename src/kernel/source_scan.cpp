@@ -1,0 +1,136 @@
+#include "kernel/source_scan.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <optional>
+#include <span>
+#include <stdexcept>
+
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+using Tokens = std::vector<std::string_view>;
+using Declaration = std::span<const std::string_view>;
+
+/// Names and single characters, without comments and spaces.
+Tokens tokenize(std::string_view source) {
+  Tokens tokens;
+  while (!source.empty()) {
+    std::size_t length = 1;
+    if (source.starts_with("//")) {
+      length = source.find('\n');
+    } else if (source.starts_with("/*")) {
+      length = std::min(source.find("*/", 2), source.size()) + 2;
+    } else if (std::isspace(static_cast<unsigned char>(source.front())) == 0) {
+      const auto* end = std::find_if_not(source.begin(), source.end(), is_word_character);
+      length = std::max<std::size_t>(end - source.begin(), 1);
+      tokens.push_back(source.substr(0, length));
+    }
+    source.remove_prefix(std::min(length, source.size()));
+  }
+  return tokens;
+}
+
+/// The parameters of `void name(...)`, if it is written exactly once.
+std::optional<std::vector<Declaration>> find_parameters(const Tokens& tokens,
+                                                        std::string_view name) {
+  const Tokens head = {"void", name, "("};
+  const auto found = std::search(tokens.begin(), tokens.end(), head.begin(), head.end());
+  if (found == tokens.end() ||
+      found != std::find_end(tokens.begin(), tokens.end(), head.begin(), head.end())) {
+    return std::nullopt;
+  }
+  std::vector<Declaration> parameters;
+  auto start = found + std::ssize(head);
+  int depth = 0;
+  for (auto token = start; token != tokens.end(); ++token) {
+    if (depth == 0 && (*token == "," || *token == ")")) {
+      const Declaration declaration(start, token);
+      const bool is_void = declaration.size() == 1 && declaration.front() == "void";
+      if (!declaration.empty() && !is_void) parameters.push_back(declaration);
+      if (*token == ")") return parameters;
+      start = token + 1;
+    } else if (*token == "(") {
+      ++depth;
+    } else if (*token == ")") {
+      --depth;
+    }
+  }
+  return std::nullopt;
+}
+
+bool contains(Declaration declaration, std::string_view token) {
+  return std::ranges::find(declaration, token) != declaration.end();
+}
+
+bool is_readable(Declaration declaration) {
+  if (declaration.front() == "DV_FAULT_PARAMETER" || contains(declaration, "DV_ARRAY")) return true;
+  return declaration.size() > 1 && !contains(declaration, "#") && !contains(declaration, "(") &&
+         !contains(declaration, "<");
+}
+
+/// What to write in the signature, if `parameter` contradicts `declaration`.
+std::optional<std::string> correction(Declaration declaration, const Parameter& parameter) {
+  using Form = Parameter::Form;
+  if (contains(declaration, "DV_ARRAY")) {
+    const std::string_view rank = declaration.size() > 4 ? declaration[declaration.size() - 4] : "";
+    if (parameter.form == Form::Array && rank == std::to_string(parameter.rank)) return {};
+    return concat("an array with ", rank, " axes");
+  }
+  if (contains(declaration, "*") || contains(declaration, "[")) {
+    if (parameter.form == Form::Pointer) return {};
+    return concat("a pointer: write '", parameter.dtype.name(),
+                  "*', or declare it with DV_ARRAY to receive its shape and strides");
+  }
+  if (parameter.form == Form::Array) return "not declared with DV_ARRAY";
+  return {};
+}
+
+}  // namespace
+
+bool mentions(std::string_view source, std::string_view word) {
+  for (std::size_t at = source.find(word); at != std::string_view::npos;
+       at = source.find(word, at + 1)) {
+    const std::size_t end = at + word.size();
+    if ((at == 0 || !is_word_character(source[at - 1])) &&
+        (end == source.size() || !is_word_character(source[end]))) {
+      return true;
+    }
+  }
+  return false;
+}
+
+std::vector<std::string> portable_kernel_names(std::string_view source) {
+  const Tokens tokens = tokenize(source);
+  std::vector<std::string> names;
+  for (std::size_t i = 2; i < tokens.size(); ++i) {
+    if (tokens[i - 2] == "DV_KERNEL" && tokens[i - 1] == "void") names.emplace_back(tokens[i]);
+  }
+  return names;
+}
+
+void check_parameter_list(std::string_view source, const std::string& name,
+                          const Signature& signature, bool boundscheck) {
+  const Tokens tokens = tokenize(source);
+  const std::optional<std::vector<Declaration>> declared = find_parameters(tokens, name);
+  if (!declared || !std::ranges::all_of(*declared, is_readable)) return;
+
+  const std::size_t count = signature.parameters.size();
+  if (declared->size() != count + (boundscheck ? 1 : 0)) {
+    fail<std::invalid_argument>("kernel '", name, "' has ", declared->size(),
+                                " parameters in its source, but its signature ",
+                                to_string(signature), " has ", count,
+                                boundscheck ? ", which DV_FAULT_PARAMETER must follow" : "");
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    if (const auto remedy = correction((*declared)[i], signature.parameters[i])) {
+      fail<std::invalid_argument>("parameter ", i + 1, " of kernel '", name, "' is ",
+                                  to_string(signature.parameters[i]),
+                                  " in its signature, but in its source it is ", *remedy);
+    }
+  }
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+// What can be told from kernel source without a compiler.
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernel/signature.hpp"
+
+namespace devferry::detail {
+
+/// Whether `word` occurs in `source` as a whole name.
+bool mentions(std::string_view source, std::string_view word);
+
+/// The functions that follow `DV_KERNEL void`.
+std::vector<std::string> portable_kernel_names(std::string_view source);
+
+/// Throws `std::invalid_argument` if the parameter list of `name` plainly contradicts `signature`,
+/// which a driver might not notice. A list that depends on the preprocessor passes.
+void check_parameter_list(std::string_view source, const std::string& name,
+                          const Signature& signature, bool boundscheck);
+
+}  // namespace devferry::detail

@@ -1,0 +1,175 @@
+#include "kernel/stand_ins.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+#include "devferry/copy.hpp"
+#include "layout/overlap.hpp"
+#include "runtime/memory.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+constexpr std::int64_t kLargestItem = 16;
+
+/// In the coordinates of its memory's `Position`.
+Layout absolute_layout(const Array& array) {
+  return array.layout().shifted(position_of(*array.buffer().memory()).offset);
+}
+
+/// `layout` is relative to what the kernel receives: a handle if there is one, else address 0.
+bool is_describable(const Layout& layout, const Parameter& parameter, bool has_handle) {
+  const std::int64_t itemsize = layout.itemsize();
+  if (layout.offset() % itemsize != 0) return false;
+  if (parameter.form == Parameter::Form::Pointer) {
+    return layout.is_contiguous() && (!has_handle || layout.offset() == 0);
+  }
+  for (std::size_t axis = 0; axis < layout.rank(); ++axis) {
+    if (layout.shape()[axis] > 1 && layout.strides()[axis] % itemsize != 0) return false;
+  }
+  return true;
+}
+
+/// Each element once: an axis that only repeats them gets the extent 1.
+Array without_repeats(const Array& array) {
+  const Layout& layout = array.layout();
+  Dims shape = layout.shape();
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (layout.strides()[axis] == 0) shape[axis] = 1;
+  }
+  return array.with(Layout(shape, layout.strides(), layout.itemsize(), layout.offset()));
+}
+
+}  // namespace
+
+bool is_directly_usable(const Array& array, const Parameter& parameter, const Device& device) {
+  const Layout& layout = array.layout();
+  if (layout.size() == 0) return true;
+  const Memory& memory = *array.buffer().memory();
+  if (&memory.device.state() != &device.state() || !memory.region.kernel_accessible ||
+      !array.dtype().is_native()) {
+    return false;
+  }
+  const Location& start = memory.region.start;
+  const bool has_handle = start.handle != nullptr;
+  const auto base = has_handle ? start.offset : reinterpret_cast<std::intptr_t>(start.address);
+  const bool base_is_neutral =
+      base % layout.itemsize() == 0 && (base == 0 || parameter.form == Parameter::Form::Array);
+  return is_describable(base_is_neutral ? layout : layout.shifted(base), parameter, has_handle);
+}
+
+bool share_memory(const Array& a, const Array& b) {
+  return position_of(*a.buffer().memory()).space == position_of(*b.buffer().memory()).space &&
+         may_overlap(absolute_layout(a), absolute_layout(b));
+}
+
+Buffer kernel_memory(const Device& device, std::int64_t nbytes) {
+  return Buffer(std::make_shared<Memory>(
+      Memory{device, allocate_region(device, nbytes, MemoryKind::Device), nbytes}));
+}
+
+StandIns::StandIns(const Signature& signature, Arguments originals, const Device& device)
+    : signature_(signature),
+      originals_(originals),
+      device_(device),
+      arguments_(originals.begin(), originals.end()) {
+  for (const Group& group : overlapping_groups()) {
+    if (std::ranges::all_of(group, [&](std::size_t i) {
+          return is_directly_usable(original(i), signature.parameters[i], device);
+        })) {
+      continue;
+    }
+    const Array& first = original(group.front());
+    if (std::ranges::all_of(group, [&](std::size_t i) {
+          return original(i).dtype() == first.dtype() &&
+                 absolute_layout(original(i)) == absolute_layout(first);
+        })) {
+      replace_compactly(group);
+    } else {
+      replace_as_span(group);
+    }
+    replaced_.insert(replaced_.end(), group.begin(), group.end());
+  }
+}
+
+std::vector<StandIns::Group> StandIns::overlapping_groups() const {
+  std::vector<Group> groups;
+  for (std::size_t i = 0; i < originals_.size(); ++i) {
+    if (originals_[i].array() == nullptr || original(i).layout().size() == 0) continue;
+    Group joined = {i};
+    std::erase_if(groups, [&](const Group& group) {
+      const bool touches = std::ranges::any_of(group, [&](std::size_t j) {
+        return (mode(i) != Mode::Read || mode(j) != Mode::Read) &&
+               share_memory(original(i), original(j));
+      });
+      if (touches) joined.insert(joined.end(), group.begin(), group.end());
+      return touches;
+    });
+    std::ranges::sort(joined);
+    groups.push_back(std::move(joined));
+  }
+  return groups;
+}
+
+void StandIns::replace_compactly(const Group& group) {
+  const Array& array = original(group.front());
+  const bool needs_c_order = std::ranges::any_of(group, [&](std::size_t i) {
+    return signature_.parameters[i].form == Parameter::Form::Pointer;
+  });
+  const Layout compact = needs_c_order ? array.layout().compacted(Order::C)
+                                       : without_repeats(array).layout().compacted(Order::Keep);
+  const Array stand_in(kernel_memory(device_, compact.nbytes()), array.dtype().native(),
+                       compact.broadcast_to(array.shape()));
+  for (const std::size_t i : group) arguments_[i] = stand_in;
+}
+
+void StandIns::replace_as_span(const Group& group) {
+  ByteRange span{std::numeric_limits<std::int64_t>::max(), std::numeric_limits<std::int64_t>::min()};
+  for (const std::size_t i : group) {
+    const ByteRange own = absolute_layout(original(i)).span();
+    span = {std::min(span.begin, own.begin), std::max(span.end, own.end)};
+  }
+  const Buffer buffer = kernel_memory(device_, span.size() + kLargestItem);
+  const DType& first_type = original(group.front()).dtype();
+  for (std::int64_t padding = 0; padding < kLargestItem; ++padding) {
+    if (std::ranges::all_of(group, [&](std::size_t i) {
+          const DType& dtype = original(i).dtype();
+          const Array moved(buffer, dtype.native(),
+                            absolute_layout(original(i)).shifted(padding - span.begin));
+          arguments_[i] = moved;
+          const bool swaps_alike = dtype == first_type || (dtype.is_native() && first_type.is_native());
+          return swaps_alike && is_directly_usable(moved, signature_.parameters[i], device_);
+        })) {
+      return;
+    }
+  }
+  fail<std::invalid_argument>(
+      "arguments ", group[0] + 1, " and ", group[1] + 1, " share memory that the kernel writes, and ",
+      device_.spec(), " cannot address both as they are laid out; pass a copy of one");
+}
+
+void StandIns::copy_in(const std::optional<Queue>& queue) const {
+  for (const std::size_t i : replaced_) {
+    if (mode(i) == Mode::Write) continue;
+    const Array target = without_repeats(*arguments_[i].array());
+    const bool repeats = target.layout().size() < original(i).layout().size();
+    copy(target, repeats ? without_repeats(original(i)) : original(i), queue);
+  }
+}
+
+void StandIns::copy_back(const std::optional<Queue>& queue) const {
+  for (const std::size_t i : replaced_) {
+    if (mode(i) == Mode::Read) continue;
+    const Array target = without_repeats(original(i));
+    const Array& stand_in = *arguments_[i].array();
+    const Layout& layout = stand_in.layout();
+    copy(target,
+         stand_in.with(Layout(target.shape(), layout.strides(), layout.itemsize(), layout.offset())),
+         queue);
+  }
+}
+
+}  // namespace devferry::detail
