@@ -1,6 +1,7 @@
 #include "kernel/host_entry.hpp"
 
 #include "kernel/source_scan.hpp"
+#include "runtime/host_abi.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -25,32 +26,40 @@ static inline dv_thread_state dv_block_state(const dv_launch* launch, dv_i64 num
   return state;
 }
 
-static inline void dv_enter(dv_thread_state* state, int axis, dv_i64 thread) {
-  state->thread[axis] = thread;
-  state->position[axis] = state->block[axis] * state->block_dim[axis] + thread;
+static inline void dv_enter(dv_thread_state* state, int axis, dv_i64 position) {
+  state->thread[axis] = position - state->block[axis] * state->block_dim[axis];
+  state->position[axis] = position;
 }
 )";
 
 // Without barriers, threads are the passes of a loop nest. If they cannot tell their blocks apart,
-// neighbouring blocks join into long rows, which is what vector code needs.
+// neighbouring blocks join into long rows, which is what vector code needs. Threads outside the
+// source's `dv_active_range`, if it has one, are left out.
 constexpr std::string_view kLoops = R"(
 static inline void dv_run(const dv_launch* launch, const dv_arguments* arguments, dv_i64 first,
                           dv_i64 last, char* stacks) {
+  dv_i64 active_begin[3] = {0, 0, 0};
+  dv_i64 active_end[3] = {__LONG_MAX__, __LONG_MAX__, __LONG_MAX__};
+  dv_narrow(active_begin, active_end, arguments);
   for (dv_i64 number = first, run = 1; number < last; number += run) {
     dv_thread_state state = dv_block_state(launch, number);
     if (dv_joins_blocks) {
       run = state.grid_dim[dv_inner] - state.block[dv_inner];
       if (run > last - number) run = last - number;
     }
-    const dv_i64 begin = state.block[dv_inner] * state.block_dim[dv_inner];
-    const dv_i64 end = begin + run * state.block_dim[dv_inner];
-    for (dv_i64 outer = 0; outer < state.block_dim[dv_outer]; ++outer) {
+    dv_i64 begin[3], end[3];
+    for (int axis = 0; axis < 3; ++axis) {
+      begin[axis] = state.block[axis] * state.block_dim[axis];
+      end[axis] = begin[axis] + (axis == dv_inner ? run : 1) * state.block_dim[axis];
+      if (begin[axis] < active_begin[axis]) begin[axis] = active_begin[axis];
+      if (end[axis] > active_end[axis]) end[axis] = active_end[axis];
+    }
+    for (dv_i64 outer = begin[dv_outer]; outer < end[dv_outer]; ++outer) {
       dv_enter(&state, dv_outer, outer);
-      for (dv_i64 middle = 0; middle < state.block_dim[dv_middle]; ++middle) {
+      for (dv_i64 middle = begin[dv_middle]; middle < end[dv_middle]; ++middle) {
         dv_enter(&state, dv_middle, middle);
-        for (dv_i64 position = begin; position < end; ++position) {
-          state.thread[dv_inner] = position - begin;
-          state.position[dv_inner] = position;
+        for (dv_i64 inner = begin[dv_inner]; inner < end[dv_inner]; ++inner) {
+          dv_enter(&state, dv_inner, inner);
           dv_call(&state, arguments);
         }
       }
@@ -122,11 +131,11 @@ static inline void dv_run(const dv_launch* launch, const dv_arguments* arguments
     dv_fiber* newest = &scheduler;
     char* top = stacks;
     for (dv_i64 z = 0; z < state.block_dim[2]; ++z) {
-      dv_enter(&state, 2, z);
+      dv_enter(&state, 2, state.block[2] * state.block_dim[2] + z);
       for (dv_i64 y = 0; y < state.block_dim[1]; ++y) {
-        dv_enter(&state, 1, y);
+        dv_enter(&state, 1, state.block[1] * state.block_dim[1] + y);
         for (dv_i64 x = 0; x < state.block_dim[0]; ++x) {
-          dv_enter(&state, 0, x);
+          dv_enter(&state, 0, state.block[0] * state.block_dim[0] + x);
           top += launch->stack_bytes;
           dv_fiber* fiber = state.fiber = (dv_fiber*)(top - 256);
           fiber->stack = fiber;
@@ -203,15 +212,22 @@ std::string host_epilogue(std::string_view source, const std::string& name,
                      ")*)launch->arguments[", i, "];\n");
   }
   const bool uses_fibers = has_barriers(source);
-  return concat("\n#line 1 \"<entry point>\"\n", kCommon, "typedef struct { ", members,
-                "} dv_arguments;\n",
-                "static inline void dv_call(dv_thread state, const dv_arguments* arguments) {\n",
-                "  dv_body(state", passed, ");\n}\n", "enum { dv_joins_blocks = ",
-                knows_blocks(source) ? 0 : 1, " };\n", uses_fibers ? kFibers : kLoops,
-                "static __attribute__((flatten)) void dv_blocks(const dv_launch* launch, ",
-                "dv_i64 first, dv_i64 last, char* stacks) {\n  dv_arguments arguments;\n", copies,
-                "  dv_run(launch, &arguments, first, last, stacks);\n}\n",
-                "const dv_entry dv_entry_", name, " = {dv_blocks, ", uses_fibers ? 1 : 0, "};\n");
+  const std::string narrowing =
+      mentions(source, "dv_active_range") ? concat("dv_active_range(begin, end", passed, ");") : "";
+
+  std::string text = concat("\n#line 1 \"<entry point>\"\n", kCommon);
+  text += concat("typedef struct { ", members, "} dv_arguments;\n");
+  text += concat("static inline void dv_call(dv_thread state, const dv_arguments* arguments) {\n",
+                 "  dv_body(state", passed, ");\n}\n");
+  text += concat("static inline void dv_narrow(dv_i64* begin, dv_i64* end, ",
+                 "const dv_arguments* arguments) {\n  ", narrowing, "\n}\n");
+  text += concat("enum { dv_joins_blocks = ", knows_blocks(source) ? 0 : 1, " };\n");
+  text += uses_fibers ? kFibers : kLoops;
+  text += concat("static __attribute__((flatten)) void dv_blocks(const dv_launch* launch, ",
+                 "dv_i64 first, dv_i64 last, char* stacks) {\n  dv_arguments arguments;\n", copies,
+                 "  dv_run(launch, &arguments, first, last, stacks);\n}\n");
+  return concat(text, "const dv_entry ", kHostEntryPrefix, name, " = {dv_blocks, ",
+                uses_fibers ? 1 : 0, "};\n");
 }
 
 }  // namespace devferry::detail

@@ -202,6 +202,8 @@ class NumberSpelling:
         kind, a, b = type_.kind, operands[0], operands[-1]
         if name == "positive" or (name == "absolute" and kind == "b"):
             return a
+        if name == "in_range":
+            return f"DV_IN_RANGE({a}, {b})"
         if name in ("real", "imag"):
             return f"{a}.{name}"
         if _body(name, kind) is not None:

@@ -54,6 +54,10 @@ class Definition:
             self._tree = parse_function(self.source, self.line)
         return self._tree
 
+    @property
+    def docstring(self) -> str | None:
+        return ast.get_docstring(self.tree) if isinstance(self.tree, ast.FunctionDef) else None
+
     def source_line(self, line: int) -> str:
         lines = self.source.split("\n")
         return lines[line - self.line].strip() if 0 <= line - self.line < len(lines) else ""

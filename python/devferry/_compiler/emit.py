@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from . import analysis, ir
+from . import analysis, guards, ir, signs
 from .c_numbers import NumberSpelling, c_type, initializer
 from .types import ArrayType, Scalar, Type
 from .values import Refusal
@@ -29,13 +29,15 @@ _MAX_BYTES = {"shared": 48 * 1024, "local": 64 * 1024}
 
 
 def emit(kernel: ir.Function, *, boundscheck: bool) -> str:
-    return _Printer(boundscheck).program(kernel)
+    active = guards.find_active_range(kernel)
+    return _Printer(signs.LowerBounds(kernel, active.lowest), boundscheck).program(kernel, active)
 
 
 @dataclass
 class _Scope:
     """What one function declares. `shared` includes the arrays of the functions that it calls."""
 
+    function: ir.Function
     lines: list[str] = field(default_factory=list)
     variables: dict[ir.Var, None] = field(default_factory=dict)
     shared: dict[str, ir.Storage] = field(default_factory=dict)
@@ -52,16 +54,16 @@ def _declaration(storage: ir.Storage) -> str:
 
 
 class _Printer:
-    def __init__(self, boundscheck: bool) -> None:
+    def __init__(self, bounds: signs.LowerBounds, boundscheck: bool) -> None:
+        self._bounds = bounds
         self._boundscheck = boundscheck
         self._numbers = NumberSpelling()
         self._declarations: dict[str, str] = {}
         self._functions: list[str] = []
         self._scopes: dict[ir.Function, _Scope] = {}
-        self._scope = _Scope()
-        self._results: list[ir.Var] = []
+        self._scope = _Scope(ir.Function(""))
 
-    def program(self, kernel: ir.Function) -> str:
+    def program(self, kernel: ir.Function, active: guards.ActiveRange) -> str:
         scope = self._body(kernel)
         local = [array for each in self._scopes.values() for array in each.local.values()]
         for space, arrays in (("shared", list(scope.shared.values())), ("local", local)):
@@ -70,7 +72,7 @@ class _Printer:
                 raise Refusal(f"{space} arrays take {nbytes} bytes, over {_MAX_BYTES[space]}")
 
         parameters = []
-        setup = [f"DV_SHARED {_declaration(array)};" for array in scope.shared.values()]
+        setup = []
         for var in kernel.parameters:
             if isinstance(var.type, Scalar):
                 parameters.append(f"{c_type(var.type)} {var.name}")
@@ -86,16 +88,28 @@ class _Printer:
             setup.append(f"{self._type(var.type)} {var.name} = {view};")
         if self._boundscheck:
             parameters.append("DV_FAULT_PARAMETER")
-        text = self._function(f"DV_KERNEL void {kernel.name}", parameters, setup, kernel)
+        shared = [f"DV_SHARED {_declaration(array)};" for array in scope.shared.values()]
+        text = self._function(f"DV_KERNEL void {kernel.name}", parameters, shared + setup, kernel)
+        if active != guards.ActiveRange():
+            text += self._range_function(active, parameters, setup)
         pieces = [*self._declarations.values(), *self._numbers.helpers.values(), *self._functions]
         return "\n".join([f"#define DV_INNER_AXIS {analysis.inner_axis(kernel)}\n", *pieces, text])
 
+    def _range_function(
+        self, active: guards.ActiveRange, parameters: list[str], setup: list[str]
+    ) -> str:
+        lines = list(setup)
+        for name, bounds in (("dv_begin", active.begin), ("dv_end", active.end)):
+            lines += [f"{name}[{i}] = {self._expression(each)};" for i, each in enumerate(bounds)]
+        head = ", ".join(["dv_i64* dv_begin", "dv_i64* dv_end", *parameters])
+        body = "".join(f"  {line}\n" for line in lines)
+        return f"\n#ifdef DV_ON_HOST\nDV_FUNCTION void dv_active_range({head}) {{\n{body}}}\n#endif\n"
+
     def _body(self, function: ir.Function) -> _Scope:
-        outer = self._scope, self._results
-        self._scope, self._results = _Scope(), function.results
+        outer, self._scope = self._scope, _Scope(function)
         self._block(function.body, 1)
         scope = self._scopes[function] = self._scope
-        self._scope, self._results = outer
+        self._scope = outer
         return scope
 
     def _function(
@@ -179,7 +193,7 @@ class _Printer:
                 return self._numbers.cast(target, source, self._expression(operand))
             case ir.Cast(_, operand):
                 return self._expression(operand)
-            case ir.Select(_, *_):
+            case ir.Select():
                 parts = map(self._expression, (node.condition, node.if_true, node.if_false))
                 return "({} ? {} : {})".format(*parts)
             case ir.Extent(_, array, axis):
@@ -195,7 +209,7 @@ class _Printer:
         for axis, position in enumerate(place.indices):
             text = self._expression(position)
             checks.append(f"dv_in_bounds(dv_fault, {text}, {shape[axis]}, {axis}, {place.line})")
-            if not (isinstance(position, ir.Const) and position.value.real >= 0):
+            if self._boundscheck or self._bounds.of(self._scope.function, position) < 0:
                 text = f"DV_WRAP({text}, {shape[axis]})"
             terms.append(text if strides[axis] == "1" else f"{text} * {strides[axis]}")
         guard = f"if ({' && '.join(checks)}) " if self._boundscheck and checks else ""
@@ -266,7 +280,8 @@ class _Printer:
                     self._block(inner, depth)
                 case ir.Jump(keyword):
                     if keyword == "return":
-                        write(*(f"*{v.name}_out = {self._expression(v)};" for v in self._results))
+                        for result in self._scope.function.results:
+                            write(f"*{result.name}_out = {self._expression(result)};")
                     write(f"{keyword};")
                 case ir.Barrier():
                     write("DV_BARRIER();")

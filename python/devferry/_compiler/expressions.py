@@ -146,7 +146,7 @@ class ExpressionLowering(abc.ABC):
     def condition(self, node: ast.expr) -> ir.Expr:
         with self.at(node):
             if isinstance(node, ast.BoolOp):
-                return number(self._short_circuit(node.op, node.values, self.condition))
+                return self._connective(node.op, node.values)
             return operators.truth(self.value(node))
 
     def inner_function(self, node: scopes.FunctionNode) -> Static:
@@ -183,7 +183,7 @@ class ExpressionLowering(abc.ABC):
             case ast.UnaryOp(op, operand):
                 return operators.arithmetic(_UNARY_OPERATORS[type(op)], self.value(operand))
             case ast.BoolOp(op, operands_):
-                return self._short_circuit(op, operands_, self.value)
+                return self._short_circuit(op, operands_)
             case ast.Compare(left, ops, comparators):
                 return self._comparison(self.value(left), ops, comparators)
             case ast.IfExp(test, if_true, if_false):
@@ -248,19 +248,22 @@ class ExpressionLowering(abc.ABC):
         self.builder.emit(branch)
         return map_leaves(merged[_CHOICE], self.builder.snapshot)
 
-    def _short_circuit(
-        self, op: ast.boolop, operands: list[ast.expr], evaluate: Callable[[ast.expr], Value]
-    ) -> Value:
+    def _short_circuit(self, op: ast.boolop, operands: list[ast.expr]) -> Value:
+        """`and` or `or` as a value, which is one of its operands."""
         if len(operands) == 1:
-            return evaluate(operands[0])
-        first = self.builder.reusable(number(evaluate(operands[0])))
+            return self.value(operands[0])
+        first = self.builder.reusable(number(self.value(operands[0])))
+        sides = [lambda: self._short_circuit(op, operands[1:]), lambda: first]
+        return self._choose(operators.truth(first), *sides[:: 1 if isinstance(op, ast.And) else -1])
 
-        def rest() -> Value:
-            return self._short_circuit(op, operands[1:], evaluate)
-
-        if isinstance(op, ast.And):
-            return self._choose(operators.truth(first), rest, lambda: first)
-        return self._choose(operators.truth(first), lambda: first, rest)
+    def _connective(self, op: ast.boolop, operands: list[ast.expr]) -> ir.Expr:
+        """`and` or `or` where only its truth matters."""
+        first = self.condition(operands[0])
+        if len(operands) == 1:
+            return first
+        is_and = isinstance(op, ast.And)
+        sides = [lambda: self._connective(op, operands[1:]), lambda: ir.Const(BOOL, not is_and)]
+        return number(self._choose(first, *sides[:: 1 if is_and else -1]))
 
     def _comparison(self, left: Value, ops: list[ast.cmpop], nodes: list[ast.expr]) -> Value:
         op, right = ops[0], self.value(nodes[0])

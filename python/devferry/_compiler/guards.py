@@ -1,0 +1,155 @@
+"""Finds the test with which a kernel turns away the threads that lie outside its data.
+
+Nearly every kernel starts with one, such as `if 1 <= i < n - 1:`. A CPU can leave those threads out
+of its loops instead, which leaves a loop body without branches for the C compiler to vectorize.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from . import analysis, ir
+from .operators import arithmetic
+from .types import BOOL, INT64
+from .values import index
+
+# No coordinate reaches this, and sums of numbers below it cannot overflow.
+_FAR = 2**48
+
+# Stands for a value that may differ between threads in any way.
+_UNKNOWN = ir.Position(INT64, "unknown", 0)
+
+_NEGATED = {
+    "less": "greater_equal",
+    "less_equal": "greater",
+    "greater": "less_equal",
+    "greater_equal": "less",
+}
+_MIRRORED = {
+    "less": "greater",
+    "less_equal": "greater_equal",
+    "greater": "less",
+    "greater_equal": "less_equal",
+}
+
+
+@dataclass
+class ActiveRange:
+    """A thread has no effect unless `begin[axis] <= grid[axis] < end[axis]` on every axis.
+
+    The bounds depend on the kernel's parameters alone. `lowest` is the constant part of `begin`.
+    """
+
+    begin: list[ir.Expr] = field(default_factory=lambda: [index(0)] * 3)
+    end: list[ir.Expr] = field(default_factory=lambda: [index(_FAR)] * 3)
+    lowest: list[int] = field(default_factory=lambda: [0] * 3)
+
+
+def find_active_range(kernel: ir.Function) -> ActiveRange:
+    """Also wraps each comparison that the range decides in an "in_range" operation, whose second
+    operand is its value for the threads in range."""
+    finder = _Finder(kernel.parameters)
+    # Every thread of a block must run if they meet at barriers.
+    if not analysis.has_barrier(kernel.body):
+        finder.scan(list(_flattened(kernel.body)))
+    return finder.range
+
+
+def _flattened(body: list[ir.Statement]) -> Iterator[ir.Statement]:
+    for statement in body:
+        if isinstance(statement, ir.Block):
+            yield from _flattened(statement.body)
+        else:
+            yield statement
+
+
+def _is_idle(statements: list[ir.Statement]) -> bool:
+    """Whether a thread gets from here to its end without any effect."""
+    for statement in statements:
+        if not isinstance(statement, ir.Assign):
+            return statement == ir.Jump("return")
+    return True
+
+
+class _Finder:
+    def __init__(self, parameters: list[ir.Var]) -> None:
+        self.range = ActiveRange()
+        # What variables hold, in terms of parameters and coordinates.
+        self._values: dict[ir.Expr, ir.Expr] = {parameter: parameter for parameter in parameters}
+
+    def scan(self, statements: list[ir.Statement]) -> None:
+        while statements:
+            first, *statements = statements
+            if isinstance(first, ir.Assign):
+                self._values[first.target] = self._resolved(first.value)
+                continue
+            if not isinstance(first, ir.If):
+                return
+            if_true = [*_flattened(first.if_true), *statements]
+            if_false = [*_flattened(first.if_false), *statements]
+            if not _is_idle(if_true) and not _is_idle(if_false):
+                return
+            holds = _is_idle(if_false)
+            first.condition = self._narrow(first.condition, holds)
+            statements = if_true if holds else if_false
+
+    def _resolved(self, expression: ir.Expr) -> ir.Expr:
+        match expression:
+            case ir.Var():
+                return self._values.get(expression, _UNKNOWN)
+            case ir.Operation(_, _, operands):
+                resolved: ir.Expr = replace(expression, operands=(*map(self._resolved, operands),))
+            case ir.Cast(_, operand):
+                resolved = replace(expression, operand=self._resolved(operand))
+            case ir.Extent(_, array):
+                resolved = replace(expression, array=self._resolved(array))
+            case ir.Select(type_, condition, if_true, if_false):
+                resolved = ir.Select(type_, *map(self._resolved, (condition, if_true, if_false)))
+            case _:
+                return expression
+        # Substitution can double an expression's size with each assignment.
+        is_small = sum(1 for _ in ir.subexpressions(resolved)) < 64
+        return resolved if is_small else _UNKNOWN
+
+    def _narrow(self, condition: ir.Expr, holds: bool) -> ir.Expr:
+        """Takes into the range what follows from `condition` having the value `holds`."""
+        known = ir.Const(BOOL, holds)
+        opposite = ir.Const(BOOL, not holds)
+        match condition:
+            case ir.Operation(_, "invert", (operand,)):
+                return ir.Operation(BOOL, "invert", (self._narrow(operand, not holds),))
+            case ir.Operation(_, name, operands) if name == f"bitwise_{'and' if holds else 'or'}":
+                return ir.Operation(BOOL, name, tuple(self._narrow(o, holds) for o in operands))
+            case ir.Select(_, test, rest, other) if other == opposite:
+                return ir.Select(BOOL, self._narrow(test, True), self._narrow(rest, holds), other)
+            case ir.Select(_, test, other, rest) if other == opposite:
+                return ir.Select(BOOL, self._narrow(test, False), other, self._narrow(rest, holds))
+            case ir.Operation(_, name, (left, right)) if name in _NEGATED:
+                name = name if holds else _NEGATED[name]
+                left, right = self._resolved(left), self._resolved(right)
+                if self._bound(left, name, right) or self._bound(right, _MIRRORED[name], left):
+                    return ir.Operation(BOOL, "in_range", (condition, known))
+        return condition
+
+    def _bound(self, coordinate: ir.Expr, name: str, limit: ir.Expr) -> bool:
+        shift = 0
+        match coordinate:
+            case ir.Operation(_, "add" | "subtract" as sign, (base, ir.Const(_, int(amount)))):
+                coordinate, shift = base, amount if sign == "add" else -amount
+        if (
+            not (isinstance(coordinate, ir.Position) and coordinate.name == "grid")
+            or abs(shift) > 2**32
+            or any(isinstance(part, ir.Position) for part in ir.subexpressions(limit))
+        ):
+            return False
+        limit = arithmetic("maximum", arithmetic("minimum", limit, index(_FAR)), index(-_FAR))
+        limit = arithmetic("add", limit, index((name in ("less_equal", "greater")) - shift))
+        axis, active = coordinate.axis, self.range
+        if name.startswith("less"):
+            active.end[axis] = arithmetic("minimum", active.end[axis], limit)
+        else:
+            active.begin[axis] = arithmetic("maximum", active.begin[axis], limit)
+            if isinstance(limit, ir.Const):
+                active.lowest[axis] = max(active.lowest[axis], int(limit.value.real))
+        return True

@@ -1,0 +1,164 @@
+"""Python functions as kernels and device functions.
+
+The compiler is imported on first use: a kernel that arrives with its binaries never needs it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, overload
+
+from . import _core
+from ._compiler.definition import Definition
+from ._kernel import Kernel, Travelling
+
+Function = Callable[..., Any]
+
+
+class Defined(Travelling):
+    """Something made from a Python function, whose name it takes."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self.__name__ = definition.name
+        self.__doc__ = definition.docstring
+
+
+class DeviceFunction(Defined):
+    """A function that kernels and ufuncs can call."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise TypeError(
+            f"{self.__name__!r} is a device function, which only a kernel or ufunc can call"
+        )
+
+    def __repr__(self) -> str:
+        return f"<devferry device function {self.__name__}>"
+
+
+class JitKernel(Defined, Kernel):
+    """A kernel whose specializations are compiled from a definition."""
+
+    def __init__(self, definition: Definition, state: _core._KernelState) -> None:
+        super().__init__(definition)
+        self._state = state
+
+    def _specialize(self, signature: str) -> None:
+        from ._compiler.translate import translate
+
+        boundscheck = self._state.boundscheck
+        self._state.add(*translate(self._definition, signature, boundscheck=boundscheck))
+
+    def _launch(self, config: _core._LaunchConfig, arguments: tuple[object, ...]) -> None:
+        if self._definition.signatures:
+            self._state.launch(config, arguments)
+        elif (missing := self._state.launch_exact(config, arguments)) is not None:
+            self._specialize(missing)
+            self._state.launch(config, arguments)
+
+
+@overload
+def jit(  # type: ignore[overload-overlap]
+    subject: str | Sequence[str] | None = None, /, *, device: Literal[True]
+) -> Any: ...
+@overload
+def jit(subject: Function, /, *, device: Literal[True]) -> DeviceFunction: ...
+@overload
+def jit(subject: Function, /, *, boundscheck: bool = False) -> Kernel: ...
+@overload
+def jit(subject: str, /, *, boundscheck: bool = False) -> Any: ...
+@overload
+def jit(
+    subject: Sequence[str] | None = None, /, *, boundscheck: bool = False
+) -> Callable[[Function | str], Kernel]: ...
+def jit(
+    subject: Function | str | Sequence[str] | None = None,
+    /,
+    *,
+    device: bool = False,
+    boundscheck: bool = False,
+) -> Any:
+    """Compiles a Python function, or its source text, as a kernel or a device function.
+
+    Given one or more signatures, such as "void(float32[:, ::1], int32)", it returns a decorator
+    whose kernel refuses other types. Without any, the kernel specializes for each call's types.
+    `boundscheck` turns an index out of range into `IndexError`, in its device functions too.
+    """
+    if not isinstance(device, bool):
+        raise TypeError(
+            f"jit's device= is True for a device function, not {device!r}; a kernel runs where its "
+            "arrays are"
+        )
+    if device and boundscheck:
+        raise ValueError("boundscheck belongs on the kernel, and covers its device functions")
+    is_function = callable(subject) or (isinstance(subject, str) and is_source_text(subject))
+    signatures = () if is_function or subject is None else as_signatures(subject)
+
+    def decorate(function: Function | str, caller: types.FrameType | None = None) -> object:
+        definition = define(function, signatures, caller or sys._getframe(1))
+        if device:
+            return DeviceFunction(definition)
+        state = _core._KernelState(definition.name, "portable", [], bool(boundscheck))
+        kernel = JitKernel(definition, state)
+        for signature in signatures:
+            kernel._specialize(signature)
+        return kernel
+
+    if is_function:
+        assert isinstance(subject, str) or callable(subject)
+        return decorate(subject, sys._getframe(1))
+    return decorate
+
+
+def is_source_text(text: str) -> bool:
+    return re.search(r"\bdef\s", text) is not None
+
+
+def as_signatures(given: object) -> tuple[str, ...]:
+    signatures = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not signatures or not all(isinstance(signature, str) for signature in signatures):
+        raise TypeError(
+            "expected a signature such as 'void(float32[:], int32)', or a list of them, not "
+            f"{given!r}"
+        )
+    return signatures
+
+
+def define(function: object, signatures: tuple[str, ...], caller: types.FrameType) -> Definition:
+    """Source text sees the names that `caller` does, and behind them the usual modules."""
+    from ._compiler import capture, scopes
+    from ._compiler.signatures import parse
+
+    if isinstance(function, Defined):
+        definition = function._definition
+    elif isinstance(function, str):
+        names = {**_usual_names(), **caller.f_globals, **caller.f_locals}
+        definition = capture.capture_text(function, names)
+    elif isinstance(function, types.FunctionType):
+        definition = capture.capture_function(function)
+    else:
+        raise TypeError(f"expected a Python function or its source text, not {function!r}")
+
+    count = len(scopes.parameter_names(definition.tree))
+    for signature in signatures:
+        if (declared := len(parse(signature).parameters)) != count:
+            raise TypeError(
+                f"{definition.name} takes {count} arguments, but the signature {signature!r} has "
+                f"{declared}"
+            )
+    return dataclasses.replace(definition, signatures=signatures)
+
+
+def _usual_names() -> Mapping[str, object]:
+    import math
+
+    import numpy as np
+
+    from . import lang
+
+    modules = {"math": math, "np": np, "numpy": np, "cuda": lang, "lang": lang}
+    return {name: getattr(lang, name) for name in lang.__all__} | modules

@@ -1,0 +1,101 @@
+"""Kernels and their launches."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, SupportsIndex
+
+from . import _core
+
+Extents = SupportsIndex | Sequence[SupportsIndex]
+
+
+class CacheInfo(NamedTuple):
+    """Programs built from source, and taken from a binary, in this process."""
+
+    compiled: int
+    loaded: int
+
+
+class Travelling:
+    """Pickles as plain data that holds source, constants and binaries."""
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[Any, ...]]:
+        from ._stored_kernels import reduce
+
+        return reduce(self)
+
+
+class Kernel(Travelling):
+    """Hand-written source in the `language` "cuda", "opencl" or "portable".
+
+    `name` is its entry point, `signature` its parameters, and `options` go to the compiler. It is
+    compiled on first use. Launch it with `kernel[grid, block](*arguments)`.
+    """
+
+    def __init__(
+        self, source: str, name: str, signature: str, *, language: str, options: Iterable[str] = ()
+    ) -> None:
+        flags = options.split() if isinstance(options, str) else list(options)
+        texts = {"source": source, "name": name, "signature": signature, "language": language}
+        for role, text in (*texts.items(), *(("option", flag) for flag in flags)):
+            if not isinstance(text, str):
+                raise TypeError(f"a kernel's {role} must be a string, not {type(text).__name__}")
+        self._state = _core._KernelState(name, language, flags, False)
+        self._state.add(source, name, signature)
+
+    def __getitem__(
+        self, configuration: tuple[Extents, Extents] | tuple[Extents, Extents, object]
+    ) -> ConfiguredKernel:
+        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 3:
+            raise ValueError(
+                f"launch with kernel[grid, block] or kernel[grid, block, queue], not with "
+                f"{configuration!r}"
+            )
+        return ConfiguredKernel(self, _core._LaunchConfig(*configuration))
+
+    def forall(self, n: SupportsIndex, *, queue: object = None) -> ConfiguredKernel:
+        """A launch of at least `n` threads along one axis. The kernel must ignore the surplus."""
+        return ConfiguredKernel(self, _core._LaunchConfig.of_threads(operator.index(n), queue))
+
+    def cache_info(self) -> CacheInfo:
+        return CacheInfo(*self._state.cache_info())
+
+    def __call__(self, *arguments: object) -> None:
+        raise ValueError(
+            f"kernel {self._state.name!r} needs a launch size: call kernel[grid, block](...) or "
+            "kernel.forall(n)(...)"
+        )
+
+    def __repr__(self) -> str:
+        return f"<devferry kernel {self._state.name}>"
+
+    def _launch(self, config: _core._LaunchConfig, arguments: tuple[object, ...]) -> None:
+        self._state.launch(config, arguments)
+
+
+class ConfiguredKernel(Travelling):
+    """A kernel with its launch size. Its queue is not pickled."""
+
+    def __init__(self, kernel: Kernel, config: _core._LaunchConfig) -> None:
+        self._kernel = kernel
+        self._config = config
+
+    @property
+    def griddim(self) -> tuple[int, int, int]:
+        """After `forall`, a device with a smaller limit on blocks takes more of them."""
+        return self._config.grid
+
+    @property
+    def blockdim(self) -> tuple[int, int, int]:
+        return self._config.block
+
+    def cache_info(self) -> CacheInfo:
+        return self._kernel.cache_info()
+
+    def __call__(self, *arguments: object) -> None:
+        self._kernel._launch(self._config, arguments)
+
+    def __repr__(self) -> str:
+        return f"{self._kernel!r}[{self.griddim}, {self.blockdim}]"

@@ -1,0 +1,113 @@
+"""Kernels, device functions, configured launches and ufuncs as bytes, and back.
+
+The form is permanent. It holds no bytecode, and reading it only parses. Numbers are little-endian.
+
+    "DVPYKERN", version (4 bytes), the header's length (8), its CRC-32 (4), the header, the states
+
+The header is a JSON object:
+
+    "kind"       "kernel", "jit", "device function" or "ufunc"
+    "functions"  but for "kernel": the definition and those that it calls, callees first
+    "target"     for "ufunc": a device spec or null
+    "launch"     for a configured kernel: {"grid": [...], "block": [...]} or {"threads": n}
+    "states"     the length of each state
+
+A state is what the C++ `Kernel::serialize` gives. A ufunc has one for each signature.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from . import _core
+from ._compiler import definition
+from ._core import FormatError
+from ._jit import Defined, DeviceFunction, JitKernel
+from ._kernel import ConfiguredKernel, Kernel, Travelling
+from ._vectorize import Ufunc
+
+_MAGIC = b"DVPYKERN"
+_VERSION = 1
+_PREFIX = struct.Struct("<8sIQI")
+
+
+def to_bytes(subject: Travelling) -> bytes:
+    header: dict[str, Any] = {}
+    if isinstance(subject, ConfiguredKernel):
+        config = subject._config
+        sizes = {"grid": config.grid, "block": config.block}
+        header["launch"] = sizes if config.threads is None else {"threads": config.threads}
+        subject = subject._kernel
+    if isinstance(subject, Defined):
+        header["functions"] = definition.encode(subject._definition)
+
+    states = []
+    if isinstance(subject, Kernel):
+        header["kind"] = "jit" if isinstance(subject, JitKernel) else "kernel"
+        states = [subject._state.serialize()]
+    elif isinstance(subject, Ufunc):
+        header |= {"kind": "ufunc", "target": subject._target}
+        states = [loop.state.serialize() for loop in subject._loops]
+    else:
+        header["kind"] = "device function"
+    header["states"] = [len(state) for state in states]
+    text = json.dumps(header, separators=(",", ":")).encode()
+    return b"".join([_PREFIX.pack(_MAGIC, _VERSION, len(text), zlib.crc32(text)), text, *states])
+
+
+def from_bytes(data: bytes) -> Travelling:
+    """Touches no device. Raises `FormatError` for damage anywhere but in a binary."""
+    if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
+        raise FormatError("these bytes are not a stored kernel")
+    _, version, length, checksum = _PREFIX.unpack_from(data)
+    if version != _VERSION:
+        raise FormatError(
+            f"a stored kernel has format version {version}, but this devferry reads version "
+            f"{_VERSION}; upgrade devferry"
+        )
+    end = _PREFIX.size + length
+    text = data[_PREFIX.size : end]
+    if len(text) != length or zlib.crc32(text) != checksum:
+        raise FormatError("a stored kernel is damaged: its source does not match its checksum")
+    try:
+        header = json.loads(text)
+        states = []
+        for size in header["states"]:
+            states.append(_core._KernelState.deserialize(data[end : end + size]))
+            end += size
+        if end != len(data):
+            raise ValueError(f"it has {len(data)} bytes, not {end}")
+        return _assemble(header, states)
+    except (ValueError, TypeError, LookupError, SyntaxError, OverflowError, RecursionError) as error:
+        raise FormatError(f"a stored kernel cannot be read: {error}") from None
+
+
+def reduce(subject: Travelling) -> tuple[Callable[..., object], tuple[Any, ...]]:
+    raise NotImplementedError
+
+
+def _assemble(header: dict[str, Any], states: list[_core._KernelState]) -> Travelling:
+    kernel: Kernel
+    match header["kind"], states:
+        case "device function", []:
+            return DeviceFunction(definition.decode(header["functions"]))
+        case "ufunc", [_, *_]:
+            return Ufunc(definition.decode(header["functions"]), header["target"], states)
+        case "jit", [state]:
+            kernel = JitKernel(definition.decode(header["functions"]), state)
+        case "kernel", [state]:
+            kernel = Kernel.__new__(Kernel)
+            kernel._state = state
+        case kind, _:
+            raise ValueError(f"there is no kind {kind!r} with {len(states)} states")
+    match header.get("launch"):
+        case None:
+            return kernel
+        case {"threads": threads}:
+            return kernel.forall(threads)
+        case sizes:
+            return kernel[tuple(sizes["grid"]), tuple(sizes["block"])]

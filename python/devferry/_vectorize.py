@@ -1,0 +1,281 @@
+"""Elementwise functions."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from . import _core
+from ._compiler.definition import Definition, Symbol
+from ._compiler.signatures import parse
+from ._compiler.types import SCALAR_CODES, Scalar
+from ._core import Array, Device, view
+from ._jit import Defined, Function, as_signatures, define
+from ._kernel import CacheInfo
+
+AnyArray = Array | NDArray[Any]
+# A Python number is weak, as in NumPy: it takes the type that the arrays call for.
+Operand = AnyArray | int | float | complex
+
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+_BLOCK_SIZE = 256
+_MAX_GRID_ROWS = 65535
+
+
+class _Loop:
+    """One signature, with a specialization for each rank and layout that it has met."""
+
+    def __init__(self, function: Definition, signature: str, state: _core._KernelState) -> None:
+        parsed = parse(signature)
+        types = [each for each in (parsed.result, *parsed.parameters) if isinstance(each, Scalar)]
+        if len(types) != 1 + len(parsed.parameters) or not parsed.parameters:
+            raise TypeError(
+                f"a signature for vectorize maps numbers to a number, as in 'float64(float64)', "
+                f"which {signature!r} does not"
+            )
+        self.result, *self.inputs = (each.dtype for each in types)
+        self.state = state
+        self._function = dataclasses.replace(function, signatures=(signature,))
+
+    def specialize(self, signature: str) -> None:
+        """`signature` has the result array first."""
+        from ._compiler.translate import translate
+
+        result, *inputs = parse(signature).parameters
+        assert not isinstance(result, Scalar)
+        source = _kernel_source(result.rank, [not isinstance(each, Scalar) for each in inputs])
+        constants: dict[str, object] = {name: Symbol(f"lang.{name}") for name in ("grid", "gridsize")}
+        constants["function"] = self._function
+        kernel = Definition("vectorize", source, "<vectorize>", 1, constants)
+        self.state.add(*translate(kernel, signature.replace("(", "(out ", 1), boundscheck=False))
+
+    def run(self, out: AnyArray, inputs: list[AnyArray], device: Device | None, queue: Any) -> None:
+        shape, arguments = _merge_axes(out, inputs)
+        for i, dtype in enumerate(self.inputs, 1):
+            if isinstance(scalar := arguments[i], np.generic):
+                arguments[i] = dtype.type(scalar)
+        config = _configure(shape, queue).on(device)
+        if (missing := self.state.launch_exact(config, tuple(arguments))) is not None:
+            self.specialize(missing)
+            self.state.launch(config, tuple(arguments))
+
+
+class Ufunc(Defined):
+    """An elementwise function, with NumPy's broadcasting and choice of loop."""
+
+    def __init__(
+        self, definition: Definition, target: str | None, states: Sequence[_core._KernelState]
+    ) -> None:
+        super().__init__(definition)
+        self._target = target
+        pairs = zip(definition.signatures, states, strict=True)
+        self._loops = [_Loop(definition, signature, state) for signature, state in pairs]
+
+    def cache_info(self) -> CacheInfo:
+        compiled, loaded = zip(*(loop.state.cache_info() for loop in self._loops), strict=True)
+        return CacheInfo(sum(compiled), sum(loaded))
+
+    def __repr__(self) -> str:
+        return f"<devferry ufunc {self.__name__}>"
+
+    def __call__(self, *inputs: Any, out: Any = None, **placement: Any) -> Any:
+        """NumPy in gives NumPy out. Otherwise the result is an `Array` beside the first input that
+        is one, unless the placement keywords say otherwise."""
+        count = len(self._loops[0].inputs)
+        if len(inputs) == count + 1 and out is None:
+            inputs, out = inputs[:-1], inputs[-1]
+        if len(inputs) != count:
+            raise TypeError(f"{self.__name__} takes {count} inputs, not {len(inputs)}")
+        if isinstance(out, tuple) and len(out) == 1:
+            (out,) = out
+        operands = [_as_operand(each) for each in inputs]
+        loop = self._choose_loop(operands)
+        arrays = [_as_input(*pair) for pair in zip(operands, loop.inputs, strict=True)]
+        shape = _broadcast_shape([array.shape for array in arrays])
+        resident = [array for array in arrays if isinstance(array, Array)]
+        device = _core._named_device(**placement)
+
+        result: AnyArray
+        if out is not None:
+            result = self._check_out(out, shape, loop.result)
+        elif resident:
+            result = _core._empty_beside(resident[0], shape, loop.result, **placement)
+        else:
+            result = np.empty(shape, loop.result)
+        queue = placement.get("queue")
+        if isinstance(result, Array) and out is None and result.device != resident[0].device:
+            arrays = [_moved(array, result.device, queue) for array in arrays]
+        if device is None and self._target is not None and not resident:
+            device = None if isinstance(result, Array) else Device(self._target)
+
+        if result.size:
+            loop.run(result, [_apart_from(result, array, queue) for array in arrays], device, queue)
+        if out is not None:
+            return out
+        return result[()] if isinstance(result, np.ndarray) and queue is None else result
+
+    def _choose_loop(self, operands: list[Operand]) -> _Loop:
+        """The loop that matches exactly, else the first that every input can safely be cast to."""
+        strong = [each.dtype for each in operands if isinstance(each, Array | np.ndarray)]
+        highest = max((_KIND_ORDER.get(dtype.kind, 2) for dtype in strong), default=-1)
+
+        def fits(operand: Operand, dtype: np.dtype[Any], casting: Any) -> bool:
+            if isinstance(operand, Array | np.ndarray):
+                return np.can_cast(operand.dtype, dtype, casting)
+            level = _KIND_ORDER[np.dtype(type(operand)).kind]
+            if level <= highest:
+                return level <= _KIND_ORDER[dtype.kind]
+            return np.can_cast(np.result_type(*strong, type(operand)(0)), dtype, casting)
+
+        for casting in ("equiv", "safe"):
+            for loop in self._loops:
+                if all(fits(*pair, casting) for pair in zip(operands, loop.inputs, strict=True)):
+                    return loop
+        given = ", ".join(str(getattr(each, "dtype", type(each).__name__)) for each in operands)
+        raise TypeError(
+            f"{self.__name__} has no loop that ({given}) can safely be cast to; it has "
+            f"{', '.join(self._definition.signatures)}"
+        )
+
+    def _check_out(self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> AnyArray:
+        target = out if isinstance(out, np.ndarray) else view(out)
+        if _broadcast_shape([shape, target.shape]) != target.shape:
+            raise ValueError(f"out has the shape {target.shape}, but the inputs need {shape}")
+        if not np.can_cast(dtype, target.dtype, "same_kind"):
+            raise TypeError(f"{self.__name__} gives {dtype}, which does not fit out's {target.dtype}")
+        return target
+
+
+def vectorize(
+    signatures: str | Sequence[str], *, target: str | Device | None = None
+) -> Callable[[Function | str], Ufunc]:
+    """A decorator that makes an elementwise function from one on numbers, or from its source text.
+
+    `signatures` are such as "float64(float64)". `target` is the device for NumPy inputs.
+    """
+    declared = as_signatures(signatures)
+    if not isinstance(target, str | Device | None):
+        raise TypeError(f"target is a device or its spec, not {target!r}")
+    # Numba's name for all the host's cores.
+    spec = None if target is None else "cpu" if target == "parallel" else str(target)
+
+    def decorate(function: Function | str) -> Ufunc:
+        definition = define(function, declared, sys._getframe(1))
+        states = [_core._KernelState(definition.name, "portable", [], False) for _ in declared]
+        ufunc = Ufunc(definition, spec, states)
+        for loop in ufunc._loops:
+            arrays = ", ".join(f"{dtype}[::1]" for dtype in (loop.result, *loop.inputs))
+            loop.specialize(f"void({arrays})")
+        return ufunc
+
+    return decorate
+
+
+def _as_operand(given: object) -> Operand:
+    if isinstance(given, np.ndarray | np.generic | bool | list | tuple | range):
+        return np.asarray(given)
+    if isinstance(given, int | float | complex):
+        return given
+    return view(given)
+
+
+def _as_input(operand: Operand, dtype: np.dtype[Any]) -> AnyArray:
+    """The kernel casts as it reads, except from a type that it does not know."""
+    is_known = isinstance(operand, Array | np.ndarray) and operand.dtype.name in SCALAR_CODES
+    if isinstance(operand, Array) or (is_known and isinstance(operand, np.ndarray)):
+        return operand
+    return np.asarray(operand, dtype)
+
+
+def _broadcast_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    extents = [set(column) - {1} for column in columns]
+    if any(len(choices) > 1 for choices in extents):
+        raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
+    return tuple(max(choices, default=1) for choices in extents)
+
+
+def _moved(array: AnyArray, device: Device, queue: Any) -> AnyArray:
+    return array.copy(device=device, queue=queue) if isinstance(array, Array) else array
+
+
+def _apart_from(out: AnyArray, array: AnyArray, queue: Any) -> AnyArray:
+    """A copy of `array`, if threads could overwrite elements of it that others have yet to read."""
+    if not _core._overlaps_partly(out, array):
+        return array
+    if isinstance(array, Array):
+        return array.copy(queue=queue)
+    snapshot = np.empty_like(array)
+    _core.copy(snapshot, array, queue=queue)
+    return snapshot
+
+
+def _merge_axes(out: AnyArray, inputs: list[AnyArray]) -> tuple[list[int], list[object]]:
+    """Views of `out` and the inputs with one shape, of the fewest axes, in `out`'s memory order.
+
+    An input with no axes that is on the host becomes a scalar.
+    """
+    operands = [out, *inputs]
+    strides = [
+        (0,) * (out.ndim - each.ndim)
+        + tuple(0 if n == 1 else step for n, step in zip(each.shape, each.strides, strict=True))
+        for each in operands
+    ]
+    shape: list[int] = []
+    steps: list[list[int]] = []
+    for axis in sorted(range(out.ndim), key=lambda axis: -abs(strides[0][axis])):
+        extent, step = out.shape[axis], [each[axis] for each in strides]
+        if extent == 1:
+            continue
+        if steps and steps[-1] == [extent * each for each in step]:
+            shape[-1], steps[-1] = shape[-1] * extent, step
+        else:
+            shape.append(extent)
+            steps.append(step)
+    if not shape:
+        shape, steps = [1], [[0] * len(operands)]
+
+    views: list[object] = []
+    for position, (each, own) in enumerate(zip(operands, zip(*steps, strict=True), strict=True)):
+        if isinstance(each, Array):
+            where = {"buffer": each.buffer, "offset": each.offset}
+            views.append(Array(tuple(shape), each.dtype, strides=own, **where))
+        else:
+            is_scalar = position > 0 and each.ndim == 0
+            views.append(each[()] if is_scalar else as_strided(each, shape, own))
+    return shape, views
+
+
+def _configure(shape: list[int], queue: object) -> _core._LaunchConfig:
+    """The first axis of the grid runs along the last of the arrays, and the others over the rest."""
+    if len(shape) == 1:
+        return _core._LaunchConfig.of_threads(shape[0], queue)
+    # Few block shapes, since some drivers compile again for each.
+    width = _BLOCK_SIZE if shape[-1] >= 128 else 32 if shape[-1] > 4 else 4
+    height = _BLOCK_SIZE // width
+    rows = -(-math.prod(shape[:-1]) // height)
+    planes = -(-rows // _MAX_GRID_ROWS)
+    grid = (-(-shape[-1] // width), -(-rows // planes), planes)
+    return _core._LaunchConfig(grid, (width, height), queue)
+
+
+def _kernel_source(rank: int, is_array: list[bool]) -> str:
+    names = [f"x{position}" for position in range(len(is_array))]
+    index = ", ".join(f"i{axis}" for axis in range(rank))
+    operands = [f"{x}[{index}]" if array else x for x, array in zip(names, is_array, strict=True)]
+    lines = [f"def apply(out, {', '.join(names)}):"]
+    if rank == 1:
+        lines += ["i0 = grid(1)", "if i0 < out.shape[0]:"]
+    else:
+        lines += [f"i{rank - 1}, row, plane = grid(3)", "i0 = row + plane * gridsize(3)[1]"]
+        lines += [f"i0, i{axis} = divmod(i0, out.shape[{axis}])" for axis in range(rank - 2, 0, -1)]
+        lines += [f"if i0 < out.shape[0] and i{rank - 1} < out.shape[-1]:"]
+    return "\n    ".join([*lines, f"    out[{index}] = function({', '.join(operands)})\n"])
