@@ -1,14 +1,23 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "runtime/backend.hpp"
 
 namespace devferry::detail {
 
-/// Definitions that make one kernel source valid in `language`: `dv_u8` to `dv_u64`, `dv_i64`, the
-/// 16-byte `dv_u128`, and the macros `DV_KERNEL`, `DV_GLOBAL`, `DV_SHARED`, `DV_BARRIER()`,
-/// `DV_THREAD_X`, `DV_BLOCK_X`, `DV_BLOCK_DIM_X` and `DV_GRID_DIM_X`.
-std::string_view dialect_prelude(Language language);
+/// Definitions that make one kernel source valid in `language`: the types, qualifiers, coordinates
+/// and functions that docs/kernels.md lists for the portable dialect. For devferry's own kernels a
+/// device also has the 16-byte `dv_u128`, and `DV_THREAD_X`, `DV_BLOCK_X`, `DV_BLOCK_DIM_X` and
+/// `DV_GRID_DIM_X`.
+std::string dialect_prelude(Language language);
+
+/// What stops a compiler from fusing a product and a sum, which would round differently.
+struct ExactArithmetic {
+  std::string_view pragmas = {};
+  std::string_view option = {};
+};
+ExactArithmetic exact_arithmetic(Language language);
 
 }  // namespace devferry::detail
