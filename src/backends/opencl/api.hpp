@@ -46,6 +46,8 @@ using Size = std::size_t;
   X(Uint, kDeviceType, CL_DEVICE_TYPE, 0x1000) \
   X(Uint, kDeviceMaxWorkItemSizes, CL_DEVICE_MAX_WORK_ITEM_SIZES, 0x1005) \
   X(Uint, kDeviceMaxMemAllocSize, CL_DEVICE_MAX_MEM_ALLOC_SIZE, 0x1010) \
+  X(Uint, kDeviceSingleFpConfig, CL_DEVICE_SINGLE_FP_CONFIG, 0x101B) \
+  X(Flags, kFpCorrectlyRoundedDivideSqrt, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, 1 << 7) \
   X(Uint, kDeviceCompilerAvailable, CL_DEVICE_COMPILER_AVAILABLE, 0x1028) \
   X(Uint, kDeviceName, CL_DEVICE_NAME, 0x102B) \
   X(Uint, kDriverVersion, CL_DRIVER_VERSION, 0x102D) \

@@ -66,7 +66,10 @@ std::string compile_program(ContextId context, DeviceId device, const std::strin
   const auto program = own(api().clCreateProgramWithSource(context, 1, &text, nullptr, &status),
                            api().clReleaseProgram);
   check(status, "clCreateProgramWithSource");
-  std::string joined;
+  // By default OpenCL lets float32 division and square roots be off by several last places.
+  const auto float_support = query<Flags>(api().clGetDeviceInfo, device, kDeviceSingleFpConfig);
+  const bool can_round = (float_support & kFpCorrectlyRoundedDivideSqrt) != 0;
+  std::string joined = can_round ? "-cl-fp32-correctly-rounded-divide-sqrt " : "";
   for (const std::string& option : options) joined += option + ' ';
   build(program.get(), device, joined);
 
