@@ -12,9 +12,9 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, overload
 
-from . import _core
-from ._compiler.definition import Definition
-from ._kernel import Kernel, Travelling
+from devferry import _core
+from devferry._compiler.definition import Definition
+from devferry._kernel import Kernel, Travelling
 
 Function = Callable[..., Any]
 
@@ -43,17 +43,17 @@ class DeviceFunction(Defined):
 class JitKernel(Defined, Kernel):
     """A kernel whose specializations are compiled from a definition."""
 
-    def __init__(self, definition: Definition, state: _core._KernelState) -> None:
+    def __init__(self, definition: Definition, state: _core.KernelState) -> None:
         super().__init__(definition)
         self._state = state
 
     def _specialize(self, signature: str) -> None:
-        from ._compiler.translate import translate
+        from devferry._compiler.translate import translate
 
         boundscheck = self._state.boundscheck
         self._state.add(*translate(self._definition, signature, boundscheck=boundscheck))
 
-    def _launch(self, config: _core._LaunchConfig, arguments: tuple[object, ...]) -> None:
+    def _launch(self, config: _core.LaunchConfig, arguments: tuple[object, ...]) -> None:
         if self._definition.signatures:
             self._state.launch(config, arguments)
         elif (missing := self._state.launch_exact(config, arguments)) is not None:
@@ -102,7 +102,7 @@ def jit(
         definition = define(function, signatures, caller or sys._getframe(1))
         if device:
             return DeviceFunction(definition)
-        state = _core._KernelState(definition.name, "portable", [], bool(boundscheck))
+        state = _core.KernelState(definition.name, "portable", [], bool(boundscheck))
         kernel = JitKernel(definition, state)
         for signature in signatures:
             kernel._specialize(signature)
@@ -130,8 +130,8 @@ def as_signatures(given: object) -> tuple[str, ...]:
 
 def define(function: object, signatures: tuple[str, ...], caller: types.FrameType) -> Definition:
     """Source text sees the names that `caller` does, and behind them the usual modules."""
-    from ._compiler import capture, scopes
-    from ._compiler.signatures import parse
+    from devferry._compiler import capture, scopes
+    from devferry._compiler.signatures import parse
 
     if isinstance(function, Defined):
         definition = function._definition
@@ -158,7 +158,7 @@ def _usual_names() -> Mapping[str, object]:
 
     import numpy as np
 
-    from . import lang
+    from devferry import lang
 
     modules = {"math": math, "np": np, "numpy": np, "cuda": lang, "lang": lang}
     return {name: getattr(lang, name) for name in lang.__all__} | modules

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
-from . import _core
+from devferry import _core
 
 Extents = SupportsIndex | Sequence[SupportsIndex]
 
@@ -22,9 +21,9 @@ class Travelling:
     """Pickles as plain data that holds source, constants and binaries."""
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[Any, ...]]:
-        from ._stored_kernels import reduce
+        from devferry._pickling import reduce_kernel
 
-        return reduce(self)
+        return reduce_kernel(self)
 
 
 class Kernel(Travelling):
@@ -42,7 +41,7 @@ class Kernel(Travelling):
         for role, text in (*texts.items(), *(("option", flag) for flag in flags)):
             if not isinstance(text, str):
                 raise TypeError(f"a kernel's {role} must be a string, not {type(text).__name__}")
-        self._state = _core._KernelState(name, language, flags, False)
+        self._state = _core.KernelState(name, language, flags, False)
         self._state.add(source, name, signature)
 
     def __getitem__(
@@ -53,11 +52,11 @@ class Kernel(Travelling):
                 f"launch with kernel[grid, block] or kernel[grid, block, queue], not with "
                 f"{configuration!r}"
             )
-        return ConfiguredKernel(self, _core._LaunchConfig(*configuration))
+        return ConfiguredKernel(self, _core.LaunchConfig(*configuration))
 
     def forall(self, n: SupportsIndex, *, queue: object = None) -> ConfiguredKernel:
         """A launch of at least `n` threads along one axis. The kernel must ignore the surplus."""
-        return ConfiguredKernel(self, _core._LaunchConfig.of_threads(operator.index(n), queue))
+        return ConfiguredKernel(self, _core.LaunchConfig.of_threads(n, queue))
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(*self._state.cache_info())
@@ -71,14 +70,14 @@ class Kernel(Travelling):
     def __repr__(self) -> str:
         return f"<devferry kernel {self._state.name}>"
 
-    def _launch(self, config: _core._LaunchConfig, arguments: tuple[object, ...]) -> None:
+    def _launch(self, config: _core.LaunchConfig, arguments: tuple[object, ...]) -> None:
         self._state.launch(config, arguments)
 
 
 class ConfiguredKernel(Travelling):
     """A kernel with its launch size. Its queue is not pickled."""
 
-    def __init__(self, kernel: Kernel, config: _core._LaunchConfig) -> None:
+    def __init__(self, kernel: Kernel, config: _core.LaunchConfig) -> None:
         self._kernel = kernel
         self._config = config
 

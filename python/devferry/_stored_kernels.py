@@ -20,15 +20,14 @@ from __future__ import annotations
 import json
 import struct
 import zlib
-from collections.abc import Callable
 from typing import Any
 
-from . import _core
-from ._compiler import definition
-from ._core import FormatError
-from ._jit import Defined, DeviceFunction, JitKernel
-from ._kernel import ConfiguredKernel, Kernel, Travelling
-from ._vectorize import Ufunc
+from devferry import _core
+from devferry._compiler import definition
+from devferry._errors import FormatError
+from devferry._jit import Defined, DeviceFunction, JitKernel
+from devferry._kernel import ConfiguredKernel, Kernel, Travelling
+from devferry._vectorize import Ufunc
 
 _MAGIC = b"DVPYKERN"
 _VERSION = 1
@@ -77,20 +76,23 @@ def from_bytes(data: bytes) -> Travelling:
         header = json.loads(text)
         states = []
         for size in header["states"]:
-            states.append(_core._KernelState.deserialize(data[end : end + size]))
+            states.append(_core.KernelState.deserialize(data[end : end + size]))
             end += size
         if end != len(data):
             raise ValueError(f"it has {len(data)} bytes, not {end}")
         return _assemble(header, states)
-    except (ValueError, TypeError, LookupError, SyntaxError, OverflowError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        SyntaxError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise FormatError(f"a stored kernel cannot be read: {error}") from None
 
 
-def reduce(subject: Travelling) -> tuple[Callable[..., object], tuple[Any, ...]]:
-    raise NotImplementedError
-
-
-def _assemble(header: dict[str, Any], states: list[_core._KernelState]) -> Travelling:
+def _assemble(header: dict[str, Any], states: list[_core.KernelState]) -> Travelling:
     kernel: Kernel
     match header["kind"], states:
         case "device function", []:

@@ -12,19 +12,24 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from . import _core
-from ._compiler.definition import Definition, Symbol
-from ._compiler.signatures import parse
-from ._compiler.types import SCALAR_CODES, Scalar
-from ._core import Array, Device, view
-from ._jit import Defined, Function, as_signatures, define
-from ._kernel import CacheInfo
+from devferry import _core
+from devferry._compiler.definition import Definition, Symbol
+from devferry._compiler.signatures import parse
+from devferry._compiler.types import SCALAR_CODES, Scalar
+from devferry._core import Array, Device, view
+from devferry._jit import Defined, Function, as_signatures, define
+from devferry._kernel import CacheInfo
 
 AnyArray = Array | NDArray[Any]
 # A Python number is weak, as in NumPy: it takes the type that the arrays call for.
 Operand = AnyArray | int | float | complex
 
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+_KERNEL_NAMES: dict[str, object] = {
+    "grid": Symbol("lang.grid"),
+    "gridsize": Symbol("lang.gridsize"),
+    "divmod": Symbol("builtins.divmod"),
+}
 _BLOCK_SIZE = 256
 _MAX_GRID_ROWS = 65535
 
@@ -32,7 +37,7 @@ _MAX_GRID_ROWS = 65535
 class _Loop:
     """One signature, with a specialization for each rank and layout that it has met."""
 
-    def __init__(self, function: Definition, signature: str, state: _core._KernelState) -> None:
+    def __init__(self, function: Definition, signature: str, state: _core.KernelState) -> None:
         parsed = parse(signature)
         types = [each for each in (parsed.result, *parsed.parameters) if isinstance(each, Scalar)]
         if len(types) != 1 + len(parsed.parameters) or not parsed.parameters:
@@ -46,13 +51,12 @@ class _Loop:
 
     def specialize(self, signature: str) -> None:
         """`signature` has the result array first."""
-        from ._compiler.translate import translate
+        from devferry._compiler.translate import translate
 
         result, *inputs = parse(signature).parameters
         assert not isinstance(result, Scalar)
         source = _kernel_source(result.rank, [not isinstance(each, Scalar) for each in inputs])
-        constants: dict[str, object] = {name: Symbol(f"lang.{name}") for name in ("grid", "gridsize")}
-        constants["function"] = self._function
+        constants = {**_KERNEL_NAMES, "function": self._function}
         kernel = Definition("vectorize", source, "<vectorize>", 1, constants)
         self.state.add(*translate(kernel, signature.replace("(", "(out ", 1), boundscheck=False))
 
@@ -71,7 +75,7 @@ class Ufunc(Defined):
     """An elementwise function, with NumPy's broadcasting and choice of loop."""
 
     def __init__(
-        self, definition: Definition, target: str | None, states: Sequence[_core._KernelState]
+        self, definition: Definition, target: str | None, states: Sequence[_core.KernelState]
     ) -> None:
         super().__init__(definition)
         self._target = target
@@ -100,13 +104,13 @@ class Ufunc(Defined):
         arrays = [_as_input(*pair) for pair in zip(operands, loop.inputs, strict=True)]
         shape = _broadcast_shape([array.shape for array in arrays])
         resident = [array for array in arrays if isinstance(array, Array)]
-        device = _core._named_device(**placement)
+        device = _core.named_device(**placement)
 
         result: AnyArray
         if out is not None:
             result = self._check_out(out, shape, loop.result)
         elif resident:
-            result = _core._empty_beside(resident[0], shape, loop.result, **placement)
+            result = _core.empty_beside(resident[0], shape, loop.result, **placement)
         else:
             result = np.empty(shape, loop.result)
         queue = placement.get("queue")
@@ -149,7 +153,9 @@ class Ufunc(Defined):
         if _broadcast_shape([shape, target.shape]) != target.shape:
             raise ValueError(f"out has the shape {target.shape}, but the inputs need {shape}")
         if not np.can_cast(dtype, target.dtype, "same_kind"):
-            raise TypeError(f"{self.__name__} gives {dtype}, which does not fit out's {target.dtype}")
+            raise TypeError(
+                f"{self.__name__} gives {dtype}, which does not fit out's {target.dtype}"
+            )
         return target
 
 
@@ -168,7 +174,7 @@ def vectorize(
 
     def decorate(function: Function | str) -> Ufunc:
         definition = define(function, declared, sys._getframe(1))
-        states = [_core._KernelState(definition.name, "portable", [], False) for _ in declared]
+        states = [_core.KernelState(definition.name, "portable", [], False) for _ in declared]
         ufunc = Ufunc(definition, spec, states)
         for loop in ufunc._loops:
             arrays = ", ".join(f"{dtype}[::1]" for dtype in (loop.result, *loop.inputs))
@@ -209,7 +215,7 @@ def _moved(array: AnyArray, device: Device, queue: Any) -> AnyArray:
 
 def _apart_from(out: AnyArray, array: AnyArray, queue: Any) -> AnyArray:
     """A copy of `array`, if threads could overwrite elements of it that others have yet to read."""
-    if not _core._overlaps_partly(out, array):
+    if not _core.overlaps_partly(out, array):
         return array
     if isinstance(array, Array):
         return array.copy(queue=queue)
@@ -254,17 +260,17 @@ def _merge_axes(out: AnyArray, inputs: list[AnyArray]) -> tuple[list[int], list[
     return shape, views
 
 
-def _configure(shape: list[int], queue: object) -> _core._LaunchConfig:
+def _configure(shape: list[int], queue: object) -> _core.LaunchConfig:
     """The first axis of the grid runs along the last of the arrays, and the others over the rest."""
     if len(shape) == 1:
-        return _core._LaunchConfig.of_threads(shape[0], queue)
+        return _core.LaunchConfig.of_threads(shape[0], queue)
     # Few block shapes, since some drivers compile again for each.
     width = _BLOCK_SIZE if shape[-1] >= 128 else 32 if shape[-1] > 4 else 4
     height = _BLOCK_SIZE // width
     rows = -(-math.prod(shape[:-1]) // height)
     planes = -(-rows // _MAX_GRID_ROWS)
     grid = (-(-shape[-1] // width), -(-rows // planes), planes)
-    return _core._LaunchConfig(grid, (width, height), queue)
+    return _core.LaunchConfig(grid, (width, height), queue)
 
 
 def _kernel_source(rank: int, is_array: list[bool]) -> str:

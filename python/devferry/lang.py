@@ -7,8 +7,8 @@ All but `jit` have a meaning only inside a compiled function.
 from types import SimpleNamespace as _Namespace
 from typing import Any as _Any
 
-from ._compiler.symbols import Intrinsic as _Intrinsic
-from ._jit import jit
+from devferry._compiler.symbols import Intrinsic as _Intrinsic
+from devferry._jit import jit
 
 __all__ = [
     "atomic",
@@ -28,10 +28,10 @@ grid: _Any = _Intrinsic("grid")
 gridsize: _Any = _Intrinsic("gridsize")
 syncthreads: _Any = _Intrinsic("syncthreads")
 
-threadIdx: _Any = _Intrinsic("threadIdx")  # noqa: N816
-blockIdx: _Any = _Intrinsic("blockIdx")  # noqa: N816
-blockDim: _Any = _Intrinsic("blockDim")  # noqa: N816
-gridDim: _Any = _Intrinsic("gridDim")  # noqa: N816
+threadIdx: _Any = _Intrinsic("threadIdx")
+blockIdx: _Any = _Intrinsic("blockIdx")
+blockDim: _Any = _Intrinsic("blockDim")
+gridDim: _Any = _Intrinsic("gridDim")
 
 shared = _Namespace(array=_Intrinsic("shared.array"))
 local = _Namespace(array=_Intrinsic("local.array"))

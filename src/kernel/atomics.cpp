@@ -71,8 +71,8 @@ std::string body(const Atomic& atomic, Language language) {
     return concat("  return ", *call, ";\n");
   }
   const std::string bits = atomic.bits_type();
-  const std::string swap = concat(compare_and_swap(atomic, language), "((",
-                                  atomic.pointer_to(bits), ")p, old.bits, next.bits)");
+  const std::string swap = concat(compare_and_swap(atomic, language), "((", atomic.pointer_to(bits),
+                                  ")p, old.bits, next.bits)");
   const std::string unions =
       concat("  union { ", atomic.c_type(), " number; ", bits, " bits; } old, next;\n");
   if (is_cas) {

@@ -25,7 +25,8 @@ std::shared_ptr<Function> find_loaded(const Specialization& specialization, cons
 }
 
 /// Null if the driver refuses the binary, in which case the source is still there.
-std::shared_ptr<Function> try_load(Context& context, const std::shared_ptr<const std::string>& bytes,
+std::shared_ptr<Function> try_load(Context& context,
+                                   const std::shared_ptr<const std::string>& bytes,
                                    const std::string& name) {
   if (!bytes) return nullptr;
   try {
@@ -80,6 +81,13 @@ Specialization* KernelState::exact_match(Arguments arguments) {
   const std::scoped_lock lock(mutex_);
   for (Specialization& candidate : specializations_) {
     if (mismatch(candidate.signature, arguments) == 0) return &candidate;
+  }
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Array* array = arguments[i].array();
+    if (array != nullptr && !DType::find(array->dtype().name())) {
+      fail<TypeError>("kernel '", name_, "' cannot take argument ", i + 1, ", an array of ",
+                      array->dtype().name(), "; pass a field or a view of numbers");
+    }
   }
   return nullptr;
 }

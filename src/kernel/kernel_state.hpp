@@ -25,7 +25,8 @@ class KernelState {
   /// Does nothing if it has that very specialization already.
   void add(std::string source, const std::string& entry, std::string_view signature);
 
-  /// The specialization that `arguments` fit exactly, or null.
+  /// The specialization that `arguments` fit exactly, or null. Throws `TypeError` if no signature
+  /// could describe them.
   Specialization* exact_match(Arguments arguments);
 
   /// The one that they fit best. Throws `TypeError` if there is none.

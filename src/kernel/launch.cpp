@@ -18,9 +18,6 @@ namespace {
 
 using std::invalid_argument;
 
-/// Enough threads to hide a GPU's latency, and few enough for any kernel to fit.
-constexpr std::int64_t kUsualBlockSize = 256;
-
 Device choose_device(const KernelState& kernel, const LaunchConfig& config, Arguments arguments) {
   const Device* chosen = config.queue ? &config.queue->device() : nullptr;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
@@ -55,14 +52,7 @@ Launch choose_sizes(const KernelState& kernel, const LaunchConfig& config, const
                     const Function& function) {
   const DeviceInfo& info = device.state().info();
   const std::int64_t limit = function.max_block_size();
-  Launch sizes;
-  if (config.threads) {
-    sizes.block[0] = std::min({kUsualBlockSize, limit, info.max_block[0]});
-    sizes.grid[0] = ceil_div(*config.threads, sizes.block[0]);
-  } else {
-    std::ranges::copy(config.grid, sizes.grid.begin());
-    std::ranges::copy(config.block, sizes.block.begin());
-  }
+  const Launch sizes = sizes_of(config, std::min({kUsualBlockSize, limit, info.max_block[0]}));
   for (std::size_t axis = 0; axis < sizes.grid.size(); ++axis) {
     if (sizes.grid[axis] > info.max_grid[axis]) {
       fail<invalid_argument>("the grid ", std::span<const std::int64_t>(sizes.grid),
@@ -187,6 +177,18 @@ void check_sizes(const LaunchConfig& config) {
     }
     for (const std::int64_t extent : *extents) total = checked_mul(total, extent);
   }
+}
+
+Launch sizes_of(const LaunchConfig& config, std::int64_t block_size) {
+  Launch sizes;
+  if (config.threads) {
+    sizes.block[0] = block_size;
+    sizes.grid[0] = ceil_div(*config.threads, block_size);
+  } else {
+    std::ranges::copy(config.grid, sizes.grid.begin());
+    std::ranges::copy(config.block, sizes.block.begin());
+  }
+  return sizes;
 }
 
 void launch(KernelState& kernel, Specialization& specialization, const LaunchConfig& config,

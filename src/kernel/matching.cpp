@@ -56,7 +56,8 @@ bool fits(const Number& number, const Parameter& parameter) {
 /// Converts straight to `Real`, so that an integer is rounded only once.
 template <class Real>
 std::complex<Real> as_complex(const Number& number) {
-  if (const auto* value = std::get_if<std::int64_t>(&number.value)) return static_cast<Real>(*value);
+  if (const auto* value = std::get_if<std::int64_t>(&number.value))
+    return static_cast<Real>(*value);
   if (const auto* value = std::get_if<std::uint64_t>(&number.value)) {
     return static_cast<Real>(*value);
   }

@@ -61,7 +61,8 @@ class Reader {
 };
 
 std::string read_index(Reader& reader) {
-  if (reader.take(kMagic.size()) != kMagic) fail<FormatError>("these bytes are not a stored kernel");
+  if (reader.take(kMagic.size()) != kMagic)
+    fail<FormatError>("these bytes are not a stored kernel");
   if (const std::uint64_t version = reader.number(); version != kVersion) {
     fail<FormatError>("a stored kernel has format version ", version,
                       ", but this devferry reads version ", kVersion, "; upgrade devferry");

@@ -20,6 +20,11 @@ Layout absolute_layout(const Array& array) {
   return array.layout().shifted(position_of(*array.buffer().memory()).offset);
 }
 
+bool share_memory(const Array& a, const Array& b) {
+  return position_of(*a.buffer().memory()).space == position_of(*b.buffer().memory()).space &&
+         may_overlap(absolute_layout(a), absolute_layout(b));
+}
+
 /// `layout` is relative to what the kernel receives: a handle if there is one, else address 0.
 bool is_describable(const Layout& layout, const Parameter& parameter, bool has_handle) {
   const std::int64_t itemsize = layout.itemsize();
@@ -61,9 +66,8 @@ bool is_directly_usable(const Array& array, const Parameter& parameter, const De
   return is_describable(base_is_neutral ? layout : layout.shifted(base), parameter, has_handle);
 }
 
-bool share_memory(const Array& a, const Array& b) {
-  return position_of(*a.buffer().memory()).space == position_of(*b.buffer().memory()).space &&
-         may_overlap(absolute_layout(a), absolute_layout(b));
+bool overlaps_partly(const Array& a, const Array& b) {
+  return share_memory(a, b) && absolute_layout(a) != absolute_layout(b);
 }
 
 Buffer kernel_memory(const Device& device, std::int64_t nbytes) {
@@ -127,7 +131,8 @@ void StandIns::replace_compactly(const Group& group) {
 }
 
 void StandIns::replace_as_span(const Group& group) {
-  ByteRange span{std::numeric_limits<std::int64_t>::max(), std::numeric_limits<std::int64_t>::min()};
+  ByteRange span{std::numeric_limits<std::int64_t>::max(),
+                 std::numeric_limits<std::int64_t>::min()};
   for (const std::size_t i : group) {
     const ByteRange own = absolute_layout(original(i)).span();
     span = {std::min(span.begin, own.begin), std::max(span.end, own.end)};
@@ -140,15 +145,16 @@ void StandIns::replace_as_span(const Group& group) {
           const Array moved(buffer, dtype.native(),
                             absolute_layout(original(i)).shifted(padding - span.begin));
           arguments_[i] = moved;
-          const bool swaps_alike = dtype == first_type || (dtype.is_native() && first_type.is_native());
+          const bool swaps_alike =
+              dtype == first_type || (dtype.is_native() && first_type.is_native());
           return swaps_alike && is_directly_usable(moved, signature_.parameters[i], device_);
         })) {
       return;
     }
   }
-  fail<std::invalid_argument>(
-      "arguments ", group[0] + 1, " and ", group[1] + 1, " share memory that the kernel writes, and ",
-      device_.spec(), " cannot address both as they are laid out; pass a copy of one");
+  fail<std::invalid_argument>("arguments ", group[0] + 1, " and ", group[1] + 1,
+                              " share memory that the kernel writes, and ", device_.spec(),
+                              " cannot address both as they are laid out; pass a copy of one");
 }
 
 void StandIns::copy_in(const std::optional<Queue>& queue) const {
@@ -166,9 +172,10 @@ void StandIns::copy_back(const std::optional<Queue>& queue) const {
     const Array target = without_repeats(original(i));
     const Array& stand_in = *arguments_[i].array();
     const Layout& layout = stand_in.layout();
-    copy(target,
-         stand_in.with(Layout(target.shape(), layout.strides(), layout.itemsize(), layout.offset())),
-         queue);
+    copy(
+        target,
+        stand_in.with(Layout(target.shape(), layout.strides(), layout.itemsize(), layout.offset())),
+        queue);
   }
 }
 

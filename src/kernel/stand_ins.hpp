@@ -13,8 +13,8 @@ namespace devferry::detail {
 /// reach, unaligned or byte-swapped, or if a pointer cannot describe it.
 bool is_directly_usable(const Array& array, const Parameter& parameter, const Device& device);
 
-/// Whether the two share a byte, or might.
-bool share_memory(const Array& a, const Array& b);
+/// Whether the two may share a byte, without being the same elements in the same order.
+bool overlaps_partly(const Array& a, const Array& b);
 
 /// Memory that `device`'s kernels can take, whatever placement is in force.
 Buffer kernel_memory(const Device& device, std::int64_t nbytes);

@@ -50,8 +50,8 @@ void absorb(State& state, std::string_view block) {
   State working = state;
   for (std::size_t i = 0; i < words.size(); ++i) {
     const auto [a, b, c, d, e, f, g, h] = working;
-    const std::uint32_t first = h + (rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25)) +
-                                ((e & f) ^ (~e & g)) + kRounds[i] + words[i];
+    const std::uint32_t first =
+        h + (rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25)) + ((e & f) ^ (~e & g)) + kRounds[i] + words[i];
     const std::uint32_t second =
         (rotr(a, 2) ^ rotr(a, 13) ^ rotr(a, 22)) + ((a & b) ^ (a & c) ^ (b & c));
     working = {first + second, a, b, c, d + first, e, f, g};

@@ -29,6 +29,7 @@ class Edge:
 
 @dataclass
 class LoopEdges:
+    body: list[ir.Statement]
     breaks: list[Edge] = field(default_factory=list)
     continues: list[Edge] = field(default_factory=list)
 
@@ -81,6 +82,12 @@ class Builder:
         block = ir.Block([])
         self.emit(block)
         return Edge(dict(self.environment) if environment is None else environment, block.body)
+
+    def may_follow_a_pass(self) -> bool:
+        """Whether this point could be reached only after an earlier pass of a loop."""
+        if len(self.loops) != 1:
+            return bool(self.loops)
+        return self.statements is not self.loops[0].body or bool(self.loops[0].continues)
 
     def jump(self, keyword: str) -> None:
         self.emit(ir.Jump(keyword))

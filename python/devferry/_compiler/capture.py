@@ -14,7 +14,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._core import CompileError
+from devferry._errors import CompileError
+
 from . import scopes
 from .definition import Definition, Symbol, Unusable, parse_function
 from .symbols import Intrinsic, symbol_for

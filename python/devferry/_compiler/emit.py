@@ -103,7 +103,9 @@ class _Printer:
             lines += [f"{name}[{i}] = {self._expression(each)};" for i, each in enumerate(bounds)]
         head = ", ".join(["dv_i64* dv_begin", "dv_i64* dv_end", *parameters])
         body = "".join(f"  {line}\n" for line in lines)
-        return f"\n#ifdef DV_ON_HOST\nDV_FUNCTION void dv_active_range({head}) {{\n{body}}}\n#endif\n"
+        return (
+            f"\n#ifdef DV_ON_HOST\nDV_FUNCTION void dv_active_range({head}) {{\n{body}}}\n#endif\n"
+        )
 
     def _body(self, function: ir.Function) -> _Scope:
         outer, self._scope = self._scope, _Scope(function)
@@ -256,7 +258,9 @@ class _Printer:
                 case ir.Atomic(target, name, place, operands):
                     data, offset, guard = self._locate(place)
                     type_ = ir.array_type(place.array)
-                    arguments = ", ".join([f"{data} + ({offset})", *map(self._expression, operands)])
+                    arguments = ", ".join(
+                        [f"{data} + ({offset})", *map(self._expression, operands)]
+                    )
                     function = f"dv_atomic_{name}_{type_.element.code}_{type_.space}"
                     write(f"{guard}{self._expression(target)} = {function}({arguments});")
                 case ir.Call():

@@ -7,7 +7,8 @@ import ast
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-from .._core import CompileError
+from devferry._errors import CompileError
+
 from . import indexing, intrinsics, ir, library, operators, scopes
 from .builder import Builder
 from .definition import Definition, Symbol
@@ -207,7 +208,7 @@ class ExpressionLowering(abc.ABC):
             raise Refusal(f"`{node.id}` has no one type here: it may be {value.reason}")
         if value is not None:
             return value
-        if not self.builder.loops:
+        if not self.builder.may_follow_a_pass():
             raise self.unassigned(node)
         self.early_reads.append(node)
         return literal(0)

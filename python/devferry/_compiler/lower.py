@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._core import CompileError
+from devferry._errors import CompileError
+
 from . import ir, scopes, signatures
 from .builder import Builder
 from .definition import Definition, Symbol, Unusable

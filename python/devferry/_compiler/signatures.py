@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .. import _core
+from devferry import _core
+
 from .types import SCALAR_CODES, ArrayType, Scalar, Type
 
 
@@ -18,7 +19,7 @@ class Signature:
 
 
 def parse(text: str) -> Signature:
-    result, parameters = _core._parse_signature(text)
+    result, parameters = _core.parse_signature(text)
 
     def type_of(dtype: str, form: str, rank: int, order: str) -> Type:
         if dtype not in SCALAR_CODES or form == "pointer":

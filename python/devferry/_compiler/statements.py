@@ -6,7 +6,8 @@ import ast
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._core import CompileError
+from devferry._errors import CompileError
+
 from . import indexing, ir, operators, scopes
 from .builder import Edge, LoopEdges
 from .definition import Symbol
@@ -233,7 +234,7 @@ class StatementLowering(ExpressionLowering):
         advance: Callable[[], None],
     ) -> tuple[LoopEdges, list[Edge]]:
         builder = self.builder
-        edges = LoopEdges()
+        edges = LoopEdges(builder.statements)
         exhausted = []
         builder.loops.append(edges)
         try:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .._core import CompileError
+from devferry._errors import CompileError
+
 from . import analysis, emit, lower, signatures
 from .definition import Definition
 from .types import Scalar

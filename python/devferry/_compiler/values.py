@@ -18,7 +18,7 @@ from .scopes import FunctionNode
 from .types import INT64, Number, Scalar, Type, literal_type
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """Code outside the subset. The node being compiled turns it into a `CompileError`."""
 
 

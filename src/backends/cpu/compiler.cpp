@@ -26,10 +26,12 @@ namespace fs = std::filesystem;
 using Words = std::vector<std::string>;
 
 // None of these changes a result. Arguments of different types may share memory, and a loop is
-// worth vectorizing even if many of them must first be checked for that.
+// worth vectorizing even if many of them must first be checked for that. Without -fwrapv, GCC does
+// not see through the unsigned casts that make index arithmetic wrap.
 constexpr const char* kFlags =
-    "-std=gnu11 -O3 -fPIC -shared -pipe -s -fno-strict-aliasing -fno-math-errno -fno-trapping-math "
-    "-Werror=implicit-function-declaration --param=vect-max-version-for-alias-checks=64";
+    "-std=gnu11 -O3 -fPIC -shared -pipe -s -fwrapv -fno-strict-aliasing -fno-math-errno "
+    "-fno-trapping-math -Werror=implicit-function-declaration "
+    "--param=vect-max-version-for-alias-checks=64";
 
 struct Target {
   const char* name;
@@ -147,10 +149,14 @@ std::string compile(const std::string& source, std::span<const std::string> opti
   const std::string input = folder.file("kernel.c");
   const std::string output = folder.file("kernel.so");
   const std::string log = folder.file("log");
-  std::ofstream(input) << "#pragma GCC diagnostic error \"-Wframe-larger-than=\"\n" << source;
+  // Clang ignores GCC's flag for making a large frame an error, and takes this instead.
+  std::ofstream(input) << "#ifdef __clang__\n"
+                          "#pragma clang diagnostic error \"-Wframe-larger-than\"\n#endif\n"
+                       << source;
 
   const Words flags =
-      split(concat(kFlags, ' ', target().flags, " -Wframe-larger-than=", kMaxFrameBytes));
+      split(concat(kFlags, ' ', target().flags, " -Wframe-larger-than=", kMaxFrameBytes,
+                   " -Werror=frame-larger-than=", kMaxFrameBytes));
   command.insert(command.end(), flags.begin(), flags.end());
   command.insert(command.end(), options.begin(), options.end());
   command.insert(command.end(), {input, "-o", output, "-lm"});

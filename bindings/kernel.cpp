@@ -1,0 +1,240 @@
+#include "devferry/kernel.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "arguments.hpp"
+#include "importing.hpp"
+#include "kernel/launch.hpp"
+#include "kernel/stand_ins.hpp"
+#include "runtime/placing.hpp"
+
+// The NumPy scalar macros need what numpy.hpp has set up.
+#include <numpy/arrayscalars.h>
+
+namespace devferry::python {
+namespace {
+
+using detail::KernelState;
+using Number = Kernel::Argument::Number;
+
+Number to_integer_number(nb::handle value, std::size_t position) {
+  int overflow = 0;
+  const std::int64_t small = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  if (overflow == 0) return {'i', sizeof small, small};
+  const std::uint64_t large = PyLong_AsUnsignedLongLong(value.ptr());
+  if (PyErr_Occurred() == nullptr) return {'u', sizeof large, large};
+  PyErr_Clear();
+  fail<std::invalid_argument>("kernel argument ", position + 1, " does not fit 64 bits");
+}
+
+std::complex<double> to_complex(nb::handle value) {
+  const Py_complex parts = PyComplex_AsCComplex(value.ptr());
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return {parts.real, parts.imag};
+}
+
+Number to_numpy_number(nb::handle value, std::size_t position) {
+  const nb::object dtype =
+      checked(reinterpret_cast<PyObject*>(PyArray_DescrFromScalar(value.ptr())));
+  const auto* description = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+  Number number{description->kind, PyDataType_ELSIZE(description)};
+  const std::int64_t part_size = number.itemsize / (number.letter == 'c' ? 2 : 1);
+  if (number.letter == 'b') {
+    number.value = std::uint64_t{PyObject_IsTrue(value.ptr()) == 1};
+  } else if (number.letter == 'i' || number.letter == 'u') {
+    number.value = to_integer_number(checked(PyNumber_Index(value.ptr())), position).value;
+  } else if ((number.letter == 'f' || number.letter == 'c') && (part_size == 4 || part_size == 8)) {
+    number.value = to_complex(value);
+  } else {
+    fail<TypeError>("kernel argument ", position + 1, " is a ", class_name(value),
+                    ", which kernels lack; convert it first");
+  }
+  return number;
+}
+
+Kernel::Argument to_argument(nb::handle value, std::size_t position) {
+  PyObject* const object = value.ptr();
+  if (const PyArray* own = instance<PyArray>(value)) return own->core();
+  if (PyArray_IsScalar(object, Generic)) return to_numpy_number(value, position);
+  if (PyBool_Check(object)) return object == Py_True;
+  if (PyLong_Check(object)) return to_integer_number(value, position);
+  if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
+  if (PyComplex_Check(object)) return to_complex(value);
+  std::optional<Imported> imported = try_import(value);
+  if (!imported) {
+    fail<TypeError>("kernel argument ", position + 1, " must be a number or an array, not ",
+                    class_name(value));
+  }
+  const bool is_foreign_host_memory =
+      imported->array.device().backend() == "cpu" && instance<PyBuffer>(value) == nullptr;
+  return is_foreign_host_memory ? Kernel::Argument::from_host(std::move(imported->array))
+                                : std::move(imported->array);
+}
+
+/// With `exact`, gives the signature to compile if no specialization has just these types.
+nb::object launch(const Kernel& kernel, const LaunchConfig& config, const nb::tuple& values,
+                  bool exact) {
+  std::vector<Kernel::Argument> arguments;
+  arguments.reserve(values.size());
+  bool is_placed = config.queue || config.device;
+  for (const nb::handle value : values) {
+    const Kernel::Argument& argument = arguments.emplace_back(to_argument(value, arguments.size()));
+    is_placed = is_placed || (argument.array() != nullptr && !argument.travels());
+  }
+  const std::optional<Placement> ambient =
+      is_placed ? std::nullopt : std::optional(ambient_placement());
+
+  KernelState& state = kernel.state();
+  const bool launched = without_gil([&] {
+    auto* specialization = exact ? state.exact_match(arguments) : &state.best_match(arguments);
+    if (specialization == nullptr) return false;
+    std::optional<LaunchConfig> placed;
+    if (ambient) placed.emplace(config).device = detail::resolve_device(*ambient);
+    detail::launch(state, *specialization, placed ? *placed : config, arguments);
+    return true;
+  });
+  return launched ? nb::none() : nb::cast(detail::signature_of(arguments));
+}
+
+/// Numba spells the default stream 0.
+std::optional<Queue> to_launch_queue(nb::handle value) {
+  const bool is_zero = PyLong_CheckExact(value.ptr()) && PyObject_IsTrue(value.ptr()) == 0;
+  return is_zero ? std::nullopt : to_queue(value);
+}
+
+LaunchConfig checked_config(LaunchConfig config) {
+  detail::check_sizes(config);
+  return config;
+}
+
+nb::tuple to_triple(const std::array<std::int64_t, 3>& extents) {
+  return nb::make_tuple(extents[0], extents[1], extents[2]);
+}
+
+void bind_launch_config(nb::module_& module) {
+  nb::class_<LaunchConfig>(module, "LaunchConfig")
+      .def(
+          "__init__",
+          [](LaunchConfig* self, nb::handle grid, nb::handle block, nb::handle queue) {
+            new (self) LaunchConfig(checked_config(
+                {to_dims(grid, "grid"), to_dims(block, "block"), to_launch_queue(queue)}));
+          },
+          required("grid"), required("block"), optional("queue"))
+      .def_static(
+          "of_threads",
+          [](nb::handle threads, nb::handle queue) {
+            return checked_config(
+                {.queue = to_launch_queue(queue), .threads = to_integer(threads, "n")});
+          },
+          required("threads"), optional("queue"))
+      .def(
+          "on",
+          [](LaunchConfig self, nb::handle device) {
+            self.device = to_device_argument(device);
+            return self;
+          },
+          required("device"))
+      .def_prop_ro("grid",
+                   [](const LaunchConfig& self) { return to_triple(detail::sizes_of(self).grid); })
+      .def_prop_ro("block",
+                   [](const LaunchConfig& self) { return to_triple(detail::sizes_of(self).block); })
+      .def_prop_ro("threads", [](const LaunchConfig& self) {
+        return self.threads ? nb::cast(*self.threads) : nb::none();
+      });
+}
+
+void bind_state(nb::module_& module) {
+  nb::class_<Kernel>(module, "KernelState")
+      .def("__init__",
+           [](Kernel* self, std::string name, std::string language,
+              std::vector<std::string> options, bool boundscheck) {
+             new (self) Kernel(std::make_shared<KernelState>(
+                 std::move(name),
+                 Kernel::Options{std::move(language), std::move(options), boundscheck}));
+           })
+      .def_prop_ro("name", &Kernel::name)
+      .def_prop_ro("boundscheck",
+                   [](const Kernel& self) { return self.state().options().boundscheck; })
+      .def("add",
+           [](const Kernel& self, std::string source, const std::string& entry,
+              const std::string& signature) {
+             self.specialize(std::move(source), entry, signature);
+           })
+      .def("launch", [](const Kernel& self, const LaunchConfig& config,
+                        const nb::tuple& arguments) { launch(self, config, arguments, false); })
+      .def("launch_exact",
+           [](const Kernel& self, const LaunchConfig& config, const nb::tuple& arguments) {
+             return launch(self, config, arguments, true);
+           })
+      .def("cache_info",
+           [](const Kernel& self) {
+             const Kernel::CacheInfo counts = self.cache_info();
+             return nb::make_tuple(counts.compiled, counts.loaded);
+           })
+      .def("serialize",
+           [](const Kernel& self) {
+             const std::string bytes = self.serialize();
+             return nb::bytes(bytes.data(), bytes.size());
+           })
+      .def_static("deserialize", [](const nb::bytes& bytes) {
+        return Kernel::deserialize({bytes.c_str(), bytes.size()});
+      });
+}
+
+nb::tuple describe(const detail::Parameter& parameter) {
+  constexpr std::array kForms = {"number", "array", "pointer"};
+  constexpr std::array kOrders = {"C", "F", "A"};
+  constexpr std::array kModes = {"read", "write", "both"};
+  return nb::make_tuple(parameter.dtype.name(), kForms.at(static_cast<int>(parameter.form)),
+                        parameter.rank, kOrders.at(static_cast<int>(parameter.order)),
+                        kModes.at(static_cast<int>(parameter.mode)));
+}
+
+nb::tuple parse_signature(const std::string& text) {
+  const auto signature = detail::Signature::parse(text);
+  nb::list parameters;
+  for (const detail::Parameter& parameter : signature.parameters) {
+    parameters.append(describe(parameter));
+  }
+  if (signature.result) return nb::make_tuple(describe(*signature.result), parameters);
+  return nb::make_tuple(signature.names_result ? nb::cast("void") : nb::none(), parameters);
+}
+
+nb::object empty_beside(const PyArray& source, nb::handle shape, nb::handle dtype,
+                        DEVFERRY_PLACEMENT_PARAMETERS) {
+  const ElementType type = ElementType::of(dtype);
+  const Layout layout = Layout::compact(to_dims(shape, "shape"), type.core.itemsize());
+  const Placement placement = to_placement(device, queue, allocator, kind);
+  const Buffer beside = source.core_buffer();
+  const Buffer buffer =
+      without_gil([&] { return detail::allocate(layout.nbytes(), 0, placement, &beside); });
+  return wrap(Array(buffer, type.core, layout), type.numpy);
+}
+
+/// The device that the keywords themselves imply, if any.
+nb::object named_device(DEVFERRY_PLACEMENT_PARAMETERS) {
+  const Placement level = to_placement(device, queue, allocator, kind);
+  if (!level.device && !level.queue) return nb::none();
+  return nb::cast(detail::resolve_device(level));
+}
+
+}  // namespace
+
+void bind_kernel(nb::module_& module) {
+  bind_launch_config(module);
+  bind_state(module);
+  module.def("parse_signature", parse_signature);
+  module.def("empty_beside", empty_beside, nb::arg("source"), nb::arg("shape"), nb::arg("dtype"),
+             nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
+  module.def("named_device", named_device, nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
+  module.def("overlaps_partly", [](nb::handle a, nb::handle b) {
+    return detail::overlaps_partly(import_array(a, "a").array, import_array(b, "b").array);
+  });
+}
+
+}  // namespace devferry::python
