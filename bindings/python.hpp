@@ -36,5 +36,6 @@ void bind_placement(nb::module_& module);
 void bind_buffer(nb::module_& module);
 void bind_array(nb::module_& module);
 void bind_functions(nb::module_& module);
+void bind_kernel(nb::module_& module);
 
 }  // namespace devferry::python

@@ -6,6 +6,7 @@
 #include "devferry/device.hpp"
 #include "devferry/dtype.hpp"
 #include "devferry/error.hpp"
+#include "devferry/kernel.hpp"
 #include "devferry/layout.hpp"
 #include "devferry/placement.hpp"
 #include "devferry/pool.hpp"

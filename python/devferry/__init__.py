@@ -1,6 +1,6 @@
-"""Move accelerator buffers and strided arrays between host, devices and processes."""
+"""Move accelerator buffers, strided arrays and kernels between host, devices and processes."""
 
-from devferry import _pickling
+from devferry import _pickling, lang
 from devferry._core import (
     Array,
     Buffer,
@@ -28,7 +28,10 @@ from devferry._errors import (
     OutOfMemoryError,
     PlacementWarning,
 )
+from devferry._jit import jit
+from devferry._kernel import Kernel
 from devferry._placement import using
+from devferry._vectorize import vectorize
 
 __all__ = [
     "Array",
@@ -39,6 +42,7 @@ __all__ = [
     "Error",
     "Event",
     "FormatError",
+    "Kernel",
     "OutOfMemoryError",
     "PlacementWarning",
     "Pool",
@@ -50,9 +54,12 @@ __all__ = [
     "empty",
     "explain",
     "from_dlpack",
+    "jit",
+    "lang",
     "set_default",
     "to_device",
     "using",
+    "vectorize",
     "view",
     "zeros",
 ]

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from devferry import _core
+from devferry import _core, _stored_kernels
 from devferry._core import Array, Buffer
 from devferry._errors import FormatError, PlacementWarning
+from devferry._kernel import Travelling
 
 _VERSION = 1
 _OUT_OF_BAND_PROTOCOL = 5
@@ -61,7 +62,12 @@ def _read_array(
 _READERS: dict[tuple[int, str], Callable[..., Any]] = {
     (1, "buffer"): _read_buffer,
     (1, "array"): _read_array,
+    (1, "kernel"): _stored_kernels.from_bytes,
 }
+
+
+def reduce_kernel(subject: Travelling) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    return rebuild, (_VERSION, "kernel", _stored_kernels.to_bytes(subject))
 
 
 def _reduce_buffer(buffer: Buffer, protocol: int = 2) -> _Reduced:

@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "backends/cpu/compiler.hpp"
+#include "backends/cpu/program.hpp"
 #include "devferry/error.hpp"
 #include "hostcopy/pages.hpp"
 #include "runtime/worker.hpp"
@@ -38,8 +40,8 @@ class CpuStream final : public Stream {
   void fill(Location /*start*/, std::int64_t /*nbytes*/, std::uint8_t /*value*/) override {
     fail<DeviceError>("cpu has no fills");
   }
-  void launch(Function& /*function*/, const Launch& /*launch*/) override {
-    fail<DeviceError>("cpu loads no programs");
+  void launch(Function& function, const Launch& launch) override {
+    worker_.post(launcher_.prepare(function, launch));
   }
 
   bool can_call() const override { return true; }
@@ -49,6 +51,7 @@ class CpuStream final : public Stream {
   void synchronize() override { worker_.fence()->wait(); }
 
  private:
+  Launcher launcher_;
   Worker worker_;
 };
 
@@ -70,13 +73,23 @@ class CpuContext final : public Context {
 
   std::unique_ptr<Stream> create_stream() override { return std::make_unique<CpuStream>(); }
 
+  bool can_compile() override { return has_compiler(); }
+  std::string binary_key() override { return "cpu|" + instruction_set(); }
+  std::string compile(const std::string& source, std::span<const std::string> options) override {
+    return cpu::compile(source, options);
+  }
+  std::shared_ptr<Program> load(const std::string& binary) override { return load_program(binary); }
+
  private:
   DeviceInfo info_{.backend = "cpu",
                    .name = processor_name(),
                    .kinds = {MemoryKind::Device, MemoryKind::Shared, MemoryKind::Host},
                    .max_allocation = installed_memory(),
                    .alignment = hostcopy::kHostAlignment,
-                   .shares_host_memory = true};
+                   .shares_host_memory = true,
+                   .language = Language::HostC,
+                   .max_grid = {kMaxGridExtent, kMaxGridExtent, kMaxGridExtent},
+                   .max_block = {kMaxBlockSize, kMaxBlockSize, kMaxBlockSize}};
 };
 
 }  // namespace
