@@ -75,6 +75,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("place", places)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_kernel_cache(tmp_path_factory):
+    os.environ["DEVFERRY_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernel-cache"))
+
+
 @pytest.fixture(scope="session")
 def targets(pytestconfig):
     return pytestconfig.stash[TARGETS]

@@ -8,7 +8,10 @@
 #include <stdexcept>
 #include <thread>
 #include <utility>
+#include <vector>
 
+#include "backends/cpu/compiler.hpp"
+#include "backends/cpu/program.hpp"
 #include "devferry/error.hpp"
 #include "runtime/registry.hpp"
 #include "runtime/worker.hpp"
@@ -107,8 +110,22 @@ class DelayedStream final : public detail::Stream {
     run_later(row, [=, dst = resolve(row.dst, row)] { std::memset(dst, value, nbytes); });
   }
 
-  void launch(detail::Function& /*function*/, const detail::Launch& /*launch*/) override {
-    require(false, "no launches without a compiler");
+  void launch(detail::Function& function, const detail::Launch& launch) override {
+    std::vector arguments(launch.arguments.begin(), launch.arguments.end());
+    std::vector<Location> operands;
+    for (detail::Argument& argument : arguments) {
+      if (!argument.memory) continue;
+      require(argument.memory->address == nullptr, "a kernel takes no host memory");
+      if (argument.memory->handle == nullptr) continue;
+      const Block& block = *static_cast<Block*>(argument.memory->handle);
+      require(block.device == device_, "a kernel touches its own device's memory only");
+      count_pending(operands.emplace_back(*argument.memory), 1);
+      argument.memory->address = block.bytes.get();
+    }
+    call([operands, job = launcher_.prepare(function, {launch.grid, launch.block, arguments})] {
+      job();
+      for (const Location& operand : operands) count_pending(operand, -1);
+    });
   }
 
   bool can_call() const override { return true; }
@@ -156,6 +173,7 @@ class DelayedStream final : public detail::Stream {
 
   int device_;
   bool failed_ = false;
+  detail::cpu::Launcher launcher_;
   detail::Worker worker_;
 };
 
@@ -166,7 +184,10 @@ class DelayedContext final : public detail::Context {
               .index = index,
               .name = "Delayed test device",
               .kinds = {MemoryKind::Device},
-              .max_allocation = std::int64_t{8} << 30} {}
+              .max_allocation = std::int64_t{8} << 30,
+              .language = detail::Language::HostC,
+              .max_grid = {detail::cpu::kMaxGridExtent, 65535, 65535},
+              .max_block = {1024, 1024, 64}} {}
 
   const detail::DeviceInfo& info() const override { return info_; }
 
@@ -183,6 +204,15 @@ class DelayedContext final : public detail::Context {
 
   std::unique_ptr<detail::Stream> create_stream() override {
     return std::make_unique<DelayedStream>(info_.index);
+  }
+
+  // Users' kernels run as host code. `can_compile` stays false, so that copies use none.
+  std::string binary_key() override { return "delayed|" + detail::cpu::instruction_set(); }
+  std::string compile(const std::string& source, std::span<const std::string> options) override {
+    return detail::cpu::compile(source, options);
+  }
+  std::shared_ptr<detail::Program> load(const std::string& binary) override {
+    return detail::cpu::load_program(binary);
   }
 
  private:
