@@ -1,0 +1,138 @@
+"""Elementwise functions."""
+
+import numpy as np
+import pytest
+
+import devferry as dv
+from support import assert_placed, assert_same, elsewhere, ramp, stall
+
+SIGNATURES = ["int16(int16, int16)", "float32(float32, float32)", "float64(float64, float64)"]
+
+
+@dv.jit(device=True)
+def double(x):
+    return x + x
+
+
+@dv.vectorize(SIGNATURES)
+def blend(a, b):
+    return double(a) - b
+
+
+def floats(*shape):
+    return ramp(*shape, dtype="f4")
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda x: (x, x),
+        lambda x: (x[0, 0, 0, ...], x[1, 1, 1, ...]),
+        lambda x: (x[::-1, ::2], x[0, :, :1][::2]),
+        lambda x: (x.T, x[0, 0, 0, ...]),
+        lambda x: (x[:, :0], x[0, 0]),
+    ],
+    ids=["whole", "no axes", "strided", "transposed", "empty"],
+)
+def test_broadcasting_and_strides(device, operands):
+    result = blend(*operands(dv.to_device(floats(3, 5, 7), device=device)))
+    a, b = operands(floats(3, 5, 7))
+    assert result.device == device
+    assert_same(result, np.asarray(a + a - b))
+
+
+def test_numpy_in_gives_numpy_out(device):
+    a = floats(300)
+    assert_same(blend(a, a[::-1].copy(), device=device), a + a - a[::-1])
+    with dv.using(device=device):
+        result = blend(np.float32(2), 1)
+    assert (type(result), result) == (np.float32, 3)
+
+
+def test_results_stay_with_their_source_unless_told_otherwise(place):
+    a = dv.to_device(floats(4), **place)
+    result = blend(floats(4), a)
+    assert_placed(result, place["device"], place["kind"])
+    assert_same(result, floats(4))
+    moved = blend(a, a, device=elsewhere(a.device))
+    assert moved.device == elsewhere(a.device)
+    assert_same(moved, floats(4))
+
+
+def test_out_may_overlap_an_input(device):
+    expected = floats(600)
+    expected[1:] = 2 * expected[:-1] - expected[1:]
+    for a in (floats(600), dv.to_device(floats(600), device=device)):
+        out = a[1:]
+        assert blend(a[:-1], a[1:], out=out, device=device) is out
+        assert_same(a, expected)
+
+
+def test_with_a_queue_it_only_enqueues(device, queue):
+    a = dv.zeros(4, "f4", device=device)
+    stall(queue)
+    a.set(floats(4), queue=queue)
+    on_device, on_host = blend(a, a, queue=queue), blend(floats(4), floats(4), queue=queue)
+    queue.synchronize()
+    assert_same(on_device, floats(4))
+    assert_same(on_host, floats(4))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "dtype"),
+    [
+        (ramp(3, dtype="i1"), ramp(3, dtype="u1"), "i2"),
+        (ramp(3, dtype="u2"), True, "f4"),
+        (ramp(3, dtype="i4"), floats(3), "f8"),
+        (ramp(3, dtype="i2"), 1000, "i2"),
+        (ramp(3, dtype="i2"), 0.5, "f8"),
+        (floats(3), 0.1, "f4"),
+        (floats(3), np.float64(0.1), "f8"),
+        (ramp(3, dtype="f2"), ramp(3, dtype=">f4"), "f4"),
+        ([1, 2, 3], 2, "f8"),
+    ],
+)
+def test_loops_are_chosen_as_numpy_chooses(a, b, dtype):
+    assert_same(blend(a, b, device="cpu"), 2 * np.asarray(a, dtype) - np.asarray(b, dtype))
+
+
+def test_out_is_strided_broadcast_and_cast():
+    whole = np.zeros((2, 6))
+    blend(floats(3), 1, whole[:, ::2], device="cpu")
+    assert whole.tolist() == [[-1, 0, 1, 0, 3, 0]] * 2
+
+
+def test_a_kernel_can_call_a_ufunc():
+    out = np.zeros(1)
+    dv.jit("def call(out): out[0] = blend(1.5, 1)")[1, 1](out)
+    assert out[0] == 2
+
+
+def test_target_names_the_device_for_numpy_inputs():
+    negate = dv.vectorize("f8(f8)", target="opencl:99")("def negate(x): return -x")
+    with pytest.raises(dv.DeviceError, match="opencl:99"):
+        negate(np.ones(2))
+    assert negate(np.ones(2), device="cpu").tolist() == [-1, -1]
+    assert negate(dv.to_device([2.0], device="cpu")).get().tolist() == [-2]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: blend(floats(3)), TypeError, "takes 2 inputs, not 1"),
+        (lambda: blend(floats(3), floats(4)), ValueError, r"\(3,\) and \(4,\) do not broadcast"),
+        (lambda: blend(floats(3), 1j), TypeError, r"no loop that \(float32, complex\)"),
+        (lambda: blend(ramp(3, dtype="i2"), 10**6), OverflowError, "int16"),
+        (lambda: blend(floats(3), None), TypeError, "NoneType"),
+        (lambda: blend(floats(2, 3), 1, out=floats(3)), ValueError, "out has the shape"),
+        (lambda: blend(floats(3), 1, out=ramp(3)), TypeError, "does not fit out's int32"),
+        (lambda: blend(floats(1), 1, out=np.frombuffer(bytes(4), "f4")), ValueError, "read-only"),
+        (lambda: blend(1, 1, where=True), TypeError, "where"),
+        (lambda: dv.vectorize(lambda x: x), TypeError, "expected a signature"),
+        (lambda: dv.vectorize(["void(f8)"])("def f(x): pass"), TypeError, "numbers to a number"),
+        (lambda: dv.vectorize(["f8(f8)"])("def f(x): pass"), dv.CompileError, "without returning"),
+    ],
+)
+def test_bad_calls(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,231 @@
+"""What `jit` and `Kernel` capture and refuse, whatever the device."""
+
+import inspect
+import math
+import types
+
+import numpy as np
+import pytest
+
+import devferry as dv
+from devferry import lang as cuda
+from support import ramp
+
+BIG = np.zeros(10**5)
+SMALL = np.zeros(3)
+A_LIST = [1, 2]
+
+
+def undecorated(x):
+    return x
+
+
+@dv.jit("f4(f4)", device=True)
+def single(x):
+    return x / 3
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("x = [1, 2]", "a list is not supported"),
+        ("x = [v for v in a]", "a list comprehension"),
+        ("x = {1: 2}", "a dict"),
+        ("x = a[1:]", "a slice"),
+        ("x = f'{n}'", "an f-string"),
+        ("x = a @ a", "the `@` operator"),
+        ("x = n in (1, 2)", "the `in` operator"),
+        ("x, *y = 1, 2", "a starred expression"),
+        ("raise ValueError", "`raise`"),
+        ("assert n", "`assert`"),
+        ("import os", "`import`"),
+        ("del n", "`del`"),
+        ("with a: pass", "`with`"),
+        ("yield n", "`yield`"),
+        ("print(n)", "`print` is not one of the functions"),
+        ("x = np.zeros(3)", "`np.zeros` is not one of the functions"),
+        ("x = math.nothing", "`math.nothing` does not exist"),
+        ("x = undecorated(n)", r"jit\(device=True\)"),
+        ("x = nowhere", "`nowhere` was not defined"),
+        ("refused(a, n)", "cannot call itself"),
+        ("x = A_LIST[0]", "`A_LIST` is a list"),
+        ("x = BIG[0]", "pass it as an argument"),
+        ("SMALL[0] = 1", "a captured array is constant"),
+        ("x = x + 1", "`x` is read before it is assigned"),
+        ("for i in range(n): x += i", "`x` is read before it is assigned"),
+        ("x = a if n else 1", "no one type"),
+        ("x = a + 1", r"`\+` takes numbers, not float32\[::1\] and int64"),
+        ("x = a[0] & 1", "`&` is not defined for float32"),
+        ("x = 1j < n", "`<` is not defined for complex128"),
+        ("x = np.uint8(n) + 256", "256 is out of bounds for uint8"),
+        ("x = n ** -1", "negative integer powers"),
+        ("x = a[0.5]", "an index must be an integer"),
+        ("x = a[0, 0]", "2 indices are too many"),
+        ("x = a.shape[1]", "index 1 is out of range"),
+        ("x = a.sum()", "no attribute `sum`"),
+        ("a[0] = 1j", "cannot convert complex128 to float32"),
+        ("x, y = 1, 2, 3", "cannot unpack a tuple of 3"),
+        ("if a: pass", "has no truth value"),
+        ("for x in n: pass", "a loop runs over"),
+        ("for x in range(0, n, 0): pass", "must not be zero"),
+        ("return n", "a kernel cannot return int64"),
+        ("x = single(1j)", r"`single` takes f4\(f4\), not \(complex128\)"),
+        ("x = single()", "missing its argument `x`"),
+        ("x = cuda.grid(n)", "must be a constant"),
+        ("x = cuda.grid(4)", "takes 1, 2 or 3"),
+        ("x = cuda.shared.array(n, np.int8)", "must be a constant"),
+        ("x = cuda.shared.array(0, np.int8)", "must be positive"),
+        ("x = cuda.local.array(2, 5)", "must be a number type"),
+        ("cuda.atomic.add(cuda.shared.array(2, np.int8), 0, 1)", "not int8"),
+    ],
+)
+def test_code_outside_the_subset_is_named(statement, message):
+    with pytest.raises(dv.CompileError, match=message) as caught:
+        dv.jit("void(f4[::1], i8)")(f"def refused(a, n):\n    pass\n    {statement}\n")
+    assert str(caught.value).startswith("<source text>:3: in refused: ")
+    assert statement in str(caught.value)
+
+
+def test_an_error_names_the_file_and_line_of_a_device_function():
+    line = inspect.currentframe().f_lineno + 4
+
+    @dv.jit(device=True)
+    def helper(x):
+        return {x}
+
+    @dv.jit
+    def kernel(a):
+        a[0] = helper(a[0])
+
+    with pytest.raises(dv.CompileError) as caught:
+        kernel[1, 1](ramp(1))
+    assert str(caught.value).splitlines() == [
+        f"{__file__}:{line}: in helper: a set is not supported in a kernel",
+        "    return {x}",
+        "  called from kernel",
+    ]
+
+
+@pytest.mark.parametrize("space", ["shared", "local"])
+def test_oversized_arrays_are_refused(space):
+    with pytest.raises(dv.CompileError, match=f"{space} arrays take 80000 bytes"):
+        dv.jit("void()")(f"def f():\n    {space}.array(10000, np.float64)[0] = 1")
+
+
+def results_of(kernel, count, *arguments):
+    out = np.zeros(count)
+    with dv.using(device="cpu"):
+        kernel[1, 1](out, *arguments)
+    return out.tolist()
+
+
+def test_constants_are_captured_at_decoration():
+    settings, table, factor = types.SimpleNamespace(size=np.int8(5)), np.array([1.5, np.inf]), 2
+
+    @dv.jit
+    def kernel(out):
+        out[0], out[1], out[2] = settings.size, table[0] * factor, table[len(out) - 2]
+
+    settings.size, table[0], factor = 0, 0, 0
+    assert results_of(kernel, 3) == [5, 3, math.inf]
+
+
+def test_a_variable_holds_a_literal_strongly_and_widens_in_a_loop():
+    @dv.jit
+    def kernel(out, octets):
+        total, narrow = 0, octets[0]
+        for octet in octets:
+            total += octet
+            narrow = narrow + 0.5
+        out[0], out[1], out[2] = total, narrow, octets[0] + (100 if total else 1)
+
+    assert results_of(kernel, 3, np.array([200, 200], "u1")) == [400, 201, 44]
+
+
+def test_a_device_function_converts_to_its_signature():
+    third = dv.jit(lambda x: x / 3, device=True)  # noqa: F841
+    kernel = dv.jit("def kernel(out): out[0], out[1] = single(1), third(1)")
+    assert results_of(kernel, 2) == [np.float32(1) / 3, 1 / 3]
+
+
+def test_source_text_may_hold_imports_constants_and_helpers():
+    kernel = dv.jit("""
+        from math import sqrt as root
+        SIZE = 16
+        def größe(x): return root(x)
+        def kernel(out):
+            \"\"\"Text
+        over lines.\"\"\"
+            int = größe(SIZE)
+            out[0] = int
+    """)
+    assert results_of(kernel, 1) == [4]
+
+
+def test_each_type_and_layout_is_one_specialization():
+    kernel = dv.jit("def kernel(out, a): out[0] = a[1, 0]")
+    for a in (ramp(2, 2), ramp(2, 2) + 1, ramp(2, 2).T, ramp(2, 4)[:, ::2], ramp(2, 2) / 2):
+        assert results_of(kernel, 1, a) == [a[1, 0]]
+    assert sum(kernel.cache_info()) == 4
+
+
+def test_several_signatures():
+    kernel = dv.jit(["void(f8[:], i1)", "void(f8[:], f4)"])("def kernel(out, x): out[0] = x + x")
+    assert results_of(kernel, 1, 100) == [-56]
+    assert results_of(kernel, 1, 100.0) == [200]
+    with pytest.raises(TypeError, match=r"int8\) or void\(float64\[:\], float32\)"):
+        results_of(kernel, 1, 1j)
+
+
+def without_source():
+    scope = {}
+    exec("def hidden(a): pass", scope)
+    return scope["hidden"]
+
+
+def written(
+    source="DV_KERNEL void f(DV_GLOBAL int* a) {}", name="f", signature="void(i4*)", **more
+):
+    return dv.Kernel(source, name, signature, **{"language": "portable"} | more)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: dv.jit(without_source()), dv.CompileError, "Pass its source text"),
+        (lambda: dv.jit("def f(a:"), dv.CompileError, "<source text>:1"),
+        (lambda: dv.jit("print(1)\ndef f(a): pass"), dv.CompileError, "only imports"),
+        (lambda: dv.jit("void(f4[:)")(undecorated), ValueError, "expected ']' at column 10"),
+        (lambda: dv.jit("void(f4[:, ::1, :])")(undecorated), ValueError, "first or last axis"),
+        (lambda: dv.jit("void(real)")(undecorated), TypeError, "no type 'real'"),
+        (lambda: dv.jit("void(float16[:])")(undecorated), TypeError, "cannot take float16"),
+        (lambda: dv.jit("void(f4, f4)")(undecorated), TypeError, "takes 1 arguments"),
+        (lambda: dv.jit("f4(f4)")(undecorated), TypeError, "a kernel returns void"),
+        (lambda: dv.jit("void(const f4[:])")("def f(a): a[0] = 1"), dv.CompileError, "is const"),
+        (lambda: dv.jit("def f(a): pass")[1, 1](1, 2), TypeError, "takes 1 arguments, not 2"),
+        (lambda: dv.jit("def f(a): pass")[1, 1](np.zeros(1, "u1,u1")), TypeError, "cannot take"),
+        (lambda: dv.jit("def f(a): pass")(1), ValueError, "needs a launch size"),
+        (lambda: dv.jit("def f(a): pass").forall(-1), ValueError, "-1 threads"),
+        (lambda: dv.jit(5), TypeError, "expected a signature"),
+        (lambda: dv.jit(len), TypeError, "expected a Python function"),
+        (lambda: dv.jit(device="cuda"), TypeError, "runs where its arrays are"),
+        (lambda: single(1.0), TypeError, "only a kernel or ufunc can call"),
+        (lambda: cuda.grid(1), RuntimeError, "only inside"),
+        (lambda: written(language="metal"), ValueError, "not 'metal'"),
+        (lambda: written(name="g"), ValueError, "no kernel named 'g'"),
+        (lambda: written(name="f f"), ValueError, "C identifier"),
+        (lambda: written(source=b"f"), TypeError, "source must be a string"),
+        (lambda: written(signature="void(i4*, i4)"), ValueError, "1 parameters in its source"),
+        (lambda: written(signature="void(i4[:])"), ValueError, r"write 'int32\*'"),
+        (lambda: written("DV_KERNEL void f(DV_ARRAY(int, 2, a)) {}"), ValueError, "with 2 axes"),
+    ],
+)
+def test_bad_definitions(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_a_frame_too_large_for_a_thread_on_cpu_is_refused():
+    kernel = written("DV_KERNEL void f(int* a) { volatile int big[1 << 20]; *a = big[*a]; }")
+    with dv.using(device="cpu"), pytest.raises(dv.CompileError, match="frame size"):
+        kernel[1, 1](ramp(1))
