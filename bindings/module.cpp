@@ -73,8 +73,8 @@ NB_MODULE(_core, module) {
   bind_buffer(module);
   bind_array(module);
   bind_functions(module);
-  publish_metaclass(module);
   bind_kernel(module);
+  publish_metaclass(module);
   // The name that users know, and that pickles of subclasses and devices record.
   for (const char* name : {"Array", "Buffer", "Device", "Event", "Pool", "Queue"}) {
     module.attr(name).attr("__module__") = "devferry";

@@ -62,9 +62,7 @@ class JitKernel(Defined, Kernel):
 
 
 @overload
-def jit(  # type: ignore[overload-overlap]
-    subject: str | Sequence[str] | None = None, /, *, device: Literal[True]
-) -> Any: ...
+def jit(subject: str | Sequence[str] | None = None, /, *, device: Literal[True]) -> Any: ...
 @overload
 def jit(subject: Function, /, *, device: Literal[True]) -> DeviceFunction: ...
 @overload

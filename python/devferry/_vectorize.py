@@ -252,8 +252,9 @@ def _merge_axes(out: AnyArray, inputs: list[AnyArray]) -> tuple[list[int], list[
     views: list[object] = []
     for position, (each, own) in enumerate(zip(operands, zip(*steps, strict=True), strict=True)):
         if isinstance(each, Array):
-            where = {"buffer": each.buffer, "offset": each.offset}
-            views.append(Array(tuple(shape), each.dtype, strides=own, **where))
+            views.append(
+                Array(shape, each.dtype, buffer=each.buffer, offset=each.offset, strides=own)
+            )
         else:
             is_scalar = position > 0 and each.ndim == 0
             views.append(each[()] if is_scalar else as_strided(each, shape, own))
@@ -261,7 +262,7 @@ def _merge_axes(out: AnyArray, inputs: list[AnyArray]) -> tuple[list[int], list[
 
 
 def _configure(shape: list[int], queue: object) -> _core.LaunchConfig:
-    """The first axis of the grid runs along the last of the arrays, and the others over the rest."""
+    """The grid's first axis runs along the arrays' last, and its others over all the rest."""
     if len(shape) == 1:
         return _core.LaunchConfig.of_threads(shape[0], queue)
     # Few block shapes, since some drivers compile again for each.

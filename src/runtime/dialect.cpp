@@ -55,8 +55,8 @@ typedef uint4 dv_u128;
 #define DV_GRID(axis) (DV_BLOCK_IDX(axis) * DV_BLOCK_DIM(axis) + DV_THREAD_IDX(axis))
 #define DV_MATH32(name) name##f
 #define DV_MATH64(name) name
-#define DV_INFINITY __builtin_huge_valf()
-#define DV_NAN __builtin_nanf("")
+#define DV_INFINITY (1.0f / 0.0f)
+#define DV_NAN (0.0f / 0.0f)
 )";
 
 // A device knows which thread is running, so there `dv_self` carries nothing.

@@ -11,6 +11,7 @@ import textwrap
 import types
 from collections import ChainMap
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -176,6 +177,7 @@ def _freeze(value: object, name: str) -> object:
                 f"{_MAX_CONSTANT_BYTES}; pass it as an argument"
             )
         return np.array(value, value.dtype.name, order="C")[()]
+    plain: type[Any]
     for plain in (bool, int, float, complex, str):
         if isinstance(value, plain):
             return plain(value)
