@@ -1,4 +1,4 @@
-"""Hands views of a device array to a spawned worker, which checks their values and aliasing.
+"""Hands views of a device array and a compiled stencil to a spawned worker, which carries on.
 
 usage: python handoff.py [ARRAY.npy] [DEVICE]
 """
@@ -17,8 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import devferry as dv
+from devferry import lang
 
 AnyArray = TypeVar("AnyArray", dv.Array, NDArray[Any])
+STEPS = 4
 
 
 @dataclass
@@ -55,6 +57,57 @@ def worker(views: dict[str, dv.Array]) -> Report:
     return Report(str(views["whole"].device), received, digests(views))
 
 
+@dv.jit
+def diffuse(new: Any, old: Any) -> None:
+    k, j, i = lang.grid(3)
+    if 1 <= i < old.shape[0] - 1 and 1 <= j < old.shape[1] - 1 and 1 <= k < old.shape[2] - 1:
+        ends = old[i - 1, j, k] + old[i + 1, j, k] + old[i, j - 1, k] + old[i, j + 1, k]
+        new[i, j, k] = (ends + old[i, j, k - 1] + old[i, j, k + 1]) / 6
+
+
+def diffuse_in_numpy(field: NDArray[Any], steps: int) -> NDArray[Any]:
+    field, inner = field.copy(), slice(1, -1)
+    for _ in range(steps):
+        ends = field[:-2, inner, inner] + field[2:, inner, inner] + field[inner, :-2, inner]
+        ends = ends + field[inner, 2:, inner] + field[inner, inner, :-2] + field[inner, inner, 2:]
+        field[inner, inner, inner] = ends / 6
+    return field
+
+
+@dataclass
+class Simulation:
+    """A computation in progress: its state, and the kernel that advances it."""
+
+    field: dv.Array
+    scratch: dv.Array
+    kernel: dv.Kernel
+
+    def advance(self, steps: int) -> None:
+        block = (32, 4, 1)
+        grid = [-(-n // size) for n, size in zip(self.field.shape[::-1], block, strict=True)]
+        for _ in range(steps):
+            self.kernel[grid, block](self.scratch, self.field)
+            self.field, self.scratch = self.scratch, self.field
+
+
+def resume(simulation: Simulation) -> tuple[NDArray[Any], int]:
+    simulation.advance(STEPS)
+    return simulation.field.get(), simulation.kernel.cache_info().compiled
+
+
+def hand_off_simulation(pool: ProcessPoolExecutor, host: NDArray[Any], device: dv.Device) -> bool:
+    """Runs half the steps here and half in the worker. Other data than a 3-D field is replaced."""
+    if host.ndim != 3 or host.dtype.kind not in "biuf":
+        host = np.random.default_rng(0).random((32, 32, 32))
+    start = np.ascontiguousarray(host, np.float32)
+    field = dv.to_device(start, device=device)
+    simulation = Simulation(field, field.copy(), diffuse)
+    simulation.advance(STEPS)
+    result, compiled = pool.submit(resume, simulation).result()
+    print(f"stencil: {STEPS} steps here, {STEPS} in the worker, which compiled {compiled} programs")
+    return np.allclose(result, diffuse_in_numpy(start, 2 * STEPS), rtol=1e-5, equal_nan=True)
+
+
 def count(views: dict[str, dv.Array]) -> int:
     return len(views)
 
@@ -65,7 +118,7 @@ def show(label: str, nbytes: int, start: float) -> None:
 
 
 def hand_off(host: NDArray[Any], device: dv.Device | None) -> bool:
-    """Returns whether the worker saw the right values, before and after its write."""
+    """Returns whether the worker saw the right values, and computed the right ones."""
     device = dv.zeros(1, "uint8", device=device).device  # Opens the driver outside the timing.
     print(f"{host.dtype} {host.shape} on {device} ({device.name})")
     start = time.perf_counter()
@@ -89,11 +142,13 @@ def hand_off(host: NDArray[Any], device: dv.Device | None) -> bool:
         pool.submit(count, views).result()
         show("send through a pipe", pickled, start)
         report = pool.submit(worker, views).result()
+        continued = hand_off_simulation(pool, host, device)
 
     expected = take_views(host.astype(views["whole"].dtype))
     checks = {"values": report.received == digests(expected)}
     reverse_in_place(expected)
     checks["aliasing"] = report.after_write == digests(expected)
+    checks["stencil"] = continued
     for name, passed in checks.items():
         print(f"{name} in the worker, on {report.device}: {'ok' if passed else 'WRONG'}")
     return all(checks.values())
