@@ -214,3 +214,15 @@ def test_cpu_kernels_work_after_fork():
     """
     stored = pickle.dumps(travellers()["inferred"])
     assert run_python(code, stdin=stored) == "[28, 29] [14.5, 15.0]"
+
+
+STORED = ROOT / "tests" / "fixtures" / "kernels"
+
+
+@pytest.mark.parametrize("version", sorted({"0.1.0", *(path.stem for path in STORED.glob("*"))}))
+def test_kernels_that_earlier_versions_stored_still_run(device, version):
+    things = pickle.loads((STORED / f"{version}.pickle").read_bytes())
+    check_travellers(things, device)
+    sums = dv.zeros(1, "i8", device=device)
+    things["reduction"][1, 64](np.arange(100), sums)
+    assert sums.item() == 4950
