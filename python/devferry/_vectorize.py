@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from devferry import _core
 from devferry._compiler.definition import Definition, Symbol
 from devferry._compiler.signatures import parse
-from devferry._compiler.types import SCALAR_CODES, Scalar
+from devferry._compiler.types import KIND_ORDER, SCALAR_CODES, Scalar
 from devferry._core import Array, Device, view
 from devferry._jit import Defined, Function, as_signatures, define
 from devferry._kernel import CacheInfo
@@ -24,7 +24,6 @@ AnyArray = Array | NDArray[Any]
 # A Python number is weak, as in NumPy: it takes the type that the arrays call for.
 Operand = AnyArray | int | float | complex
 
-_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 _KERNEL_NAMES: dict[str, object] = {
     "grid": Symbol("lang.grid"),
     "gridsize": Symbol("lang.gridsize"),
@@ -128,14 +127,14 @@ class Ufunc(Defined):
     def _choose_loop(self, operands: list[Operand]) -> _Loop:
         """The loop that matches exactly, else the first that every input can safely be cast to."""
         strong = [each.dtype for each in operands if isinstance(each, Array | np.ndarray)]
-        highest = max((_KIND_ORDER.get(dtype.kind, 2) for dtype in strong), default=-1)
+        highest = max((KIND_ORDER.get(dtype.kind, 2) for dtype in strong), default=-1)
 
         def fits(operand: Operand, dtype: np.dtype[Any], casting: Any) -> bool:
             if isinstance(operand, Array | np.ndarray):
                 return np.can_cast(operand.dtype, dtype, casting)
-            level = _KIND_ORDER[np.dtype(type(operand)).kind]
+            level = KIND_ORDER[np.dtype(type(operand)).kind]
             if level <= highest:
-                return level <= _KIND_ORDER[dtype.kind]
+                return level <= KIND_ORDER[dtype.kind]
             return np.can_cast(np.result_type(*strong, type(operand)(0)), dtype, casting)
 
         for casting in ("equiv", "safe"):

@@ -70,6 +70,7 @@ def single(x):
         ("for x in range(0, n, 0): pass", "must not be zero"),
         ("return n", "a kernel cannot return int64"),
         ("x = single(1j)", r"`single` takes f4\(f4\), not \(complex128\)"),
+        ("x = single(lambda: n)", "an inner function cannot be an argument"),
         ("x = single()", "missing its argument `x`"),
         ("x = cuda.grid(n)", "must be a constant"),
         ("x = cuda.grid(4)", "takes 1, 2 or 3"),

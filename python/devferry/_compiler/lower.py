@@ -16,7 +16,7 @@ from .builder import Builder
 from .definition import Definition, Symbol, Unusable
 from .expressions import bind_arguments
 from .statements import RESULT, StatementLowering
-from .types import ArrayType, Scalar, Type, promote
+from .types import KIND_ORDER, ArrayType, Scalar, Type, promote
 from .values import (
     NONE,
     Conflict,
@@ -31,8 +31,6 @@ from .values import (
     map_leaves,
     strong,
 )
-
-_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 @dataclass
@@ -142,6 +140,8 @@ class _FunctionLowering(StatementLowering):
             value = builder.environment.get(RESULT, NONE)
             if isinstance(value, Conflict):
                 raise Refusal(f"its result has no one type: it may be {value.reason}")
+            if _is_inner_function(value):
+                raise Refusal("a function cannot return an inner function")
             for leaf in leaves(value):
                 if isinstance(leaf.type, ArrayType) and leaf.type.space == "local":
                     raise Refusal("a function cannot return a local array")
@@ -157,6 +157,8 @@ class _FunctionLowering(StatementLowering):
     def call_function(
         self, callee: Definition | InnerFunction, values: list[Value], named: dict[str, Value]
     ) -> Value:
+        if any(map(_is_inner_function, [*values, *named.values()])):
+            raise Refusal("an inner function cannot be an argument; use a device function")
         result: Type | str | None = None
         if isinstance(callee, Definition):
             definition, node = callee, callee.tree
@@ -180,8 +182,6 @@ class _FunctionLowering(StatementLowering):
 
     def _enclosed(self, callee: InnerFunction) -> dict[str, Value]:
         """The variables that an inner function reads, which become further arguments."""
-        if callee.node not in set(ast.walk(self.definition.tree)):
-            raise Refusal("an inner function can be called only in the function that defines it")
         enclosed: dict[str, Value] = {}
         pending = [callee]
         while pending:
@@ -225,6 +225,13 @@ class _FunctionLowering(StatementLowering):
         return parameter
 
 
+def _is_inner_function(value: Value) -> bool:
+    """One reads its enclosing variables by name, so it must stay where those names are."""
+    if isinstance(value, tuple):
+        return any(map(_is_inner_function, value))
+    return isinstance(value, Static) and isinstance(value.thing, InnerFunction)
+
+
 def _is_folded(argument: ir.Expr) -> bool:
     """Constant integers become part of the callee, where they can size an array."""
     return isinstance(argument, ir.Const) and argument.type.kind in "biu"
@@ -266,7 +273,7 @@ def _conversion_cost(operand: ir.Expr, target: Type) -> int | None:
             return 0
         if promote(source, target) == target:
             return 1
-        return 100 if _KIND_ORDER[source.kind] <= _KIND_ORDER[target.kind] else None
+        return 100 if KIND_ORDER[source.kind] <= KIND_ORDER[target.kind] else None
     if isinstance(source, ArrayType) and isinstance(target, ArrayType):
         alike = (source.element, source.rank) == (target.element, target.rank)
         return 0 if alike and target.order in ("A", source.order) else None

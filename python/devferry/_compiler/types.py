@@ -23,6 +23,9 @@ SCALAR_CODES = {
     "complex128": "c128",
 }
 
+# NumPy's kinds, from bool to complex. A conversion upwards keeps the meaning of a number.
+KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+
 Number = bool | int | float | complex
 Space = Literal["global", "shared", "local", "constant"]
 
