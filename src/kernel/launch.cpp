@@ -156,7 +156,7 @@ void submit(const Device& device, const std::optional<Queue>& queue,
   sizes.arguments = arguments.packed();
   const auto commands = [&](Stream& stream) { stream.launch(*function, sizes); };
   if (queue) {
-    queue->state().enqueue(arguments.take_accesses(), commands, {.keep_alive = function});
+    queue->state().enqueue_launch(arguments.take_accesses(), commands, function);
     return;
   }
   run_blocking(arguments.take_accesses(),

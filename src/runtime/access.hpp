@@ -25,6 +25,8 @@ struct Access {
   static Access of(const Buffer& buffer, const Layout& layout, Mode mode);
   static Access whole(const Buffer& buffer, Mode mode);
 
+  friend bool operator==(const Access&, const Access&) = default;
+
   bool reads() const { return mode != Mode::Write; }
   bool writes() const { return mode != Mode::Read; }
 };

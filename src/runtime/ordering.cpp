@@ -1,5 +1,6 @@
 #include "runtime/ordering.hpp"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -62,8 +63,37 @@ void Task::enroll(Tasks& predecessors) {
   const std::scoped_lock lock(schedule().mutex);
   for (const Access& access : accesses_) schedule().hazards.find(access, predecessors);
   for (const Access& access : accesses_) schedule().hazards.add(access, self, log_.get());
+  for (const std::shared_ptr<Task>& earlier : predecessors) earlier->sealed_ = true;
   predecessors_ = predecessors;
   ++unsettled_tasks;
+}
+
+bool Task::extend(const Accesses& accesses, const void* keep_alive) {
+  // Bounds the search below, and the memory that one task keeps from being freed.
+  constexpr std::size_t kMaxAccesses = 16;
+  const auto is_new = [&](const Access& access) {
+    return std::ranges::find(accesses_, access) == accesses_.end();
+  };
+  const std::scoped_lock lock(schedule().mutex);
+  if (sealed_ || failure_ || any_damage() || attachments_.check ||
+      attachments_.keep_alive.get() != keep_alive) {
+    return false;
+  }
+  if (const std::size_t added = std::ranges::count_if(accesses, is_new); added > 0) {
+    Tasks conflicts;
+    for (const Access& access : accesses) schedule().hazards.find(access, conflicts);
+    const auto is_ours = [&](const auto& other) { return shares_queue_with(*other); };
+    if (accesses_.size() + added > kMaxAccesses || !std::ranges::all_of(conflicts, is_ours)) {
+      return false;
+    }
+    for (const Access& access : accesses) {
+      if (!is_new(access)) continue;
+      schedule().hazards.add(access, shared_from_this(), log_.get());
+      accesses_.push_back(access);
+    }
+  }
+  published_ = false;
+  return true;
 }
 
 void Task::publish(std::shared_ptr<Fence> fence) {
@@ -78,6 +108,10 @@ void Task::fail(std::exception_ptr failure) {
 }
 
 const std::shared_ptr<Fence>& Task::fence() const {
+  if (!sealed_.load()) {
+    const std::scoped_lock lock(schedule().mutex);
+    sealed_ = true;
+  }
   published_.wait(false);
   return fence_;
 }

@@ -45,6 +45,10 @@ class Task : public std::enable_shared_from_this<Task> {
   /// tasks that it conflicts with. `publish` must follow.
   void enroll(Tasks& predecessors);
 
+  /// Takes on more work behind its own, if that needs no wait for another queue and nothing has
+  /// depended on the task yet. Only for the newest task of a queue. `publish` must follow if true.
+  bool extend(const Accesses& accesses, const void* keep_alive);
+
   /// `fence` is null if nothing was enqueued.
   void publish(std::shared_ptr<Fence> fence);
 
@@ -82,6 +86,8 @@ class Task : public std::enable_shared_from_this<Task> {
   std::shared_ptr<Fence> fence_;
   std::atomic<bool> published_{false};
   std::atomic<bool> ended_{false};
+  /// Someone relies on its fence, so it can no longer be extended. Set under the lock.
+  mutable std::atomic<bool> sealed_{false};
   std::atomic<bool> settled_{false};
 
   // Guarded by the one lock of all tasks.

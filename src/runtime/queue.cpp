@@ -44,6 +44,24 @@ std::shared_ptr<Task> QueueState::enqueue(Accesses accesses, FunctionRef<void(St
                 commands, after);
 }
 
+void QueueState::enqueue_launch(Accesses accesses, FunctionRef<void(Stream&)> commands,
+                                const std::shared_ptr<Function>& function) {
+  device_.state().check_usable();
+  std::shared_ptr<Task> newest;  // Released after the locks.
+  {
+    const std::scoped_lock lock(stream_mutex_);
+    {
+      const std::scoped_lock tasks_lock(tasks_mutex_);
+      if (!tasks_.empty()) newest = tasks_.back();
+    }
+    if (newest && newest->extend(accesses, function.get())) {
+      run_and_publish(*newest, commands);
+      return;
+    }
+  }
+  enqueue(std::move(accesses), commands, {.keep_alive = function});
+}
+
 void QueueState::enqueue_job(Accesses accesses, std::function<void()> job) {
   device_.state().check_usable();
   if (!stream_->can_call()) {
@@ -80,23 +98,29 @@ std::shared_ptr<Task> QueueState::submit(std::shared_ptr<Task> task,
     task->enroll(predecessors);
     tasks_.push_back(task);
   }
-  try {
+  run_and_publish(*task, [&](Stream& stream) {
     for (const std::shared_ptr<Task>& earlier : predecessors) {
       if (!earlier->shares_queue_with(*task)) hold_back_until(earlier);
     }
+    commands(stream);
+  });
+  return task;
+}
+
+void QueueState::run_and_publish(Task& task, FunctionRef<void(Stream&)> commands) {
+  try {
     commands(*stream_);
-    task->publish(stream_->record());
+    task.publish(stream_->record());
   } catch (...) {
     // Some commands may be in the stream, and there is no fence to tell when they end.
     try {
       stream_->synchronize();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first failure says more.
     }
-    task->fail(std::current_exception());
-    task->publish(nullptr);
+    task.fail(std::current_exception());
+    task.publish(nullptr);
     throw;
   }
-  return task;
 }
 
 void QueueState::hold_back_until(const std::shared_ptr<Task>& earlier) {

@@ -33,6 +33,11 @@ class QueueState {
                                 Attachments attachments = {},
                                 const std::shared_ptr<Task>& after = nullptr);
 
+  /// The same for a launch of `function`. A run of launches of one function becomes one task, which
+  /// saves most of the cost of each; they then fail, and release their operands, together.
+  void enqueue_launch(Accesses accesses, FunctionRef<void(Stream&)> commands,
+                      const std::shared_ptr<Function>& function);
+
   /// Runs `job` in queue order. It may block and use any device's lanes, but not `run_blocking`.
   /// Where the stream cannot call the host, this waits for the queue and runs it before returning.
   void enqueue_job(Accesses accesses, std::function<void()> job);
@@ -45,6 +50,7 @@ class QueueState {
  private:
   std::shared_ptr<Task> submit(std::shared_ptr<Task> task, FunctionRef<void(Stream&)> commands,
                                const std::shared_ptr<Task>& after);
+  void run_and_publish(Task& task, FunctionRef<void(Stream&)> commands);
   void hold_back_until(const std::shared_ptr<Task>& earlier);
   void retire_ended_tasks();
 

@@ -92,6 +92,20 @@ def test_launches_are_ordered_across_queues(device, queue):
     assert_same(result, ramp(5) + 1110)
 
 
+def test_runs_of_launches_on_random_queues_equal_program_order(device):
+    rng = np.random.default_rng(0)
+    queues = [dv.Queue(device), dv.Queue(device), None]
+    expected = [ramp(3) * n for n in range(12)]
+    arrays = [dv.to_device(each, device=device) for each in expected]
+    for _ in range(30):
+        queue = queues[rng.integers(3)]
+        for out, source in rng.integers(rng.choice([2, 12]), size=(rng.integers(1, 12), 2)):
+            running_sum[1, 1, queue](arrays[out], arrays[source], 1)
+            expected[out] = expected[source] + 1
+    for array, values in zip(arrays, expected, strict=True):
+        assert_same(array, values)
+
+
 def test_a_queue_keeps_the_kernel_and_its_arguments(device, queue):
     matrix = dv.to_device(np.ones((2, 3), "f4"), device=device)
     stall(queue)
