@@ -178,7 +178,7 @@ void bind_state(nb::module_& module) {
            })
       .def("serialize",
            [](const Kernel& self) {
-             const std::string bytes = self.serialize();
+             const std::string bytes = without_gil([&] { return self.serialize(); });
              return nb::bytes(bytes.data(), bytes.size());
            })
       .def_static("deserialize", [](const nb::bytes& bytes) {

@@ -150,6 +150,7 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
   }
   std::shared_ptr<Function> function = try_load(context, binary.bytes, specialization.name);
   if (!function) {
+    if (context.info().compiles_at_launch) binary.improvable_on = device;
     std::optional<std::string> cached = disk_cache::find(binary.key);
     binary.bytes = cached ? std::make_shared<const std::string>(*std::move(cached)) : nullptr;
     function = try_load(context, binary.bytes, specialization.name);
@@ -173,6 +174,30 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
   specialization.binaries.insert_or_assign(target, std::move(binary));
   specialization.functions.emplace_back(device, function);
   return function;
+}
+
+void KernelState::improve_binaries() {
+  std::vector<std::pair<Specialization*, Device>> wanted;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (Specialization& specialization : specializations_) {
+      for (auto& [target, binary] : specialization.binaries) {
+        const std::optional<Device> device = std::exchange(binary.improvable_on, std::nullopt);
+        if (device) wanted.emplace_back(&specialization, *device);
+      }
+    }
+  }
+  for (const auto& [specialization, device] : wanted) {
+    try {
+      Context& context = device.state().context();
+      const std::string target = context.binary_key();
+      const BuildInput input = build_input(*specialization, options_, context.info().language);
+      auto bytes = std::make_shared<std::string>(context.compile(input.source, input.options));
+      const std::scoped_lock lock(mutex_);
+      specialization->binaries.at(target).bytes = std::move(bytes);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first binary still works.
+    }
+  }
 }
 
 }  // namespace devferry::detail

@@ -40,6 +40,7 @@ class KernelState {
 
  private:
   std::shared_ptr<Function> build(Specialization& specialization, const Device& device);
+  void improve_binaries();
   void check_language(const Device& device) const;
 
   const std::string name_;

@@ -91,6 +91,7 @@ Specialization read_specialization(Reader& index, Reader& payloads) {
 }  // namespace
 
 std::string KernelState::serialize() {
+  improve_binaries();
   std::string index;
   std::string payloads;
   put_string(index, name_);

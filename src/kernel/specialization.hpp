@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +17,8 @@ namespace devferry::detail {
 struct Binary {
   std::string key;
   std::shared_ptr<const std::string> bytes;
+  /// Where it has been launched, if compiling there again would now give a more complete binary.
+  std::optional<Device> improvable_on = std::nullopt;
 };
 
 /// One entry point, with what has been built from it.

@@ -153,6 +153,8 @@ struct DeviceInfo {
   bool stages_pageable = false;
 
   Language language = Language::None;
+  /// The driver builds more code for each block shape at launch, which later binaries include.
+  bool compiles_at_launch = false;
   std::array<std::int64_t, 3> max_grid = {};
   std::array<std::int64_t, 3> max_block = {};
 };

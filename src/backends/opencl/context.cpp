@@ -70,6 +70,8 @@ OpenClContext::OpenClContext(DeviceId device, int index, std::shared_ptr<_cl_con
       optional_property<Uint>(device, kDeviceHostUnifiedMemory) != 0 && !discrete;
   info_.stages_pageable = !info_.shares_host_memory;
   info_.language = Language::OpenCl;
+  info_.compiles_at_launch =
+      query_text(get, device, kDeviceVersion).find("PoCL") != std::string::npos;
   info_.max_grid.fill(std::numeric_limits<std::int32_t>::max());
   const auto block = query_list<Size>(get, device, kDeviceMaxWorkItemSizes);
   for (std::size_t i = 0; i < info_.max_block.size(); ++i) {
