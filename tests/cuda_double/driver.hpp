@@ -1,0 +1,102 @@
+#pragma once
+
+// What every entry point of the driver double shares. One lock guards all of its state.
+
+#pragma GCC visibility push(default)
+#include <cuda.h>
+#pragma GCC visibility pop
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace cuda_double {
+
+inline constexpr std::size_t kMaxPitch = 2147483647;
+inline constexpr int kMaxBlockThreads = 1024;
+
+struct Stream;
+
+/// A device and its primary context, which is the only context that it has.
+struct Context {
+  int ordinal = 0;
+  int architecture = 0;  ///< 80 for sm_80.
+  int retained = 0;
+  CUresult fault = CUDA_SUCCESS;  ///< Sticky.
+  std::size_t bytes_in_use = 0;
+  std::vector<const Context*> peers = {};  ///< Whose memory its kernels may touch.
+  std::shared_ptr<Stream> legacy_stream = nullptr;
+  std::map<std::thread::id, std::shared_ptr<Stream>> per_thread_streams = {};
+  std::vector<std::shared_ptr<Stream>> streams = {};  ///< All, while they are alive or have work.
+};
+
+/// Ends an entry point with a result other than success.
+struct Outcome {
+  CUresult code = CUDA_ERROR_UNKNOWN;
+  std::string broken_rule = {};  ///< Empty if a correct caller can get this result too.
+};
+
+/// Refuses the call because the caller broke `rule`, unless `condition` holds.
+void require(bool condition, CUresult code, const char* rule);
+
+/// Records a rule that work broke after its call had returned, and ruins the context with `code`.
+void raise_fault(Context& context, CUresult code, const std::string& rule);
+
+/// Runs an entry point's body under the lock, after the checks that all entry points share.
+CUresult enter(const char* name, const std::function<void()>& body);
+
+/// The calling thread's context. Refuses the call if there is none, or if it has faulted.
+Context& current_context();
+
+/// The retained context behind a handle.
+Context& context_of(CUcontext handle);
+
+/// Ends the call with the context's sticky fault, if it has one.
+void check_fault(const Context& context);
+
+/// The environment variable `CUDA_DOUBLE_<name>` as a number.
+std::int64_t setting(const char* name, std::int64_t fallback);
+
+/// A statistic that tests read with `cudaDoubleCount`.
+std::int64_t& counter(const std::string& name);
+
+/// A default-constructed `T` that outlives static destructors, which may still call the driver.
+template <class T>
+T& immortal() {
+  static T* const instance = new T();
+  return *instance;
+}
+
+/// The live objects behind one kind of opaque handle. No handle value is used twice.
+template <class Handle, class Object>
+class Handles {
+ public:
+  Handle add(std::shared_ptr<Object> object) {
+    next_ += alignof(std::max_align_t);
+    objects_.emplace(next_, std::move(object));
+    return reinterpret_cast<Handle>(next_);
+  }
+
+  const std::shared_ptr<Object>& get(Handle handle) const {
+    const auto found = objects_.find(reinterpret_cast<std::uintptr_t>(handle));
+    require(found != objects_.end(), CUDA_ERROR_INVALID_HANDLE, "unknown or destroyed handle");
+    return found->second;
+  }
+
+  std::shared_ptr<Object> remove(Handle handle) {
+    auto object = get(handle);
+    objects_.erase(reinterpret_cast<std::uintptr_t>(handle));
+    return object;
+  }
+
+ private:
+  std::uintptr_t next_ = std::uintptr_t{1} << 40;
+  std::map<std::uintptr_t, std::shared_ptr<Object>> objects_;
+};
+
+}  // namespace cuda_double

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "driver.hpp"
+
+namespace cuda_double {
+
+/// A block between two guard pages. Device memory is inaccessible, except while work on it runs.
+class Allocation {
+ public:
+  enum class Kind : std::uint8_t { Device, Managed, Pinned };
+
+  Allocation(Context& owner, Kind kind, std::size_t size);
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation();
+
+  Context& owner() const { return *owner_; }
+  Kind kind() const { return kind_; }
+  std::byte* start() const { return start_; }
+  std::size_t size() const { return size_; }
+
+  /// Pending work keeps the pages, so that it can find out that they were freed under it.
+  bool is_freed() const { return freed_; }
+  void mark_freed() { freed_ = true; }
+
+  /// Whether kernels of `context` may touch it.
+  bool is_reachable_from(const Context& context) const;
+
+  /// Makes the pages of `count` bytes at `first` accessible, or hides them from the host again.
+  void expose(const std::byte* first, std::size_t count, bool exposed) const;
+
+  /// Whether the bytes between the block and its guard pages are as they were. Must be exposed.
+  bool has_intact_margins() const;
+
+ private:
+  Context* owner_;
+  Kind kind_;
+  std::size_t size_;
+  std::size_t page_bytes_;
+  std::byte* pages_ = nullptr;
+  std::byte* start_ = nullptr;
+  bool hidden_;
+  bool freed_ = false;
+};
+
+/// The live allocation that holds `address`, or null for pageable memory. Does not allocate.
+std::shared_ptr<Allocation> find_allocation(const void* address);
+
+void free_memory_of(const Context& context);
+
+inline std::byte* to_pointer(CUdeviceptr address) { return reinterpret_cast<std::byte*>(address); }
+
+}  // namespace cuda_double

@@ -1,0 +1,45 @@
+#pragma once
+
+// Work runs only when a caller waits for it, or for work that depends on it. So a missing wait
+// gives stale data every time, rather than once in a while.
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "driver.hpp"
+#include "memory.hpp"
+
+namespace cuda_double {
+
+/// The first `count` commands of a stream.
+struct Point {
+  std::shared_ptr<Stream> stream = nullptr;
+  std::uint64_t count = 0;
+};
+
+/// The allocations that a command uses. Null stands for pageable memory.
+using Operands = std::vector<std::shared_ptr<Allocation>>;
+
+struct Command {
+  std::vector<Point> after = {};
+  Operands operands = {};
+  std::function<void()> run = nullptr;
+};
+
+struct Stream {
+  Context* context = nullptr;
+  bool blocking = true;  ///< Ordered with the legacy stream.
+  std::deque<Command> pending = {};
+  std::uint64_t completed = 0;
+  std::uint64_t polled = 0;  ///< The furthest point that a query has found not ready.
+};
+
+/// The stream behind a handle, which must belong to the current context.
+std::shared_ptr<Stream> current_stream(CUstream handle);
+
+void submit(const std::shared_ptr<Stream>& stream, Operands operands, std::function<void()> run);
+
+}  // namespace cuda_double
