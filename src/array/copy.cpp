@@ -34,11 +34,10 @@ void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
   const Location to = location_for(device.state(), dst);
   const Location from = location_for(device.state(), src);
   if (route == Route::Kernel) {
-    const KernelCopy kernel(plan, to, from);
+    KernelCopy kernel(plan, to, from);
+    kernel.prepare(device.state());
     run_on_device(device, queue, std::move(accesses),
-                  [kernel, function = kernel.function(device.state())](Stream& stream) {
-                    kernel.enqueue(stream, *function);
-                  });
+                  [kernel = std::move(kernel)](Stream& stream) { kernel.enqueue(stream); });
   } else {
     run_on_device(device, queue, std::move(accesses),
                   [pitched = PitchedCopy(plan, to, from, device.state().context())](

@@ -2,167 +2,91 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
+#include <bit>
 #include <span>
-#include <string_view>
+#include <utility>
 
-#include "runtime/dialect.hpp"
 #include "support/arithmetic.hpp"
-
-// Extents and strides are arguments, not constants, so that ten kernels serve every layout.
 
 namespace devferry::detail {
 namespace {
 
-// What fits the 1 KiB of arguments that every OpenCL device allows.
-constexpr std::size_t kMaxKernelRank = 32;
-constexpr std::int64_t kWidestWord = 16;
-constexpr std::int64_t kTile = 32;
-// Below this, most of a tile's threads would idle.
-constexpr std::int64_t kMinTiledExtent = 16;
-constexpr std::int64_t kBlockSize = 256;
-// Enough to fill any GPU. The kernels loop over the rest.
-constexpr std::int64_t kMaxBlocks = 65535;
-
-/// `dv_loops` below. Axes are innermost first.
-struct Loops {
-  std::int64_t dst_offset = 0;
-  std::int64_t src_offset = 0;
-  std::int64_t count = 1;  ///< Of words, or of tiles.
-  std::int64_t rank = 0;
-  std::array<Axis, kMaxKernelRank> axes = {};
-  std::array<Axis, 2> tile_axes = {};  ///< Along the destination's words, then the source's.
-};
-
-constexpr std::string_view kCommon = R"(
-typedef struct { dv_i64 extent, dst, src; } dv_axis;
-typedef struct {
-  dv_i64 dst_offset, src_offset, count, rank;
-  dv_axis axes[MAX_RANK];
-  dv_axis tile_axes[2];
-} dv_loops;
-
-/* Takes the index along an axis off `rest`. GPUs divide 32-bit numbers several times faster. */
-#define TAKE_INDEX(index, rest, extent) \
-  dv_i64 index = rest; \
-  rest = (rest | extent) >> 32 ? rest / extent : (dv_i64)((dv_u32)rest / (dv_u32)extent); \
-  index -= rest * extent
-#define ADD_OFFSETS(rest, first_axis) \
-  for (int k = first_axis; k < loops.rank; ++k) { \
-    TAKE_INDEX(index, rest, loops.axes[k].extent); \
-    to += index * loops.axes[k].dst; \
-    from += index * loops.axes[k].src; \
-  }
-#define STORE(offset) *(DV_GLOBAL word*)(dst + (offset))
-#define LOAD(offset) *(DV_GLOBAL const word*)(src + (offset))
-)";
-
-constexpr std::string_view kGather = R"(
-DV_KERNEL void dv_copy(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src, const dv_loops loops) {
-  for (dv_i64 i = DV_BLOCK_X * DV_BLOCK_DIM_X + DV_THREAD_X; i < loops.count;
-       i += DV_GRID_DIM_X * DV_BLOCK_DIM_X) {
-    dv_i64 to = loops.dst_offset, from = loops.src_offset, rest = i;
-    ADD_OFFSETS(rest, 0)
-    STORE(to) = LOAD(from);
-  }
+/// Granlund and Montgomery's division by an invariant integer.
+CopyLoop to_loop(const Axis& axis) {
+  const auto extent = static_cast<std::uint64_t>(axis.extent);
+  const auto shift = static_cast<std::uint32_t>(std::bit_width(extent - 1));
+  const std::uint64_t multiplier = ((((std::uint64_t{1} << shift) - extent) << 32) / extent) + 1;
+  return {axis.dst_stride, axis.src_stride, static_cast<std::uint32_t>(extent),
+          static_cast<std::uint32_t>(multiplier), shift};
 }
-)";
 
-// Reads along the source's words and writes along the destination's, so both are coalesced. The
-// first two axes count tiles. The extra column keeps a column's words in different banks.
-constexpr std::string_view kTranspose = R"(
-DV_KERNEL void dv_copy(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src, const dv_loops loops) {
-  DV_SHARED word tile[TILE][TILE + 1];
-  const dv_axis x = loops.tile_axes[0], y = loops.tile_axes[1];
-  for (dv_i64 i = DV_BLOCK_X; i < loops.count; i += DV_GRID_DIM_X) {
-    dv_i64 rest = i;
-    TAKE_INDEX(tile_x, rest, loops.axes[0].extent);
-    TAKE_INDEX(tile_y, rest, loops.axes[1].extent);
-    dv_i64 to = loops.dst_offset + (tile_x * x.dst + tile_y * y.dst) * TILE;
-    dv_i64 from = loops.src_offset + (tile_x * x.src + tile_y * y.src) * TILE;
-    ADD_OFFSETS(rest, 2)
-    const dv_i64 width = x.extent - tile_x * TILE, height = y.extent - tile_y * TILE;
-    for (int t = (int)DV_THREAD_X; t < TILE * TILE; t += (int)DV_BLOCK_DIM_X) {
-      const int ix = t / TILE, iy = t % TILE;
-      if (ix < width && iy < height) tile[ix][iy] = LOAD(from + ix * x.src + iy * y.src);
-    }
-    DV_BARRIER();
-    for (int t = (int)DV_THREAD_X; t < TILE * TILE; t += (int)DV_BLOCK_DIM_X) {
-      const int ix = t % TILE, iy = t / TILE;
-      if (ix < width && iy < height) STORE(to + ix * x.dst + iy * y.dst) = tile[ix][iy];
-    }
-    DV_BARRIER();
-  }
-}
-)";
-
-std::int64_t widest_word(const CopyPlan& plan, const Location& dst, const Location& src) {
-  std::int64_t bits = kWidestWord | plan.run;
-  for (const Location* side : {&dst, &src}) {
-    bits |= side->offset | reinterpret_cast<std::intptr_t>(side->address);
-  }
-  for (const Axis& axis : plan.axes) bits |= axis.dst_stride | axis.src_stride;
-  return bits & -bits;
+std::int64_t position_bits(const Location& location) {
+  return location.offset | reinterpret_cast<std::intptr_t>(location.address);
 }
 
 }  // namespace
 
-std::string copy_kernel_source(Language language, std::int64_t word, bool tiled) {
-  return concat(dialect_prelude(language), "typedef dv_u", 8 * word, " word;\n#define MAX_RANK ",
-                kMaxKernelRank, "\n#define TILE ", kTile, kCommon, tiled ? kTranspose : kGather);
-}
-
 KernelCopy::KernelCopy(const CopyPlan& plan, Location dst, Location src)
-    : dst_(dst + plan.dst_offset),
-      src_(src + plan.src_offset),
-      word_(widest_word(plan, dst_, src_)),
-      axes_(plan.axes),
-      ordered_(plan.is_ordered()) {
-  if (plan.run > word_ || axes_.empty()) axes_.push_back({plan.run / word_, word_, word_});
-
-  const Axis inner = axes_.back();
-  Axis* across = std::find_if(axes_.begin(), axes_.end() - 1, [&](const Axis& axis) {
-    return std::abs(axis.src_stride) == word_ && axis.extent >= kMinTiledExtent;
-  });
-  tiled_ = !ordered_ && across != axes_.end() - 1 && inner.extent >= kMinTiledExtent &&
-           std::abs(inner.src_stride) > word_;
-  if (tiled_) std::rotate(across, across + 1, axes_.end() - 1);
-}
-
-std::string KernelCopy::describe() const {
-  return concat(tiled_ ? "tiled transpose" : "gather/scatter", " of ", word_, "-byte words");
-}
-
-std::shared_ptr<Function> KernelCopy::function(DeviceState& device) const {
-  return device.builtin_function(describe(), "dv_copy", [&] {
-    return copy_kernel_source(device.info().language, word_, tiled_);
+    : ordered_(plan.is_ordered()) {
+  for_each_piece(plan, kMaxCopyKernelBytes, [&](const CopyPlan& piece) {
+    const Location to = dst + piece.dst_offset;
+    const Location from = src + piece.src_offset;
+    pieces_.push_back(
+        {to, from, choose_copy_kernel(piece, position_bits(to) | position_bits(from))});
   });
 }
 
-void KernelCopy::enqueue(Stream& stream, Function& function) const {
-  Loops loops;
-  Axes outer = axes_;
-  for (; !outer.empty() && std::cmp_less(loops.rank, kMaxKernelRank); outer.pop_back()) {
-    Axis axis = outer.back();
-    if (tiled_ && loops.rank < 2) {
-      loops.tile_axes.at(loops.rank) = axis;
-      axis.extent = ceil_div(axis.extent, kTile);
+void KernelCopy::prepare(DeviceState& device) {
+  for (Piece& piece : pieces_) {
+    const CopyKernelForm& form = piece.choice.form;
+    piece.function = device.builtin_function(form.describe(), "dv_copy",
+                                             [&] { return form.source(device.info().language); });
+  }
+}
+
+void KernelCopy::enqueue(Stream& stream) const {
+  for (const Piece& piece : pieces_) enqueue(stream, piece);
+}
+
+void KernelCopy::enqueue(Stream& stream, const Piece& piece) const {
+  const CopyKernelChoice& choice = piece.choice;
+  CopyLoops loops = {.dst_step = choice.dst_step, .src_step = choice.src_step};
+  for (const Axis& axis : choice.x) loops.loops.at(loops.end++) = to_loop(axis);
+  loops.x_end = loops.end;
+  for (const Axis& axis : choice.y) loops.loops.at(loops.end++) = to_loop(axis);
+  loops.y_end = loops.end;
+
+  Axes on_host;  // Loops beyond the capacity take a launch for each index.
+  std::int64_t count = 1;
+  for (const Axis& axis : choice.rest) {
+    if (std::cmp_less(loops.end, CopyLoops::kCapacity)) {
+      loops.loops.at(loops.end++) = to_loop(axis);
+      count *= axis.extent;
+    } else {
+      on_host.push_back(axis);
     }
-    loops.axes.at(loops.rank++) = axis;
-    loops.count *= axis.extent;
   }
+  std::ranges::reverse(on_host);
 
-  const std::array<Argument, 3> arguments{
-      {{.memory = dst_}, {.memory = src_}, {.value = std::as_bytes(std::span(&loops, 1))}}};
-  Launch launch{.arguments = arguments};
-  if (!ordered_) {  // Else a single thread writes everything, in loop order.
-    launch.block[0] = std::min(kBlockSize, function.max_block_size());
-    launch.grid[0] = std::min(kMaxBlocks, ceil_div(loops.count, tiled_ ? 1 : launch.block[0]));
+  const std::array<Argument, 3> arguments{{{.memory = piece.dst},
+                                           {.memory = piece.src},
+                                           {.value = std::as_bytes(std::span(&loops, 1))}}};
+  Launch launch{.grid = {count, 1, 1},
+                .block = {std::min(kCopyBlockSize, piece.function->max_block_size()), 1, 1},
+                .arguments = arguments};
+  if (choice.form.method == CopyKernelForm::Method::Gather) {
+    loops.x_count = count;
+    launch.grid[0] = ceil_div(count, launch.block[0] * kGatherWordsPerThread);
+    // Runs that overwrite each other take a single thread, which writes them in loop order.
+    if (ordered_) launch.grid[0] = launch.block[0] = 1;
+  } else {
+    loops.x_count = choice.x.empty() ? choice.plane_words : index_count(choice.x);
+    loops.y_count = index_count(choice.y);
   }
-  for_each_index(outer, [&](std::int64_t dst_offset, std::int64_t src_offset) {
-    loops.dst_offset = dst_.offset + dst_offset;
-    loops.src_offset = src_.offset + src_offset;
-    stream.launch(function, launch);
+  for_each_index(on_host, [&](std::int64_t dst_offset, std::int64_t src_offset) {
+    loops.dst_offset = piece.dst.offset + dst_offset;
+    loops.src_offset = piece.src.offset + src_offset;
+    stream.launch(*piece.function, launch);
   });
 }
 

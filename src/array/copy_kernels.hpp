@@ -1,38 +1,42 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
+#include "array/copy_kernel_choice.hpp"
 #include "layout/plan.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/device_state.hpp"
 
 namespace devferry::detail {
 
-/// A plan as a generated kernel, between two places in one context's memory.
+/// A plan as launches of generated kernels, between two places in one context's memory.
 class KernelCopy {
  public:
   KernelCopy(const CopyPlan& plan, Location dst, Location src);
 
-  /// Such as "tiled transpose of 4-byte words".
-  std::string describe() const;
+  /// Such as "gather/scatter of 4-byte words".
+  std::string describe() const { return pieces_.front().choice.form.describe(); }
 
-  /// Builds the kernel if this is its first use on `device`.
-  std::shared_ptr<Function> function(DeviceState& device) const;
+  /// Builds the kernels that `device` has not used before.
+  void prepare(DeviceState& device);
 
-  void enqueue(Stream& stream, Function& function) const;
+  /// After `prepare`.
+  void enqueue(Stream& stream) const;
 
  private:
-  Location dst_;
-  Location src_;
-  std::int64_t word_;  ///< The widest access that every address allows.
-  Axes axes_;          ///< Over words, outermost first. A tile's two sides come last.
-  bool ordered_;
-  bool tiled_ = false;
-};
+  struct Piece {
+    Location dst;
+    Location src;
+    CopyKernelChoice choice;
+    std::shared_ptr<Function> function = nullptr;
+  };
 
-/// The source of one kernel, whose entry point is "dv_copy". `word` is a power of two up to 16.
-std::string copy_kernel_source(Language language, std::int64_t word, bool tiled);
+  void enqueue(Stream& stream, const Piece& piece) const;
+
+  std::vector<Piece> pieces_;
+  bool ordered_;
+};
 
 }  // namespace devferry::detail

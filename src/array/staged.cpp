@@ -123,8 +123,9 @@ class DeviceEnd {
   }
 
   void launch(const CopyPlan& plan, Location dst, Location src) {
-    const KernelCopy kernel(plan, dst, src);
-    kernel.enqueue(lane_.stream(), *kernel.function(device_));
+    KernelCopy kernel(plan, dst, src);
+    kernel.prepare(device_);
+    kernel.enqueue(lane_.stream());
   }
 
   DeviceState& device_;

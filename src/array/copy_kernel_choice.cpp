@@ -1,0 +1,168 @@
+#include "array/copy_kernel_choice.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+
+#include "support/arithmetic.hpp"
+
+namespace devferry::detail {
+namespace {
+
+using Method = CopyKernelForm::Method;
+
+constexpr std::int64_t kWidestWord = 16;
+// GPUs move memory in sectors. Where neighbours share none, tiles have nothing to coalesce.
+constexpr std::int64_t kSector = 32;
+// Less than this stays in cache whatever the order, and is not worth another kernel's build.
+constexpr std::int64_t kGatherBelow = 4 * kKiB;
+constexpr std::int64_t kMaxChannels = 8;
+// What one thread holds in registers, and what one block holds in shared memory.
+constexpr std::int64_t kThreadBytes = 64;
+constexpr std::int64_t kMaxCellsPerThread = 16;
+// A side of a tile takes in further axes until it has this many items to choose from.
+constexpr std::int64_t kLongSide = 256;
+
+std::int64_t widest_word(std::int64_t bits) {
+  bits |= kWidestWord;
+  return bits & -bits;
+}
+
+std::int64_t stride_bits(const Axes& axes) {
+  std::int64_t bits = 0;
+  for (const Axis& axis : axes) bits |= axis.dst_stride | axis.src_stride;
+  return bits;
+}
+
+/// A plan whose runs are single items, and whose sides are closest together along different axes.
+struct Transposition {
+  std::int64_t item = 0;
+  Axis along_dst = {};
+  Axis along_src = {};
+  Axes others = {};
+  std::int64_t other_bits = 0;  ///< Of every position and stride that a wider word must divide.
+};
+
+Axis take(Axes& axes, Axis* chosen) {
+  const Axis axis = *chosen;
+  axes.erase(chosen);
+  return axis;
+}
+
+std::optional<Transposition> find_transposition(Axes axes, std::int64_t item,
+                                                std::int64_t positions) {
+  Axis* closest = std::ranges::min_element(axes, {}, [](const Axis& axis) {
+    return axis.src_stride != 0 ? std::abs(axis.src_stride) : kSector;
+  });
+  if (closest == axes.begin() || closest->src_stride == 0 ||
+      std::abs(closest->src_stride) >= kSector || axes[0].src_stride == 0) {
+    return std::nullopt;
+  }
+  const Axis along_src = take(axes, closest);
+  const Axis along_dst = take(axes, axes.begin());
+  return Transposition{item, along_dst, along_src, axes, positions | stride_bits(axes)};
+}
+
+std::optional<CopyKernelChoice> choose_planes(const Transposition& t) {
+  if (t.along_dst.dst_stride != t.item || t.along_src.src_stride != t.item) return std::nullopt;
+  const bool to_pixels = t.along_dst.extent <= kMaxChannels;
+  const Axis channel = to_pixels ? t.along_dst : t.along_src;
+  const Axis pixel = to_pixels ? t.along_src : t.along_dst;
+  const std::int64_t plane_stride = to_pixels ? channel.src_stride : channel.dst_stride;
+  const std::int64_t word = widest_word(t.other_bits | plane_stride | (pixel.extent * t.item));
+  const std::int64_t plane_words = pixel.extent * t.item / word;
+  if (channel.extent > kMaxChannels || plane_words < kCopyBlockSize ||
+      (to_pixels ? pixel.dst_stride : pixel.src_stride) != channel.extent * t.item) {
+    return std::nullopt;
+  }
+
+  CopyKernelChoice choice = {
+      .form = {to_pixels ? Method::Interleave : Method::Deinterleave, t.item, word, channel.extent},
+      .plane_words = plane_words,
+      .dst_step = channel.dst_stride,
+      .src_step = channel.src_stride};
+  const std::int64_t stretch = kCopyBlockSize * word / t.item;
+  choice.rest.push_back({ceil_div(plane_words, kCopyBlockSize), stretch * pixel.dst_stride,
+                         stretch * pixel.src_stride});
+  for (const Axis& axis : t.others) choice.rest.push_back(axis);
+  return choice;
+}
+
+/// Moves the axis that continues `side` in memory over from `others`, if `side` is short.
+bool lengthen(Axes& side, Axes& others, std::int64_t Axis::* stride) {
+  const std::int64_t next = std::abs(side.back().*stride) * side.back().extent;
+  Axis* found =
+      std::ranges::find(others, next, [&](const Axis& axis) { return std::abs(axis.*stride); });
+  if (found == others.end() || index_count(side) >= kLongSide) return false;
+  side.push_back(take(others, found));
+  return true;
+}
+
+std::int64_t widest_cell_word(const Transposition& t) {
+  if (t.along_dst.dst_stride != t.item || t.along_src.src_stride != t.item) return t.item;
+  std::int64_t word = widest_word(t.other_bits | t.along_dst.src_stride | t.along_src.dst_stride |
+                                  ((t.along_dst.extent | t.along_src.extent) * t.item));
+  while (word * word / t.item > kThreadBytes) word /= 2;
+  return word;
+}
+
+/// As square as the sides' lengths allow, and at least one cell for each thread.
+void shape_tile(CopyKernelForm& form, std::int64_t x_cells, std::int64_t y_cells) {
+  const std::int64_t cell_bytes = form.word * form.word / form.item;
+  const std::int64_t cells =
+      kCopyBlockSize * std::min(kThreadBytes / cell_bytes, kMaxCellsPerThread);
+  form.tile_x = form.tile_y = 1;
+  while (form.tile_x * form.tile_y < cells) {
+    const bool x_wants = form.tile_x < std::min(x_cells, kCopyBlockSize);
+    const bool y_wants = form.tile_y < std::min(y_cells, kCopyBlockSize);
+    if (!x_wants && !y_wants && form.tile_x * form.tile_y >= kCopyBlockSize) break;
+    const bool grow_x = x_wants == y_wants ? form.tile_x <= form.tile_y : x_wants;
+    (grow_x ? form.tile_x : form.tile_y) *= 2;
+  }
+}
+
+CopyKernelChoice choose_tiles(Transposition t) {
+  CopyKernelChoice choice = {.form = {Method::Tiled, t.item, widest_cell_word(t)},
+                             .x = {t.along_dst},
+                             .y = {t.along_src},
+                             .dst_step = t.along_src.dst_stride,
+                             .src_step = t.along_dst.src_stride};
+  for (bool grew = true; grew;) {
+    grew = lengthen(choice.x, t.others, &Axis::dst_stride);
+    grew = lengthen(choice.y, t.others, &Axis::src_stride) || grew;
+  }
+  const std::int64_t items = choice.form.word / t.item;
+  for (Axis* axis : {choice.x.begin(), choice.y.begin()}) {
+    *axis = {axis->extent / items, axis->dst_stride * items, axis->src_stride * items};
+  }
+  shape_tile(choice.form, index_count(choice.x), index_count(choice.y));
+  choice.rest.push_back({ceil_div(index_count(choice.x), choice.form.tile_x)});
+  choice.rest.push_back({ceil_div(index_count(choice.y), choice.form.tile_y)});
+  for (const Axis& axis : t.others) choice.rest.push_back(axis);
+  return choice;
+}
+
+}  // namespace
+
+CopyKernelChoice choose_copy_kernel(const CopyPlan& plan, std::int64_t positions) {
+  const std::int64_t word = widest_word(positions | plan.run | stride_bits(plan.axes));
+  Axes axes = plan.axes;
+  if (plan.run > word || axes.empty()) axes.push_back({plan.run / word, word, word});
+  std::ranges::reverse(axes);
+
+  if (plan.bytes() >= kGatherBelow && !plan.is_ordered()) {
+    if (const auto transposition = find_transposition(axes, word, positions)) {
+      if (auto planes = choose_planes(*transposition)) return *planes;
+      return choose_tiles(*transposition);
+    }
+  }
+  return {.form = {Method::Gather, word, word}, .rest = axes};
+}
+
+std::int64_t index_count(const Axes& axes) {
+  std::int64_t count = 1;
+  for (const Axis& axis : axes) count *= axis.extent;
+  return count;
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,204 @@
+#include "array/copy_kernel_source.hpp"
+
+#include <algorithm>
+#include <string_view>
+
+#include "runtime/dialect.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+constexpr std::string_view kCommon = R"(
+typedef struct { dv_i64 dst, src; dv_u32 extent, multiplier, shift, padding; } dv_loop;
+typedef struct {
+  dv_i64 dst_offset, src_offset, dst_step, src_step;
+  dv_u32 x_count, y_count;
+  int x_end, y_end, end, padding;
+  dv_loop loops[CAPACITY];
+} dv_loops;
+typedef union { word whole; item items[ITEMS]; } dv_items;
+
+/* Takes the index of loop `k` off `rest`, and adds its offsets. */
+#define STEP(k, index, rest, to, from) { \
+    const dv_u32 high = (dv_u32)(((dv_u64)(rest) * a.loops[k].multiplier) >> 32); \
+    const dv_u32 quotient = (high + (rest)) >> a.loops[k].shift; \
+    index = (rest) - quotient * a.loops[k].extent; \
+    rest = quotient; \
+    to += index * a.loops[k].dst; \
+    from += index * a.loops[k].src; \
+  }
+#define STEPS(begin, end, rest, to, from) \
+  _Pragma("unroll 1") for (int k = begin; k < (end); ++k) { dv_u32 index; STEP(k, index, rest, to, from) }
+#define EACH_THREAD(t) for (dv_u32 t = (dv_u32)DV_THREAD_X; t < THREADS; t += (dv_u32)DV_BLOCK_DIM_X)
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define AT_MOST(value, limit) ((value) < (limit) ? (value) : (limit))
+#define STORE(offset) *(DV_GLOBAL word*)(dst + (offset))
+#define LOAD(offset) *(DV_GLOBAL const word*)(src + (offset))
+
+DV_KERNEL void dv_copy(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src, const dv_loops a) )";
+
+// A thread past the end loads the last word again: loads without branches overlap each other. A
+// single thread stores in loop order.
+constexpr std::string_view kGather = R"({
+  const dv_u32 block = (dv_u32)DV_BLOCK_DIM_X, last = a.x_count - 1;
+  for (dv_u32 first = (dv_u32)DV_BLOCK_X * block * BATCH + (dv_u32)DV_THREAD_X; first <= last;
+       first += (dv_u32)DV_GRID_DIM_X * block * BATCH) {
+    dv_u32 rest[BATCH];
+    dv_i64 to[BATCH], from[BATCH];
+    word words[BATCH];
+    UNROLLED(j, BATCH) {
+      rest[j] = AT_MOST(first + j * block, last);
+      to[j] = a.dst_offset;
+      from[j] = a.src_offset;
+    }
+    _Pragma("unroll 1") for (int k = 0; k < a.end - 1; ++k) {
+      UNROLLED(j, BATCH) { dv_u32 index; STEP(k, index, rest[j], to[j], from[j]) }
+    }
+    const dv_i64 outer_dst = a.loops[a.end - 1].dst, outer_src = a.loops[a.end - 1].src;
+    UNROLLED(j, BATCH) words[j] = LOAD(from[j] + rest[j] * outer_src);
+    UNROLLED(j, BATCH) if (first + j * block <= last) STORE(to[j] + rest[j] * outer_dst) = words[j];
+  }
+})";
+
+// Each side of a tile may span several axes, so a block first tabulates the offsets of its rows
+// and columns. Those past the end repeat the last one. The first two block loops count tiles.
+constexpr std::string_view kTiled = R"({
+  DV_SHARED word tile[ITEMS][TILE_X * PITCH];
+  DV_SHARED dv_i64 dst_at[TILE_X + TILE_Y], src_at[TILE_X + TILE_Y];
+  dv_u32 block = (dv_u32)DV_BLOCK_X, first_x, first_y;
+  dv_i64 to = a.dst_offset, from = a.src_offset;
+  STEP(a.y_end, first_x, block, to, from)
+  STEP(a.y_end + 1, first_y, block, to, from)
+  STEPS(a.y_end + 2, a.end, block, to, from)
+  first_x *= TILE_X;
+  first_y *= TILE_Y;
+
+  for (dv_u32 i = (dv_u32)DV_THREAD_X; i < TILE_X + TILE_Y; i += (dv_u32)DV_BLOCK_DIM_X) {
+    dv_i64 dst_part = 0, src_part = 0;
+    if (i < TILE_X) {
+      dv_u32 rest = AT_MOST(first_x + i, a.x_count - 1);
+      STEPS(0, a.x_end, rest, dst_part, src_part)
+    } else {
+      dv_u32 rest = AT_MOST(first_y + i - TILE_X, a.y_count - 1);
+      STEPS(a.x_end, a.y_end, rest, dst_part, src_part)
+    }
+    dst_at[i] = dst_part;
+    src_at[i] = src_part;
+  }
+  DV_BARRIER();
+
+  EACH_THREAD(t) {
+    dv_items rows[BATCH][ITEMS];
+    UNROLLED(j, BATCH) {
+      const dv_u32 x = t / TILE_Y + j * (THREADS / TILE_Y), y = t % TILE_Y;
+      const dv_i64 at = from + src_at[TILE_X + y] + src_at[x];
+      UNROLLED(r, ITEMS) rows[j][r].whole = LOAD(at + r * a.src_step);
+    }
+    UNROLLED(j, BATCH) {
+      const dv_u32 x = t / TILE_Y + j * (THREADS / TILE_Y), y = t % TILE_Y;
+      UNROLLED(c, ITEMS) {
+        dv_items column;
+        UNROLLED(r, ITEMS) column.items[r] = rows[j][r].items[c];
+        tile[c][x * PITCH + y] = column.whole;
+      }
+    }
+  }
+  DV_BARRIER();
+
+  EACH_THREAD(t) {
+    UNROLLED(j, BATCH) {
+      const dv_u32 x = t % TILE_X, y = t / TILE_X + j * (THREADS / TILE_X);
+      if (first_x + x < a.x_count && first_y + y < a.y_count) {
+        const dv_i64 at = to + dst_at[x] + dst_at[TILE_X + y];
+        UNROLLED(c, ITEMS) STORE(at + c * a.dst_step) = tile[c][x * PITCH + y];
+      }
+    }
+  }
+})";
+
+// A thread shuffles one word of each plane in registers. The pixels pass through shared memory, so
+// that neighbouring threads move neighbouring words. The first loop counts a plane's stretches.
+constexpr std::string_view kPlanesStart = R"({
+  DV_SHARED word run[THREADS * CHANNELS];
+  dv_u32 block = (dv_u32)DV_BLOCK_X, stretch;
+  dv_i64 to = a.dst_offset, from = a.src_offset;
+  STEP(0, stretch, block, to, from)
+  STEPS(1, a.end, block, to, from)
+  const dv_u32 count = AT_MOST(a.x_count - stretch * THREADS, THREADS);
+  dv_items planes[CHANNELS], pixels[CHANNELS];
+#define PIXEL(c, i) pixels[((i) * CHANNELS + (c)) / ITEMS].items[((i) * CHANNELS + (c)) % ITEMS]
+)";
+
+constexpr std::string_view kInterleave = R"(
+  EACH_THREAD(t) if (t < count) {
+    UNROLLED(c, CHANNELS) planes[c].whole = LOAD(from + t * WORD + c * a.src_step);
+    UNROLLED(c, CHANNELS) UNROLLED(i, ITEMS) PIXEL(c, i) = planes[c].items[i];
+    UNROLLED(c, CHANNELS) run[t * CHANNELS + c] = pixels[c].whole;
+  }
+  DV_BARRIER();
+  EACH_THREAD(t) UNROLLED(c, CHANNELS) {
+    const dv_u32 i = t + c * THREADS;
+    if (i < count * CHANNELS) STORE(to + i * WORD) = run[i];
+  }
+})";
+
+constexpr std::string_view kDeinterleave = R"(
+  EACH_THREAD(t) {
+    UNROLLED(c, CHANNELS) {
+      pixels[c].whole = LOAD(from + AT_MOST(t + c * THREADS, count * CHANNELS - 1) * WORD);
+    }
+    UNROLLED(c, CHANNELS) run[t + c * THREADS] = pixels[c].whole;
+  }
+  DV_BARRIER();
+  EACH_THREAD(t) if (t < count) {
+    UNROLLED(c, CHANNELS) pixels[c].whole = run[t * CHANNELS + c];
+    UNROLLED(c, CHANNELS) UNROLLED(i, ITEMS) planes[c].items[i] = PIXEL(c, i);
+    UNROLLED(c, CHANNELS) STORE(to + t * WORD + c * a.dst_step) = planes[c].whole;
+  }
+})";
+
+std::string define(std::string_view name, std::int64_t value) {
+  return concat("#define ", name, ' ', value, '\n');
+}
+
+/// Pads a tile's rows, so that the threads which read a column use different banks.
+std::int64_t tile_pitch(const CopyKernelForm& form) {
+  constexpr std::int64_t kBytesOfAllBanks = 128;
+  if (form.tile_y == 1) return 1;
+  return form.tile_y + ceil_div(kBytesOfAllBanks, form.word * form.tile_x);
+}
+
+}  // namespace
+
+std::string CopyKernelForm::describe() const {
+  const std::string words = concat(word, "-byte words");
+  if (method == Method::Gather) return "gather/scatter of " + words;
+  const std::string units = word == item ? words : concat(item, "-byte items in ", words);
+  if (method == Method::Tiled) {
+    return concat("tiled transpose of ", units, ", ", tile_x * word / item, " x ",
+                  tile_y * word / item, " a tile");
+  }
+  return concat(method == Method::Interleave ? "interleaving " : "deinterleaving ", channels,
+                " channels of ", units);
+}
+
+std::string CopyKernelForm::source(Language language) const {
+  const std::string start =
+      concat(dialect_prelude(language), "typedef dv_u", 8 * word, " word;\ntypedef dv_u", 8 * item,
+             " item;\n", define("WORD", word), define("ITEMS", word / item),
+             define("THREADS", kCopyBlockSize), define("CAPACITY", CopyLoops::kCapacity));
+  if (method == Method::Gather) {
+    return concat(start, define("BATCH", kGatherWordsPerThread), kCommon, kGather);
+  }
+  if (method == Method::Tiled) {
+    return concat(start, define("TILE_X", tile_x), define("TILE_Y", tile_y),
+                  define("PITCH", tile_pitch(*this)),
+                  define("BATCH", tile_x * tile_y / kCopyBlockSize), kCommon, kTiled);
+  }
+  return concat(start, define("CHANNELS", channels), kCommon, kPlanesStart,
+                method == Method::Interleave ? kInterleave : kDeinterleave);
+}
+
+}  // namespace devferry::detail
