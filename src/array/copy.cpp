@@ -19,9 +19,27 @@ namespace devferry {
 namespace detail {
 namespace {
 
+void run_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src,
+                       const std::optional<Queue>& queue, Accesses accesses) {
+  if (!plan.axes.empty()) {
+    run_job(queue, std::move(accesses), [plan, &dst, &src] { copy_between_peers(plan, dst, src); });
+    return;
+  }
+  const PeerTransfer transfer{{&dst.device.state().context(), dst.region.start + plan.dst_offset},
+                              {&src.device.state().context(), src.region.start + plan.src_offset},
+                              plan.run};
+  run_on_device(queue && queue->device() == dst.device ? dst.device : src.device, queue,
+                std::move(accesses),
+                [transfer](Stream& stream) { stream.transfer_between_peers(transfer); });
+}
+
 void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
               const std::optional<Queue>& queue, Accesses accesses) {
   const Route route = choose_route(plan, dst, src);
+  if (route == Route::Peer) {
+    run_between_peers(plan, dst, src, queue, std::move(accesses));
+    return;
+  }
   if (route == Route::Host || route == Route::Staged) {
     // The accesses keep both memories alive.
     run_job(queue, std::move(accesses), [route, plan, &dst, &src] {

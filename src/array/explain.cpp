@@ -21,6 +21,10 @@ std::string describe_route(Route route, const CopyPlan& plan, const Memory& dst,
     return concat("route: host\nmethod: ", mapped ? "mapped, " : "", hostcopy::describe(plan));
   }
   if (route == Route::Staged) return "route: staged\nmethod: in pieces, through host staging";
+  if (route == Route::Peer) {
+    return concat("route: peer\nmethod: ",
+                  plan.axes.empty() ? "one linear transfer" : "in pieces, packed on the devices");
+  }
   if (route == Route::Transfer) return "route: transfer\nmethod: one linear transfer";
 
   const DeviceState& device = moving_device(dst, src).state();
@@ -61,6 +65,7 @@ std::string explain(const Array& dst, const Array& src) {
       steps += detail::concat(detail::describe_route(route, plan, to, from), '\n',
                               detail::describe_axes(plan), '\n');
       moved += plan.bytes();
+      if (route == detail::Route::Peer) staged = std::max(staged, peer_staging_bytes(plan));
       if (route == detail::Route::Staged) staged = std::max(staged, staging_bytes(plan, to, from));
     });
   }

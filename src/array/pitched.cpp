@@ -5,8 +5,6 @@
 namespace devferry::detail {
 namespace {
 
-// Drivers pay for each row: on PoCL a kernel wins for rows of 8 bytes and loses from 64.
-constexpr std::int64_t kWideRow = 64;
 // So few rows cost less than building and launching a kernel, however narrow they are.
 constexpr std::int64_t kFewRows = 256;
 // A transfer costs some microseconds, which is negligible for a few of them or for large ones.
@@ -22,7 +20,8 @@ bool has_valid_pitches(const Transfer::Side& side, const Transfer& transfer) {
 }  // namespace
 
 PitchedCopy::PitchedCopy(const CopyPlan& plan, Location dst, Location src, const Context& context)
-    : first_{{dst + plan.dst_offset}, {src + plan.src_offset}, plan.run} {
+    : first_{{dst + plan.dst_offset}, {src + plan.src_offset}, plan.run},
+      wide_row_(context.info().wide_row) {
   const Axis* rows = nullptr;
   const Axis* slices = nullptr;
   const auto consider = [&](const Axis* row, const Axis* slice) {
@@ -58,9 +57,9 @@ PitchedCopy::PitchedCopy(const CopyPlan& plan, Location dst, Location src, const
 bool PitchedCopy::is_efficient() const {
   const std::int64_t rows = first_.height * first_.depth;
   if (transfer_count_ <= kFewTransfers) {
-    return first_.width >= kWideRow || rows * transfer_count_ <= kFewRows;
+    return first_.width >= wide_row_ || rows * transfer_count_ <= kFewRows;
   }
-  return first_.width >= kWideRow && rows * first_.width >= kLargeTransfer;
+  return first_.width >= wide_row_ && rows * first_.width >= kLargeTransfer;
 }
 
 void PitchedCopy::enqueue(Stream& stream) const {

@@ -22,6 +22,7 @@ class PitchedCopy {
 
  private:
   Transfer first_;
+  std::int64_t wide_row_;
   Axes loops_;
   std::int64_t transfer_count_ = 1;
 };

@@ -10,9 +10,25 @@ namespace {
 constexpr std::int64_t kMapFrom = 256 * kKiB;
 // Below this the pieces would be too small to beat the driver's own staging.
 constexpr std::int64_t kStagePageableFrom = 16 * kMiB;
+constexpr std::int64_t kFewGpuTransfers = 4;
 
 bool host_can_reach(const Memory& memory) {
   return is_on_host(memory) || memory.device.state().info().shares_host_memory;
+}
+
+/// Whether the host's side of a copy has to pass through `device`'s pinned staging to go fast.
+bool needs_pinning(const DeviceState& device, const Location& side, ByteRange span) {
+  return side.residence == Residence::Pageable &&
+         !device.context().has_pinned(side.address + span.begin, span.size());
+}
+
+bool are_peers(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+  const auto takes_part = [](const Region& region) {
+    return region.start.residence == Residence::Device && region.kernel_accessible;
+  };
+  return takes_part(dst.region) && takes_part(src.region) &&
+         dst.device.state().context().connect(src.device.state().context()) &&
+         (plan.axes.empty() || (has_copy_kernels(dst) && has_copy_kernels(src)));
 }
 
 }  // namespace
@@ -22,7 +38,9 @@ Location location_for(const DeviceState& device, const Memory& memory) {
   return {.address = memory.region.start.address};
 }
 
-bool has_copy_kernels(const DeviceState& device) { return device.context().can_compile(); }
+bool has_copy_kernels(const Memory& memory) {
+  return memory.region.kernel_accessible && memory.device.state().context().can_compile();
+}
 
 Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src) {
   if (is_on_host(dst) && is_on_host(src)) return Route::Host;
@@ -36,18 +54,24 @@ Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src) {
     const bool within_gpu = on_devices && device.info().is_gpu;
     if (!one_context || (!small && !within_gpu)) return Route::Host;
   }
-  if (!one_context) return Route::Staged;
+  if (!one_context) return are_peers(plan, dst, src) ? Route::Peer : Route::Staged;
 
   const Location to = location_for(device, dst);
   const Location from = location_for(device, src);
-  const bool pageable =
-      to.residence == Residence::Pageable || from.residence == Residence::Pageable;
-  if (pageable && device.info().stages_pageable && plan.bytes() >= kStagePageableFrom) {
+  if (device.info().stages_pageable && plan.bytes() >= kStagePageableFrom &&
+      (needs_pinning(device, to, plan.dst_span()) ||
+       needs_pinning(device, from, plan.src_span()))) {
     return Route::Staged;
   }
   if (linear) return Route::Transfer;
-  if (PitchedCopy(plan, to, from, device.context()).is_efficient()) return Route::Pitched;
-  return on_devices && has_copy_kernels(device) ? Route::Kernel : Route::Staged;
+  const PitchedCopy pitched(plan, to, from, device.context());
+  // A GPU moves megabytes of its own memory in the time that it takes to start a transfer.
+  const bool kernel_wins = !pitched.is_efficient() ||
+                           (device.info().is_gpu && pitched.transfer_count() > kFewGpuTransfers);
+  if (on_devices && kernel_wins && has_copy_kernels(dst) && has_copy_kernels(src)) {
+    return Route::Kernel;
+  }
+  return pitched.is_efficient() ? Route::Pitched : Route::Staged;
 }
 
 }  // namespace devferry::detail

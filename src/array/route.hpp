@@ -13,6 +13,7 @@ enum class Route : std::uint8_t {
   Transfer,  ///< One linear transfer.
   Pitched,   ///< A few rectangular transfers.
   Kernel,    ///< A copy kernel, within one context.
+  Peer,      ///< Straight from one device to another, which pack and unpack where need be.
   Staged,    ///< In pieces, through bounded staging memory.
 };
 
@@ -35,7 +36,7 @@ Location location_for(const DeviceState& device, const Memory& memory);
 /// For a plan whose sides share no byte.
 Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src);
 
-/// Whether copy kernels can be built for `device`.
-bool has_copy_kernels(const DeviceState& device);
+/// Whether copy kernels can be built for `memory`'s device, and can reach it.
+bool has_copy_kernels(const Memory& memory);
 
 }  // namespace devferry::detail

@@ -80,7 +80,7 @@ Split split_for_download(const CopyPlan& piece) {
 class DeviceEnd {
  public:
   DeviceEnd(const Memory& memory, Lane& lane)
-      : device_(memory.device.state()), start_(memory.region.start), lane_(lane) {}
+      : memory_(memory), device_(memory.device.state()), start_(memory.region.start), lane_(lane) {}
 
   /// Starts to bring `split.in` into a slot of host staging, whose address it returns.
   const std::byte* download(const Split& split, int slot) {
@@ -96,7 +96,7 @@ class DeviceEnd {
 
   /// Starts to write `piece`, whose source is on the host. `source` is free again on return.
   void upload(const CopyPlan& piece, const std::byte* source, int slot) {
-    const bool host_broadcasts = !has_copy_kernels(device_);
+    const bool host_broadcasts = !has_copy_kernels(memory_);
     const Split split = split_through(piece, staged_axes(piece, host_broadcasts), false);
     wait(slot);
     const Location host = lane_.host_staging(slot, split.nbytes);
@@ -109,6 +109,21 @@ class DeviceEnd {
     in_flight_.at(slot) = lane_.stream().record();
   }
 
+  /// Starts to bring `split` to a peer's memory.
+  void send(const Split& split, DeviceEnd& peer) {
+    const bool packs = !split.in.axes.empty();
+    const bool unpacks = !split.out.axes.empty();
+    const Location from = packs ? lane_.device_staging(split.nbytes) : start_ + split.in.src_offset;
+    const Location to =
+        unpacks ? peer.lane_.device_staging(split.nbytes) : peer.start_ + split.out.dst_offset;
+    if (packs) launch(split.in, from, start_);
+    lane_.stream().wait(peer.lane_.stream().record());  // It may be unpacking the last piece.
+    lane_.stream().transfer_between_peers(
+        {{&peer.device_.context(), to}, {&device_.context(), from}, split.nbytes});
+    peer.lane_.stream().wait(lane_.stream().record());
+    if (unpacks) peer.launch(split.out, peer.start_, to);
+  }
+
   void wait(int slot) {
     if (const auto fence = std::exchange(in_flight_.at(slot), nullptr)) fence->wait();
   }
@@ -117,7 +132,7 @@ class DeviceEnd {
   /// Enqueues transfers, unless a kernel is available and would be better.
   bool try_direct(const CopyPlan& plan, Location dst, Location src) {
     const PitchedCopy pitched(plan, dst, src, device_.context());
-    if (!pitched.is_efficient() && has_copy_kernels(device_)) return false;
+    if (!pitched.is_efficient() && has_copy_kernels(memory_)) return false;
     pitched.enqueue(lane_.stream());
     return true;
   }
@@ -128,6 +143,7 @@ class DeviceEnd {
     kernel.enqueue(lane_.stream());
   }
 
+  const Memory& memory_;
   DeviceState& device_;
   Location start_;
   Lane& lane_;
@@ -187,13 +203,27 @@ void copy_staged(const CopyPlan& plan, const Memory& dst, const Memory& src) {
   });
 }
 
+void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+  with_end(dst, [&](DeviceEnd* dst_end) {
+    with_end(src, [&](DeviceEnd* src_end) {
+      for_each_piece(plan, piece_bytes(plan), [&](const CopyPlan& piece) {
+        src_end->send(split_through(piece, staged_axes(piece, false), false), *dst_end);
+      });
+    });
+  });
+}
+
+std::int64_t peer_staging_bytes(const CopyPlan& plan) {
+  return plan.axes.empty() ? 0 : 2 * std::min(piece_bytes(plan), plan.bytes());
+}
+
 std::int64_t staging_bytes(const CopyPlan& plan, const Memory& dst, const Memory& src) {
   const std::int64_t piece = std::min(piece_bytes(plan), plan.bytes());
   const std::int64_t host_slots = piece < plan.bytes() ? Lane::kSlots : 1;
   std::int64_t total = 0;
   for (const Memory* memory : {&dst, &src}) {
     if (is_on_host(*memory)) continue;
-    const bool may_pack = !plan.axes.empty() && has_copy_kernels(memory->device.state());
+    const bool may_pack = !plan.axes.empty() && has_copy_kernels(*memory);
     total += piece * (host_slots + (may_pack ? 1 : 0));
   }
   return total;

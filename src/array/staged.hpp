@@ -12,7 +12,15 @@ namespace devferry::detail {
 /// unpacks them; the steps of neighbouring pieces overlap.
 void copy_staged(const CopyPlan& plan, const Memory& dst, const Memory& src);
 
-/// The most staging memory that it uses, on the host and devices together. Never above 64 MiB.
+/// Runs `Route::Peer` for a plan that has axes, and blocks until it is complete. Piece by piece,
+/// one device packs its elements and sends them to the other, which unpacks them.
+void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src);
+
+/// The most device memory that `copy_between_peers` stages in.
+std::int64_t peer_staging_bytes(const CopyPlan& plan);
+
+/// The most staging memory that `copy_staged` uses, on the host and devices together. Never above
+/// 64 MiB.
 std::int64_t staging_bytes(const CopyPlan& plan, const Memory& dst, const Memory& src);
 
 }  // namespace devferry::detail

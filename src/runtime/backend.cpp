@@ -12,6 +12,10 @@ void Stream::call(std::function<void()> /*job*/) {
   fail<DeviceError>("this back end cannot run host work in a queue");
 }
 
+void Stream::transfer_between_peers(const PeerTransfer& /*transfer*/) {
+  fail<DeviceError>("this back end has no transfers between devices");
+}
+
 std::shared_ptr<std::byte> Context::map(Stream& /*stream*/, Location /*start*/,
                                         std::int64_t /*nbytes*/, bool /*writable*/) {
   fail<DeviceError>("the ", info().backend, " back end cannot map memory");

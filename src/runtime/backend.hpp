@@ -67,6 +67,19 @@ struct Transfer {
   bool is_linear() const { return height == 1 && depth == 1; }
 };
 
+class Context;
+
+/// Contiguous bytes between the device memory of two contexts that `Context::connect` has joined.
+struct PeerTransfer {
+  struct Side {
+    Context* context = nullptr;
+    Location start = {};
+  };
+  Side dst = {};
+  Side src = {};
+  std::int64_t nbytes = 0;
+};
+
 /// A point in a stream. Both calls throw `DeviceError` if the work before it failed.
 class Fence {
  public:
@@ -116,6 +129,9 @@ class Stream {
   virtual void fill(Location start, std::int64_t nbytes, std::uint8_t value) = 0;
   virtual void launch(Function& function, const Launch& launch) = 0;
 
+  /// On a stream of either context.
+  virtual void transfer_between_peers(const PeerTransfer& transfer);
+
   /// A hint to move shared memory to this stream's device, or to the host.
   virtual void prefetch(Location /*start*/, std::int64_t /*nbytes*/, bool /*to_host*/) {}
 
@@ -151,6 +167,9 @@ struct DeviceInfo {
   bool shares_host_memory = false;
   /// Large transfers of pageable memory go faster through the core's pinned staging.
   bool stages_pageable = false;
+  /// Rows narrower than this go faster through a kernel than in a pitched transfer. On PoCL a kernel
+  /// wins for rows of 8 bytes and loses from 64.
+  std::int64_t wide_row = 64;
 
   Language language = Language::None;
   /// The driver builds more code for each block shape at launch, which later binaries include.
@@ -184,6 +203,13 @@ class Context {
 
   /// Whether the driver takes this transfer of several rows. It takes every linear one.
   virtual bool accepts(const Transfer& /*transfer*/) const { return true; }
+
+  /// Whether the driver has pinned this host memory, for whichever context or library.
+  virtual bool has_pinned(const std::byte* /*address*/, std::int64_t /*nbytes*/) { return false; }
+
+  /// Prepares for `PeerTransfer`s with `other`, and for streams of each to wait for the other's
+  /// fences. Returns false if the driver has no such transfers.
+  virtual bool connect(Context& /*other*/) { return false; }
 
   /// Lends the host `nbytes` that it cannot otherwise reach, until the result is dropped. Called
   /// only if `info().shares_host_memory`, with one of this context's streams, which is idle.

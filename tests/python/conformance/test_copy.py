@@ -7,7 +7,7 @@ import devferry as dv
 from support import PADDED, VIEWS, assert_same, noise, ramp, run_python
 
 MIB = 1 << 20
-ROUTES = {"nothing", "host", "transfer", "pitched", "kernel", "staged"}
+ROUTES = {"nothing", "host", "transfer", "pitched", "kernel", "peer", "staged"}
 
 
 def explained(dst, src):
