@@ -167,8 +167,8 @@ struct DeviceInfo {
   bool shares_host_memory = false;
   /// Large transfers of pageable memory go faster through the core's pinned staging.
   bool stages_pageable = false;
-  /// Rows narrower than this go faster through a kernel than in a pitched transfer. On PoCL a kernel
-  /// wins for rows of 8 bytes and loses from 64.
+  /// Rows narrower than this go faster through a kernel than in a pitched transfer. On PoCL a
+  /// kernel wins for rows of 8 bytes and loses from 64.
   std::int64_t wide_row = 64;
 
   Language language = Language::None;

@@ -27,6 +27,8 @@ struct Memory {
   std::shared_ptr<const SavedPlacement> displaced_from = nullptr;
   /// The outermost memory that this is a part of, if any.
   std::weak_ptr<Memory> whole = {};
+  /// The stream that the memory's exporter uses it on, which has to wait for queued work on it.
+  std::shared_ptr<Stream> exporter_stream = nullptr;
 };
 
 /// Where memory starts, in a form that can be compared between buffers. Memory with an address is

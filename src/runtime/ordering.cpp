@@ -29,7 +29,7 @@ Schedule& schedule() {
 
 std::atomic<std::int64_t> unsettled_tasks{0};
 
-void wait_for_conflicts(std::span<const Access> accesses) {
+void wait_for_conflicts(std::span<const Access> accesses, Stream* consumer = nullptr) {
   for (const Access& access : accesses) access.memory->device.state().check_usable();
   if (unsettled_tasks.load() > 0) {
     Tasks conflicts;
@@ -37,7 +37,11 @@ void wait_for_conflicts(std::span<const Access> accesses) {
       const std::scoped_lock lock(schedule().mutex);
       for (const Access& access : accesses) schedule().hazards.find(access, conflicts);
     }
-    for (const std::shared_ptr<Task>& task : conflicts) task->finish();
+    for (const std::shared_ptr<Task>& task : conflicts) {
+      const bool delegated =
+          consumer != nullptr && task->is_usable() && consumer->wait(task->fence());
+      if (!delegated) task->finish();
+    }
   }
   if (const std::exception_ptr damage = find_damage(accesses)) std::rethrow_exception(damage);
 }
@@ -94,6 +98,13 @@ bool Task::extend(const Accesses& accesses, const void* keep_alive) {
   }
   published_ = false;
   return true;
+}
+
+void Task::hold_back_exporters(const std::shared_ptr<Fence>& fence) const {
+  for (const Access& access : accesses_) {
+    const std::shared_ptr<Stream>& stream = access.memory->exporter_stream;
+    if (stream && !stream->wait(fence)) fence->wait();
+  }
 }
 
 void Task::publish(std::shared_ptr<Fence> fence) {
@@ -217,5 +228,9 @@ void run_blocking(std::span<const Access> accesses, FunctionRef<void()> work) {
 }
 
 void prepare_export(const Access& access) { wait_for_conflicts({&access, 1}); }
+
+void prepare_export(const Access& access, Stream& consumer) {
+  wait_for_conflicts({&access, 1}, &consumer);
+}
 
 }  // namespace devferry::detail

@@ -49,6 +49,9 @@ class Task : public std::enable_shared_from_this<Task> {
   /// depended on the task yet. Only for the newest task of a queue. `publish` must follow if true.
   bool extend(const Accesses& accesses, const void* keep_alive);
 
+  /// Makes each operand's `Memory::exporter_stream` wait for `fence`. Before `publish`.
+  void hold_back_exporters(const std::shared_ptr<Fence>& fence) const;
+
   /// `fence` is null if nothing was enqueued.
   void publish(std::shared_ptr<Fence> fence);
 
@@ -108,5 +111,8 @@ void run_blocking(std::span<const Access> accesses, FunctionRef<void()> work);
 
 /// Waits until someone outside devferry may make `access`.
 void prepare_export(const Access& access);
+
+/// The same for work on the stream `consumer`, which waits instead of the caller where it can.
+void prepare_export(const Access& access, Stream& consumer);
 
 }  // namespace devferry::detail

@@ -110,7 +110,9 @@ std::shared_ptr<Task> QueueState::submit(std::shared_ptr<Task> task,
 void QueueState::run_and_publish(Task& task, FunctionRef<void(Stream&)> commands) {
   try {
     commands(*stream_);
-    task.publish(stream_->record());
+    std::shared_ptr<Fence> fence = stream_->record();
+    task.hold_back_exporters(fence);
+    task.publish(std::move(fence));
   } catch (...) {
     // Some commands may be in the stream, and there is no fence to tell when they end.
     try {
@@ -146,6 +148,12 @@ void QueueState::retire_ended_tasks() {
     }
     if (!oldest->poll()) return;
   }
+}
+
+bool QueueState::is_idle() {
+  retire_ended_tasks();
+  const std::scoped_lock lock(tasks_mutex_);
+  return tasks_.empty();
 }
 
 void QueueState::finish() {

@@ -47,6 +47,9 @@ class QueueState {
   /// Waits for the enqueued tasks. A failure stays for `synchronize` to report.
   void finish();
 
+  /// Whether every task has ended. Does not block.
+  bool is_idle();
+
  private:
   std::shared_ptr<Task> submit(std::shared_ptr<Task> task, FunctionRef<void(Stream&)> commands,
                                const std::shared_ptr<Task>& after);
