@@ -1,4 +1,5 @@
 #include "backends/cpu/cpu.hpp"
+#include "backends/cuda/cuda.hpp"
 #include "backends/opencl/opencl.hpp"
 #include "runtime/backend.hpp"
 
@@ -7,6 +8,7 @@ namespace devferry::detail {
 std::vector<Backend> builtin_backends() {
   return {
       {"cpu", cpu::discover},
+      {"cuda", cuda::discover},
       {"opencl", opencl::discover, opencl::import_buffer},
   };
 }

@@ -1,0 +1,188 @@
+#pragma once
+
+// The little of the CUDA driver and NVRTC that devferry uses, so that it builds without a toolkit.
+// tests/cpp/cuda_api_test.cpp checks every line against NVIDIA's headers. Names are exported
+// symbols, suffix included: most unsuffixed ones are older ABIs. All exist in CUDA 12 and 13.
+
+#include <cstddef>
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): NVIDIA's names.
+struct CUarray_st;
+struct CUctx_st;
+struct CUevent_st;
+struct CUfunc_st;
+struct CUmod_st;
+struct CUstream_st;
+struct _nvrtcProgram;
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+
+namespace devferry::detail::cuda {
+
+using Address = unsigned long long;
+
+#define DEVFERRY_CUDA_CONSTANTS(X)                                               \
+  X(kSuccess, CUDA_SUCCESS, 0)                                                   \
+  X(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY, 2)                                   \
+  X(kNotInitialized, CUDA_ERROR_NOT_INITIALIZED, 3)                              \
+  X(kStubLibrary, CUDA_ERROR_STUB_LIBRARY, 34)                                   \
+  X(kNoDevice, CUDA_ERROR_NO_DEVICE, 100)                                        \
+  X(kNotFound, CUDA_ERROR_NOT_FOUND, 500)                                        \
+  X(kNotReady, CUDA_ERROR_NOT_READY, 600)                                        \
+  X(kIllegalAddress, CUDA_ERROR_ILLEGAL_ADDRESS, 700)                            \
+  X(kLaunchTimeout, CUDA_ERROR_LAUNCH_TIMEOUT, 702)                              \
+  X(kAssert, CUDA_ERROR_ASSERT, 710)                                             \
+  X(kHardwareStackError, CUDA_ERROR_HARDWARE_STACK_ERROR, 714)                   \
+  X(kLaunchFailed, CUDA_ERROR_LAUNCH_FAILED, 719)                                \
+  X(kMaxBlockDimX, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X, 2)                       \
+  X(kMaxBlockDimY, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y, 3)                       \
+  X(kMaxBlockDimZ, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z, 4)                       \
+  X(kMaxGridDimX, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, 5)                         \
+  X(kMaxGridDimY, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y, 6)                         \
+  X(kMaxGridDimZ, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z, 7)                         \
+  X(kMaxPitch, CU_DEVICE_ATTRIBUTE_MAX_PITCH, 11)                                \
+  X(kCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)          \
+  X(kCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)          \
+  X(kManagedMemory, CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, 83)                      \
+  X(kConcurrentManagedAccess, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, 89) \
+  X(kPointerContext, CU_POINTER_ATTRIBUTE_CONTEXT, 1)                            \
+  X(kPointerMemoryType, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                     \
+  X(kPointerOnDevice, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, 3)                    \
+  X(kPointerIsManaged, CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                       \
+  X(kPointerDeviceOrdinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)               \
+  X(kPointerRangeStart, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)               \
+  X(kPointerRangeSize, CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)                      \
+  X(kHostMemory, CU_MEMORYTYPE_HOST, 1)                                          \
+  X(kUnifiedMemory, CU_MEMORYTYPE_UNIFIED, 4)                                    \
+  X(kHostAllocPortable, CU_MEMHOSTALLOC_PORTABLE, 1)                             \
+  X(kHostAllocDeviceMap, CU_MEMHOSTALLOC_DEVICEMAP, 2)                           \
+  X(kAttachGlobal, CU_MEM_ATTACH_GLOBAL, 1)                                      \
+  X(kCpuDevice, CU_DEVICE_CPU, -1)                                               \
+  X(kStreamNonBlocking, CU_STREAM_NON_BLOCKING, 1)                               \
+  X(kEventDisableTiming, CU_EVENT_DISABLE_TIMING, 2)                             \
+  X(kFunctionMaxThreads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 0)             \
+  X(kNvrtcSuccess, NVRTC_SUCCESS, 0)
+
+#define DEVFERRY_DEFINE_CONSTANT(name, official, value) inline constexpr int name = value;
+DEVFERRY_CUDA_CONSTANTS(DEVFERRY_DEFINE_CONSTANT)
+#undef DEVFERRY_DEFINE_CONSTANT
+
+/// `CUDA_MEMCPY2D`.
+struct Copy2D {
+  struct Side {
+    std::size_t x = 0;
+    std::size_t y = 0;
+    int memory_type = 0;
+    void* host = nullptr;
+    Address device = 0;
+    CUarray_st* array = nullptr;
+    std::size_t pitch = 0;
+  };
+  Side src;
+  Side dst;
+  std::size_t width = 0;
+  std::size_t height = 0;
+};
+
+/// `CUDA_MEMCPY3D`.
+struct Copy3D {
+  struct Side {
+    std::size_t x = 0;
+    std::size_t y = 0;
+    std::size_t z = 0;
+    std::size_t level = 0;
+    int memory_type = 0;
+    void* host = nullptr;
+    Address device = 0;
+    CUarray_st* array = nullptr;
+    void* reserved = nullptr;
+    std::size_t pitch = 0;
+    std::size_t slice_rows = 0;
+  };
+  Side src;
+  Side dst;
+  std::size_t width = 0;
+  std::size_t height = 0;
+  std::size_t depth = 0;
+};
+
+// Each entry is a symbol, its result and its parameters. Enumerations are passed as `int`.
+// clang-format off
+#define DEVFERRY_CUDA_FUNCTIONS(X)                                                        \
+  X(cuCtxEnablePeerAccess, int, CUctx_st*, unsigned)                                      \
+  X(cuCtxGetCurrent, int, CUctx_st**)                                                     \
+  X(cuCtxGetDevice, int, int*)                                                            \
+  X(cuCtxPopCurrent_v2, int, CUctx_st**)                                                  \
+  X(cuCtxPushCurrent_v2, int, CUctx_st*)                                                  \
+  X(cuDeviceCanAccessPeer, int, int*, int, int)                                           \
+  X(cuDeviceGet, int, int*, int)                                                          \
+  X(cuDeviceGetAttribute, int, int*, int, int)                                            \
+  X(cuDeviceGetCount, int, int*)                                                          \
+  X(cuDeviceGetName, int, char*, int, int)                                                \
+  X(cuDevicePrimaryCtxRetain, int, CUctx_st**, int)                                       \
+  X(cuDeviceTotalMem_v2, int, std::size_t*, int)                                          \
+  X(cuDriverGetVersion, int, int*)                                                        \
+  X(cuEventCreate, int, CUevent_st**, unsigned)                                           \
+  X(cuEventDestroy_v2, int, CUevent_st*)                                                  \
+  X(cuEventQuery, int, CUevent_st*)                                                       \
+  X(cuEventRecord, int, CUevent_st*, CUstream_st*)                                        \
+  X(cuEventSynchronize, int, CUevent_st*)                                                 \
+  X(cuFuncGetAttribute, int, int*, int, CUfunc_st*)                                       \
+  X(cuGetErrorName, int, int, const char**)                                               \
+  X(cuGetErrorString, int, int, const char**)                                             \
+  X(cuInit, int, unsigned)                                                                \
+  X(cuLaunchKernel, int, CUfunc_st*, unsigned, unsigned, unsigned, unsigned, unsigned,    \
+    unsigned, unsigned, CUstream_st*, void**, void**)                                     \
+  X(cuMemAllocManaged, int, Address*, std::size_t, unsigned)                              \
+  X(cuMemAlloc_v2, int, Address*, std::size_t)                                            \
+  X(cuMemFreeHost, int, void*)                                                            \
+  X(cuMemFree_v2, int, Address)                                                           \
+  X(cuMemGetInfo_v2, int, std::size_t*, std::size_t*)                                     \
+  X(cuMemHostAlloc, int, void**, std::size_t, unsigned)                                   \
+  X(cuMemPrefetchAsync, int, Address, std::size_t, int, CUstream_st*)                     \
+  X(cuMemcpy2DAsync_v2, int, const Copy2D*, CUstream_st*)                                 \
+  X(cuMemcpy3DAsync_v2, int, const Copy3D*, CUstream_st*)                                 \
+  X(cuMemcpyAsync, int, Address, Address, std::size_t, CUstream_st*)                      \
+  X(cuMemcpyPeerAsync, int, Address, CUctx_st*, Address, CUctx_st*, std::size_t,          \
+    CUstream_st*)                                                                         \
+  X(cuMemsetD8Async, int, Address, unsigned char, std::size_t, CUstream_st*)              \
+  X(cuModuleGetFunction, int, CUfunc_st**, CUmod_st*, const char*)                        \
+  X(cuModuleLoadData, int, CUmod_st**, const void*)                                       \
+  X(cuModuleUnload, int, CUmod_st*)                                                       \
+  X(cuPointerGetAttributes, int, unsigned, int*, void**, Address)                         \
+  X(cuStreamCreate, int, CUstream_st**, unsigned)                                         \
+  X(cuStreamDestroy_v2, int, CUstream_st*)                                                \
+  X(cuStreamGetCtx, int, CUstream_st*, CUctx_st**)                                        \
+  X(cuStreamSynchronize, int, CUstream_st*)                                               \
+  X(cuStreamWaitEvent, int, CUstream_st*, CUevent_st*, unsigned)
+
+#define DEVFERRY_NVRTC_FUNCTIONS(X)                                                       \
+  X(nvrtcCompileProgram, int, _nvrtcProgram*, int, const char* const*)                    \
+  X(nvrtcCreateProgram, int, _nvrtcProgram**, const char*, const char*, int,              \
+    const char* const*, const char* const*)                                               \
+  X(nvrtcDestroyProgram, int, _nvrtcProgram**)                                            \
+  X(nvrtcGetCUBIN, int, _nvrtcProgram*, char*)                                            \
+  X(nvrtcGetCUBINSize, int, _nvrtcProgram*, std::size_t*)                                 \
+  X(nvrtcGetErrorString, const char*, int)                                                \
+  X(nvrtcGetNumSupportedArchs, int, int*)                                                 \
+  X(nvrtcGetPTX, int, _nvrtcProgram*, char*)                                              \
+  X(nvrtcGetPTXSize, int, _nvrtcProgram*, std::size_t*)                                   \
+  X(nvrtcGetProgramLog, int, _nvrtcProgram*, char*)                                       \
+  X(nvrtcGetProgramLogSize, int, _nvrtcProgram*, std::size_t*)                            \
+  X(nvrtcGetSupportedArchs, int, int*)                                                    \
+  X(nvrtcVersion, int, int*, int*)
+// clang-format on
+
+#define DEVFERRY_DECLARE_FUNCTION(name, Result, ...) Result (*name)(__VA_ARGS__) = nullptr;
+struct DriverApi {
+  DEVFERRY_CUDA_FUNCTIONS(DEVFERRY_DECLARE_FUNCTION)
+};
+struct NvrtcApi {
+  DEVFERRY_NVRTC_FUNCTIONS(DEVFERRY_DECLARE_FUNCTION)
+};
+#undef DEVFERRY_DECLARE_FUNCTION
+
+/// For use with the lists above, where `api` and a `SharedLibrary` named `library` are in scope.
+#define DEVFERRY_BIND_FUNCTION(name, Result, ...) \
+  api.name = library.get<Result(__VA_ARGS__)>(#name);
+
+}  // namespace devferry::detail::cuda

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/api.hpp"
+#include "backends/cuda/binary.hpp"
+
+namespace devferry::detail::cuda {
+
+/// NVRTC, set up for one architecture.
+class Compiler {
+ public:
+  /// The newest NVRTC that suits the driver and `architecture`. It looks beside the driver, then in
+  /// NVIDIA's wheels under `set_package_roots`, then on the loader's path, then in the toolkit.
+  static std::optional<Compiler> find(int architecture);
+
+  /// Throws `CompileError` with the log.
+  Binary compile(const std::string& source, std::span<const std::string> options) const;
+
+ private:
+  Compiler(const NvrtcApi& api, std::string target) : api_(api), target_(std::move(target)) {}
+
+  static std::optional<Compiler> open(const std::filesystem::path& path, int architecture);
+
+  NvrtcApi api_;
+  std::string target_;
+};
+
+/// The folders that Python packages are installed in.
+void set_package_roots(std::vector<std::string> roots);
+
+}  // namespace devferry::detail::cuda

@@ -1,0 +1,142 @@
+#include "backends/cuda/cuda.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <optional>
+#include <set>
+
+#include "backends/cuda/compiler.hpp"
+#include "backends/cuda/gpu.hpp"
+#include "backends/cuda/memory.hpp"
+#include "backends/cuda/program.hpp"
+#include "backends/cuda/stream.hpp"
+#include "devferry/error.hpp"
+#include "support/fork.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::cuda {
+namespace {
+
+DeviceInfo describe(const Gpu& gpu) {
+  std::array<char, 256> name = {};
+  gpu.check(driver().cuDeviceGetName(name.data(), name.size() - 1, gpu.device()),
+            "querying the device");
+  std::size_t own_bytes = 0;
+  gpu.check(driver().cuDeviceTotalMem_v2(&own_bytes, gpu.device()), "querying the device");
+  const std::int64_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  DeviceInfo info = {
+      .backend = "cuda",
+      .index = gpu.ordinal(),
+      .name = name.data(),
+      .is_gpu = true,
+      .kinds = {MemoryKind::Device, MemoryKind::Shared, MemoryKind::Host},
+      // Managed and pinned memory may exceed the GPU's own.
+      .max_allocation = static_cast<std::int64_t>(own_bytes) + host_bytes,
+      .alignment = 256,
+      .stages_pageable = true,
+      // Packing on the GPU costs a small part of the time on the bus, which short rows waste.
+      .wide_row = 1024,
+      .language = Language::Cuda,
+      .max_grid = {gpu.attribute(kMaxGridDimX), gpu.attribute(kMaxGridDimY),
+                   gpu.attribute(kMaxGridDimZ)},
+      .max_block = {gpu.attribute(kMaxBlockDimX), gpu.attribute(kMaxBlockDimY),
+                    gpu.attribute(kMaxBlockDimZ)},
+  };
+  if (gpu.attribute(kManagedMemory) == 0) std::erase(info.kinds, MemoryKind::Shared);
+  return info;
+}
+
+/// Lets transfers go straight between the two where the hardware can. Failure is harmless: access
+/// is enabled already, or the driver will pass the bytes through the host.
+void try_enable_peer_access(Gpu& gpu, Gpu& peer) {
+  int possible = 0;
+  driver().cuDeviceCanAccessPeer(&possible, gpu.device(), peer.device());
+  if (possible == 0) return;
+  const Gpu::Current current(gpu);
+  driver().cuCtxEnablePeerAccess(peer.context(), 0);
+}
+
+class CudaContext final : public Context {
+ public:
+  explicit CudaContext(Gpu& gpu)
+      : gpu_(gpu), info_(describe(gpu)), max_pitch_(gpu.attribute(kMaxPitch)) {}
+
+  const DeviceInfo& info() const override { return info_; }
+
+  Region allocate(std::int64_t nbytes, MemoryKind kind) override {
+    return cuda::allocate(gpu_, nbytes, kind);
+  }
+
+  AdoptedRegion adopt(std::byte* address, std::int64_t nbytes) override {
+    return cuda::adopt(gpu_, address, nbytes);
+  }
+
+  std::unique_ptr<Stream> create_stream() override { return cuda::create_stream(gpu_); }
+
+  bool accepts(const Transfer& transfer) const override {
+    return cuda::accepts(transfer, max_pitch_);
+  }
+
+  bool has_pinned(const std::byte* address, std::int64_t nbytes) override {
+    return is_pinned(gpu_, address, nbytes);
+  }
+
+  bool connect(Context& other) override {
+    const auto* peer = dynamic_cast<CudaContext*>(&other);
+    if (peer == nullptr) return false;
+    const std::scoped_lock lock(mutex_);
+    if (connected_.insert(peer).second) {
+      try_enable_peer_access(gpu_, peer->gpu_);
+      try_enable_peer_access(peer->gpu_, gpu_);
+    }
+    return true;
+  }
+
+  bool can_compile() override { return compiler().has_value(); }
+
+  std::string binary_key() override {
+    return concat("cuda sm_", gpu_.architecture(), " driver ", driver().version);
+  }
+
+  std::string compile(const std::string& source, std::span<const std::string> options) override {
+    const std::optional<Compiler>& found = compiler();
+    if (!found) {
+      fail<CompileError>("compiling for ", gpu_.spec(), " needs NVRTC, and none was found for sm_",
+                         gpu_.architecture(), " and a CUDA ", driver().version / 1000,
+                         " driver; install it with: pip install 'devferry[cuda]'");
+    }
+    return found->compile(source, options).encode();
+  }
+
+  std::shared_ptr<Program> load(const std::string& binary) override {
+    return cuda::load(gpu_, Binary::decode(binary));
+  }
+
+ private:
+  const std::optional<Compiler>& compiler() {
+    const std::scoped_lock lock(mutex_);
+    if (!searched_for_compiler_) compiler_ = Compiler::find(gpu_.architecture());
+    searched_for_compiler_ = true;
+    return compiler_;
+  }
+
+  Gpu& gpu_;
+  DeviceInfo info_;
+  std::int64_t max_pitch_;
+
+  Mutex mutex_;
+  std::set<const CudaContext*> connected_;
+  bool searched_for_compiler_ = false;
+  std::optional<Compiler> compiler_;
+};
+
+}  // namespace
+
+std::vector<std::shared_ptr<Context>> discover() {
+  std::vector<std::shared_ptr<Context>> contexts;
+  for (Gpu* gpu : gpus()) contexts.push_back(std::make_shared<CudaContext>(*gpu));
+  return contexts;
+}
+
+}  // namespace devferry::detail::cuda

@@ -1,0 +1,115 @@
+#include "backends/cuda/exchange.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "backends/cuda/gpu.hpp"
+#include "backends/cuda/memory.hpp"
+#include "backends/cuda/stream.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/ordering.hpp"
+#include "runtime/queue_state.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::cuda {
+namespace {
+
+/// The per-thread stream is a different one on each thread. The legacy stream is ordered with all
+/// of them, so it stands in.
+CUstream_st* handle_of(std::uintptr_t stream) {
+  return reinterpret_cast<CUstream_st*>(stream <= kPerThreadStream ? kLegacyStream : stream);
+}
+
+/// Throws the usual error if there is no GPU, or if this is a forked child.
+Gpu& first_gpu() {
+  const Device checked("cuda");
+  return *gpus().front();
+}
+
+Gpu& current_gpu() {
+  Gpu& first = first_gpu();
+  CUctx_st* context = nullptr;
+  first.check(driver().cuCtxGetCurrent(&context), "finding the current context");
+  int device = first.device();
+  if (context != nullptr) first.check(driver().cuCtxGetDevice(&device), "finding the device");
+  return **std::ranges::find(gpus(), device, &Gpu::device);
+}
+
+Gpu& gpu_of_handle(std::uintptr_t stream) {
+  Gpu& first = first_gpu();
+  CUctx_st* context = nullptr;
+  int device = 0;
+  first.check(driver().cuStreamGetCtx(handle_of(stream), &context), "looking up a stream");
+  first.check(driver().cuCtxPushCurrent_v2(context), "entering a stream's context");
+  const int result = driver().cuCtxGetDevice(&device);
+  driver().cuCtxPopCurrent_v2(&context);
+  first.check(result, "finding a stream's device");
+  Gpu& gpu = **std::ranges::find(gpus(), device, &Gpu::device);
+  if (gpu.context() != context) {
+    fail<std::invalid_argument>("stream ", stream, " does not belong to the primary context of ",
+                                gpu.spec(), ", which is the one that devferry uses");
+  }
+  return gpu;
+}
+
+std::unique_ptr<Stream> borrow(const Device& device, std::uintptr_t stream) {
+  device.state().check_usable();
+  Gpu& gpu =
+      stream > kPerThreadStream ? gpu_of_handle(stream) : *gpus()[device.state().info().index];
+  return wrap_stream(gpu, handle_of(stream), nullptr);
+}
+
+struct BorrowedQueues {
+  Mutex mutex;
+  std::vector<Queue> all;
+};
+
+BorrowedQueues& borrowed_queues() {
+  static BorrowedQueues& instance = *new BorrowedQueues;
+  return instance;
+}
+
+}  // namespace
+
+Device device_holding(const void* address) {
+  Gpu& current = current_gpu();
+  return Device(address == nullptr ? current.spec() : owner_of(address).spec());
+}
+
+void wait_for_stream(const Device& device, std::uintptr_t stream) {
+  borrow(device, stream)->synchronize();
+}
+
+void hold_back_for(const Buffer& imported, std::uintptr_t stream) {
+  imported.memory()->exporter_stream = borrow(imported.device(), stream);
+}
+
+void order_stream_after(const Buffer& buffer, std::uintptr_t stream) {
+  prepare_export(Access::whole(buffer, Mode::ReadWrite), *borrow(buffer.device(), stream));
+}
+
+Queue queue_over(std::uintptr_t stream, std::shared_ptr<const void> owner) {
+  Gpu& gpu = stream > kPerThreadStream ? gpu_of_handle(stream) : current_gpu();
+  const Device device(gpu.spec());
+  // They are looked at outside the lock, since that may release operands and owners.
+  std::vector<Queue> kept;
+  {
+    const std::scoped_lock lock(borrowed_queues().mutex);
+    kept.swap(borrowed_queues().all);
+  }
+  std::erase_if(kept, [](const Queue& queue) { return queue.state().is_idle(); });
+  const auto same = std::ranges::find_if(kept, [&](const Queue& queue) {
+    return queue.device() == device && queue.state().native_handle() == handle_of(stream);
+  });
+  Queue queue = same != kept.end()
+                    ? *same
+                    : kept.emplace_back(QueueState::create(
+                          device, wrap_stream(gpu, handle_of(stream), std::move(owner))));
+  const std::scoped_lock lock(borrowed_queues().mutex);
+  borrowed_queues().all.insert(borrowed_queues().all.end(), kept.begin(), kept.end());
+  return queue;
+}
+
+}  // namespace devferry::detail::cuda

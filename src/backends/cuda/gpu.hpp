@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backends/cuda/driver.hpp"
+#include "support/fork.hpp"
+
+namespace devferry::detail::cuda {
+
+/// A GPU and its primary context, the one that every library on the CUDA runtime uses. The context
+/// is retained on first use and never released, since the last release would reset it.
+class Gpu {
+ public:
+  /// Makes the context current for a scope, and then leaves the thread as it was.
+  class Current {
+   public:
+    explicit Current(Gpu& gpu);
+    ~Current();
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+
+   private:
+    bool pushed_ = false;
+  };
+
+  explicit Gpu(int ordinal);
+
+  int ordinal() const { return ordinal_; }
+  int device() const { return device_; }
+  std::string spec() const;
+  int attribute(int which) const;
+
+  /// 90 for sm_90.
+  int architecture() const { return architecture_; }
+
+  CUctx_st* context();
+
+  /// Throws `OutOfMemoryError` or `DeviceError` unless `result` is success.
+  void check(int result, std::string_view action) const {
+    if (result != kSuccess) report(result, action);
+  }
+
+  /// Gives `handle` back with one of the driver's functions. For destructors: it does nothing in a
+  /// forked child and ignores failure, which means that the context is ruined or gone.
+  template <class Handle>
+  void release(int (*DriverApi::*function)(Handle), Handle handle) noexcept {
+    if (generation_ != fork_generation()) return;
+    if (driver().cuCtxPushCurrent_v2(context_.load()) != kSuccess) return;
+    (driver().*function)(handle);
+    CUctx_st* popped = nullptr;
+    driver().cuCtxPopCurrent_v2(&popped);
+  }
+
+  /// Events are reused, because every queued call records one. The context must be current.
+  CUevent_st* take_event();
+  void return_event(CUevent_st* event) noexcept;
+
+ private:
+  [[noreturn]] void report(int result, std::string_view action) const;
+
+  int ordinal_;
+  int device_ = 0;
+  int architecture_ = 0;
+  unsigned generation_ = fork_generation();
+  std::atomic<CUctx_st*> context_ = nullptr;
+  Mutex events_mutex_;
+  std::vector<CUevent_st*> idle_events_;
+};
+
+/// Every GPU, in order. They live as long as the process. Throws as `driver()` does.
+const std::vector<Gpu*>& gpus();
+
+}  // namespace devferry::detail::cuda

@@ -1,0 +1,154 @@
+#include "backends/cuda/memory.hpp"
+
+#include <array>
+#include <stdexcept>
+
+#include "devferry/error.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::cuda {
+namespace {
+
+/// What the driver knows of an address. The driver may write fewer bytes than a field has.
+struct PointerFacts {
+  CUctx_st* context = nullptr;  ///< Null for pool memory and virtual-memory mappings.
+  int memory_type = 0;          ///< 0 if the driver does not know the address.
+  Address on_device = 0;
+  std::uint64_t is_managed = 0;
+  int ordinal = 0;
+  Address range_start = 0;
+  std::size_t range_size = 0;
+
+  std::int64_t room_from(const void* address) const {
+    return static_cast<std::int64_t>(range_start + range_size - as_address(address));
+  }
+
+  MemoryKind kind() const {
+    if (is_managed != 0) return MemoryKind::Shared;
+    return memory_type == kHostMemory ? MemoryKind::Host : MemoryKind::Device;
+  }
+};
+
+// Only the memory type and the ordinal may be asked for with no context current.
+constexpr unsigned kFactsWithoutContext = 2;
+constexpr unsigned kAllFacts = 7;
+
+PointerFacts query(const void* address, unsigned count = kAllFacts) {
+  PointerFacts facts;
+  std::array<int, kAllFacts> attributes = {
+      kPointerMemoryType, kPointerDeviceOrdinal, kPointerContext,  kPointerOnDevice,
+      kPointerIsManaged,  kPointerRangeStart,    kPointerRangeSize};
+  std::array<void*, kAllFacts> outputs = {
+      &facts.memory_type, &facts.ordinal,    static_cast<void*>(&facts.context),
+      &facts.on_device,   &facts.is_managed, &facts.range_start,
+      &facts.range_size};
+  const int result = driver().cuPointerGetAttributes(count, attributes.data(), outputs.data(),
+                                                     as_address(address));
+  if (result != kSuccess) {
+    fail<DeviceError>("cuda: looking up an address failed: ", driver().describe(result));
+  }
+  return facts;
+}
+
+PointerFacts query_known(const void* address, unsigned count = kAllFacts) {
+  const PointerFacts facts = query(address, count);
+  if (facts.memory_type == 0) {
+    fail<std::invalid_argument>("address ", as_address(address), " is not CUDA device, managed or ",
+                                "pinned memory; ordinary host memory belongs to device 'cpu'");
+  }
+  return facts;
+}
+
+void check_extent(const PointerFacts& facts, const std::byte* address, std::int64_t nbytes) {
+  // The range of mapped virtual memory says nothing about how much of it is backed.
+  const bool fits = facts.context != nullptr && facts.on_device == as_address(address)
+                        ? nbytes <= facts.room_from(address)
+                        : query(address + nbytes - 1).memory_type == facts.memory_type;
+  if (!fits) {
+    fail<std::invalid_argument>(nbytes, " bytes at address ", as_address(address),
+                                " run past the end of their CUDA allocation");
+  }
+}
+
+Region describe(const Gpu& gpu, std::byte* address, MemoryKind kind) {
+  if (kind == MemoryKind::Device) return {{.address = address, .residence = Residence::Device}};
+  if (kind == MemoryKind::Host) return {{.address = address, .residence = Residence::Pinned}, true};
+  // Without concurrent access, touching managed memory crashes while any library's kernel runs.
+  return {{.address = address, .residence = Residence::Shared},
+          gpu.attribute(kConcurrentManagedAccess) != 0};
+}
+
+[[noreturn]] void report_exhaustion(const Gpu& gpu, std::int64_t nbytes, MemoryKind kind) {
+  std::string state;
+  std::size_t available = 0;
+  std::size_t total = 0;
+  if (kind == MemoryKind::Device && driver().cuMemGetInfo_v2(&available, &total) == kSuccess) {
+    state = concat(", with ", available, " of ", total, " free");
+  }
+  fail<OutOfMemoryError>(gpu.spec(), " is out of memory: cannot allocate ", nbytes,
+                         " bytes of kind '", to_string(kind), "'", state,
+                         "; drop buffers, or trim pools and other libraries' caches");
+}
+
+}  // namespace
+
+Region allocate(Gpu& gpu, std::int64_t nbytes, MemoryKind kind) {
+  const Gpu::Current current(gpu);
+  const auto size = static_cast<std::size_t>(nbytes);
+  void* pointer = nullptr;
+  int result = kSuccess;
+  if (kind == MemoryKind::Host) {
+    result = driver().cuMemHostAlloc(&pointer, size, kHostAllocPortable | kHostAllocDeviceMap);
+  } else {
+    Address address = 0;
+    result = kind == MemoryKind::Device ? driver().cuMemAlloc_v2(&address, size)
+                                        : driver().cuMemAllocManaged(&address, size, kAttachGlobal);
+    pointer = reinterpret_cast<void*>(address);
+  }
+  if (result == kOutOfMemory) report_exhaustion(gpu, nbytes, kind);
+  gpu.check(result, "allocating memory");
+
+  std::shared_ptr<void> keeper(pointer, [&gpu, kind](void* start) {
+    if (kind == MemoryKind::Host) {
+      gpu.release(&DriverApi::cuMemFreeHost, start);
+    } else {
+      gpu.release(&DriverApi::cuMemFree_v2, as_address(start));
+    }
+  });
+  Region region = describe(gpu, static_cast<std::byte*>(pointer), kind);
+  region.keeper = std::move(keeper);
+  return region;
+}
+
+AdoptedRegion adopt(Gpu& gpu, std::byte* address, std::int64_t nbytes) {
+  const Gpu::Current current(gpu);
+  const PointerFacts facts = query_known(address);
+  const MemoryKind kind = facts.kind();
+  if (kind == MemoryKind::Device && facts.ordinal != gpu.ordinal()) {
+    fail<std::invalid_argument>("address ", as_address(address),
+                                " is memory of cuda:", facts.ordinal, ", not of ", gpu.spec());
+  }
+  check_extent(facts, address, nbytes);
+
+  Region region = describe(gpu, address, kind);
+  // Transfers reach everything, but kernels reach neither another context's device memory nor
+  // registered host memory that the GPU sees at a different address.
+  region.kernel_accessible = kind == MemoryKind::Device
+                                 ? facts.context == nullptr || facts.context == gpu.context()
+                                 : facts.on_device == as_address(address);
+  return {std::move(region), kind};
+}
+
+bool is_pinned(Gpu& gpu, const std::byte* address, std::int64_t nbytes) {
+  const Gpu::Current current(gpu);
+  const PointerFacts facts = query(address);
+  return facts.kind() == MemoryKind::Host && nbytes <= facts.room_from(address);
+}
+
+Gpu& owner_of(const void* address) {
+  const std::vector<Gpu*>& all = gpus();
+  const auto ordinal = static_cast<std::size_t>(query_known(address, kFactsWithoutContext).ordinal);
+  return *all[ordinal < all.size() ? ordinal : 0];
+}
+
+}  // namespace devferry::detail::cuda
