@@ -1,0 +1,197 @@
+#include "cuda.hpp"
+
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "arguments.hpp"
+#include "backends/cuda/compiler.hpp"
+#include "backends/cuda/exchange.hpp"
+#include "exporting.hpp"
+#include "runtime/queue_state.hpp"
+
+namespace devferry::python {
+namespace {
+
+namespace cuda = detail::cuda;
+
+constexpr const char* kInterface = "__cuda_array_interface__";
+constexpr const char* kStream = "__cuda_stream__";
+constexpr std::int64_t kInterfaceVersion = 3;
+
+/// Null if `object` lacks it. Any other error of a property is the caller's to see.
+nb::object find_attribute(nb::handle object, const char* name) {
+  if (PyType_Check(object.ptr())) return {};
+  PyObject* value = PyObject_GetAttrString(object.ptr(), name);
+  if (value != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return checked(value);
+  PyErr_Clear();
+  return {};
+}
+
+void require_cuda(const Device& device, const char* attribute) {
+  if (is_cuda(device)) return;
+  throw nb::attribute_error(concat(attribute, " exists on cuda, not on ", device.spec()).c_str());
+}
+
+nb::object to_pair(nb::object value, const std::string& what) {
+  if ((!PyTuple_Check(value.ptr()) && !PyList_Check(value.ptr())) || nb::len(value) != 2) {
+    fail<TypeError>(what, " must be a pair, not ", printed(value));
+  }
+  return value;
+}
+
+/// 0 would be ambiguous between the two default streams, so both protocols forbid it.
+std::uintptr_t to_stream(nb::handle value, const char* protocol) {
+  const std::int64_t stream = to_integer(value, concat(protocol, ": stream").c_str());
+  if (stream <= 0) {
+    fail<std::invalid_argument>(protocol, ": stream must be None, 1 for the legacy stream, 2 for ",
+                                "the per-thread one, or a handle, not ", stream);
+  }
+  return stream;
+}
+
+class Interface {
+ public:
+  explicit Interface(nb::object fields) : fields_(std::move(fields)) {
+    if (!nb::hasattr(fields_, "get")) {
+      fail<TypeError>(kInterface, " must be a dict, not ", class_name(fields_));
+    }
+    const std::int64_t version = to_integer(required("version"), "the interface's version");
+    if (version < 0 || version > kInterfaceVersion) {
+      fail<std::invalid_argument>(kInterface, " has version ", version, "; 0 to 3 are supported");
+    }
+    if (!optional("mask").is_none()) {
+      fail<std::invalid_argument>(kInterface, " has a mask, which is not supported");
+    }
+  }
+
+  nb::object optional(const char* key) const { return fields_.attr("get")(key); }
+
+  nb::object required(const char* key) const {
+    nb::object value = optional(key);
+    if (value.is_none()) fail<std::invalid_argument>(kInterface, " has no '", key, "'");
+    return value;
+  }
+
+  ElementType element_type() const {
+    ElementType plain = ElementType::parse(required("typestr"));
+    const nb::object descr = optional("descr");
+    if (descr.is_none() || to_text(plain.numpy.attr("kind"), "kind") != "V") return plain;
+    const nb::object record =
+        nb::module_::import_("numpy.lib.format").attr("descr_to_dtype")(descr);
+    if (record.attr("names").is_none()) return plain;
+    ElementType type = ElementType::of(record);
+    if (type.core.itemsize() != plain.core.itemsize()) {
+      fail<std::invalid_argument>(kInterface, " has a descr and a typestr of different sizes");
+    }
+    return type;
+  }
+
+  Layout layout(std::int64_t itemsize) const {
+    Dims shape = to_dims(required("shape"), "shape");
+    const nb::object strides = optional("strides");
+    if (strides.is_none()) return Layout::compact(std::move(shape), itemsize);
+    return {std::move(shape), to_dims(strides, "strides"), itemsize};
+  }
+
+ private:
+  nb::object fields_;
+};
+
+void set_package_roots(nb::handle folders) {
+  std::vector<std::string> roots;
+  for (const nb::handle folder : folders) {
+    if (!PyUnicode_Check(folder.ptr())) continue;
+    std::string root = PyBytes_AsString(checked(PyUnicode_EncodeFSDefault(folder.ptr())).ptr());
+    if (root.starts_with('/')) roots.push_back(std::move(root));
+  }
+  cuda::set_package_roots(std::move(roots));
+}
+
+}  // namespace
+
+std::optional<Imported> import_cuda_array(nb::handle object) {
+  nb::object fields = find_attribute(object, kInterface);
+  if (!fields) return std::nullopt;
+  const Interface interface(std::move(fields));
+  ElementType type = interface.element_type();
+  const Layout layout = interface.layout(type.core.itemsize());
+  const nb::object data = to_pair(interface.required("data"), concat(kInterface, "'s data"));
+  void* first = to_pointer(data[0], layout.nbytes());
+  const nb::object flag = data[1];
+  std::optional<std::uintptr_t> stream;
+  if (const nb::object given = interface.optional("stream"); !given.is_none()) {
+    stream = to_stream(given, kInterface);
+  }
+
+  // Before version 2, an empty array could have any address.
+  const bool is_empty = layout.nbytes() == 0;
+  const Device device =
+      without_gil([&] { return cuda::device_holding(is_empty ? nullptr : first); });
+  Array array = array_at(first, layout, type.core, device, static_cast<bool>(nb::bool_(nb::handle(flag))),
+                         keep_alive(object));
+  if (stream && !is_empty) {
+    without_gil([&] {
+      cuda::wait_for_stream(device, *stream);
+      cuda::hold_back_for(array.buffer(), *stream);
+    });
+  }
+  return Imported{std::move(array), std::move(type.numpy), object};
+}
+
+nb::object export_cuda_array(const Imported& own) {
+  const Array& array = own.array;
+  const Layout& layout = array.layout();
+  require_cuda(array.device(), kInterface);
+  // Several consumers ignore the stream, so none is given and nothing is left pending.
+  wait_for_export(array);
+  const auto start = reinterpret_cast<std::intptr_t>(array.buffer().pointer());
+  nb::dict fields;
+  fields["version"] = kInterfaceVersion;
+  fields["shape"] = to_tuple(layout.shape());
+  fields["typestr"] = own.dtype.attr("str");
+  fields["descr"] = own.dtype.attr("descr");
+  fields["strides"] = layout.is_contiguous() ? nb::none() : nb::object(to_tuple(layout.strides()));
+  fields["data"] =
+      nb::make_tuple(layout.nbytes() > 0 ? start + layout.offset() : 0, array.buffer().readonly());
+  fields["stream"] = nb::none();
+  return fields;
+}
+
+std::optional<Queue> import_cuda_stream(nb::handle object) {
+  const nb::object offered = find_attribute(object, kStream);
+  if (!offered) return std::nullopt;
+  // The protocol began as a plain attribute.
+  const nb::object pair = to_pair(PyCallable_Check(offered.ptr()) ? offered() : offered, kStream);
+  const std::int64_t version = to_integer(pair[0], "__cuda_stream__'s version");
+  const std::int64_t handle = to_integer(pair[1], "__cuda_stream__'s handle");
+  if (version != 0 || handle < 0) {
+    fail<std::invalid_argument>(kStream, " must give version 0 and a handle, not ", printed(pair));
+  }
+  const std::shared_ptr<const void> owner = keep_alive(object);
+  return without_gil([&] { return cuda::queue_over(handle, owner); });
+}
+
+nb::object export_cuda_stream(const Queue& queue) {
+  require_cuda(queue.device(), kStream);
+  const auto handle = reinterpret_cast<std::uintptr_t>(queue.state().native_handle());
+  return nb::cpp_function([handle] { return nb::make_tuple(0, handle); });
+}
+
+void order_cuda_export(const Array& array, nb::handle stream) {
+  // A consumer that gives no stream for memory that the host can reach may be on the host.
+  if (stream.is_none() && array.buffer().host_accessible()) {
+    wait_for_export(array);
+  } else if (stream.is_none() || to_integer(stream, "__dlpack__: stream") != -1) {
+    const std::uintptr_t consumer =
+        stream.is_none() ? cuda::kLegacyStream : to_stream(stream, "__dlpack__");
+    without_gil([&] { cuda::order_stream_after(array.buffer(), consumer); });
+  }
+}
+
+void bind_cuda(nb::module_& module) {
+  set_package_roots(nb::module_::import_("sys").attr("path"));
+  module.def("set_package_roots", set_package_roots);
+}
+
+}  // namespace devferry::python
