@@ -4,6 +4,7 @@
 
 #include "arguments.hpp"
 #include "array/assignment.hpp"
+#include "cuda.hpp"
 #include "dlpack.hpp"
 #include "dlpack_abi.hpp"
 #include "exporting.hpp"
@@ -16,6 +17,11 @@ namespace {
 
 /// Nothing where DLPack has no name for the memory.
 std::optional<dlpack::DeviceId> device_id(const Buffer& buffer) {
+  if (is_cuda(buffer.device())) {
+    if (buffer.kind() == MemoryKind::Host) return dlpack::DeviceId{dlpack::kCudaHost};
+    if (buffer.host_accessible()) return dlpack::DeviceId{dlpack::kCudaManaged};
+    return dlpack::DeviceId{dlpack::kCuda, buffer.device().state().info().index};
+  }
   if (buffer.host_accessible()) return dlpack::DeviceId{};
   if (buffer.device().backend() != "opencl") return std::nullopt;
   return dlpack::DeviceId{dlpack::kOpenCl, buffer.device().state().info().index};
@@ -55,7 +61,7 @@ struct Export {
 };
 
 template <class Managed>
-nb::object make_capsule(const Array& array, std::uint64_t flags) {
+nb::object make_capsule(const Array& array, dlpack::DeviceId device, std::uint64_t flags) {
   const Layout& layout = array.layout();
   auto held = std::make_unique<Export<Managed>>(Export<Managed>{array.buffer(), layout.shape()});
   for (const std::int64_t stride : layout.strides()) {
@@ -65,7 +71,7 @@ nb::object make_capsule(const Array& array, std::uint64_t flags) {
 
   dlpack::Tensor& tensor = held->managed.tensor;
   tensor = {nullptr,
-            require_device_id(array.buffer()),
+            device,
             static_cast<std::int32_t>(layout.rank()),
             data_type(array.dtype()),
             held->shape.data(),
@@ -97,8 +103,8 @@ Dims to_pair(nb::handle value, const char* what) {
   return pair;
 }
 
-/// Whether the consumer asks for host memory where the array is not.
-bool asks_for_download(const Buffer& buffer, nb::handle dl_device) {
+/// Whether the consumer asks for plain host memory, which DLPack does not call this.
+bool asks_for_host(const Buffer& buffer, nb::handle dl_device) {
   if (dl_device.is_none()) return false;
   const Dims wanted = to_pair(dl_device, "dl_device");
   const std::optional<dlpack::DeviceId> own = device_id(buffer);
@@ -126,10 +132,12 @@ nb::tuple dlpack_device(const Buffer& buffer) {
 nb::object export_dlpack(const Array& array, nb::handle stream, nb::handle max_version,
                          nb::handle dl_device, nb::handle copy) {
   const bool versioned = !max_version.is_none() && to_pair(max_version, "max_version")[0] >= 1;
-  const bool download = asks_for_download(array.buffer(), dl_device);
-  if (!download) require_device_id(array.buffer());
+  const bool for_host = asks_for_host(array.buffer(), dl_device);
+  const bool download = for_host && !array.buffer().host_accessible();
+  const dlpack::DeviceId device = for_host ? dlpack::DeviceId{} : require_device_id(array.buffer());
+  const bool has_streams = is_cuda(array.device()) && !for_host;
   data_type(array.dtype());
-  if (!stream.is_none()) {
+  if (!stream.is_none() && !has_streams) {
     // This is how MPI asks, and it would go on to treat a `cl_mem` as an address.
     fail<BufferError>("__dlpack__: memory of ", array.device().spec(),
                       " has no streams, so stream must be None, not ", printed(stream));
@@ -145,15 +153,19 @@ nb::object export_dlpack(const Array& array, nb::handle stream, nb::handle max_v
     return download ? native_copy(array, detail::cpu_device(), MemoryKind::Device)
                     : native_copy(array, array.device(), array.buffer().kind());
   });
-  wait_for_export(exported);
+  if (has_streams) {
+    order_cuda_export(exported, stream);
+  } else {
+    wait_for_export(exported);
+  }
 
   const bool readonly = exported.buffer().readonly();
   if (versioned) {
     return make_capsule<dlpack::VersionedTensor>(
-        exported, (readonly ? dlpack::kReadOnly : 0) | (copies ? dlpack::kCopied : 0));
+        exported, device, (readonly ? dlpack::kReadOnly : 0) | (copies ? dlpack::kCopied : 0));
   }
   if (readonly) fail<BufferError>("__dlpack__: read-only memory needs max_version=(1, 0) or later");
-  return make_capsule<dlpack::LegacyTensor>(exported, 0);
+  return make_capsule<dlpack::LegacyTensor>(exported, device, 0);
 }
 
 }  // namespace devferry::python

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "arguments.hpp"
+#include "backends/cuda/exchange.hpp"
 #include "dlpack.hpp"
 #include "dlpack_abi.hpp"
 #include "runtime/memory.hpp"
@@ -13,19 +14,30 @@
 namespace devferry::python {
 namespace {
 
+bool has_cuda_streams(std::int64_t device_type) {
+  return device_type == dlpack::kCuda || device_type == dlpack::kCudaManaged;
+}
+
+std::int64_t device_type_of(nb::handle object) {
+  if (!nb::hasattr(object, "__dlpack_device__") || PyType_Check(object.ptr())) return dlpack::kCpu;
+  return to_integer(object.attr("__dlpack_device__")()[0], "a DLPack device type");
+}
+
 nb::object request_capsule(nb::handle object, bool allow_copy) {
   if (PyCapsule_CheckExact(object.ptr())) return nb::borrow(object);
   if (!nb::hasattr(object, "__dlpack__")) {
     fail<TypeError>("from_dlpack: ", class_name(object), " has no __dlpack__ method");
   }
+  nb::dict stream;
+  if (has_cuda_streams(device_type_of(object))) stream["stream"] = detail::cuda::kLegacyStream;
   try {
     return object.attr("__dlpack__")(
         nb::arg("max_version") = nb::make_tuple(dlpack::kMajorVersion, dlpack::kMinorVersion),
-        nb::arg("copy") = allow_copy ? nb::object(nb::none()) : nb::bool_(false));
+        nb::arg("copy") = allow_copy ? nb::object(nb::none()) : nb::bool_(false), **stream);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
   }
-  return object.attr("__dlpack__")();  // It predates those keywords.
+  return object.attr("__dlpack__")(**stream);  // It predates those keywords.
 }
 
 /// Takes the tensor out of its capsule, after which we owe the call of its deleter.
@@ -67,6 +79,22 @@ Layout to_layout(const dlpack::Tensor& tensor, std::int64_t itemsize) {
   return {std::move(shape), std::move(strides), itemsize, offset};
 }
 
+/// The producer has put its work before the legacy stream's, and our queues do not follow that one.
+Array to_cuda_array(const dlpack::Tensor& tensor, const Layout& layout, const DType& dtype,
+                    bool readonly, std::shared_ptr<const void> owner) {
+  const Device device = without_gil([&] {
+    const void* first = static_cast<std::byte*>(tensor.data) + layout.offset();
+    Device found = tensor.device.type == dlpack::kCuda
+                       ? Device(concat("cuda:", tensor.device.index))
+                       : detail::cuda::device_holding(layout.size() > 0 ? first : nullptr);
+    if (has_cuda_streams(tensor.device.type)) {
+      detail::cuda::wait_for_stream(found, detail::cuda::kLegacyStream);
+    }
+    return found;
+  });
+  return array_at(tensor.data, layout, dtype, device, readonly, std::move(owner));
+}
+
 Array to_array(const dlpack::Tensor& tensor, bool readonly, std::shared_ptr<const void> owner) {
   const DType dtype = to_dtype(tensor.dtype);
   const Layout layout = to_layout(tensor, dtype.itemsize());
@@ -75,6 +103,9 @@ Array to_array(const dlpack::Tensor& tensor, bool readonly, std::shared_ptr<cons
   }
   if (tensor.device.type == dlpack::kCpu) {
     return array_at(tensor.data, layout, dtype, detail::cpu_device(), readonly, std::move(owner));
+  }
+  if (has_cuda_streams(tensor.device.type) || tensor.device.type == dlpack::kCudaHost) {
+    return to_cuda_array(tensor, layout, dtype, readonly, std::move(owner));
   }
   if (tensor.device.type != dlpack::kOpenCl) {
     fail<BufferError>("DLPack device type ", tensor.device.type, " is not supported");
@@ -108,10 +139,7 @@ Array consume_capsule(nb::handle capsule, bool allow_copy) {
 
 }  // namespace
 
-bool is_dlpack_on_device(nb::handle object) {
-  if (!nb::hasattr(object, "__dlpack_device__") || PyType_Check(object.ptr())) return false;
-  return to_integer(object.attr("__dlpack_device__")()[0], "a DLPack device type") != dlpack::kCpu;
-}
+bool is_dlpack_on_device(nb::handle object) { return device_type_of(object) != dlpack::kCpu; }
 
 Imported import_dlpack(nb::handle object, bool allow_copy) {
   Array array = consume_capsule(request_capsule(object, allow_copy), allow_copy);

@@ -3,6 +3,7 @@
 // The protocols that buffers and arrays both export.
 
 #include "arguments.hpp"
+#include "cuda.hpp"
 #include "devferry/array.hpp"
 #include "dlpack.hpp"
 #include "importing.hpp"
@@ -45,6 +46,8 @@ void bind_exports(nb::class_<Contents>& type) {
           optional("copy"))
       .def("__dlpack_device__",
            [](Self self) { return dlpack_device(import_array(self, "self").array.buffer()); })
+      .def_prop_ro("__cuda_array_interface__",
+                   [](Self self) { return export_cuda_array(import_array(self, "self")); })
       .def(
           "tobytes", [](Self self) { return to_bytes(self); },
           "The contents as `bytes`, in C order.")

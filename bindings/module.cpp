@@ -74,6 +74,7 @@ NB_MODULE(_core, module) {
   bind_array(module);
   bind_functions(module);
   bind_kernel(module);
+  bind_cuda(module);
   publish_metaclass(module);
   // The name that users know, and that pickles of subclasses and devices record.
   for (const char* name : {"Array", "Buffer", "Device", "Event", "Pool", "Queue"}) {

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "arguments.hpp"
+#include "cuda.hpp"
 #include "devferry/error.hpp"
 #include "devferry/pool.hpp"
 #include "importing.hpp"
@@ -128,6 +129,8 @@ void bind_queue(nb::module_& module) {
           },
           optional("device"))
       .def_prop_ro("device", [](const PyQueue& self) { return Device(self.queue->device()); })
+      .def_prop_ro("__cuda_stream__",
+                   [](const PyQueue& self) { return export_cuda_stream(*self.queue); })
       .def(
           "record",
           [](const PyQueue& self) { return without_gil([&] { return self.queue->record(); }); },
@@ -198,7 +201,8 @@ Device to_required_device(nb::handle value) {
 std::optional<Queue> to_queue(nb::handle value) {
   if (value.is_none()) return std::nullopt;
   if (const PyQueue* own = instance<PyQueue>(value)) return own->queue;
-  fail<TypeError>("queue must be a Queue, not ", class_name(value));
+  if (std::optional<Queue> foreign = import_cuda_stream(value)) return foreign;
+  fail<TypeError>("queue must be a Queue or have __cuda_stream__, not ", class_name(value));
 }
 
 Placement to_placement(DEVFERRY_PLACEMENT_PARAMETERS) {

@@ -37,5 +37,6 @@ void bind_buffer(nb::module_& module);
 void bind_array(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_kernel(nb::module_& module);
+void bind_cuda(nb::module_& module);
 
 }  // namespace devferry::python

@@ -14,7 +14,7 @@ from devferry import _core
 def using(
     *,
     device: _core.Device | str | None = None,
-    queue: _core.Queue | None = None,
+    queue: _core._QueueLike | None = None,
     allocator: Callable[[int], object] | None = None,
     kind: str | None = None,
 ) -> Iterator[None]:
