@@ -12,19 +12,29 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo build package test test-cpp test-python test-sanitizers test-slow test-install \
-        lint format bench system-packages clean
+        test-cuda cuda-double lint format bench system-packages clean
 
 demo: package
 	$(BIN)/python examples/handoff.py $(ARGS)
 
-test: test-cpp test-python test-sanitizers
+test: test-cpp test-python test-cuda test-sanitizers
 
 test-cpp: build
 	cmake --build build/dev --target devferry_tests
 	ctest --test-dir build/dev --verbose
 
-test-python: build
+test-python: build cuda-double
 	$(BIN)/python -m pytest $(ARGS)
+
+# A run of its own, because the double makes cuda:0 the default device.
+test-cuda: build cuda-double
+	LD_LIBRARY_PATH=$(CURDIR)/build/cuda-double$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+	  $(BIN)/python -m pytest tests/python/conformance tests/python/cuda_backend \
+	  --devices cpu,cuda:0,cuda:1 $(ARGS)
+
+cuda-double: $(VENV)/build.stamp $(VENV)/nvidia.stamp
+	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null
+	cmake --build build/cuda-double
 
 test-slow: build
 	$(BIN)/python -m pytest -m slow
@@ -32,18 +42,19 @@ test-slow: build
 test-install: build
 	$(BIN)/python -m pytest -m install
 
-test-sanitizers: system-packages $(VENV)/build.stamp
+test-sanitizers: system-packages $(VENV)/build.stamp $(VENV)/nvidia.stamp
 	cmake -S . -B build/sanitizers -G Ninja $(LAUNCHER) -DCMAKE_BUILD_TYPE=Debug \
 	  -DCMAKE_CXX_FLAGS_DEBUG="-g1" -DDEVFERRY_TESTS=ON -DDEVFERRY_SANITIZE=address,undefined
 	cmake --build build/sanitizers --target devferry_tests
 	ctest --test-dir build/sanitizers --verbose
 
-lint: configure $(VENV)/lint.stamp
+lint: configure cuda-double $(VENV)/lint.stamp
 	ruff check .
 	ruff format --check .
 	mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
-	scripts/run-clang-tidy build/dev $(filter %.cpp,$(CXX_FILES))
+	scripts/run-clang-tidy build/dev $(filter-out tests/cuda_double/%,$(filter %.cpp,$(CXX_FILES)))
+	scripts/run-clang-tidy build/cuda-double $(filter tests/cuda_double/%.cpp,$(CXX_FILES))
 
 format: $(VENV)/lint.stamp
 	ruff check --fix-only --quiet .
@@ -66,7 +77,7 @@ build: configure $(VENV)/test.stamp
 	$(INSTALL_EXTENSION)
 
 .PHONY: configure
-configure: system-packages $(VENV)/package.stamp
+configure: system-packages $(VENV)/package.stamp $(VENV)/nvidia.stamp
 	cmake build/dev $(LAUNCHER) -DDEVFERRY_TESTS=ON -DDEVFERRY_WERROR=ON >/dev/null
 
 define INSTALL_EXTENSION

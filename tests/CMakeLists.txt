@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 add_library(delayed_backend OBJECT support/delayed_backend.cpp)
 devferry_internal(delayed_backend)
 target_include_directories(delayed_backend PUBLIC support)
@@ -8,12 +6,19 @@ if(TARGET _core)
   target_link_libraries(_core PRIVATE delayed_backend)
 endif()
 
+# scripts/check-gpu wants only the test back end, on machines that have no GoogleTest.
+if(CMAKE_DISABLE_FIND_PACKAGE_GTest)
+  return()
+endif()
+find_package(GTest REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/CudaHeaders.cmake)
+
 file(GLOB sources CONFIGURE_DEPENDS cpp/*_test.cpp)
 add_executable(devferry_tests EXCLUDE_FROM_ALL ${sources})
 devferry_internal(devferry_tests)
 # The tests spend their time in the library, and optimizing them only slows the build.
 target_compile_options(devferry_tests PRIVATE -O1)
-target_link_libraries(devferry_tests PRIVATE devferry delayed_backend GTest::gmock_main)
+target_link_libraries(devferry_tests PRIVATE devferry delayed_backend cuda_headers GTest::gmock_main)
 
 # One process for all cases, so that drivers start once.
 add_test(NAME devferry_tests COMMAND devferry_tests --gtest_brief=1)

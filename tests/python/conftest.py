@@ -19,6 +19,7 @@ os.environ.pop("DEVFERRY_DEVICE", None)
 
 import pytest
 from hypothesis import HealthCheck, settings
+from raw_cuda import RawCuda
 
 import devferry as dv
 
@@ -96,3 +97,18 @@ def queue(device):
 def _forget_default_placement():
     yield
     dv.set_default()
+
+
+@pytest.fixture(scope="session")
+def _cuda_double(targets):
+    driver = RawCuda() if any(device.backend == "cuda" for device in targets) else None
+    return driver if driver and driver.is_double else None
+
+
+@pytest.fixture(autouse=True)
+def _break_no_cuda_rule(_cuda_double):
+    """A destructor cannot report that the driver refused it, but the double keeps count."""
+    before = _cuda_double and _cuda_double.count("violations")
+    yield
+    if _cuda_double:
+        assert _cuda_double.count("violations") == before, _cuda_double.last_violation()
