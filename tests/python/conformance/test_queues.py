@@ -24,7 +24,8 @@ def test_idle_queue(device):
 
 
 def test_a_call_with_a_queue_only_enqueues(device, queue):
-    src, dst = (dv.zeros(1 << 22, "u1", device=device) for _ in range(2))
+    nbytes = 1 << (26 if device.backend == "cuda" else 22)  # Slower to copy than to enqueue.
+    src, dst = (dv.zeros(nbytes, "u1", device=device) for _ in range(2))
     for repeats in (4, 16, 64, 256):
         for _ in range(repeats):
             dv.copy(dst, src, queue=queue)
