@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+from raw_cuda import DOUBLE_FOLDER
 
 import devferry as dv
 from support import ROOT, run
@@ -24,7 +25,8 @@ def test_python_blocks_run_and_print_the_text_blocks(page, tmp_path):
     """A page's blocks make one script. A `text` block right after one is what that one prints."""
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")))
-    printed = run(sys.executable, "-W", "error", script, cwd=tmp_path)
+    env = {"LD_LIBRARY_PATH": str(DOUBLE_FOLDER)} if page.name == "cuda.md" else {}
+    printed = run(sys.executable, "-W", "error", script, cwd=tmp_path, env=env)
     pairs = r"^```python\n[^`]*^```\n\n```text\n([^`]*)^```$"
     for shown in re.findall(pairs, page.read_text(), re.MULTILINE):
         assert shown in printed
