@@ -155,6 +155,18 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
     binary.bytes = cached ? std::make_shared<const std::string>(*std::move(cached)) : nullptr;
     function = try_load(context, binary.bytes, specialization.name);
   }
+  if (!function && context.info().language == Language::Cuda && !context.can_compile()) {
+    // Another driver's cubin, or an older GPU's PTX, may do, and the driver can tell if it does.
+    const auto carried = [&] {
+      const std::scoped_lock lock(mutex_);
+      return specialization.binaries;
+    }();
+    for (const auto& [other_target, other] : carried) {
+      if (function || other.key != input.key(other_target)) continue;
+      binary.bytes = other.bytes;
+      function = try_load(context, binary.bytes, specialization.name);
+    }
+  }
   const bool compiles = !function;
   if (compiles) {
     try {
