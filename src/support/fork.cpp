@@ -14,7 +14,12 @@ pthread_rwlock_t gate = PTHREAD_RWLOCK_INITIALIZER;
 std::atomic<long> background_jobs{0};
 std::atomic<unsigned> generation{0};
 
+// A fork from inside one of our locks is a driver's, which is about to run a helper program, as
+// NVIDIA's does when it starts. It could never get the gate, and has no use for it.
+thread_local int locks_held = 0;
+
 void before_fork() {
+  if (locks_held > 0) return;
   while (true) {
     pthread_rwlock_wrlock(&gate);
     if (background_jobs.load() == 0) return;
@@ -23,7 +28,9 @@ void before_fork() {
   }
 }
 
-void in_parent() { pthread_rwlock_unlock(&gate); }
+void in_parent() {
+  if (locks_held == 0) pthread_rwlock_unlock(&gate);
+}
 
 void in_child() {
   // The lock remembers its writer's thread id, which has changed, so it cannot be unlocked.
@@ -40,9 +47,11 @@ unsigned fork_generation() { return generation.load(std::memory_order_relaxed); 
 void Mutex::lock() {
   pthread_rwlock_rdlock(&gate);
   mutex_.lock();
+  ++locks_held;
 }
 
 void Mutex::unlock() {
+  --locks_held;
   mutex_.unlock();
   pthread_rwlock_unlock(&gate);
 }

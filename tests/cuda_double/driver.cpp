@@ -2,6 +2,7 @@
 
 #include "driver.hpp"
 
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -54,6 +55,14 @@ void inject(const char* name) {
     if (injection.calls_to_fail > 0) --injection.calls_to_fail;
     throw Outcome{injection.code};
   }
+}
+
+/// The driver forks to run nvidia-modprobe where its device files are missing, which runs the
+/// process's fork handlers from inside `cuInit`.
+void run_helper_process() {
+  const pid_t child = fork();
+  if (child == 0) _exit(0);
+  if (child > 0) waitpid(child, nullptr, 0);
 }
 
 struct ErrorText {
@@ -144,6 +153,7 @@ CUresult cuInit(unsigned int flags) {
   return enter(__func__, [&] {
     require(flags == 0, CUDA_ERROR_INVALID_VALUE, "flags must be 0");
     if (setting("DEVICES", 1) == 0) throw Outcome{CUDA_ERROR_NO_DEVICE};
+    if (immortal<Driver>().initialized_in == 0) run_helper_process();
     immortal<Driver>().initialized_in = getpid();
   });
 }
