@@ -8,6 +8,7 @@
 #include "importing.hpp"
 #include "indexing.hpp"
 #include "objects.hpp"
+#include "pyopencl.hpp"
 #include "runtime/ordering.hpp"
 
 namespace devferry::python {
@@ -71,7 +72,8 @@ Dims spread_or_packed(const nb::args& arguments, const char* what) {
 /// Whether `value` is for NumPy to cast. Anything that can be on a device has to match as it is.
 bool is_host_value(nb::handle value) {
   return PyArray_Check(value.ptr()) || PyArray_IsAnyScalar(value.ptr()) ||
-         !(nb::hasattr(value, "__dlpack__") || nb::hasattr(value, "__cuda_array_interface__"));
+         !(nb::hasattr(value, "__dlpack__") || nb::hasattr(value, "__cuda_array_interface__") ||
+           is_pyopencl_memory(value));
 }
 
 /// What to copy from, in order to assign `value` to elements of `type`.

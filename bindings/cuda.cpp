@@ -8,6 +8,7 @@
 #include "backends/cuda/compiler.hpp"
 #include "backends/cuda/exchange.hpp"
 #include "exporting.hpp"
+#include "foreign.hpp"
 #include "runtime/queue_state.hpp"
 
 namespace devferry::python {
@@ -18,15 +19,6 @@ namespace cuda = detail::cuda;
 constexpr const char* kInterface = "__cuda_array_interface__";
 constexpr const char* kStream = "__cuda_stream__";
 constexpr std::int64_t kInterfaceVersion = 3;
-
-/// Null if `object` lacks it. Any other error of a property is the caller's to see.
-nb::object find_attribute(nb::handle object, const char* name) {
-  if (PyType_Check(object.ptr())) return {};
-  PyObject* value = PyObject_GetAttrString(object.ptr(), name);
-  if (value != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return checked(value);
-  PyErr_Clear();
-  return {};
-}
 
 void require_cuda(const Device& device, const char* attribute) {
   if (is_cuda(device)) return;

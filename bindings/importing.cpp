@@ -5,6 +5,7 @@
 
 #include "cuda.hpp"
 #include "dlpack.hpp"
+#include "pyopencl.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
 
@@ -83,6 +84,7 @@ std::optional<Imported> try_import(nb::handle object) {
     return Imported{Array(buffer->buffer),
                     checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)))};
   }
+  if (is_pyopencl_memory(object)) return import_pyopencl(object);
   if (is_dlpack_on_device(object)) return import_dlpack(object, false);
   if (std::optional<Imported> on_gpu = import_cuda_array(object)) return on_gpu;
   return import_host_memory(object);

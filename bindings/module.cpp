@@ -4,6 +4,7 @@
 
 #include "devferry/error.hpp"
 #include "numpy.hpp"
+#include "pyopencl.hpp"
 #include "python.hpp"
 
 namespace devferry::python {
@@ -75,6 +76,7 @@ NB_MODULE(_core, module) {
   bind_functions(module);
   bind_kernel(module);
   bind_cuda(module);
+  bind_pyopencl(module);
   publish_metaclass(module);
   // The name that users know, and that pickles of subclasses and devices record.
   for (const char* name : {"Array", "Buffer", "Device", "Event", "Pool", "Queue"}) {

@@ -6,6 +6,7 @@
 #include "devferry/pool.hpp"
 #include "importing.hpp"
 #include "objects.hpp"
+#include "pyopencl.hpp"
 #include "runtime/placing.hpp"
 #include "runtime/queue_state.hpp"
 
@@ -202,7 +203,8 @@ std::optional<Queue> to_queue(nb::handle value) {
   if (value.is_none()) return std::nullopt;
   if (const PyQueue* own = instance<PyQueue>(value)) return own->queue;
   if (std::optional<Queue> foreign = import_cuda_stream(value)) return foreign;
-  fail<TypeError>("queue must be a Queue or have __cuda_stream__, not ", class_name(value));
+  if (std::optional<Queue> foreign = import_pyopencl_queue(value)) return foreign;
+  fail<TypeError>("queue must be a Queue or a PyOpenCL queue, or have __cuda_stream__, not ", class_name(value));
 }
 
 Placement to_placement(DEVFERRY_PLACEMENT_PARAMETERS) {

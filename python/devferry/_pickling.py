@@ -7,6 +7,7 @@ change of format gets a new version, and the readers of the old ones stay.
 from __future__ import annotations
 
 import copy
+import importlib
 import pickle
 import types
 import warnings
@@ -59,9 +60,22 @@ def _read_array(
     return _core.restore_array(subclass or Array, buffer, dtype, shape, strides, offset)
 
 
+def _pyopencl_reader(name: str) -> Callable[..., Any]:
+    """PyOpenCL is imported only by a pickle that needs it."""
+
+    def read(*fields: Any) -> Any:
+        return getattr(importlib.import_module("devferry.interop._pyopencl_loading"), name)(*fields)
+
+    return read
+
+
 _READERS: dict[tuple[int, str], Callable[..., Any]] = {
     (1, "buffer"): _read_buffer,
     (1, "array"): _read_array,
+    (1, "pyopencl storage"): _pyopencl_reader("read_storage"),
+    (1, "pyopencl bytes"): _pyopencl_reader("read_bytes"),
+    (1, "pyopencl buffer"): _pyopencl_reader("read_buffer"),
+    (1, "pyopencl array"): _pyopencl_reader("read_array"),
     (1, "kernel"): _stored_kernels.from_bytes,
 }
 
@@ -70,26 +84,28 @@ def reduce_kernel(subject: Travelling) -> tuple[Callable[..., Any], tuple[Any, .
     return rebuild, (_VERSION, "kernel", _stored_kernels.to_bytes(subject))
 
 
-def _reduce_buffer(buffer: Buffer, protocol: int = 2) -> _Reduced:
-    # A snapshot even of host memory, since an out-of-band frame may be sent much later.
-    data: object
+def snapshot(buffer: Buffer, protocol: int) -> object:
+    """A copy even of host memory, since an out-of-band frame may be sent much later."""
     if protocol >= _OUT_OF_BAND_PROTOCOL:
-        data = pickle.PickleBuffer(Buffer.copy_to_host(buffer).data)
-    else:
-        data = Buffer.tobytes(buffer)
+        return pickle.PickleBuffer(Buffer.copy_to_host(buffer).data)
+    return Buffer.tobytes(buffer)
+
+
+def _reduce_buffer(buffer: Buffer, protocol: int = 2) -> _Reduced:
+    data = snapshot(buffer, protocol)
     subclass = None if type(buffer) is Buffer else type(buffer)
     fields = (subclass, data, buffer.nbytes, *_core.saved_placement(buffer), buffer.alignment)
-    return rebuild, (_VERSION, "buffer", *fields), _get_state(buffer) if subclass else None
+    return rebuild, (_VERSION, "buffer", *fields), get_state(buffer) if subclass else None
 
 
 def _reduce_array(array: Array, protocol: int = 2) -> _Reduced:
     subclass = None if type(array) is Array else type(array)
-    dtype = _stored_dtype(array.dtype)
+    dtype = stored_dtype(array.dtype)
     fields = (subclass, array.buffer, dtype, array.shape, array.strides, array.offset)
-    return rebuild, (_VERSION, "array", *fields), _get_state(array) if subclass else None
+    return rebuild, (_VERSION, "array", *fields), get_state(array) if subclass else None
 
 
-def _stored_dtype(dtype: np.dtype[Any]) -> object:
+def stored_dtype(dtype: np.dtype[Any]) -> object:
     """A name where one says everything, which is small and needs no other package's pickle."""
     if dtype.metadata is not None or dtype.names is not None:
         return dtype
@@ -98,7 +114,7 @@ def _stored_dtype(dtype: np.dtype[Any]) -> object:
     return dtype.name if dtype.type.__module__ == "ml_dtypes" and dtype.isnative else dtype
 
 
-def _get_state(instance: object) -> Any:
+def get_state(instance: object) -> Any:
     """What a subclass has added, in the form that `pickle` restores by itself."""
     if hasattr(instance, "__getstate__"):
         return instance.__getstate__()
@@ -114,7 +130,7 @@ def _get_state(instance: object) -> Any:
     return (attributes, slots) if slots else attributes
 
 
-def _set_state(instance: object, state: Any) -> None:
+def set_state(instance: object, state: Any) -> None:
     if hasattr(instance, "__setstate__"):
         instance.__setstate__(state)
         return
@@ -128,16 +144,16 @@ def _set_state(instance: object, state: Any) -> None:
 def _copy_buffer(buffer: Buffer, memo: dict[int, Any] | None = None) -> Buffer:
     """`__copy__` and `__deepcopy__`, which stay on the device."""
     twin = _core.duplicate_buffer(buffer)
-    state = None if type(buffer) is Buffer else _get_state(buffer)
+    state = None if type(buffer) is Buffer else get_state(buffer)
     if memo is not None:
         memo[id(buffer)] = twin
         state = copy.deepcopy(state, memo)
     if state is not None:
-        _set_state(twin, state)
+        set_state(twin, state)
     return twin
 
 
-def _unless_overridden(reducer: Callable[[Any, int], _Reduced]) -> Callable[[Any, int], Any]:
+def unless_overridden(reducer: Callable[[Any, int], _Reduced]) -> Callable[[Any, int], Any]:
     """`__reduce_ex__`, which defers to a subclass's `__reduce__` as `object`'s does."""
 
     def reduce_ex(instance: Any, protocol: int) -> Any:
@@ -151,10 +167,10 @@ def _unless_overridden(reducer: Callable[[Any, int], _Reduced]) -> Callable[[Any
 
 def install_hooks() -> None:
     hooks: dict[type, dict[str, object]] = {
-        Array: {"__reduce__": _reduce_array, "__reduce_ex__": _unless_overridden(_reduce_array)},
+        Array: {"__reduce__": _reduce_array, "__reduce_ex__": unless_overridden(_reduce_array)},
         Buffer: {
             "__reduce__": _reduce_buffer,
-            "__reduce_ex__": _unless_overridden(_reduce_buffer),
+            "__reduce_ex__": unless_overridden(_reduce_buffer),
             "__copy__": _copy_buffer,
             "__deepcopy__": _copy_buffer,
         },

@@ -6,8 +6,22 @@ import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from devferry import _core
+
+
+class Level(NamedTuple):
+    """The arguments of one `using` block, as they were given."""
+
+    device: _core.Device | str | None
+    queue: _core._QueueLike | None
+    allocator: Callable[[int], object] | None
+
+
+# Innermost first. For adapters that hand another library's own objects back to it.
+levels: ContextVar[tuple[Level, ...]] = ContextVar("devferry.levels", default=())
 
 
 @contextmanager
@@ -23,9 +37,11 @@ def using(
     What is left out is taken from an enclosing block. A `queue` only places: calls still block.
     """
     token = _core.ambient.set(_core.Placement(device, queue, allocator, kind))
+    levels_token = levels.set((Level(device, queue, allocator), *levels.get()))
     try:
         yield
     finally:
+        levels.reset(levels_token)
         _core.ambient.reset(token)
 
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -29,6 +30,10 @@ struct Memory {
   std::weak_ptr<Memory> whole = {};
   /// The stream that the memory's exporter uses it on, which has to wait for queued work on it.
   std::shared_ptr<Stream> exporter_stream = nullptr;
+  /// The exporter has no stream to hold back, so queued work on it ends before the call returns.
+  bool exporter_needs_completion = false;
+  /// Called with no lock held, once `exporter_stream` has been held back for new work.
+  std::shared_ptr<const std::function<void()>> tell_exporter = nullptr;
 };
 
 /// Where memory starts, in a form that can be compared between buffers. Memory with an address is

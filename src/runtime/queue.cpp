@@ -21,6 +21,28 @@ LiveQueues& live_queues() {
   return instance;
 }
 
+/// The operands whose exporters need more than their streams held back. Keeps them alive, since
+/// another thread may settle the task as soon as it is published.
+class Exporters {
+ public:
+  explicit Exporters(const Accesses& accesses) {
+    for (const Access& access : accesses) {
+      const Memory& memory = *access.memory;
+      if (memory.tell_exporter || memory.exporter_needs_completion) all_.push_back(access.memory);
+    }
+  }
+
+  void tell_of(Task& task) const {
+    for (const std::shared_ptr<Memory>& memory : all_) {
+      if (memory->exporter_needs_completion) task.finish();
+      if (memory->tell_exporter) (*memory->tell_exporter)();
+    }
+  }
+
+ private:
+  std::vector<std::shared_ptr<Memory>> all_;
+};
+
 }  // namespace
 
 Queue QueueState::create(const Device& device, std::unique_ptr<Stream> stream) {
@@ -40,8 +62,12 @@ std::shared_ptr<Task> QueueState::enqueue(Accesses accesses, FunctionRef<void(St
                                           Attachments attachments,
                                           const std::shared_ptr<Task>& after) {
   for (const Access& access : accesses) access.memory->device.state().check_usable();
-  return submit(std::make_shared<Task>(device_, log_, std::move(accesses), std::move(attachments)),
-                commands, after);
+  const Exporters exporters(accesses);
+  std::shared_ptr<Task> task =
+      submit(std::make_shared<Task>(device_, log_, std::move(accesses), std::move(attachments)),
+             commands, after);
+  exporters.tell_of(*task);
+  return task;
 }
 
 void QueueState::enqueue_launch(Accesses accesses, FunctionRef<void(Stream&)> commands,
@@ -70,6 +96,7 @@ void QueueState::enqueue_job(Accesses accesses, std::function<void()> job) {
     return;
   }
   for (const Access& access : accesses) access.memory->device.state().check_usable();
+  const Exporters exporters(accesses);
   // The task owns the job, so that what the job captured is not released on the stream's thread.
   const auto kept = std::make_shared<std::function<void()>>(std::move(job));
   const auto task = std::make_shared<Task>(device_, log_, std::move(accesses), Attachments{kept});
@@ -81,6 +108,7 @@ void QueueState::enqueue_job(Accesses accesses, std::function<void()> job) {
     }
   };
   submit(task, [&](Stream& stream) { stream.call(call); }, nullptr);
+  exporters.tell_of(*task);
 }
 
 std::shared_ptr<Task> QueueState::submit(std::shared_ptr<Task> task,

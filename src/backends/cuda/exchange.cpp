@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <stdexcept>
 #include <utility>
-#include <vector>
 
 #include "backends/cuda/gpu.hpp"
 #include "backends/cuda/memory.hpp"
 #include "backends/cuda/stream.hpp"
+#include "runtime/borrowed_queues.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/ordering.hpp"
-#include "runtime/queue_state.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail::cuda {
@@ -61,16 +60,6 @@ std::unique_ptr<Stream> borrow(const Device& device, std::uintptr_t stream) {
   return wrap_stream(gpu, handle_of(stream), nullptr);
 }
 
-struct BorrowedQueues {
-  Mutex mutex;
-  std::vector<Queue> all;
-};
-
-BorrowedQueues& borrowed_queues() {
-  static BorrowedQueues& instance = *new BorrowedQueues;
-  return instance;
-}
-
 }  // namespace
 
 Device device_holding(const void* address) {
@@ -92,24 +81,8 @@ void order_stream_after(const Buffer& buffer, std::uintptr_t stream) {
 
 Queue queue_over(std::uintptr_t stream, std::shared_ptr<const void> owner) {
   Gpu& gpu = stream > kPerThreadStream ? gpu_of_handle(stream) : current_gpu();
-  const Device device(gpu.spec());
-  // They are looked at outside the lock, since that may release operands and owners.
-  std::vector<Queue> kept;
-  {
-    const std::scoped_lock lock(borrowed_queues().mutex);
-    kept.swap(borrowed_queues().all);
-  }
-  std::erase_if(kept, [](const Queue& queue) { return queue.state().is_idle(); });
-  const auto same = std::ranges::find_if(kept, [&](const Queue& queue) {
-    return queue.device() == device && queue.state().native_handle() == handle_of(stream);
-  });
-  Queue queue = same != kept.end()
-                    ? *same
-                    : kept.emplace_back(QueueState::create(
-                          device, wrap_stream(gpu, handle_of(stream), std::move(owner))));
-  const std::scoped_lock lock(borrowed_queues().mutex);
-  borrowed_queues().all.insert(borrowed_queues().all.end(), kept.begin(), kept.end());
-  return queue;
+  return borrow_queue(Device(gpu.spec()), handle_of(stream),
+                      [&] { return wrap_stream(gpu, handle_of(stream), std::move(owner)); });
 }
 
 }  // namespace devferry::detail::cuda

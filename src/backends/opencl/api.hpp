@@ -59,10 +59,17 @@ using Size = std::size_t;
   X(Flags, kSvmFineGrain, CL_DEVICE_SVM_FINE_GRAIN_BUFFER, 1 << 1) \
   X(Uint, kContextDevices, CL_CONTEXT_DEVICES, 0x1081) \
   X(Uint, kContextPlatform, CL_CONTEXT_PLATFORM, 0x1084) \
+  X(Uint, kQueueContext, CL_QUEUE_CONTEXT, 0x1090) \
+  X(Uint, kQueueDevice, CL_QUEUE_DEVICE, 0x1091) \
+  X(Uint, kQueueProperties, CL_QUEUE_PROPERTIES, 0x1093) \
+  X(Flags, kQueueOutOfOrder, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, 1 << 0) \
   X(Flags, kMemReadWrite, CL_MEM_READ_WRITE, 1 << 0) \
+  X(Flags, kMemWriteOnly, CL_MEM_WRITE_ONLY, 1 << 1) \
+  X(Flags, kMemReadOnly, CL_MEM_READ_ONLY, 1 << 2) \
   X(Flags, kMemUseHostPtr, CL_MEM_USE_HOST_PTR, 1 << 3) \
   X(Flags, kMemAllocHostPtr, CL_MEM_ALLOC_HOST_PTR, 1 << 4) \
   X(Flags, kMemSvmFineGrain, CL_MEM_SVM_FINE_GRAIN_BUFFER, 1 << 10) \
+  X(Uint, kMemFlags, CL_MEM_FLAGS, 0x1101) \
   X(Uint, kMemSize, CL_MEM_SIZE, 0x1102) \
   X(Uint, kMemContext, CL_MEM_CONTEXT, 0x1106) \
   X(Uint, kMemParent, CL_MEM_ASSOCIATED_MEMOBJECT, 0x1107) \
@@ -89,6 +96,8 @@ using Size = std::size_t;
   X(clRetainContext, Status(ContextId)) \
   X(clReleaseContext, Status(ContextId)) \
   X(clCreateCommandQueue, QueueId(ContextId, DeviceId, Flags, Status*)) \
+  X(clGetCommandQueueInfo, Status(QueueId, Uint, Size, void*, Size*)) \
+  X(clRetainCommandQueue, Status(QueueId)) \
   X(clReleaseCommandQueue, Status(QueueId)) \
   X(clFlush, Status(QueueId)) \
   X(clFinish, Status(QueueId)) \

@@ -204,7 +204,7 @@ std::optional<AdoptedRegion> OpenClContext::find_addressed(MemId buffer) {
   return std::nullopt;
 }
 
-AdoptedRegion OpenClContext::adopt(std::byte* address, std::int64_t nbytes) {
+std::optional<AdoptedRegion> OpenClContext::find_address(std::byte* address, std::int64_t nbytes) {
   const std::scoped_lock lock(mutex_);
   if (const auto next = addressed_.upper_bound(address); next != addressed_.begin()) {
     const auto& [base, entry] = *std::prev(next);
@@ -215,6 +215,18 @@ AdoptedRegion OpenClContext::adopt(std::byte* address, std::int64_t nbytes) {
       return found;
     }
   }
+  return std::nullopt;
+}
+
+AdoptedRegion OpenClContext::adopt_svm(std::byte* address, std::int64_t nbytes) {
+  if (std::optional<AdoptedRegion> ours = find_address(address, nbytes)) return *std::move(ours);
+  const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, address);
+  return {{.start = {buffer.get(), 0, address, Residence::Shared}, .keeper = buffer},
+          MemoryKind::Shared};
+}
+
+AdoptedRegion OpenClContext::adopt(std::byte* address, std::int64_t nbytes) {
+  if (std::optional<AdoptedRegion> ours = find_address(address, nbytes)) return *std::move(ours);
   fail<std::invalid_argument>(nbytes, " bytes at address ",
                               reinterpret_cast<std::uintptr_t>(address),
                               " do not lie in a 'shared' or 'host' buffer of opencl:", info_.index);

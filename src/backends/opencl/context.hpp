@@ -20,11 +20,16 @@ class OpenClContext final : public Context {
 
   DeviceId device() const { return device_; }
 
+  std::shared_ptr<_cl_context> context();
+
   /// Whether `context` is the one that this works in.
   bool uses(ContextId context);
 
   /// The shared or host memory behind a `cl_mem`, if this context allocated it as such.
   std::optional<AdoptedRegion> find_addressed(MemId buffer);
+
+  /// Like `adopt`, but takes the caller's word that unknown memory is SVM of this context.
+  AdoptedRegion adopt_svm(std::byte* address, std::int64_t nbytes);
 
   const DeviceInfo& info() const override { return info_; }
   Region allocate(std::int64_t nbytes, MemoryKind kind) override;
@@ -46,7 +51,7 @@ class OpenClContext final : public Context {
     std::weak_ptr<const void> keeper;
   };
 
-  std::shared_ptr<_cl_context> context();
+  std::optional<AdoptedRegion> find_address(std::byte* address, std::int64_t nbytes);
   OpenClStream& allocation_stream();
   std::shared_ptr<_cl_mem> create_buffer(Flags flags, std::int64_t nbytes, void* host);
   Region allocate_device(std::int64_t nbytes);

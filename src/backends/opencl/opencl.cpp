@@ -32,8 +32,12 @@ std::vector<Id> list_ids(Lister lister, Keys... keys) {
   return ids;
 }
 
-std::shared_ptr<OpenClContext> context_for(ContextId native) {
-  DeviceId device = query_list<DeviceId>(api().clGetContextInfo, native, kContextDevices).at(0);
+}  // namespace
+
+std::shared_ptr<OpenClContext> context_for(ContextId native, DeviceId device) {
+  if (device == nullptr) {
+    device = query_list<DeviceId>(api().clGetContextInfo, native, kContextDevices).at(0);
+  }
   const std::scoped_lock lock(contexts().mutex);
   std::erase_if(contexts().all, [](const auto& known) { return known.expired(); });
   int index = -1;
@@ -50,8 +54,6 @@ std::shared_ptr<OpenClContext> context_for(ContextId native) {
   contexts().all.push_back(imported);
   return imported;
 }
-
-}  // namespace
 
 std::vector<std::shared_ptr<Context>> discover() {
   std::vector<std::shared_ptr<Context>> found;
@@ -71,22 +73,29 @@ std::vector<std::shared_ptr<Context>> discover() {
 }
 
 ImportedHandle import_buffer(void* handle) {
+  return import_buffer_on(static_cast<MemId>(handle), nullptr);
+}
+
+ImportedHandle import_buffer_on(MemId buffer, DeviceId device) {
   const auto get = api().clGetMemObjectInfo;
-  auto* buffer = static_cast<MemId>(handle);
   const auto nbytes = static_cast<std::int64_t>(query<Size>(get, buffer, kMemSize));
   // A sub-buffer is described by its parent, so that it is seen to alias its siblings.
   auto* parent = query<MemId>(get, buffer, kMemParent);
   const auto offset = static_cast<std::int64_t>(query<Size>(get, buffer, kMemOffset));
   MemId root = parent != nullptr ? parent : buffer;
-  std::shared_ptr<OpenClContext> context = context_for(query<ContextId>(get, buffer, kMemContext));
+  std::shared_ptr<OpenClContext> context = context_for(query<ContextId>(get, buffer, kMemContext), device);
   // Memory with an address is known by that address, so it has to get it back.
   if (std::optional<AdoptedRegion> addressed = context->find_addressed(root)) {
     addressed->region.start = addressed->region.start + offset;
     return {std::move(context), *std::move(addressed), nbytes};
   }
+  // These flags bind kernels only, and a copy kernel may both read and write.
+  const bool is_restricted =
+      (query<Flags>(get, root, kMemFlags) & (kMemReadOnly | kMemWriteOnly)) != 0;
   check(api().clRetainMemObject(root), "clRetainMemObject");
   return {std::move(context),
           {{.start = {.handle = root, .offset = offset, .residence = Residence::Device},
+            .kernel_accessible = !is_restricted,
             .keeper = own(root, api().clReleaseMemObject)}},
           nbytes};
 }

@@ -51,11 +51,22 @@ OpenClStream::OpenClStream(std::shared_ptr<_cl_context> context, DeviceId device
   check(status, "clCreateCommandQueue");
 }
 
+OpenClStream::OpenClStream(std::shared_ptr<_cl_context> context, QueueId borrowed)
+    : context_(std::move(context)),
+      is_borrowed_(true),
+      is_out_of_order_((query<Flags>(api().clGetCommandQueueInfo, borrowed, kQueueProperties) &
+                        kQueueOutOfOrder) != 0) {
+  check(api().clRetainCommandQueue(borrowed), "clRetainCommandQueue");
+  queue_ = own(borrowed, api().clReleaseCommandQueue);
+}
+
 template <class Enqueue, class... Arguments>
 void OpenClStream::enqueue(const char* name, Enqueue function, Arguments... arguments) {
+  if (is_out_of_order_) enqueue_barrier(nullptr);
   EventId event = nullptr;
   check(function(queue_.get(), arguments..., 0, nullptr, &event), name);
   last_event_ = own(event, api().clReleaseEvent);
+  if (is_out_of_order_) enqueue_barrier(nullptr);
 }
 
 void OpenClStream::transfer(const Transfer& transfer) {
@@ -183,12 +194,15 @@ std::shared_ptr<std::byte> OpenClStream::map(Location start, std::int64_t nbytes
 
 void OpenClStream::enqueue_barrier(EventId event) {
   EventId passed = nullptr;
-  check(api().clEnqueueBarrierWithWaitList(queue_.get(), 1, &event, &passed),
+  const bool is_general = event == nullptr;
+  check(api().clEnqueueBarrierWithWaitList(queue_.get(), is_general ? 0 : 1,
+                                           is_general ? nullptr : &event, &passed),
         "clEnqueueBarrierWithWaitList");
   last_event_ = own(passed, api().clReleaseEvent);
 }
 
 std::shared_ptr<_cl_event> OpenClStream::take_last_event() {
+  if (is_out_of_order_) enqueue_barrier(nullptr);
   if (!last_event_) enqueue("clEnqueueMarkerWithWaitList", api().clEnqueueMarkerWithWaitList);
   check(api().clFlush(queue_.get()), "clFlush");
   return std::exchange(last_event_, nullptr);

@@ -1,0 +1,180 @@
+"""Pickle hooks for PyOpenCL's types. `_pyopencl_loading` reads what they store.
+
+Several Python objects may stand for one allocation, and pickle's memo knows only identity. So each
+allocation is stood for by one `_Storage`, and each stored stretch of it by one `_Piece`, for as
+long as some pickler's memo holds them.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
+import pyopencl.tools as cl_tools
+
+from devferry import _core, _pickling
+from devferry._pickling import rebuild
+from devferry._placement import using
+from devferry.interop._pyopencl_exporting import OWNER, queue_on
+
+_VERSION = 1
+
+_Reduced = tuple[Any, ...]
+
+# What `Array.__init__` sets, and loading therefore sets again.
+_ARRAY_FIELDS = frozenset(
+    {"queue", "context", "events", "allocator", "base_data", "offset", "_flags"}
+    | {"shape", "dtype", "strides", "size", "nbytes"}
+)
+
+
+class _Storage:
+    """A whole allocation. It pickles without its contents."""
+
+    def __init__(self, contents: _core.Array, subclass: type | None) -> None:
+        self.contents = contents
+        self.subclass = subclass
+        self._pieces: weakref.WeakSet[_Piece] = weakref.WeakSet()
+
+    def pieces_over(self, begin: int, end: int) -> list[_Piece]:
+        """Disjoint pieces that cover the bytes from `begin` to `end`."""
+        with _lock:
+            known = [piece for piece in self._pieces if piece.begin < end and begin < piece.end]
+            known.sort(key=lambda piece: piece.begin)
+            gap_begins = [begin, *(piece.end for piece in known)]
+            gap_ends = [*(piece.begin for piece in known), end]
+            gaps = zip(gap_begins, gap_ends, strict=True)
+            added = [_Piece(self, first, last) for first, last in gaps if first < last]
+            self._pieces.update(added)
+        return known + added
+
+    def __reduce_ex__(self, protocol: Any) -> _Reduced:
+        form = "svm" if self.contents.kind == "shared" else "buffer"
+        return rebuild, (_VERSION, "pyopencl storage", self.subclass, form, self.contents.nbytes)
+
+
+class _Piece:
+    """Bytes of a storage. They are read when it is pickled, and written back when it is loaded."""
+
+    def __init__(self, storage: _Storage, begin: int, end: int) -> None:
+        self.storage = storage
+        self.begin = begin
+        self.end = end
+
+    def __reduce_ex__(self, protocol: Any) -> _Reduced:
+        data = _pickling.snapshot(
+            _core.Buffer(self.storage.contents[self.begin : self.end]), protocol
+        )
+        return rebuild, (_VERSION, "pyopencl bytes", self.storage, self.begin, self.end, data)
+
+
+_lock = threading.Lock()
+_storages: weakref.WeakValueDictionary[tuple[bool, int, int], _Storage] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def _storage_of(memory: Any, context: cl.Context | None = None) -> _Storage:
+    """`memory` is no sub-buffer. `context` is needed for SVM that has no queue."""
+    is_svm = isinstance(memory, cl.SVMPointer)
+    key = (is_svm, memory.svm_ptr if is_svm else memory.int_ptr, memory.size)
+    if is_svm and context is not None:
+        memory = cl_array.Array(context, (memory.size,), np.uint8, data=memory)
+    is_subclass = isinstance(memory, cl.Buffer) and type(memory) is not cl.Buffer
+    storage = _Storage(_core.view(memory), type(memory) if is_subclass else None)
+    with _lock:
+        return _storages.setdefault(key, storage)
+
+
+def _added_state(instance: object, own_fields: frozenset[str] = frozenset()) -> Any:
+    """The attributes that a user or a subclass has added."""
+
+    def without_own(attributes: Any) -> Any:
+        if not isinstance(attributes, dict):
+            return attributes
+        return {
+            name: value
+            for name, value in attributes.items()
+            if name not in own_fields and not str(name).startswith("_devferry_")
+        } or None
+
+    state = _pickling.get_state(instance)
+    return tuple(map(without_own, state)) if type(state) is tuple else without_own(state)
+
+
+def _reduce_memory(memory: Any, protocol: int = 2) -> _Reduced:
+    parent = memory.associated_memobject if isinstance(memory, cl.Buffer) else None
+    origin = 0 if parent is None else memory.offset
+    storage = _storage_of(memory if parent is None else parent)
+    pieces = storage.pieces_over(origin, origin + memory.size)
+    fields = (storage, pieces, origin, memory.size)
+    return rebuild, (_VERSION, "pyopencl buffer", *fields), _added_state(memory)
+
+
+def _reduce_array(array: cl_array.Array, protocol: int = 2) -> _Reduced:
+    # Checks the bounds, and puts the snapshot behind the array's events and queue.
+    viewed = _core.view(array)
+    memory: Any = array.base_data if viewed.size > 0 else None
+    pieces: list[_Piece] = []
+    if isinstance(memory, cl.SVMPointer):
+        memory = _storage_of(memory, array.context)
+        pieces = memory.pieces_over(0, memory.contents.nbytes)
+    elif isinstance(memory, cl_tools.PooledBuffer) or hasattr(memory, OWNER):
+        # Nothing tells where the padding of a pool's block begins, so only what is in use is stored.
+        memory = _storage_of(memory)
+        pieces = memory.pieces_over(*_span(viewed))
+    subclass = None if type(array) is cl_array.Array else type(array)
+    layout = (_pickling.stored_dtype(viewed.dtype), viewed.shape, viewed.strides, viewed.offset)
+    state = _added_state(array, _ARRAY_FIELDS)
+    return rebuild, (_VERSION, "pyopencl array", subclass, memory, pieces, *layout), state
+
+
+def _span(array: _core.Array) -> tuple[int, int]:
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    begin = array.offset + sum(reach for reach in reaches if reach < 0)
+    return begin, array.offset + sum(reach for reach in reaches if reach > 0) + array.dtype.itemsize
+
+
+def _copy_array(array: cl_array.Array) -> cl_array.Array:
+    """`__copy__`: another view, as it is without these hooks."""
+    twin = type(array).__new__(type(array))
+    _pickling.set_state(twin, _pickling.get_state(array))
+    return twin
+
+
+def _deep_copy(original: Any, memo: dict[int, Any] | None = None) -> Any:
+    """A copy in the original's context, and for an array on its queue and from its allocator."""
+    memo = {} if memo is None else memo
+    queue = getattr(original, "queue", None) or queue_on(_core.view(original).device)
+    reducer = _reduce_array if isinstance(original, cl_array.Array) else _reduce_memory
+    _, fields, state = reducer(original)
+    with using(queue=queue, allocator=getattr(original, "allocator", None)):
+        twin = memo[id(original)] = rebuild(*copy.deepcopy(fields, memo))
+    if state is not None:
+        _pickling.set_state(twin, copy.deepcopy(state, memo))
+    return twin
+
+
+def enable_pickling() -> None:
+    """Make PyOpenCL's arrays, buffers and SVM allocations work with `pickle` and `copy`.
+
+    They load as PyOpenCL's own types, on the queue and allocator given by `devferry.using`, else on
+    the default OpenCL device. Loading needs no call of this.
+    """
+    memory_types = (cl.Buffer, cl_tools.PooledBuffer, cl.SVMAllocation, cl_tools.PooledSVM)
+    hooks: dict[type, tuple[Any, Any]] = dict.fromkeys(memory_types, (_reduce_memory, _deep_copy))
+    hooks[cl_array.Array] = (_reduce_array, _copy_array)
+    for cls, (reducer, shallow_copy) in hooks.items():
+        methods = {
+            "__reduce__": reducer,
+            "__reduce_ex__": _pickling.unless_overridden(reducer),
+            "__copy__": shallow_copy,
+            "__deepcopy__": _deep_copy,
+        }
+        for name, method in methods.items():
+            setattr(cls, name, method)

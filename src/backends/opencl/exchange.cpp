@@ -1,0 +1,120 @@
+#include "backends/opencl/exchange.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "backends/opencl/context.hpp"
+#include "backends/opencl/opencl.hpp"
+#include "backends/opencl/query.hpp"
+#include "devferry/error.hpp"
+#include "runtime/borrowed_queues.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/queue_state.hpp"
+#include "runtime/registry.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::opencl {
+namespace {
+
+OpenClContext& context_of(const Device& device) {
+  return static_cast<OpenClContext&>(device.state().context());
+}
+
+/// An exporter's queue, which any thread may hold back for any back end's fence.
+class ExporterStream final : public OpenClStream {
+ public:
+  using OpenClStream::OpenClStream;
+
+  bool wait(const std::shared_ptr<Fence>& fence) override {
+    const std::scoped_lock lock(mutex_);
+    if (OpenClStream::wait(fence)) return true;
+    call([fence] {
+      try {
+        fence->wait();
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the fence's own queue reports it.
+      }
+    });
+    return true;
+  }
+
+ private:
+  Mutex mutex_;
+};
+
+/// Stands for `imported` in the order of work, without keeping its memory from being freed.
+Access stand_in(const Array& imported) {
+  Access access = Access::of(imported.buffer(), imported.layout(), Mode::ReadWrite);
+  auto alias = std::make_shared<Memory>(*access.memory);
+  alias->region.keeper = nullptr;
+  alias->whole = access.memory;
+  access.memory = std::move(alias);
+  return access;
+}
+
+}  // namespace
+
+Device device_of_queue(void* queue) {
+  const Device discovered("opencl");
+  const auto get = api().clGetCommandQueueInfo;
+  auto* native = static_cast<QueueId>(queue);
+  return device_for(context_for(query<ContextId>(get, native, kQueueContext),
+                                query<DeviceId>(get, native, kQueueDevice)));
+}
+
+Device device_of_context(void* context) {
+  const Device discovered("opencl");
+  return device_for(context_for(static_cast<ContextId>(context), nullptr));
+}
+
+Buffer import_memory(const Device& device, void* memory, std::shared_ptr<const void> owner) {
+  ImportedHandle imported = import_buffer_on(static_cast<MemId>(memory), context_of(device).device());
+  if (imported.context.get() != &context_of(device)) {
+    fail<std::invalid_argument>("the OpenCL buffer belongs to another context than its queue");
+  }
+  return adopt_region(device, std::move(imported.memory), imported.nbytes, std::move(owner));
+}
+
+Buffer import_svm(const Device& device, void* address, std::int64_t nbytes,
+                  std::shared_ptr<const void> owner) {
+  check_kind(device, MemoryKind::Shared);
+  check_pointer(address, nbytes);
+  AdoptedRegion memory{.kind = MemoryKind::Shared};
+  if (nbytes > 0) memory = context_of(device).adopt_svm(static_cast<std::byte*>(address), nbytes);
+  return adopt_region(device, std::move(memory), nbytes, std::move(owner));
+}
+
+Queue queue_over(void* queue) {
+  const Device device = device_of_queue(queue);
+  return borrow_queue(device, queue, [&]() -> std::unique_ptr<Stream> {
+    return std::make_unique<OpenClStream>(context_of(device).context(),
+                                          static_cast<QueueId>(queue));
+  });
+}
+
+void order_with_exporter(const Array& imported, void* queue, std::span<void* const> events) {
+  if (imported.layout().size() == 0) return;
+  const Device& device = imported.device();
+  if (queue != nullptr || !events.empty()) {
+    const Queue carrier = queue != nullptr ? queue_over(queue) : borrow_queue(device, nullptr, [&] {
+      return context_of(device).create_stream();
+    });
+    carrier.state().enqueue({stand_in(imported)}, [&](Stream& stream) {
+      for (void* event : events) {
+        static_cast<OpenClStream&>(stream).enqueue_barrier(static_cast<EventId>(event));
+      }
+    });
+  }
+  Memory& memory = *imported.buffer().memory();
+  if (queue == nullptr) {
+    memory.exporter_needs_completion = true;
+    return;
+  }
+  memory.exporter_stream =
+      std::make_shared<ExporterStream>(context_of(device).context(), static_cast<QueueId>(queue));
+}
+
+NativeDevice native_device(const Device& device) {
+  return {context_of(device).context().get(), context_of(device).device()};
+}
+
+}  // namespace devferry::detail::opencl

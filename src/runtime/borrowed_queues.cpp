@@ -1,0 +1,42 @@
+#include "runtime/borrowed_queues.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "runtime/queue_state.hpp"
+
+namespace devferry::detail {
+namespace {
+
+struct BorrowedQueues {
+  Mutex mutex;
+  std::vector<Queue> all;
+};
+
+BorrowedQueues& borrowed_queues() {
+  static BorrowedQueues& instance = *new BorrowedQueues;
+  return instance;
+}
+
+}  // namespace
+
+Queue borrow_queue(const Device& device, const void* native_handle,
+                   FunctionRef<std::unique_ptr<Stream>()> wrap) {
+  // They are looked at outside the lock, since that may release operands and owners.
+  std::vector<Queue> kept;
+  {
+    const std::scoped_lock lock(borrowed_queues().mutex);
+    kept.swap(borrowed_queues().all);
+  }
+  std::erase_if(kept, [](const Queue& queue) { return queue.state().is_idle(); });
+  const auto same = std::ranges::find_if(kept, [&](const Queue& queue) {
+    return native_handle != nullptr && queue.device() == device &&
+           queue.state().native_handle() == native_handle;
+  });
+  Queue queue = same != kept.end() ? *same : kept.emplace_back(QueueState::create(device, wrap()));
+  const std::scoped_lock lock(borrowed_queues().mutex);
+  borrowed_queues().all.insert(borrowed_queues().all.end(), kept.begin(), kept.end());
+  return queue;
+}
+
+}  // namespace devferry::detail
