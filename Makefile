@@ -12,12 +12,12 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo build package test test-cpp test-python test-sanitizers test-slow test-install \
-        test-cuda cuda-double lint format bench system-packages clean
+        test-cuda cuda-double test-sycl lint format bench system-packages clean
 
 demo: package
 	$(BIN)/python examples/handoff.py $(ARGS)
 
-test: test-cpp test-python test-cuda test-sanitizers
+test: test-cpp test-python test-cuda test-sycl test-sanitizers
 
 test-cpp: build
 	cmake --build build/dev --target devferry_tests
@@ -35,6 +35,20 @@ test-cuda: build cuda-double
 cuda-double: $(VENV)/build.stamp $(VENV)/nvidia.stamp
 	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null
 	cmake --build build/cuda-double
+
+# A run of its own, so that no other shows Intel's runtime to the OpenCL loader. PoCL comes first.
+ifeq ($(shell uname -m),x86_64)
+test-sycl: build $(VENV)/sycl.stamp
+	mkdir -p build/icd
+	cp /etc/OpenCL/vendors/pocl.icd build/icd/0-pocl.icd
+	echo $(VENV)/lib/libintelocl.so >build/icd/1-intel.icd
+	OCL_ICD_VENDORS=$(CURDIR)/build/icd \
+	  $(BIN)/python -m pytest tests/python/conformance tests/python/sycl_backend \
+	  --devices sycl:0 $(ARGS)
+else
+test-sycl:
+	@echo "Intel's SYCL runtime exists for x86-64 only, so the sycl back end is not tested here."
+endif
 
 test-slow: build
 	$(BIN)/python -m pytest -m slow

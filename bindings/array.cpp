@@ -73,7 +73,7 @@ Dims spread_or_packed(const nb::args& arguments, const char* what) {
 bool is_host_value(nb::handle value) {
   return PyArray_Check(value.ptr()) || PyArray_IsAnyScalar(value.ptr()) ||
          !(nb::hasattr(value, "__dlpack__") || nb::hasattr(value, "__cuda_array_interface__") ||
-           is_pyopencl_memory(value));
+           nb::hasattr(value, kSyclInterface) || is_pyopencl_memory(value));
 }
 
 /// What to copy from, in order to assign `value` to elements of `type`.

@@ -5,11 +5,12 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "backends/cuda/compiler.hpp"
+#include "array_interface.hpp"
 #include "backends/cuda/exchange.hpp"
 #include "exporting.hpp"
 #include "foreign.hpp"
 #include "runtime/queue_state.hpp"
+#include "support/package_roots.hpp"
 
 namespace devferry::python {
 namespace {
@@ -25,13 +26,6 @@ void require_cuda(const Device& device, const char* attribute) {
   throw nb::attribute_error(concat(attribute, " exists on cuda, not on ", device.spec()).c_str());
 }
 
-nb::object to_pair(nb::object value, const std::string& what) {
-  if ((!PyTuple_Check(value.ptr()) && !PyList_Check(value.ptr())) || nb::len(value) != 2) {
-    fail<TypeError>(what, " must be a pair, not ", printed(value));
-  }
-  return value;
-}
-
 /// 0 would be ambiguous between the two default streams, so both protocols forbid it.
 std::uintptr_t to_stream(nb::handle value, const char* protocol) {
   const std::int64_t stream = to_integer(value, concat(protocol, ": stream").c_str());
@@ -42,54 +36,6 @@ std::uintptr_t to_stream(nb::handle value, const char* protocol) {
   return stream;
 }
 
-class Interface {
- public:
-  explicit Interface(nb::object fields) : fields_(std::move(fields)) {
-    if (!nb::hasattr(fields_, "get")) {
-      fail<TypeError>(kInterface, " must be a dict, not ", class_name(fields_));
-    }
-    const std::int64_t version = to_integer(required("version"), "the interface's version");
-    if (version < 0 || version > kInterfaceVersion) {
-      fail<std::invalid_argument>(kInterface, " has version ", version, "; 0 to 3 are supported");
-    }
-    if (!optional("mask").is_none()) {
-      fail<std::invalid_argument>(kInterface, " has a mask, which is not supported");
-    }
-  }
-
-  nb::object optional(const char* key) const { return fields_.attr("get")(key); }
-
-  nb::object required(const char* key) const {
-    nb::object value = optional(key);
-    if (value.is_none()) fail<std::invalid_argument>(kInterface, " has no '", key, "'");
-    return value;
-  }
-
-  ElementType element_type() const {
-    ElementType plain = ElementType::parse(required("typestr"));
-    const nb::object descr = optional("descr");
-    if (descr.is_none() || to_text(plain.numpy.attr("kind"), "kind") != "V") return plain;
-    const nb::object record =
-        nb::module_::import_("numpy.lib.format").attr("descr_to_dtype")(descr);
-    if (record.attr("names").is_none()) return plain;
-    ElementType type = ElementType::of(record);
-    if (type.core.itemsize() != plain.core.itemsize()) {
-      fail<std::invalid_argument>(kInterface, " has a descr and a typestr of different sizes");
-    }
-    return type;
-  }
-
-  Layout layout(std::int64_t itemsize) const {
-    Dims shape = to_dims(required("shape"), "shape");
-    const nb::object strides = optional("strides");
-    if (strides.is_none()) return Layout::compact(std::move(shape), itemsize);
-    return {std::move(shape), to_dims(strides, "strides"), itemsize};
-  }
-
- private:
-  nb::object fields_;
-};
-
 void set_package_roots(nb::handle folders) {
   std::vector<std::string> roots;
   for (const nb::handle folder : folders) {
@@ -97,7 +43,7 @@ void set_package_roots(nb::handle folders) {
     std::string root = PyBytes_AsString(checked(PyUnicode_EncodeFSDefault(folder.ptr())).ptr());
     if (root.starts_with('/')) roots.push_back(std::move(root));
   }
-  cuda::set_package_roots(std::move(roots));
+  detail::set_package_roots(std::move(roots));
 }
 
 }  // namespace
@@ -105,10 +51,14 @@ void set_package_roots(nb::handle folders) {
 std::optional<Imported> import_cuda_array(nb::handle object) {
   nb::object fields = find_attribute(object, kInterface);
   if (!fields) return std::nullopt;
-  const Interface interface(std::move(fields));
+  const ArrayInterface interface(kInterface, std::move(fields));
+  if (const std::int64_t version = interface.version();
+      version < 0 || version > kInterfaceVersion) {
+    fail<std::invalid_argument>(kInterface, " has version ", version, "; 0 to 3 are supported");
+  }
   ElementType type = interface.element_type();
-  const Layout layout = interface.layout(type.core.itemsize());
-  const nb::object data = to_pair(interface.required("data"), concat(kInterface, "'s data"));
+  const Layout layout = interface.layout(type.core.itemsize(), 1);
+  const nb::object data = interface.data();
   void* first = to_pointer(data[0], layout.nbytes());
   const nb::object flag = data[1];
   std::optional<std::uintptr_t> stream;
@@ -154,7 +104,7 @@ std::optional<Queue> import_cuda_stream(nb::handle object) {
   const nb::object offered = find_attribute(object, kStream);
   if (!offered) return std::nullopt;
   // The protocol began as a plain attribute.
-  const nb::object pair = to_pair(PyCallable_Check(offered.ptr()) ? offered() : offered, kStream);
+  const nb::object pair = require_pair(PyCallable_Check(offered.ptr()) ? offered() : offered, kStream);
   const std::int64_t version = to_integer(pair[0], "__cuda_stream__'s version");
   const std::int64_t handle = to_integer(pair[1], "__cuda_stream__'s handle");
   if (version != 0 || handle < 0) {

@@ -4,6 +4,7 @@
 
 #include "arguments.hpp"
 #include "array/assignment.hpp"
+#include "backends/sycl/exchange.hpp"
 #include "cuda.hpp"
 #include "dlpack.hpp"
 #include "dlpack_abi.hpp"
@@ -23,6 +24,10 @@ std::optional<dlpack::DeviceId> device_id(const Buffer& buffer) {
     return dlpack::DeviceId{dlpack::kCuda, buffer.device().state().info().index};
   }
   if (buffer.host_accessible()) return dlpack::DeviceId{};
+  if (is_sycl(buffer.device())) {
+    const std::optional<std::int32_t> id = detail::sycl::dlpack_id(buffer.device());
+    return id ? std::optional(dlpack::DeviceId{dlpack::kOneApi, *id}) : std::nullopt;
+  }
   if (buffer.device().backend() != "opencl") return std::nullopt;
   return dlpack::DeviceId{dlpack::kOpenCl, buffer.device().state().info().index};
 }

@@ -5,11 +5,13 @@
 
 #include "arguments.hpp"
 #include "backends/cuda/exchange.hpp"
+#include "backends/sycl/exchange.hpp"
 #include "dlpack.hpp"
 #include "dlpack_abi.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
 #include "support/arithmetic.hpp"
+#include "sycl.hpp"
 
 namespace devferry::python {
 namespace {
@@ -28,8 +30,10 @@ nb::object request_capsule(nb::handle object, bool allow_copy) {
   if (!nb::hasattr(object, "__dlpack__")) {
     fail<TypeError>("from_dlpack: ", class_name(object), " has no __dlpack__ method");
   }
+  const std::int64_t device_type = device_type_of(object);
+  if (device_type == dlpack::kOneApi) wait_for_sycl_producer(object);
   nb::dict stream;
-  if (has_cuda_streams(device_type_of(object))) stream["stream"] = detail::cuda::kLegacyStream;
+  if (has_cuda_streams(device_type)) stream["stream"] = detail::cuda::kLegacyStream;
   try {
     return object.attr("__dlpack__")(
         nb::arg("max_version") = nb::make_tuple(dlpack::kMajorVersion, dlpack::kMinorVersion),
@@ -106,6 +110,11 @@ Array to_array(const dlpack::Tensor& tensor, bool readonly, std::shared_ptr<cons
   }
   if (has_cuda_streams(tensor.device.type) || tensor.device.type == dlpack::kCudaHost) {
     return to_cuda_array(tensor, layout, dtype, readonly, std::move(owner));
+  }
+  if (tensor.device.type == dlpack::kOneApi) {
+    const Device device =
+        without_gil([&] { return detail::sycl::device_by_dlpack_id(tensor.device.index); });
+    return array_at(tensor.data, layout, dtype, device, readonly, std::move(owner));
   }
   if (tensor.device.type != dlpack::kOpenCl) {
     fail<BufferError>("DLPack device type ", tensor.device.type, " is not supported");

@@ -7,6 +7,7 @@
 #include "devferry/array.hpp"
 #include "dlpack.hpp"
 #include "importing.hpp"
+#include "sycl.hpp"
 #include "runtime/access.hpp"
 
 namespace devferry::python {
@@ -48,6 +49,8 @@ void bind_exports(nb::class_<Contents>& type) {
            [](Self self) { return dlpack_device(import_array(self, "self").array.buffer()); })
       .def_prop_ro("__cuda_array_interface__",
                    [](Self self) { return export_cuda_array(import_array(self, "self")); })
+      .def_prop_ro(kSyclInterface,
+                   [](Self self) { return export_sycl_array(import_array(self, "self")); })
       .def(
           "tobytes", [](Self self) { return to_bytes(self); },
           "The contents as `bytes`, in C order.")

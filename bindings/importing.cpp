@@ -8,6 +8,7 @@
 #include "pyopencl.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
+#include "sycl.hpp"
 
 namespace devferry::python {
 namespace {
@@ -85,6 +86,7 @@ std::optional<Imported> try_import(nb::handle object) {
                     checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)))};
   }
   if (is_pyopencl_memory(object)) return import_pyopencl(object);
+  if (std::optional<Imported> usm = import_sycl_array(object)) return usm;
   if (is_dlpack_on_device(object)) return import_dlpack(object, false);
   if (std::optional<Imported> on_gpu = import_cuda_array(object)) return on_gpu;
   return import_host_memory(object);

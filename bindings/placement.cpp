@@ -9,6 +9,7 @@
 #include "pyopencl.hpp"
 #include "runtime/placing.hpp"
 #include "runtime/queue_state.hpp"
+#include "sycl.hpp"
 
 namespace devferry::python {
 namespace {
@@ -204,7 +205,8 @@ std::optional<Queue> to_queue(nb::handle value) {
   if (const PyQueue* own = instance<PyQueue>(value)) return own->queue;
   if (std::optional<Queue> foreign = import_cuda_stream(value)) return foreign;
   if (std::optional<Queue> foreign = import_pyopencl_queue(value)) return foreign;
-  fail<TypeError>("queue must be a Queue or a PyOpenCL queue, or have __cuda_stream__, not ", class_name(value));
+  if (std::optional<Queue> foreign = import_sycl_queue(value)) return foreign;
+  fail<TypeError>("queue must be a Queue, a PyOpenCL or dpctl queue, or have __cuda_stream__, not ", class_name(value));
 }
 
 Placement to_placement(DEVFERRY_PLACEMENT_PARAMETERS) {

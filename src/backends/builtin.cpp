@@ -1,6 +1,7 @@
 #include "backends/cpu/cpu.hpp"
 #include "backends/cuda/cuda.hpp"
 #include "backends/opencl/opencl.hpp"
+#include "backends/sycl/sycl.hpp"
 #include "runtime/backend.hpp"
 
 namespace devferry::detail {
@@ -10,6 +11,7 @@ std::vector<Backend> builtin_backends() {
       {"cpu", cpu::discover},
       {"cuda", cuda::discover},
       {"opencl", opencl::discover, opencl::import_buffer},
+      {"sycl", sycl::discover},
   };
 }
 

@@ -149,7 +149,8 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
     }
   }
   std::shared_ptr<Function> function = try_load(context, binary.bytes, specialization.name);
-  if (!function) {
+  const bool has_binaries = !target.empty();
+  if (!function && has_binaries) {
     if (context.info().compiles_at_launch) binary.improvable_on = device;
     std::optional<std::string> cached = disk_cache::find(binary.key);
     binary.bytes = cached ? std::make_shared<const std::string>(*std::move(cached)) : nullptr;
@@ -177,13 +178,13 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
       fail<CompileError>("cannot build kernel '", name_, "' for ", device.spec(), ": ",
                          error.what());
     }
-    disk_cache::store(binary.key, *binary.bytes);
+    if (has_binaries) disk_cache::store(binary.key, *binary.bytes);
   }
 
   const std::scoped_lock lock(mutex_);
   ++(compiles ? counts_.compiled : counts_.loaded);
   if (std::shared_ptr<Function> rival = find_loaded(specialization, device)) return rival;
-  specialization.binaries.insert_or_assign(target, std::move(binary));
+  if (has_binaries) specialization.binaries.insert_or_assign(target, std::move(binary));
   specialization.functions.emplace_back(device, function);
   return function;
 }

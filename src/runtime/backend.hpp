@@ -220,6 +220,7 @@ class Context {
   virtual bool can_compile() { return false; }
 
   /// Names the architecture and driver: contexts with equal keys can load each other's binaries.
+  /// Empty if what `compile` returns is not worth keeping.
   virtual std::string binary_key() { return {}; }
 
   /// Source in `info().language` to bytes for `load`. Throws `CompileError` with the build log.

@@ -9,7 +9,7 @@
 
 #include "backends/cuda/driver.hpp"
 #include "devferry/error.hpp"
-#include "support/fork.hpp"
+#include "support/package_roots.hpp"
 #include "support/shared_library.hpp"
 #include "support/text.hpp"
 
@@ -24,24 +24,11 @@ struct Release {
 };
 constexpr Release kReleases[] = {{13, "nvidia/cu13/lib"}, {12, "nvidia/cuda_nvrtc/lib"}};
 
-struct PackageRoots {
-  Mutex mutex;
-  std::vector<std::string> folders;
-};
-
-PackageRoots& package_roots() {
-  static PackageRoots& instance = *new PackageRoots;
-  return instance;
-}
-
 std::vector<fs::path> candidates(const Release& release) {
   const std::string name = concat("libnvrtc.so.", release.major);
   std::vector<fs::path> paths = {driver().folder / name};
-  {
-    const std::scoped_lock lock(package_roots().mutex);
-    for (const std::string& root : package_roots().folders) {
-      paths.push_back(fs::path(root) / release.wheel_folder / name);
-    }
+  for (const std::string& root : package_roots()) {
+    paths.push_back(fs::path(root) / release.wheel_folder / name);
   }
   paths.emplace_back(name);
   const char* toolkit = std::getenv("CUDA_HOME");
@@ -137,11 +124,6 @@ Binary Compiler::compile(const std::string& source, std::span<const std::string>
   }
   return {fetch(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN),
           without_terminator(fetch(api_.nvrtcGetPTXSize, api_.nvrtcGetPTX))};
-}
-
-void set_package_roots(std::vector<std::string> roots) {
-  const std::scoped_lock lock(package_roots().mutex);
-  package_roots().folders = std::move(roots);
 }
 
 }  // namespace devferry::detail::cuda

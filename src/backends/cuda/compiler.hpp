@@ -15,7 +15,7 @@ namespace devferry::detail::cuda {
 class Compiler {
  public:
   /// The newest NVRTC that suits the driver and `architecture`. It looks beside the driver, then in
-  /// NVIDIA's wheels under `set_package_roots`, then on the loader's path, then in the toolkit.
+  /// NVIDIA's wheels under `package_roots`, then on the loader's path, then in the toolkit.
   static std::optional<Compiler> find(int architecture);
 
   /// Throws `CompileError` with the log.
@@ -29,8 +29,5 @@ class Compiler {
   NvrtcApi api_;
   std::string target_;
 };
-
-/// The folders that Python packages are installed in.
-void set_package_roots(std::vector<std::string> roots);
 
 }  // namespace devferry::detail::cuda

@@ -1,0 +1,103 @@
+#include "backends/sycl/stream.hpp"
+
+#include <utility>
+
+#include "backends/sycl/program.hpp"
+
+namespace devferry::detail::sycl {
+namespace {
+
+class EventFence final : public Fence {
+ public:
+  EventFence(EventHandle event, ContextHandle context)
+      : event_(std::move(event)), context_(std::move(context)) {}
+
+  EventRef event() const { return event_.get(); }
+  ContextRef context() const { return context_.get(); }
+
+  bool done() override { return api().DPCTLEvent_GetCommandExecutionStatus(event()) == kComplete; }
+  void wait() override { api().DPCTLEvent_Wait(event()); }
+
+ private:
+  EventHandle event_;
+  ContextHandle context_;
+};
+
+class SyclStream final : public Stream {
+ public:
+  SyclStream(ContextHandle context, QueueHandle queue, bool is_borrowed)
+      : context_(std::move(context)),
+        queue_(std::move(queue)),
+        is_borrowed_(is_borrowed),
+        is_in_order_(api().DPCTLQueue_IsInOrder(queue_.get())) {}
+
+  void transfer(const Transfer& transfer) override {
+    submit("a copy", api().DPCTLQueue_Memcpy, transfer.dst.start.address,
+           transfer.src.start.address, static_cast<Size>(transfer.width));
+  }
+
+  void fill(Location start, std::int64_t nbytes, std::uint8_t value) override {
+    submit("a fill", api().DPCTLQueue_Memset, start.address, value, static_cast<Size>(nbytes));
+  }
+
+  void launch(Function& function, const Launch& launch) override {
+    submit("a kernel launch", submit_kernel, std::ref(function), launch);
+  }
+
+  // SYCL can prefetch only towards a queue's device.
+  void prefetch(Location start, std::int64_t nbytes, bool to_host) override {
+    if (to_host) return;
+    submit("a prefetch", api().DPCTLQueue_Prefetch, start.address, static_cast<Size>(nbytes));
+  }
+
+  bool wait(const std::shared_ptr<Fence>& fence) override {
+    const auto* known = dynamic_cast<const EventFence*>(fence.get());
+    if (known == nullptr || !api().DPCTLContext_AreEq(known->context(), context_.get())) {
+      return false;
+    }
+    submit_barrier(known->event());
+    return true;
+  }
+
+  std::shared_ptr<Fence> record() override {
+    if (!last_event_) submit_barrier(nullptr);
+    return std::make_shared<EventFence>(std::exchange(last_event_, nullptr), context_);
+  }
+
+  void synchronize() override {
+    last_event_ = nullptr;
+    api().DPCTLQueue_Wait(queue_.get());
+  }
+
+  void* native_handle() const override { return is_borrowed_ ? queue_.get() : nullptr; }
+
+ private:
+  template <class Command, class... Arguments>
+  void submit(const char* action, Command command, Arguments... arguments) {
+    if (!is_in_order_) submit_barrier(nullptr);
+    last_event_ = own(command(queue_.get(), arguments...), api().DPCTLEvent_Delete, action);
+    if (!is_in_order_) submit_barrier(nullptr);
+  }
+
+  /// Later commands wait for all earlier ones, and for `event` unless it is null.
+  void submit_barrier(EventRef event) {
+    last_event_ =
+        own(api().DPCTLQueue_SubmitBarrierForEvents(queue_.get(), &event, event != nullptr ? 1 : 0),
+            api().DPCTLEvent_Delete, "a barrier");
+  }
+
+  ContextHandle context_;
+  QueueHandle queue_;
+  bool is_borrowed_;
+  bool is_in_order_;
+  /// The latest command's, if no fence has taken it. It saves `record` a barrier.
+  EventHandle last_event_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stream> wrap_queue(ContextHandle context, QueueHandle queue, bool is_borrowed) {
+  return std::make_unique<SyclStream>(std::move(context), std::move(queue), is_borrowed);
+}
+
+}  // namespace devferry::detail::sycl

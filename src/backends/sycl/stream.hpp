@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/sycl/api.hpp"
+#include "runtime/backend.hpp"
+
+namespace devferry::detail::sycl {
+
+/// A stream over `queue`, which is in `context`. If that queue runs out of order, as dpctl's do by
+/// default, barriers surround each command. Only a borrowed queue is given as the native handle.
+std::unique_ptr<Stream> wrap_queue(ContextHandle context, QueueHandle queue, bool is_borrowed);
+
+}  // namespace devferry::detail::sycl

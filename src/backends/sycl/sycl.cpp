@@ -1,0 +1,98 @@
+#include "backends/sycl/sycl.hpp"
+
+#include <filesystem>
+#include <stdexcept>
+#include <system_error>
+#include <utility>
+
+#include "devferry/error.hpp"
+#include "support/package_roots.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail::sycl {
+namespace {
+
+/// Our own contexts, one per device in index order, then the imported ones.
+struct KnownContexts {
+  Mutex mutex;
+  std::vector<std::weak_ptr<SyclContext>> all;
+};
+
+KnownContexts& known_contexts() {
+  static KnownContexts& instance = *new KnownContexts;
+  return instance;
+}
+
+/// The wheel of Intel's CPU runtime does not register it with the OpenCL loader.
+[[noreturn]] void report_no_device() {
+  for (const std::string& root : package_roots()) {
+    const auto runtime = (std::filesystem::path(root) / "../../libintelocl.so").lexically_normal();
+    std::error_code ignored;
+    if (!std::filesystem::exists(runtime, ignored)) continue;
+    fail<DeviceError>("Intel's CPU runtime is installed, but the OpenCL loader does not see it; ",
+                      "set OCL_ICD_VENDORS to a folder with an .icd file that holds the line ",
+                      runtime.string(), ", beside copies of those in /etc/OpenCL/vendors");
+  }
+  fail<DeviceError>("SYCL found no device with unified shared memory; install a GPU driver, or ",
+                    "`pip install intel-opencl-rt` for the CPU, and check ONEAPI_DEVICE_SELECTOR");
+}
+
+/// Whether `part` is `whole` or one of its sub-devices.
+bool lies_in(DeviceHandle part, DeviceRef whole) {
+  while (part && !api().DPCTLDevice_AreEq(part.get(), whole)) {
+    part = own(api().DPCTLDevice_GetParentDevice(part.get()), api().DPCTLDevice_Delete);
+  }
+  return part != nullptr;
+}
+
+}  // namespace
+
+std::vector<DeviceHandle> take_devices(DeviceListRef list) {
+  const auto owned = own(list, api().DPCTLDeviceVector_Delete, "listing devices");
+  std::vector<DeviceHandle> listed(api().DPCTLDeviceVector_Size(list));
+  for (Size i = 0; i < listed.size(); ++i) {
+    listed[i] =
+        own(api().DPCTLDeviceVector_GetAt(list, i), api().DPCTLDevice_Delete, "listing devices");
+  }
+  return listed;
+}
+
+std::vector<std::shared_ptr<Context>> discover() {
+  std::vector<std::shared_ptr<Context>> found;
+  int position = -1;
+  for (const DeviceHandle& device :
+       take_devices(api().DPCTLDeviceMgr_GetDevices(kAllBackends | kAllDeviceTypes))) {
+    ++position;
+    if (!api().DPCTLDevice_HasAspect(device.get(), kDeviceAllocations)) continue;
+    auto context = std::make_shared<SyclContext>(device, static_cast<int>(found.size()), position);
+    found.push_back(context);
+    const std::scoped_lock lock(known_contexts().mutex);
+    known_contexts().all.push_back(context);
+  }
+  if (found.empty()) report_no_device();
+  return found;
+}
+
+std::shared_ptr<SyclContext> context_for(ContextRef native, const DeviceHandle& device) {
+  const std::scoped_lock lock(known_contexts().mutex);
+  std::vector<std::weak_ptr<SyclContext>>& all = known_contexts().all;
+  std::erase_if(all, [](const auto& known) { return known.expired(); });
+  std::shared_ptr<SyclContext> root;
+  for (const std::weak_ptr<SyclContext>& known : all) {
+    std::shared_ptr<SyclContext> candidate = known.lock();
+    if (!candidate) continue;
+    if (api().DPCTLDevice_AreEq(candidate->device(), device.get()) &&
+        api().DPCTLContext_AreEq(candidate->context().get(), native)) {
+      return candidate;
+    }
+    if (!root && lies_in(device, candidate->device())) root = std::move(candidate);
+  }
+  if (!root) fail<std::invalid_argument>("that SYCL device has no unified shared memory");
+  auto imported = std::make_shared<SyclContext>(
+      device, root->info().index, root->position(),
+      own(api().DPCTLContext_Copy(native), api().DPCTLContext_Delete, "retaining a context"));
+  all.push_back(imported);
+  return imported;
+}
+
+}  // namespace devferry::detail::sycl
