@@ -13,6 +13,7 @@
 #define NO_IMPORT_ARRAY
 #endif
 #include <numpy/arrayobject.h>
+#undef import_array  // The name of one of our functions.
 
 namespace devferry::python {
 
@@ -30,6 +31,10 @@ struct ElementType {
   /// `type` is a standard type.
   static ElementType of(const DType& type);
 };
+
+/// The core's type for one of NumPy's own numbers in native byte order, else null. These are known
+/// without a trip through Python.
+const DType* plain_number_type(nb::handle dtype);
 
 /// A new, uninitialized NumPy array in C order.
 nb::object new_ndarray(const Dims& shape, nb::handle dtype);
