@@ -3,8 +3,10 @@
 #include <stdexcept>
 
 #include "arguments.hpp"
+#include "array/host_shortcut.hpp"
 #include "devferry/copy.hpp"
 #include "dlpack.hpp"
+#include "hostcopy/hostcopy.hpp"
 #include "importing.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/ordering.hpp"
@@ -55,6 +57,37 @@ void copy_at_pointer(nb::handle ptr, const Buffer& host, bool to_host, nb::handl
   copy_arrays(Array(to_host ? host : raw), Array(to_host ? raw : host), to_queue(queue));
 }
 
+/// `object` if it is a NumPy array of plain numbers, or one of ours on `cpu`.
+std::optional<detail::HostView> as_host_view(nb::handle object, bool for_writing) {
+  if (PyArray_CheckExact(object.ptr())) {
+    auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+    const DType* dtype = plain_number_type(reinterpret_cast<PyObject*>(PyArray_DESCR(array)));
+    if (dtype == nullptr || (for_writing && !PyArray_ISWRITEABLE(array))) return std::nullopt;
+    const auto rank = static_cast<std::size_t>(PyArray_NDIM(array));
+    return detail::HostView{static_cast<std::byte*>(PyArray_DATA(array)),
+                            {PyArray_DIMS(array), rank},
+                            {PyArray_STRIDES(array), rank},
+                            dtype};
+  }
+  const PyArray* array = instance<PyArray>(object);
+  if (array == nullptr) return std::nullopt;
+  const detail::Memory& memory = *array->core_buffer().memory();
+  if (!memory.device.state().is_cpu() || (for_writing && memory.readonly)) return std::nullopt;
+  return detail::HostView{memory.region.start.address + array->layout.offset(),
+                          array->layout.shape(), array->layout.strides(), &array->type.core};
+}
+
+bool try_host_shortcut(nb::handle dst, nb::handle src) {
+  const std::optional<detail::HostView> to = as_host_view(dst, true);
+  const std::optional<detail::HostView> from = to ? as_host_view(src, false) : std::nullopt;
+  if (!from) return false;
+  const std::optional<detail::CopyPlan> plan = detail::plan_host_shortcut(*to, *from);
+  if (!plan) return false;
+  const auto run = [&] { detail::hostcopy::run(*plan, to->first, from->first); };
+  plan->bytes() < kReleaseGilFrom ? run() : without_gil(run);
+  return true;
+}
+
 }  // namespace
 
 void copy_arrays(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
@@ -82,6 +115,7 @@ void bind_functions(nb::module_& module) {
   module.def(
       "copy",
       [](nb::handle dst, nb::handle src, nb::handle queue) {
+        if (queue.is_none() && try_host_shortcut(dst, src)) return;
         copy_arrays(import_array(dst, "dst").array, import_array(src, "src").array,
                     to_queue(queue));
       },

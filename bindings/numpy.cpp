@@ -31,16 +31,18 @@ DType describe(nb::handle dtype) {
 
 }  // namespace
 
-ElementType ElementType::of(nb::handle dtype) {
-  // Plain numbers skip the trip through Python.
+const DType* plain_number_type(nb::handle dtype) {
   static std::array<std::optional<DType>, NPY_NTYPES_LEGACY> numbers;
   const PyArray_Descr* type = descr(dtype);
-  if (!PyTypeNum_ISNUMBER(type->type_num) || !PyArray_ISNBO(type->byteorder)) {
-    return {nb::borrow(dtype), describe(dtype)};
-  }
+  if (!PyTypeNum_ISNUMBER(type->type_num) || !PyArray_ISNBO(type->byteorder)) return nullptr;
   std::optional<DType>& known = numbers.at(type->type_num);
   if (!known) known = describe(dtype);
-  return {nb::borrow(dtype), *known};
+  return &*known;
+}
+
+ElementType ElementType::of(nb::handle dtype) {
+  const DType* known = plain_number_type(dtype);
+  return {nb::borrow(dtype), known != nullptr ? *known : describe(dtype)};
 }
 
 ElementType ElementType::parse(nb::handle spec, Dims* shape) {
