@@ -32,6 +32,8 @@ class Exporters {
     }
   }
 
+  bool empty() const { return all_.empty(); }
+
   void tell_of(Task& task) const {
     for (const std::shared_ptr<Memory>& memory : all_) {
       if (memory->exporter_needs_completion) task.finish();
@@ -74,7 +76,7 @@ void QueueState::enqueue_launch(Accesses accesses, FunctionRef<void(Stream&)> co
                                 const std::shared_ptr<Function>& function) {
   device_.state().check_usable();
   std::shared_ptr<Task> newest;  // Released after the locks.
-  {
+  if (Exporters(accesses).empty()) {
     const std::scoped_lock lock(stream_mutex_);
     {
       const std::scoped_lock tasks_lock(tasks_mutex_);
