@@ -25,6 +25,14 @@ std::int64_t piece_bytes(const CopyPlan& plan) {
   return std::clamp(static_cast<std::int64_t>(share), linear ? 256 * kKiB : kMiB, 8 * kMiB);
 }
 
+/// The host, tuned for the pieces of `plan`. One thread is slower than a GPU's bus, and would only
+/// match the driver's own staging, so pieces are shared sooner than a lone copy of their size.
+hostcopy::Machine machine_for_pieces(const CopyPlan& plan) {
+  hostcopy::Machine machine = hostcopy::this_machine();
+  if (plan.bytes() > piece_bytes(plan)) machine.task_bytes /= 4;
+  return machine;
+}
+
 /// A piece as two copies that meet in `nbytes` of staging.
 struct Split {
   CopyPlan in;
@@ -95,12 +103,13 @@ class DeviceEnd {
   }
 
   /// Starts to write `piece`, whose source is on the host. `source` is free again on return.
-  void upload(const CopyPlan& piece, const std::byte* source, int slot) {
+  void upload(const CopyPlan& piece, const std::byte* source, int slot,
+              const hostcopy::Machine& machine) {
     const bool host_broadcasts = !has_copy_kernels(memory_);
     const Split split = split_through(piece, staged_axes(piece, host_broadcasts), false);
     wait(slot);
     const Location host = lane_.host_staging(slot, split.nbytes);
-    hostcopy::run(split.in, host.address, source);
+    hostcopy::run(split.in, host.address, source, machine);
     if (!try_direct(split.out, start_, host)) {
       const Location packed = lane_.device_staging(split.nbytes);
       lane_.stream().transfer({{packed}, {host}, split.nbytes});
@@ -171,6 +180,7 @@ struct Fetched {
 
 void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, const Memory& src,
                   DeviceEnd* src_end) {
+  const hostcopy::Machine machine = machine_for_pieces(plan);
   const auto fetch = [&](const CopyPlan& piece, int slot) -> Fetched {
     if (src_end == nullptr) return {piece, src.region.start.address, slot};
     const Split split = split_for_download(piece);
@@ -179,9 +189,9 @@ void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, c
   const auto deliver = [&](const Fetched& piece) {
     if (src_end != nullptr) src_end->wait(piece.slot);
     if (dst_end != nullptr) {
-      dst_end->upload(piece.plan, piece.source, piece.slot);
+      dst_end->upload(piece.plan, piece.source, piece.slot, machine);
     } else {
-      hostcopy::run(piece.plan, dst.region.start.address, piece.source);
+      hostcopy::run(piece.plan, dst.region.start.address, piece.source, machine);
     }
   };
 
