@@ -172,6 +172,7 @@ def test_cpu_keeps_working_after_fork(device):
         """
         host = np.arange(1 << 22, dtype="i4").reshape(2048, 2048)
         foreign = dv.to_device(host, device=sys.argv[1])
+        dv.devices()  # A GPU whose driver was still closed would be the child's default.
         pool, queue = dv.Pool("cpu"), dv.Queue("cpu")
         array = dv.to_device(host, allocator=pool)
         array.T.copy("C", queue=queue)
