@@ -70,14 +70,13 @@ std::optional<Imported> import_cuda_array(nb::handle object) {
   const bool is_empty = layout.nbytes() == 0;
   const Device device =
       without_gil([&] { return cuda::device_holding(is_empty ? nullptr : first); });
-  Array array = array_at(first, layout, type.core, device, static_cast<bool>(nb::bool_(nb::handle(flag))),
-                         keep_alive(object));
-  if (stream && !is_empty) {
-    without_gil([&] {
-      cuda::wait_for_stream(device, *stream);
-      cuda::hold_back_for(array.buffer(), *stream);
-    });
-  }
+  Array array = array_at(first, layout, type.core, device,
+                         static_cast<bool>(nb::bool_(nb::handle(flag))), keep_alive(object));
+  without_gil([&] {
+    // Versions before 3 cannot name a stream, and Numba names none for the default one.
+    cuda::wait_for_stream(array.buffer(), stream.value_or(cuda::kLegacyStream));
+    if (stream && !is_empty) cuda::hold_back_for(array.buffer(), *stream);
+  });
   return Imported{std::move(array), std::move(type.numpy), object};
 }
 
@@ -104,7 +103,8 @@ std::optional<Queue> import_cuda_stream(nb::handle object) {
   const nb::object offered = find_attribute(object, kStream);
   if (!offered) return std::nullopt;
   // The protocol began as a plain attribute.
-  const nb::object pair = require_pair(PyCallable_Check(offered.ptr()) ? offered() : offered, kStream);
+  const nb::object pair =
+      require_pair(PyCallable_Check(offered.ptr()) ? offered() : offered, kStream);
   const std::int64_t version = to_integer(pair[0], "__cuda_stream__'s version");
   const std::int64_t handle = to_integer(pair[1], "__cuda_stream__'s handle");
   if (version != 0 || handle < 0) {

@@ -20,6 +20,8 @@ bool has_cuda_streams(std::int64_t device_type) {
   return device_type == dlpack::kCuda || device_type == dlpack::kCudaManaged;
 }
 
+Device cuda_device(std::int64_t index) { return Device(concat("cuda:", index)); }
+
 std::int64_t device_type_of(nb::handle object) {
   if (!nb::hasattr(object, "__dlpack_device__") || PyType_Check(object.ptr())) return dlpack::kCpu;
   return to_integer(object.attr("__dlpack_device__")()[0], "a DLPack device type");
@@ -32,6 +34,12 @@ nb::object request_capsule(nb::handle object, bool allow_copy) {
   }
   const std::int64_t device_type = device_type_of(object);
   if (device_type == dlpack::kOneApi) wait_for_sycl_producer(object);
+  // A default stream means the current device's, and PyTorch exports from no other.
+  std::shared_ptr<const void> current;
+  if (device_type == dlpack::kCuda) {
+    const std::int64_t index = to_integer(object.attr("__dlpack_device__")()[1], "a DLPack device");
+    current = without_gil([&] { return detail::cuda::make_current(cuda_device(index)); });
+  }
   nb::dict stream;
   if (has_cuda_streams(device_type)) stream["stream"] = detail::cuda::kLegacyStream;
   try {
@@ -88,15 +96,16 @@ Array to_cuda_array(const dlpack::Tensor& tensor, const Layout& layout, const DT
                     bool readonly, std::shared_ptr<const void> owner) {
   const Device device = without_gil([&] {
     const void* first = static_cast<std::byte*>(tensor.data) + layout.offset();
-    Device found = tensor.device.type == dlpack::kCuda
-                       ? Device(concat("cuda:", tensor.device.index))
-                       : detail::cuda::device_holding(layout.size() > 0 ? first : nullptr);
-    if (has_cuda_streams(tensor.device.type)) {
-      detail::cuda::wait_for_stream(found, detail::cuda::kLegacyStream);
-    }
-    return found;
+    return tensor.device.type == dlpack::kCuda
+               ? cuda_device(tensor.device.index)
+               : detail::cuda::device_holding(layout.size() > 0 ? first : nullptr);
   });
-  return array_at(tensor.data, layout, dtype, device, readonly, std::move(owner));
+  Array array = array_at(tensor.data, layout, dtype, device, readonly, std::move(owner));
+  if (has_cuda_streams(tensor.device.type)) {
+    without_gil(
+        [&] { detail::cuda::wait_for_stream(array.buffer(), detail::cuda::kLegacyStream); });
+  }
+  return array;
 }
 
 Array to_array(const dlpack::Tensor& tensor, bool readonly, std::shared_ptr<const void> owner) {

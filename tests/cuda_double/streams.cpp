@@ -121,8 +121,9 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
                [&] { *context = reinterpret_cast<CUcontext>(stream_of(handle)->context); });
 }
 
+// Only commands are promised the legacy stream's order, so this waits for no other stream.
 CUresult cuStreamSynchronize(CUstream handle) {
-  return enter(__func__, [&] { wait_for(append(stream_of(handle), {})); });
+  return enter(__func__, [&] { wait_for(end_of(stream_of(handle))); });
 }
 
 CUresult cuStreamQuery(CUstream handle) {

@@ -27,12 +27,15 @@ Gpu& first_gpu() {
   return *gpus().front();
 }
 
-Gpu& current_gpu() {
-  Gpu& first = first_gpu();
+Gpu& gpu_of(const Device& device) { return *gpus()[device.state().context().info().index]; }
+
+/// The GPU of the thread's current context, or `fallback` if it has none.
+Gpu& current_gpu(Gpu& fallback) {
   CUctx_st* context = nullptr;
-  first.check(driver().cuCtxGetCurrent(&context), "finding the current context");
-  int device = first.device();
-  if (context != nullptr) first.check(driver().cuCtxGetDevice(&device), "finding the device");
+  fallback.check(driver().cuCtxGetCurrent(&context), "finding the current context");
+  if (context == nullptr) return fallback;
+  int device = 0;
+  fallback.check(driver().cuCtxGetDevice(&device), "finding the device");
   return **std::ranges::find(gpus(), device, &Gpu::device);
 }
 
@@ -53,34 +56,44 @@ Gpu& gpu_of_handle(std::uintptr_t stream) {
   return gpu;
 }
 
-std::unique_ptr<Stream> borrow(const Device& device, std::uintptr_t stream) {
-  device.state().check_usable();
-  Gpu& gpu =
-      stream > kPerThreadStream ? gpu_of_handle(stream) : *gpus()[device.state().info().index];
-  return wrap_stream(gpu, handle_of(stream), nullptr);
+/// The stream that another user of `buffer` means. Each GPU has its own default streams, and any of
+/// them reaches managed and pinned memory, so there the current context decides.
+std::unique_ptr<Stream> borrow(const Buffer& buffer, std::uintptr_t stream) {
+  Gpu* gpu = &gpu_of(buffer.device());
+  if (stream > kPerThreadStream) {
+    gpu = &gpu_of_handle(stream);
+  } else if (buffer.kind() != MemoryKind::Device) {
+    gpu = &current_gpu(*gpu);
+  }
+  return wrap_stream(*gpu, handle_of(stream), nullptr);
 }
 
 }  // namespace
 
 Device device_holding(const void* address) {
-  Gpu& current = current_gpu();
-  return Device(address == nullptr ? current.spec() : owner_of(address).spec());
+  Gpu& first = first_gpu();
+  return Device((address == nullptr ? current_gpu(first) : owner_of(address)).spec());
 }
 
-void wait_for_stream(const Device& device, std::uintptr_t stream) {
-  borrow(device, stream)->synchronize();
+std::shared_ptr<const void> make_current(const Device& device) {
+  return std::make_shared<Gpu::Current>(gpu_of(device));
+}
+
+void wait_for_stream(const Buffer& imported, std::uintptr_t stream) {
+  // An event in the legacy stream follows the blocking streams; synchronizing has no such promise.
+  if (imported.nbytes() > 0) borrow(imported, stream)->record()->wait();
 }
 
 void hold_back_for(const Buffer& imported, std::uintptr_t stream) {
-  imported.memory()->exporter_stream = borrow(imported.device(), stream);
+  imported.memory()->exporter_stream = borrow(imported, stream);
 }
 
 void order_stream_after(const Buffer& buffer, std::uintptr_t stream) {
-  prepare_export(Access::whole(buffer, Mode::ReadWrite), *borrow(buffer.device(), stream));
+  prepare_export(Access::whole(buffer, Mode::ReadWrite), *borrow(buffer, stream));
 }
 
 Queue queue_over(std::uintptr_t stream, std::shared_ptr<const void> owner) {
-  Gpu& gpu = stream > kPerThreadStream ? gpu_of_handle(stream) : current_gpu();
+  Gpu& gpu = stream > kPerThreadStream ? gpu_of_handle(stream) : current_gpu(first_gpu());
   return borrow_queue(Device(gpu.spec()), handle_of(stream),
                       [&] { return wrap_stream(gpu, handle_of(stream), std::move(owner)); });
 }

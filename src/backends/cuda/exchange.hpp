@@ -5,7 +5,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 
 #include "devferry/buffer.hpp"
 #include "devferry/queue.hpp"
@@ -19,8 +18,11 @@ inline constexpr std::uintptr_t kPerThreadStream = 2;
 /// or else the first. Throws `std::invalid_argument` if the driver does not know the address.
 Device device_holding(const void* address);
 
-/// Blocks until the work that is on `stream` now has ended.
-void wait_for_stream(const Device& device, std::uintptr_t stream);
+/// Makes `device` this thread's current one, for other libraries too, until it drops the result.
+std::shared_ptr<const void> make_current(const Device& device);
+
+/// Blocks until the work that the producer of `imported` now has on `stream` has ended.
+void wait_for_stream(const Buffer& imported, std::uintptr_t stream);
 
 /// From now on, `stream` waits for queued work on `imported`, a new buffer that keeps it valid.
 void hold_back_for(const Buffer& imported, std::uintptr_t stream);

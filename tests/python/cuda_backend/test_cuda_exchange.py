@@ -169,6 +169,36 @@ def test_an_import_follows_the_producers_stream_and_holds_it_back(cuda, which):
     assert_same(dst, SEVENS)
 
 
+@pytest.mark.parametrize("fields", [{"version": 0}, {"version": 2}, {"stream": None}], ids=str)
+@pytest.mark.parametrize("stream", [LEGACY_STREAM, PER_THREAD_STREAM])
+def test_an_import_that_names_no_stream_follows_the_default_ones(cuda, fields, stream):
+    buffer = dv.Buffer.to_device(bytes(64), device=GPU)
+    cuda.cuMemsetD8Async(buffer.ptr, 7, 64, stream)
+    assert_same(dv.view(exporter(buffer.ptr, **fields)), SEVENS)
+
+
+def test_a_run_of_launches_holds_back_the_exporter_of_each_operand(cuda):
+    store = dv.jit("def store(a, value):\n    a[grid(1)] = value\n")
+    queue, own = dv.Queue(GPU), dv.zeros(64, "u1", device=GPU)
+    buffers = [dv.Buffer.to_device(bytes(64), device=GPU) for _ in range(2)]
+    streams = [cuda.new_stream() for _ in buffers]
+    imports = [dv.view(exporter(b.ptr, stream=s)) for b, s in zip(buffers, streams, strict=True)]
+    for value in (5, 7):
+        for array in (own, *imports):
+            store[1, 64, queue](array, value)
+    for buffer, stream in zip(buffers, streams, strict=True):
+        assert_same(cuda.read(buffer.ptr, 64, stream), SEVENS)
+
+
+def test_managed_memory_follows_the_default_stream_of_the_current_device(cuda):
+    array, _queue = pending_sevens("shared")
+    with cuda.context(cuda.get("cuDeviceGetCount") - 1):
+        array.__dlpack__(stream=LEGACY_STREAM)
+        assert_same(cuda.read(array.buffer.ptr, 64), SEVENS)
+        cuda.cuMemsetD8Async(array.buffer.ptr, 9, 64, LEGACY_STREAM)
+        assert_same(dv.view(exporter(array.buffer.ptr, stream=LEGACY_STREAM)), SEVENS + 2)
+
+
 @pytest.mark.parametrize(
     ("fields", "error", "cause"),
     [
@@ -238,6 +268,14 @@ def test_bad_dlpack_streams(stream, error):
 
 def test_a_dlpack_import_follows_the_producers_work(cuda):
     assert_same(dv.from_dlpack(Producer(cuda, dv.zeros(64, "u1", device=GPU))), SEVENS)
+
+
+def test_a_dlpack_producer_is_asked_with_its_device_current(cuda):
+    last, before = cuda.get("cuDeviceGetCount") - 1, cuda.get("cuCtxGetCurrent")
+    with cuda.context(last):
+        producer = Producer(cuda, dv.zeros(64, "u1", device=f"cuda:{last}"))
+    assert_same(dv.view(producer), SEVENS)
+    assert cuda.get("cuCtxGetCurrent") == before
 
 
 def test_a_queue_lends_its_stream(cuda):

@@ -97,6 +97,13 @@ def test_torch_tensors_import_and_export(torch):
     assert_same(torch.from_dlpack(dv.view(theirs)[::-1]).cpu().numpy(), ramp(4, 6)[::-1])
 
 
+def test_torch_tensors_import_from_any_gpu(torch):
+    spec = f"cuda:{torch.cuda.device_count() - 1}"
+    ours = dv.view(torch.arange(9, dtype=torch.int32, device=spec))
+    assert (str(ours.device), torch.cuda.current_device()) == (spec, 0)
+    assert_same(ours, ramp(9))
+
+
 def test_torch_bfloat16_keeps_its_type(torch):
     ours = dv.view(torch.tensor([1.0, -2.0], dtype=torch.bfloat16, device=GPU))
     assert_same(ours, np.array([1.0, -2.0], ml_dtypes.bfloat16))
