@@ -1,7 +1,10 @@
 """Machines that lack something, and drivers that fail. Each case has a process of its own."""
 
+import os
 import pickle
 import shutil
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import pytest
 from raw_cuda import DOUBLE_FOLDER
 
 import devferry as dv
-from support import run_python
+from support import ROOT, run_python
 
 CHECK_CPU = "assert dv.to_device([1, 2], device='cpu')[::-1].get().tolist() == [2, 1]"
 
@@ -57,6 +60,13 @@ def test_no_driver(tmp_path):
 )
 def test_an_unusable_driver(settings, expected):
     assert expected in on_double(MISSING, **settings)
+
+
+def test_check_gpu_fails_at_once_without_a_gpu():
+    env = os.environ | {"CUDA_DOUBLE_DEVICES": "0", "PYTHON": sys.executable}
+    done = subprocess.run(ROOT / "scripts" / "check-gpu", env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "finds no GPU" in done.stderr
 
 
 def test_importing_opens_no_driver_and_listing_creates_no_context():
