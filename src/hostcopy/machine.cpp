@@ -33,9 +33,8 @@ Machine detect_machine() {
   const Caches caches = detect_caches();
   return {
       .kernels = &choose_kernels(std::getenv("DEVFERRY_SIMD")),
-      // A tile, its staged copy and the next tile share the second-level cache, and strided rows
-      // use only some of its sets.
-      .tile_bytes = std::clamp(caches.level2 / 16, 32 * kKiB, 128 * kKiB),
+      // A tile, its staged copy and the next tile share the second-level cache.
+      .tile_bytes = std::clamp(caches.level2 / 4, 32 * kKiB, 128 * kKiB),
       // Streaming loses while both sides sit well inside the last-level cache. Server parts report
       // the sum of caches that no single core can use, hence the cap.
       .min_stream_bytes = std::clamp(caches.level3 / 8, 1 * kMiB, 4 * kMiB),

@@ -129,12 +129,12 @@ ShuffleTile::Pattern& ShuffleTile::pattern_for(const Sources& sources) {
   return patterns_.back();
 }
 
-void ShuffleTile::copy(std::byte* dst, const std::byte* src) const {
+void ShuffleTile::copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const {
   for (const Offsets& row : rows_) {
     for (const Pattern& pattern : patterns_) {
       kernels_->shuffle(dst + row.dst, src + row.src, pattern.windows.data(),
                         std::ssize(pattern.windows), pattern.sweeps.data(),
-                        std::ssize(pattern.sweeps));
+                        std::ssize(pattern.sweeps), ahead.tile - src);
     }
   }
 }

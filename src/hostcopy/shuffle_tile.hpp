@@ -22,7 +22,7 @@ class ShuffleTile {
   /// Needs rows that fill a lane, and gives up unless it is cheaper than moving run by run.
   static std::optional<ShuffleTile> prepare(const CopyPlan& tile, const Kernels& kernels);
 
-  void copy(std::byte* dst, const std::byte* src) const;
+  void copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const;
 
  private:
   /// Where the bytes of a lane come from, counted from the first.

@@ -19,6 +19,9 @@ constexpr std::int64_t kMinInnerExtent = 8;
 /// Preparing a shuffle costs about as much as moving this many tiles run by run.
 constexpr std::int64_t kMinShuffledTiles = 16;
 
+/// A prefetch must come this many lines early to have arrived when it is needed.
+constexpr std::int64_t kMinLinesAhead = 96;
+
 }  // namespace
 
 LoopTile::LoopTile(const CopyPlan& tile) : run_(tile.run), axes_(tile.axes) {
@@ -30,7 +33,7 @@ LoopTile::LoopTile(const CopyPlan& tile) : run_(tile.run), axes_(tile.axes) {
   }
 }
 
-void LoopTile::copy(std::byte* dst, const std::byte* src) const {
+void LoopTile::copy(std::byte* dst, const std::byte* src, Lookahead& /*ahead*/) const {
   copy_loops(dst, src, run_, axes_);
 }
 
@@ -72,8 +75,8 @@ const char* TiledCopy::name() const {
   return std::visit([]<class Tile>(const Tile& /*method*/) { return Tile::kName; }, method_);
 }
 
-void TiledCopy::copy_tile(std::byte* dst, const std::byte* src) const {
-  std::visit([&](const auto& method) { method.copy(dst, src); }, method_);
+void TiledCopy::copy_tile(std::byte* dst, const std::byte* src, Lookahead& ahead) const {
+  std::visit([&](const auto& method) { method.copy(dst, src, ahead); }, method_);
 }
 
 void TiledCopy::copy(std::byte* dst, const std::byte* src, std::int64_t first, std::int64_t last,
@@ -81,13 +84,15 @@ void TiledCopy::copy(std::byte* dst, const std::byte* src, std::int64_t first, s
   if (!streams()) {
     for (std::int64_t index = first; index < last; ++index) {
       const Offsets tile = offsets_at(grid_, index);
-      copy_tile(dst + tile.dst, src + tile.src);
+      Lookahead none{src + tile.src, nullptr, nullptr};
+      copy_tile(dst + tile.dst, src + tile.src, none);
     }
     return;
   }
 
-  const StagedRows rows{stage_.rows.data(), std::ssize(stage_.rows), stage_.row_bytes,
-                        source_lines_.data(), std::ssize(source_lines_)};
+  const StagedRows rows{stage_.rows.data(), std::ssize(stage_.rows), stage_.row_bytes};
+  const std::int64_t line_count = std::ssize(source_lines_);
+  const std::int64_t tiles_ahead = ceil_div(kMinLinesAhead, line_count);
   std::byte* const first_row = stage + kLineBytes;
   Seams seams{false, false};
   Offsets tile = offsets_at(grid_, first);
@@ -95,8 +100,11 @@ void TiledCopy::copy(std::byte* dst, const std::byte* src, std::int64_t first, s
   for (std::int64_t index = first; index < last; ++index) {
     const Offsets next = index + 1 < last ? offsets_at(grid_, index + 1) : tile;
     seams = {seams.continued_by_next, next.dst == tile.dst + stage_.row_bytes};
-    copy_tile(first_row, src + tile.src);
-    kernels_->stream_rows(dst + tile.dst, first_row, rows, seams, src + next.src);
+    const Offsets later =
+        tiles_ahead == 1 ? next : offsets_at(grid_, std::min(index + tiles_ahead, last - 1));
+    Lookahead ahead{src + later.src, source_lines_.data(), source_lines_.data() + line_count};
+    copy_tile(first_row, src + tile.src, ahead);
+    kernels_->stream_rows(dst + tile.dst, first_row, rows, seams, ahead);
     tile = next;
   }
   kernels_->fence();

@@ -19,7 +19,7 @@ class LoopTile {
   static constexpr const char* kName = "tiled loops";
 
   explicit LoopTile(const CopyPlan& tile);
-  void copy(std::byte* dst, const std::byte* src) const;
+  void copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const;
 
  private:
   std::int64_t run_;
@@ -58,7 +58,7 @@ class TiledCopy {
 
   static Stage lay_out_stage(const CopyPlan& tile);
   static Method choose_method(const CopyPlan& tile, const Kernels& kernels, bool may_shuffle);
-  void copy_tile(std::byte* dst, const std::byte* src) const;
+  void copy_tile(std::byte* dst, const std::byte* src, Lookahead& ahead) const;
 
   const Kernels* kernels_;
   Axes grid_;

@@ -13,8 +13,9 @@ namespace {
 /// down the number of source rows, which compete for the same cache sets.
 constexpr std::int64_t kDstStretch = 256;
 
-/// With prefetching, longer reads than this are no faster.
-constexpr std::int64_t kSrcStretch = 1024;
+/// Each read from a new place opens a page of the memory chips. Past this length that no longer
+/// shows, and the tile only crowds the cache.
+constexpr std::int64_t kSrcStretch = 2048;
 
 /// Bytes read plus bytes written that hide the cost of starting a tile. Where the stretches need
 /// no more, a tile this small stays in the first-level cache and overlaps its neighbours' traffic.

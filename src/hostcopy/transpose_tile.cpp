@@ -79,11 +79,11 @@ std::optional<TransposeTile> TransposeTile::prepare(const CopyPlan& tile, const 
   return prepared;
 }
 
-void TransposeTile::copy(std::byte* dst, const std::byte* src) const {
+void TransposeTile::copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const {
   const Matrix matrix{row_starts_.data(), std::ssize(row_starts_), column_starts_.data(),
                       std::ssize(column_starts_), rows_collide_};
   for (const Offsets& at : matrices_)
-    kernels_->transpose(dst + at.dst, src + at.src, item_, matrix);
+    kernels_->transpose(dst + at.dst, src + at.src, item_, matrix, ahead);
 }
 
 }  // namespace devferry::detail::hostcopy

@@ -18,7 +18,7 @@ class TransposeTile {
   /// Needs a run that divides a lane, and different axes that fill a lane on each side.
   static std::optional<TransposeTile> prepare(const CopyPlan& tile, const Kernels& kernels);
 
-  void copy(std::byte* dst, const std::byte* src) const;
+  void copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const;
 
  private:
   const Kernels* kernels_ = nullptr;

@@ -31,6 +31,14 @@ struct Offsets {
   std::int64_t src;
 };
 
+/// The source lines of a tile still to come. Kernels prefetch some as they work and pass on the
+/// rest, because memory would otherwise idle while a tile is put together.
+struct Lookahead {
+  const std::byte* tile;
+  const std::int64_t* next_line;
+  const std::int64_t* lines_end;
+};
+
 /// A matrix whose rows are contiguous in the source and whose columns are contiguous in the
 /// destination. Both are at least a lane long.
 struct Matrix {
@@ -61,8 +69,6 @@ struct StagedRows {
   const Offsets* starts;
   std::int64_t count;
   std::int64_t row_bytes;
-  const std::int64_t* source_lines;  ///< Of one tile, to prefetch between the stores.
-  std::int64_t source_line_count;
 };
 
 /// How a tile's rows join those of its neighbours, with which they share cache lines.
@@ -75,11 +81,13 @@ struct Kernels {
   const char* name;
 
   /// For items of 1, 2, 4, 8 or 16 bytes.
-  void (*transpose)(std::byte* dst, const std::byte* src, std::int64_t item, const Matrix& matrix);
+  void (*transpose)(std::byte* dst, const std::byte* src, std::int64_t item, const Matrix& matrix,
+                    Lookahead& ahead);
 
   /// Builds each lane from 1 to `kLaneBytes` windows. May be null.
   void (*shuffle)(std::byte* dst, const std::byte* src, const Window* windows,
-                  std::int64_t window_count, const Sweep* sweeps, std::int64_t sweep_count);
+                  std::int64_t window_count, const Sweep* sweeps, std::int64_t sweep_count,
+                  std::int64_t prefetch_distance);
 
   /// A `memcpy` whose speed does not depend on the distance between the sides.
   void (*copy)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
@@ -87,7 +95,7 @@ struct Kernels {
   /// The rest are null without streaming stores. `fence` makes those visible to other threads.
   void (*stream)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
   void (*stream_rows)(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
-                      const std::byte* next_src);
+                      Lookahead ahead);
   void (*fence)();
 };
 

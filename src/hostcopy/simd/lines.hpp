@@ -25,6 +25,12 @@ namespace devferry::detail::hostcopy::simd {
   __builtin_prefetch(address, 0, 2);
 }
 
+[[gnu::always_inline]] static inline void prefetch_lines(Lookahead& ahead, std::int64_t count) {
+  const std::int64_t* const stop =
+      ahead.next_line + at_most(count, ahead.lines_end - ahead.next_line);
+  for (; ahead.next_line != stop; ++ahead.next_line) prefetch_source(ahead.tile + *ahead.next_line);
+}
+
 template <class Isa>
 [[gnu::always_inline]] inline void copy_line(std::byte* dst, const std::byte* src) {
   using Vector = typename Isa::Vector;
@@ -85,21 +91,22 @@ void stream(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
   std::memcpy(dst + end, src + end, static_cast<std::size_t>(nbytes - end));
 }
 
-/// A row's last partial line is held back when the next tile will complete it. Prefetching that
-/// tile's source between the stores keeps memory busy in both directions.
+/// A row's last partial line is held back when the next tile will complete it. Prefetches spread
+/// evenly between the stores keep memory busy in both directions.
 template <class Isa>
 void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
-                 const std::byte* next_src) {
+                 Lookahead ahead) {
   constexpr std::int64_t kRowsAhead = 8;  // About one memory latency's worth of short rows.
   const std::int64_t row_bytes = rows.row_bytes;
-  const std::int64_t* wanted = rows.source_lines;
-  const std::int64_t* const wanted_end = wanted + rows.source_line_count;
+  const std::int64_t stores = rows.count * row_bytes / kLineBytes;
+  const std::int64_t prefetches = ahead.lines_end - ahead.next_line;
+  std::int64_t credit = 0;
 
   for (std::int64_t row = 0; row < rows.count; ++row) {
     if (row + kRowsAhead < rows.count) {
-      const std::byte* const ahead = dst + rows.starts[row + kRowsAhead].dst;
-      if (!seams.continues_previous) prefetch_partial_line(ahead);
-      if (!seams.continued_by_next) prefetch_partial_line(ahead + row_bytes);
+      const std::byte* const later = dst + rows.starts[row + kRowsAhead].dst;
+      if (!seams.continues_previous) prefetch_partial_line(later);
+      if (!seams.continued_by_next) prefetch_partial_line(later + row_bytes);
     }
     std::byte* const to = dst + rows.starts[row].dst;
     std::byte* const from = stage + rows.starts[row].src;
@@ -109,7 +116,7 @@ void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams
       std::memcpy(to, from, static_cast<std::size_t>(at));
     }
     for (; at + kLineBytes <= row_bytes; at += kLineBytes) {
-      if (wanted != wanted_end) prefetch_source(next_src + *wanted++);
+      for (credit += prefetches; credit >= stores; credit -= stores) prefetch_lines(ahead, 1);
       stream_line<Isa>(to + at, from + at);
     }
     if (at == row_bytes) continue;
@@ -119,7 +126,7 @@ void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams
       std::memcpy(to + at, from + at, static_cast<std::size_t>(row_bytes - at));
     }
   }
-  while (wanted != wanted_end) prefetch_source(next_src + *wanted++);
+  prefetch_lines(ahead, prefetches);
 }
 
 }  // namespace devferry::detail::hostcopy::simd

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "hostcopy/simd/kernels.hpp"
+#include "hostcopy/simd/lines.hpp"
 #include "hostcopy/simd/vector.hpp"
 
 namespace devferry::detail::hostcopy::simd {
@@ -45,35 +46,44 @@ class Shuffler {
 /// Builds two lanes at a time if they are neighbours on either side. Returns how many it did.
 template <class Isa, int Count>
 std::int64_t shuffle_pairs(std::byte* dst, const std::byte* src, const Window* windows,
-                           Offsets step, std::int64_t count) {
+                           Offsets step, std::int64_t count, std::int64_t prefetch_distance) {
   using Vector = typename Isa::Vector;
   constexpr std::make_index_sequence<kLaneBytes> kLane;
   const Shuffler<Isa, Vector, Count> shuffler(windows);
-  std::int64_t i = 0;
-  for (; step.src == kLaneBytes && i + 1 < count; i += 2) {
-    const Vector pair = shuffler.build(
-        [&](std::int64_t offset) { return load<Vector>(src + offset + (i * kLaneBytes)); });
-    store(dst + (i * step.dst), pick_lanes<0>(pair, pair, kLane));
-    store(dst + ((i + 1) * step.dst), pick_lanes<1>(pair, pair, kLane));
+  const std::int64_t pairs = count / 2;
+  if (step.src == kLaneBytes) {
+#pragma GCC unroll 2
+    for (std::int64_t i = 0; i < pairs; ++i, dst += 2 * step.dst, src += 2 * kLaneBytes) {
+      const Vector pair =
+          shuffler.build([&](std::int64_t offset) { return load<Vector>(src + offset); });
+      store(dst, pick_lanes<0>(pair, pair, kLane));
+      store(dst + step.dst, pick_lanes<1>(pair, pair, kLane));
+    }
+    return 2 * pairs;
   }
-  for (; step.dst == kLaneBytes && i + 1 < count; i += 2) {
-    const std::byte* const from = src + (i * step.src);
-    store(dst + (i * kLaneBytes), shuffler.build([&](std::int64_t offset) {
-      return Isa::join(load<Lane>(from + offset), load<Lane>(from + step.src + offset));
+  if (step.dst != kLaneBytes) return 0;
+#pragma GCC unroll 2
+  for (std::int64_t i = 0; i < pairs; ++i, dst += 2 * kLaneBytes, src += 2 * step.src) {
+    prefetch_source(src + prefetch_distance);
+    // With more windows than this, the second lane is likely to lie in another line.
+    if constexpr (Count > 2) prefetch_source(src + step.src + prefetch_distance);
+    store(dst, shuffler.build([&](std::int64_t offset) {
+      return Isa::join(load<Lane>(src + offset), load<Lane>(src + step.src + offset));
     }));
   }
-  return i;
+  return 2 * pairs;
 }
 
 template <class Isa, int Count>
 void shuffle_lanes(std::byte* dst, const std::byte* src, const Window* windows, const Sweep* sweeps,
-                   std::int64_t sweep_count) {
+                   std::int64_t sweep_count, std::int64_t prefetch_distance) {
   const Shuffler<Isa, Lane, Count> shuffler(windows);
   for (std::int64_t s = 0; s < sweep_count; ++s) {
     const auto [first, step, count] = sweeps[s];
     std::int64_t i = 0;
     if constexpr (sizeof(typename Isa::Vector) > kLaneBytes && Count <= kMaxWideWindows) {
-      i = shuffle_pairs<Isa, Count>(dst + first.dst, src + first.src, windows, step, count);
+      i = shuffle_pairs<Isa, Count>(dst + first.dst, src + first.src, windows, step, count,
+                                    prefetch_distance);
     }
     for (; i < count; ++i) {
       const std::byte* const from = src + first.src + (i * step.src);
@@ -85,11 +95,12 @@ void shuffle_lanes(std::byte* dst, const std::byte* src, const Window* windows, 
 
 template <class Isa, int Count = 1>
 void shuffle(std::byte* dst, const std::byte* src, const Window* windows, std::int64_t window_count,
-             const Sweep* sweeps, std::int64_t sweep_count) {
+             const Sweep* sweeps, std::int64_t sweep_count, std::int64_t prefetch_distance) {
   if (window_count == Count) {
-    shuffle_lanes<Isa, Count>(dst, src, windows, sweeps, sweep_count);
+    shuffle_lanes<Isa, Count>(dst, src, windows, sweeps, sweep_count, prefetch_distance);
   } else if constexpr (Count < kLaneBytes) {
-    shuffle<Isa, Count + 1>(dst, src, windows, window_count, sweeps, sweep_count);
+    shuffle<Isa, Count + 1>(dst, src, windows, window_count, sweeps, sweep_count,
+                            prefetch_distance);
   }
 }
 

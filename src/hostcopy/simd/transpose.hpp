@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "hostcopy/simd/kernels.hpp"
+#include "hostcopy/simd/lines.hpp"
 #include "hostcopy/simd/vector.hpp"
 
 namespace devferry::detail::hostcopy::simd {
@@ -58,12 +59,16 @@ template <std::size_t Index, class Vector, int Stack, int Side>
 /// back to overlap the one before, so there is no scalar edge.
 template <class Isa, class Vector, std::int64_t Item, int Stack>
 [[gnu::noinline]] void transpose_band(std::byte* dst, const std::byte* src, const Matrix matrix,
-                                      std::int64_t row) {
+                                      std::int64_t row, Lookahead& ahead) {
   constexpr int kSide = kLaneBytes / Item;
   constexpr std::int64_t kColumns = sizeof(Vector) / Item;
+  // Half of the next tile arrives meanwhile, and the other half while this one is written out.
+  constexpr std::int64_t kPrefetches = kColumns * Stack * kLaneBytes / kLineBytes / 2;
+  Lookahead in_registers = ahead;
   dst += row * Item;
   for (std::int64_t next = 0; next < matrix.columns; next += kColumns) {
     const std::int64_t column = at_most(next, matrix.columns - kColumns);
+    prefetch_lines(in_registers, kPrefetches);
     Vector squares[Stack][kSide];
 #pragma GCC unroll 4
     for (std::int64_t s = 0; s < Stack; ++s) {
@@ -82,12 +87,13 @@ template <class Isa, class Vector, std::int64_t Item, int Stack>
       }
     }
   }
+  ahead = in_registers;
 }
 
 /// Copies the band to a compact buffer first, where each source line is fetched only once.
 template <class Isa, class Vector, std::int64_t Item>
 void transpose_packed_band(std::byte* dst, const std::byte* src, const Matrix& matrix,
-                           std::int64_t row) {
+                           std::int64_t row, Lookahead& ahead) {
   constexpr std::int64_t kRows = kLineBytes / Item;
   constexpr std::int64_t kColumns = kPackedRowBytes / Item;
   alignas(kLineBytes) std::byte packed[kRows * kPackedRowBytes];
@@ -104,13 +110,13 @@ void transpose_packed_band(std::byte* dst, const std::byte* src, const Matrix& m
     }
     transpose_band<Isa, Vector, Item, kLanesPerLine>(
         dst + (row * Item), packed, {starts, kRows, matrix.column_starts + column, kColumns, false},
-        0);
+        0, ahead);
   }
 }
 
 /// Writes a whole cache line of each column at a time, for as long as enough rows are left.
 template <class Isa, class Vector, std::int64_t Item>
-void transpose_bands(std::byte* dst, const std::byte* src, const Matrix& matrix) {
+void transpose_bands(std::byte* dst, const std::byte* src, const Matrix& matrix, Lookahead& ahead) {
   constexpr std::int64_t kSide = kLaneBytes / Item;
   constexpr std::int64_t kBandRows = kLineBytes / Item;
   std::int64_t row = 0;
@@ -118,25 +124,27 @@ void transpose_bands(std::byte* dst, const std::byte* src, const Matrix& matrix)
   for (; matrix.rows >= kBandRows && matrix.rows - row > kSide; row += kBandRows) {
     const std::int64_t first = at_most(row, matrix.rows - kBandRows);
     if (matrix.rows_collide && matrix.columns * Item >= kPackedRowBytes) {
-      transpose_packed_band<Isa, Vector, Item>(dst, src, matrix, first);
+      transpose_packed_band<Isa, Vector, Item>(dst, src, matrix, first, ahead);
     } else {
-      transpose_band<Isa, Vector, Item, kLanesPerLine>(dst, src, matrix, first);
+      transpose_band<Isa, Vector, Item, kLanesPerLine>(dst, src, matrix, first, ahead);
     }
   }
   for (; row < matrix.rows; row += kSide) {
-    transpose_band<Isa, Vector, Item, 1>(dst, src, matrix, at_most(row, matrix.rows - kSide));
+    transpose_band<Isa, Vector, Item, 1>(dst, src, matrix, at_most(row, matrix.rows - kSide),
+                                         ahead);
   }
 }
 
 template <class Isa, std::int64_t Item = 1>
-void transpose(std::byte* dst, const std::byte* src, std::int64_t item, const Matrix& matrix) {
+void transpose(std::byte* dst, const std::byte* src, std::int64_t item, const Matrix& matrix,
+               Lookahead& ahead) {
   using Vector = typename Isa::Vector;
   if (item != Item) {
-    if constexpr (Item < kLaneBytes) transpose<Isa, Item * 2>(dst, src, item, matrix);
+    if constexpr (Item < kLaneBytes) transpose<Isa, Item * 2>(dst, src, item, matrix, ahead);
   } else if (matrix.columns * Item >= std::int64_t{sizeof(Vector)}) {
-    transpose_bands<Isa, Vector, Item>(dst, src, matrix);
+    transpose_bands<Isa, Vector, Item>(dst, src, matrix, ahead);
   } else {
-    transpose_bands<Isa, Lane, Item>(dst, src, matrix);
+    transpose_bands<Isa, Lane, Item>(dst, src, matrix, ahead);
   }
 }
 
