@@ -6,8 +6,10 @@
 namespace devferry::detail {
 namespace {
 
-// Mapping takes two round trips to the driver and a transfer one, so small linear copies skip it.
-constexpr std::int64_t kMapFrom = 256 * kKiB;
+// Mapping takes two round trips to the driver and a transfer one. It pays once the host's threads
+// join in, or for rows so short that the driver's loop over them is slower than the host's.
+constexpr std::int64_t kMapFrom = kMiB;
+constexpr std::int64_t kMapRowsBelow = kKiB;
 // Below this the pieces would be too small to beat the driver's own staging.
 constexpr std::int64_t kStagePageableFrom = 16 * kMiB;
 constexpr std::int64_t kFewGpuTransfers = 4;
@@ -50,7 +52,9 @@ Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src) {
   const bool linear = plan.axes.empty();
 
   if (host_can_reach(dst) && host_can_reach(src)) {
-    const bool small = linear && plan.run < kMapFrom;
+    const bool long_rows = !on_devices && plan.axes.size() == 1 && plan.run >= kMapRowsBelow &&
+                           plan.axes[0].src_stride >= plan.run && !plan.is_ordered();
+    const bool small = (linear || long_rows) && plan.bytes() < kMapFrom;
     const bool within_gpu = on_devices && device.info().is_gpu;
     if (!one_context || (!small && !within_gpu)) return Route::Host;
   }
