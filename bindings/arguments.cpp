@@ -64,9 +64,11 @@ Dims to_dims(nb::handle value, const char* what) {
 }
 
 nb::tuple to_tuple(const Dims& dims) {
-  nb::list items;
-  for (const std::int64_t value : dims) items.append(value);
-  return nb::tuple(items);
+  auto items = nb::steal<nb::tuple>(checked(PyTuple_New(std::ssize(dims))).release());
+  for (std::size_t i = 0; i < dims.size(); ++i) {
+    PyTuple_SET_ITEM(items.ptr(), i, checked(PyLong_FromLongLong(dims[i])).release().ptr());
+  }
+  return items;
 }
 
 Order to_order(nb::handle value, bool allow_keep) {

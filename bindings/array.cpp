@@ -248,13 +248,17 @@ void bind_array(nb::module_& module) {
   bind_transfers(type);
   bind_exports(type);
 
-  module.def("restore_array", [](nb::handle cls, nb::handle buffer, nb::handle dtype,
-                                 nb::handle shape, nb::handle strides, nb::handle offset) {
-    ElementType element = ElementType::parse(dtype);
-    const Layout layout(to_dims(shape, "shape"), to_dims(strides, "strides"),
-                        element.core.itemsize(), to_integer(offset, "offset"));
-    return make_instance(cls, over_buffer(buffer, std::move(element), layout));
-  });
+  module.def(
+      "restore_array",
+      [](nb::handle cls, nb::handle buffer, nb::handle dtype, nb::handle shape, nb::handle strides,
+         nb::handle offset) {
+        ElementType element = ElementType::parse(dtype);
+        const Layout layout(to_dims(shape, "shape"), to_dims(strides, "strides"),
+                            element.core.itemsize(), to_integer(offset, "offset"));
+        return make_instance(cls, over_buffer(buffer, std::move(element), layout));
+      },
+      required("cls"), required("buffer"), required("dtype"), required("shape"),
+      required("strides"), required("offset"));
 }
 
 }  // namespace devferry::python

@@ -103,7 +103,8 @@ nb::tuple restore(nb::handle type, nb::handle data, nb::handle nbytes, nb::handl
 }
 
 void bind_pickling_support(nb::module_& module) {
-  module.def("restore_buffer", restore);
+  module.def("restore_buffer", restore, required("cls"), required("data"), required("nbytes"),
+             required("device"), required("kind"), required("alignment"));
   module.def("saved_placement", [](const PyBuffer& self) {
     const detail::SavedPlacement saved = detail::saved_placement(self.buffer);
     return nb::make_tuple(saved.device.c_str(), saved.kind.c_str());

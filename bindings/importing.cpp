@@ -1,6 +1,7 @@
 #include "importing.hpp"
 
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 
 #include "cuda.hpp"
@@ -27,6 +28,29 @@ Imported import_ndarray(nb::handle object, nb::handle kept = {}) {
           std::move(type.numpy), kept};
 }
 
+nb::object byte_dtype() {
+  return checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+}
+
+/// NumPy reads any format, but takes a microsecond to, so plain bytes go around it.
+Imported import_memoryview(const nb::object& memory) {
+  const Py_buffer& view = *PyMemoryView_GET_BUFFER(memory.ptr());
+  if (view.ndim != 1 || view.strides[0] != 1 || view.suboffsets != nullptr ||
+      std::string_view(view.format) != "B") {
+    return import_ndarray(as_ndarray(memory), memory);
+  }
+  const Buffer bytes =
+      Buffer::from_pointer(view.buf, view.len, detail::cpu_device(), keep_alive(memory));
+  bytes.memory()->readonly = view.readonly != 0;
+  return {Array(bytes), byte_dtype(), memory};
+}
+
+/// Python's own containers of bytes, which speak no other protocol.
+bool is_builtin_bytes(PyObject* object) {
+  return PyBytes_CheckExact(object) || PyByteArray_CheckExact(object) ||
+         PyMemoryView_Check(object) || PyPickleBuffer_Check(object);
+}
+
 std::optional<Imported> import_host_memory(nb::handle object) {
   if (PyArray_IsScalar(object.ptr(), Generic)) {
     Imported scalar = import_ndarray(as_ndarray(object));
@@ -37,8 +61,7 @@ std::optional<Imported> import_host_memory(nb::handle object) {
   if (PyObject_CheckBuffer(object.ptr()) != 0) {
     try {
       // The collector can see through a memoryview, but not through a NumPy array.
-      const nb::object memory = checked(PyMemoryView_FromObject(object.ptr()));
-      return import_ndarray(as_ndarray(memory), memory);
+      return import_memoryview(checked(PyMemoryView_FromObject(object.ptr())));
     } catch (const nb::python_error&) {
       // The buffer protocol cannot name types such as bfloat16, which DLPack can.
       if (!nb::hasattr(object, "__dlpack__")) throw;
@@ -82,9 +105,9 @@ std::optional<Imported> try_import(nb::handle object) {
     return Imported{array->core(), array->type.numpy};
   }
   if (const PyBuffer* buffer = instance<PyBuffer>(object)) {
-    return Imported{Array(buffer->buffer),
-                    checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)))};
+    return Imported{Array(buffer->buffer), byte_dtype()};
   }
+  if (is_builtin_bytes(object.ptr())) return import_host_memory(object);
   if (is_pyopencl_memory(object)) return import_pyopencl(object);
   if (std::optional<Imported> usm = import_sycl_array(object)) return usm;
   if (is_dlpack_on_device(object)) return import_dlpack(object, false);

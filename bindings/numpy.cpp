@@ -29,6 +29,18 @@ DType describe(nb::handle dtype) {
   return standard == type ? *standard : type;
 }
 
+/// `np.dtype(spec)`, where a name may also be one of ml_dtypes'.
+nb::object to_dtype(nb::handle spec) {
+  PyArray_Descr* dtype = nullptr;
+  if (PyArray_DescrConverter(spec.ptr(), &dtype) == NPY_FAIL &&
+      PyErr_ExceptionMatches(PyExc_TypeError) != 0) {
+    PyErr_Clear();
+    nb::module_::import_("ml_dtypes");  // It registers its names with NumPy.
+    PyArray_DescrConverter(spec.ptr(), &dtype);
+  }
+  return checked(reinterpret_cast<PyObject*>(dtype));
+}
+
 }  // namespace
 
 const DType* plain_number_type(nb::handle dtype) {
@@ -46,8 +58,7 @@ ElementType ElementType::of(nb::handle dtype) {
 }
 
 ElementType ElementType::parse(nb::handle spec, Dims* shape) {
-  nb::object dtype = PyArray_DescrCheck(spec.ptr()) ? nb::borrow(spec)
-                                                    : package_function("_dtypes", "parse")(spec);
+  nb::object dtype = to_dtype(spec);
   while (PyDataType_HASSUBARRAY(descr(dtype))) {
     if (shape == nullptr)
       fail<TypeError>("the subarray type ", printed(dtype), " cannot be used here");

@@ -39,8 +39,10 @@ T* instance(nb::handle object) {
 }
 
 /// A new object of `type`, which is a bound `T` or a subclass, without calling its `__init__`.
+/// `None` stands for `T` itself.
 template <class T>
 nb::object make_instance(nb::handle type, T contents) {
+  if (type.is_none()) return nb::cast(std::move(contents));
   if (!PyType_Check(type.ptr()) || PyObject_IsSubclass(type.ptr(), nb::type<T>().ptr()) != 1) {
     fail<TypeError>(printed(type), " is not a subclass of ", printed(nb::type<T>()));
   }

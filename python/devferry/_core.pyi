@@ -215,10 +215,16 @@ def finish_all_queues() -> None: ...
 def saved_placement(buffer: Buffer, /) -> tuple[str, str]: ...
 def duplicate_buffer(buffer: Buffer, /) -> Buffer: ...
 def restore_buffer(
-    cls: type[Buffer], data: object, nbytes: int, device: str, kind: str, alignment: int, /
+    cls: type[Buffer] | None, data: object, nbytes: int, device: str, kind: str, alignment: int, /
 ) -> tuple[Buffer, str]: ...
 def restore_array(
-    cls: type[Array], buffer: Buffer, dtype: object, shape: _Shape, strides: _Shape, offset: int, /
+    cls: type[Array] | None,
+    buffer: Buffer,
+    dtype: object,
+    shape: _Shape,
+    strides: _Shape,
+    offset: int,
+    /,
 ) -> Array: ...
 
 # A type's name, "number", "array" or "pointer", the rank, the order, and the mode.

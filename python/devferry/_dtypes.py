@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,16 +16,6 @@ class Part(NamedTuple):
     size: int
     word: int
     swapped: int
-
-
-def parse(spec: Any) -> np.dtype[Any]:
-    """`np.dtype(spec)`, where a name may also be one of ml_dtypes'."""
-    try:
-        dtype: np.dtype[Any] = np.dtype(spec)
-    except TypeError:
-        importlib.import_module("ml_dtypes")  # It registers its names with NumPy.
-        dtype = np.dtype(spec)
-    return dtype
 
 
 def describe(dtype: np.dtype[Any]) -> tuple[str, tuple[Part, ...]]:

@@ -24,6 +24,9 @@ from devferry._kernel import Travelling
 _VERSION = 1
 _OUT_OF_BAND_PROTOCOL = 5
 
+# `dtype.str` formats the name anew each time, which shows in a small array's pickle.
+_BUILTIN_NAMES = {code: np.dtype(code).str for code in np.typecodes["All"]}
+
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...], Any]
 
 
@@ -41,23 +44,10 @@ def rebuild(version: int, what: str, *fields: Any) -> Any:
 def _read_buffer(
     subclass: type[Buffer] | None, data: object, nbytes: int, device: str, kind: str, alignment: int
 ) -> Buffer:
-    buffer, warning = _core.restore_buffer(
-        subclass or Buffer, data, nbytes, device, kind, alignment
-    )
+    buffer, warning = _core.restore_buffer(subclass, data, nbytes, device, kind, alignment)
     if warning:
         warnings.warn(warning, PlacementWarning, stacklevel=3)
     return buffer
-
-
-def _read_array(
-    subclass: type[Array] | None,
-    buffer: Buffer,
-    dtype: object,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    offset: int,
-) -> Array:
-    return _core.restore_array(subclass or Array, buffer, dtype, shape, strides, offset)
 
 
 def _pyopencl_reader(name: str) -> Callable[..., Any]:
@@ -71,7 +61,7 @@ def _pyopencl_reader(name: str) -> Callable[..., Any]:
 
 _READERS: dict[tuple[int, str], Callable[..., Any]] = {
     (1, "buffer"): _read_buffer,
-    (1, "array"): _read_array,
+    (1, "array"): _core.restore_array,
     (1, "pyopencl storage"): _pyopencl_reader("read_storage"),
     (1, "pyopencl bytes"): _pyopencl_reader("read_bytes"),
     (1, "pyopencl buffer"): _pyopencl_reader("read_buffer"),
@@ -86,9 +76,8 @@ def reduce_kernel(subject: Travelling) -> tuple[Callable[..., Any], tuple[Any, .
 
 def snapshot(buffer: Buffer, protocol: int) -> object:
     """A copy even of host memory, since an out-of-band frame may be sent much later."""
-    if protocol >= _OUT_OF_BAND_PROTOCOL:
-        return pickle.PickleBuffer(Buffer.copy_to_host(buffer).data)
-    return Buffer.tobytes(buffer)
+    data = Buffer.tobytes(buffer)
+    return pickle.PickleBuffer(data) if protocol >= _OUT_OF_BAND_PROTOCOL else data
 
 
 def _reduce_buffer(buffer: Buffer, protocol: int = 2) -> _Reduced:
@@ -107,6 +96,8 @@ def _reduce_array(array: Array, protocol: int = 2) -> _Reduced:
 
 def stored_dtype(dtype: np.dtype[Any]) -> object:
     """A name where one says everything, which is small and needs no other package's pickle."""
+    if dtype.isbuiltin == 1:
+        return _BUILTIN_NAMES[dtype.char]
     if dtype.metadata is not None or dtype.names is not None:
         return dtype
     if dtype.type.__module__ == "numpy":
