@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,12 @@ class Contender:
     run: Callable[[], object]
     reset: Callable[[], object]
     is_correct: Callable[[], bool]
+
+
+def producer(make: Callable[[], Any], is_correct: Callable[[Any], bool]) -> Contender:
+    """Return a contender that makes a new result. Freeing that is not timed."""
+    made: list[Any] = []
+    return Contender(lambda: made.append(make()), made.clear, lambda: is_correct(made.pop()))
 
 
 def race(
