@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "foreign.hpp"
+#include "gil.hpp"
 #include "importing.hpp"
 #include "kernel/launch.hpp"
 #include "kernel/stand_ins.hpp"
@@ -57,6 +59,11 @@ Number to_numpy_number(nb::handle value, std::size_t position) {
   return number;
 }
 
+bool is_masked(nb::handle value) {
+  return PyArray_Check(value.ptr()) && !PyArray_CheckExact(value.ptr()) &&
+         is_instance_of(value, "numpy.ma", "MaskedArray");
+}
+
 Kernel::Argument to_argument(nb::handle value, std::size_t position) {
   PyObject* const object = value.ptr();
   if (const PyArray* own = instance<PyArray>(value)) return own->core();
@@ -65,6 +72,10 @@ Kernel::Argument to_argument(nb::handle value, std::size_t position) {
   if (PyLong_Check(object)) return to_integer_number(value, position);
   if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
   if (PyComplex_Check(object)) return to_complex(value);
+  if (is_masked(value)) {
+    fail<TypeError>("kernel argument ", position + 1, " is a masked array, whose mask a kernel ",
+                    "would ignore; pass its `.filled(value)` or `.data`");
+  }
   std::optional<Imported> imported = try_import(value);
   if (!imported) {
     fail<TypeError>("kernel argument ", position + 1, " must be a number or an array, not ",
@@ -139,6 +150,13 @@ void bind_launch_config(nb::module_& module) {
             return self;
           },
           required("device"))
+      .def(
+          "through",
+          [](LaunchConfig self, nb::handle queue) {
+            self.queue = to_launch_queue(queue);
+            return self;
+          },
+          required("queue"))
       .def_prop_ro("grid",
                    [](const LaunchConfig& self) { return to_triple(detail::sizes_of(self).grid); })
       .def_prop_ro("block",
@@ -220,7 +238,7 @@ nb::object empty_beside(const PyArray& source, nb::handle shape, nb::handle dtyp
 nb::object named_device(DEVFERRY_PLACEMENT_PARAMETERS) {
   const Placement level = to_placement(device, queue, allocator, kind);
   if (!level.device && !level.queue) return nb::none();
-  return nb::cast(detail::resolve_device(level));
+  return nb::cast(without_gil([&] { return detail::resolve_device(level); }));
 }
 
 }  // namespace
@@ -232,6 +250,7 @@ void bind_kernel(nb::module_& module) {
   module.def("empty_beside", empty_beside, nb::arg("source"), nb::arg("shape"), nb::arg("dtype"),
              nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
   module.def("named_device", named_device, nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
+  module.def("is_masked", is_masked, nb::arg().none());
   module.def("overlaps_partly", [](nb::handle a, nb::handle b) {
     return detail::overlaps_partly(import_array(a, "a").array, import_array(b, "b").array);
   });

@@ -6,6 +6,7 @@ The compiler is imported on first use: a kernel that arrives with its binaries n
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import re
 import sys
 import types
@@ -17,6 +18,7 @@ from devferry._compiler.definition import Definition
 from devferry._kernel import Kernel, Travelling
 
 Function = Callable[..., Any]
+Inline = bool | Literal["always", "never"]
 
 
 class Defined(Travelling):
@@ -62,16 +64,20 @@ class JitKernel(Defined, Kernel):
 
 
 @overload
-def jit(subject: str | Sequence[str] | None = None, /, *, device: Literal[True]) -> Any: ...
-@overload
-def jit(subject: Function, /, *, device: Literal[True]) -> DeviceFunction: ...
-@overload
-def jit(subject: Function, /, *, boundscheck: bool = False) -> Kernel: ...
-@overload
-def jit(subject: str, /, *, boundscheck: bool = False) -> Any: ...
+def jit(
+    subject: str | Sequence[str] | None = None, /, *, device: Literal[True], inline: Inline = False
+) -> Any: ...
 @overload
 def jit(
-    subject: Sequence[str] | None = None, /, *, boundscheck: bool = False
+    subject: Function, /, *, device: Literal[True], inline: Inline = False
+) -> DeviceFunction: ...
+@overload
+def jit(subject: Function, /, *, boundscheck: bool = False, inline: Inline = False) -> Kernel: ...
+@overload
+def jit(subject: str, /, *, boundscheck: bool = False, inline: Inline = False) -> Any: ...
+@overload
+def jit(
+    subject: Sequence[str] | None = None, /, *, boundscheck: bool = False, inline: Inline = False
 ) -> Callable[[Function | str], Kernel]: ...
 def jit(
     subject: Function | str | Sequence[str] | None = None,
@@ -79,13 +85,17 @@ def jit(
     *,
     device: bool = False,
     boundscheck: bool = False,
+    inline: Inline = False,
 ) -> Any:
     """Compiles a Python function, or its source text, as a kernel or a device function.
 
     Given one or more signatures, such as "void(float32[:, ::1], int32)", it returns a decorator
     whose kernel refuses other types. Without any, the kernel specializes for each call's types.
     `boundscheck` turns an index out of range into `IndexError`, in its device functions too.
+    `inline` is Numba's hint, and has no effect: each back end's compiler decides.
     """
+    if inline not in (True, False, "always", "never"):
+        raise ValueError(f"jit's inline= is a bool, 'always' or 'never', not {inline!r}")
     if not isinstance(device, bool):
         raise TypeError(
             f"jit's device= is True for a device function, not {device!r}; a kernel runs where its "
@@ -134,7 +144,7 @@ def define(function: object, signatures: tuple[str, ...], caller: types.FrameTyp
     if isinstance(function, Defined):
         definition = function._definition
     elif isinstance(function, str):
-        names = {**_usual_names(), **caller.f_globals, **caller.f_locals}
+        names = {**_usual_names(), **caller.f_globals, **_local_names(caller)}
         definition = capture.capture_text(function, names)
     elif isinstance(function, types.FunctionType):
         definition = capture.capture_function(function)
@@ -149,6 +159,18 @@ def define(function: object, signatures: tuple[str, ...], caller: types.FrameTyp
                 f"{declared}"
             )
     return dataclasses.replace(definition, signatures=signatures)
+
+
+def _local_names(frame: types.FrameType) -> dict[str, object]:
+    snapshot, code = frame.f_locals, frame.f_code
+    names = dict(snapshot)
+    # Before Python 3.13 the frame keeps this snapshot, which would keep arrays alive after their
+    # `del`. It is renewed at each use, but must stay if someone besides the frame holds it.
+    is_ours = sys.version_info < (3, 13) and sys.getrefcount(snapshot) <= 3
+    if is_ours and code.co_flags & inspect.CO_OPTIMIZED:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return names
 
 
 def _usual_names() -> Mapping[str, object]:

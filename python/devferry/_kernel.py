@@ -8,6 +8,10 @@ from typing import Any, NamedTuple, SupportsIndex
 from devferry import _core
 
 Extents = SupportsIndex | Sequence[SupportsIndex]
+# Grid and block, then a queue, then Numba's size of dynamic shared memory.
+Configuration = (
+    tuple[Extents, Extents] | tuple[Extents, Extents, object] | tuple[Extents, Extents, object, int]
+)
 
 
 class CacheInfo(NamedTuple):
@@ -44,19 +48,24 @@ class Kernel(Travelling):
         self._state = _core.KernelState(name, language, flags, False)
         self._state.add(source, name, signature)
 
-    def __getitem__(
-        self, configuration: tuple[Extents, Extents] | tuple[Extents, Extents, object]
-    ) -> ConfiguredKernel:
-        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 3:
+    def __getitem__(self, configuration: Configuration) -> ConfiguredKernel:
+        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
             raise ValueError(
                 f"launch with kernel[grid, block] or kernel[grid, block, queue], not with "
                 f"{configuration!r}"
             )
-        return ConfiguredKernel(self, _core.LaunchConfig(*configuration))
+        if len(configuration) == 4 and configuration[3] != 0:
+            raise ValueError(
+                f"a launch cannot ask for {configuration[3]!r} bytes of dynamic shared memory, "
+                "only for 0; give `shared.array` a constant shape"
+            )
+        queue = configuration[2] if len(configuration) > 2 else None
+        config = _core.LaunchConfig(configuration[0], configuration[1], queue)
+        return ConfiguredKernel(self, config, queue)
 
     def forall(self, n: SupportsIndex, *, queue: object = None) -> ConfiguredKernel:
         """A launch of at least `n` threads along one axis. The kernel must ignore the surplus."""
-        return ConfiguredKernel(self, _core.LaunchConfig.of_threads(n, queue))
+        return ConfiguredKernel(self, _core.LaunchConfig.of_threads(n, queue), queue)
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(*self._state.cache_info())
@@ -77,9 +86,13 @@ class Kernel(Travelling):
 class ConfiguredKernel(Travelling):
     """A kernel with its launch size. Its queue is not pickled."""
 
-    def __init__(self, kernel: Kernel, config: _core.LaunchConfig) -> None:
+    def __init__(self, kernel: Kernel, config: _core.LaunchConfig, queue: object) -> None:
         self._kernel = kernel
         self._config = config
+        self._foreign_queue = None
+        if type(queue) is not _core.Queue and not isinstance(queue, int | None):
+            # The core's hold on another library's queue would hide a cycle from the collector.
+            self._config, self._foreign_queue = config.through(None), queue
 
     @property
     def griddim(self) -> tuple[int, int, int]:
@@ -94,7 +107,9 @@ class ConfiguredKernel(Travelling):
         return self._kernel.cache_info()
 
     def __call__(self, *arguments: object) -> None:
-        self._kernel._launch(self._config, arguments)
+        queue = self._foreign_queue
+        config = self._config if queue is None else self._config.through(queue)
+        self._kernel._launch(config, arguments)
 
     def __repr__(self) -> str:
         return f"{self._kernel!r}[{self.griddim}, {self.blockdim}]"

@@ -1,7 +1,9 @@
 #include "kernel/matching.hpp"
 
+#include <cmath>
 #include <complex>
 #include <cstring>
+#include <limits>
 #include <string_view>
 #include <utility>
 
@@ -11,6 +13,14 @@ namespace devferry::detail {
 namespace {
 
 using Number = Kernel::Argument::Number;
+
+/// Outweighs all other conversions. Such a signature is still chosen where there is no other, so
+/// that the launch can name the argument that is out of range.
+constexpr int kOutOfRange = 1 << 16;
+
+std::int64_t part_size(const Parameter& parameter) {
+  return parameter.dtype.itemsize() / (parameter.letter == 'c' ? 2 : 1);
+}
 
 Order natural_order(const Layout& layout) {
   if (layout.rank() == 0) return Order::Keep;
@@ -30,18 +40,6 @@ std::optional<int> mismatch(const Parameter& parameter, const Array& array) {
   return std::nullopt;
 }
 
-std::optional<int> mismatch(const Parameter& parameter, const Number& number) {
-  if (parameter.form != Parameter::Form::Number) return std::nullopt;
-  const auto level = [](char letter) {
-    return static_cast<int>(std::string_view("bifc").find(letter == 'u' ? 'i' : letter));
-  };
-  const int rise = level(parameter.letter) - level(number.letter);
-  if (rise < 0) return std::nullopt;
-  const std::int64_t growth = parameter.dtype.itemsize() - number.itemsize;
-  if (parameter.letter == number.letter && growth == 0) return 0;
-  return (4 * rise) + (growth < 0 ? 3 : 2);
-}
-
 bool fits(const Number& number, const Parameter& parameter) {
   const std::int64_t value_bits = (8 * parameter.dtype.itemsize()) - (parameter.letter == 'i');
   const auto below_limit = [&](std::uint64_t size) {
@@ -51,6 +49,28 @@ bool fits(const Number& number, const Parameter& parameter) {
   if (signed_value == nullptr) return below_limit(std::get<std::uint64_t>(number.value));
   if (*signed_value >= 0) return below_limit(*signed_value);
   return parameter.letter == 'i' && below_limit(~*signed_value);
+}
+
+bool is_in_range(const Number& number, const Parameter& parameter) {
+  if (parameter.letter != 'f' && parameter.letter != 'c') return fits(number, parameter);
+  const auto* value = std::get_if<std::complex<double>>(&number.value);
+  const auto overflows = [](double part) {
+    return std::isfinite(part) && std::abs(part) > std::numeric_limits<float>::max();
+  };
+  return value == nullptr || part_size(parameter) > 4 ||
+         !(overflows(value->real()) || overflows(value->imag()));
+}
+
+std::optional<int> mismatch(const Parameter& parameter, const Number& number) {
+  if (parameter.form != Parameter::Form::Number) return std::nullopt;
+  const auto level = [](char letter) {
+    return static_cast<int>(std::string_view("bifc").find(letter == 'u' ? 'i' : letter));
+  };
+  const int rise = level(parameter.letter) - level(number.letter);
+  if (rise < 0) return std::nullopt;
+  const std::int64_t growth = parameter.dtype.itemsize() - number.itemsize;
+  if (parameter.letter == number.letter && growth == 0) return 0;
+  return (4 * rise) + (growth < 0 ? 3 : 2) + (is_in_range(number, parameter) ? 0 : kOutOfRange);
 }
 
 /// Converts straight to `Real`, so that an integer is rounded only once.
@@ -101,11 +121,10 @@ std::optional<std::array<std::byte, 16>> encode_number(const Number& number,
   // The host is little-endian, so a narrower type is a prefix, as is the real part of a complex.
   std::array<std::byte, 16> bytes{};
   const auto write = [&](const auto& value) { std::memcpy(bytes.data(), &value, sizeof value); };
-  const std::int64_t part_size = parameter.dtype.itemsize() / (parameter.letter == 'c' ? 2 : 1);
   if (parameter.letter != 'f' && parameter.letter != 'c') {
     if (!fits(number, parameter)) return std::nullopt;
     std::visit(write, number.value);
-  } else if (part_size == sizeof(float)) {
+  } else if (part_size(parameter) == sizeof(float)) {
     write(as_complex<float>(number));
   } else {
     write(as_complex<double>(number));

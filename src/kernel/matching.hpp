@@ -17,6 +17,7 @@ using Arguments = std::span<const Kernel::Argument>;
 
 /// 0 if the arguments have exactly the parameters' types, more the further they must be converted,
 /// and nothing if they do not fit. Arrays are never converted, and no number loses its kind.
+/// A number that is out of range for its parameter costs more than any conversion.
 std::optional<int> mismatch(const Signature& signature, Arguments arguments);
 
 /// The signature that `arguments` fit exactly.

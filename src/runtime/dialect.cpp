@@ -15,6 +15,9 @@ typedef uint4 dv_u128;
 #else
 #define DV_LACKS_F64
 #endif
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define DV_WANTS_ONE_BARRIER
+#endif
 #define DV_KERNEL __kernel
 #define DV_FUNCTION static inline
 #define DV_GLOBAL __global

@@ -14,7 +14,17 @@ REALS = ["bool", *INTEGERS, *FLOATS]
 BINARY = ["+", "-", "*", "/", "//", "%", "<<", ">>", "&", "|", "^"]
 COMPARISONS = ["==", "!=", "<", "<=", ">", ">="]
 LITERALS = ["0", "1", "2", "3", "7", "(-1)", "(-5)", "100", "300", "0.5", "(-2.25)", "0.1", "True"]
-NAMES = {"np": np, "min": np.minimum, "max": np.maximum}
+
+
+def where(condition, a, b):
+    """Refuses, as a kernel does, to choose among integers by way of floats."""
+    result = np.where(condition, a, b)
+    if result.dtype.kind == "f" and all(np.result_type(each).kind in "iu" for each in (a, b)):
+        raise TypeError("no integer type holds both")
+    return result
+
+
+NAMES = {"np": np, "min": np.minimum, "max": np.maximum, "where": where}
 
 
 def edge_values(name):
@@ -100,19 +110,17 @@ def _draw(rng, columns, depth):
         value, name = operand(), rng.choice(REALS)
         if name in INTEGERS and value.evaluate(columns).dtype.kind == "f":
             # NumPy leaves a float outside the integer's range to the processor.
-            oracle = "np.where((0 <= {0}) & ({0} < 100), {0}, 1)"
+            oracle = "where((0 <= {0}) & ({0} < 100), {0}, 1)"
             value = Expression.of("({0} if 0 <= {0} < 100 else 1)", value, oracle=oracle)
         return Expression.of(f"np.{name}({{}})", value, oracle=f"{{}}.astype('{name}')")
     if form == "call":
         return Expression.of(f"{rng.choice(['min', 'max'])}({{}}, {{}})", *pair())
     if form == "if":
-        oracle = "np.where({1}, {0}, {2})"
+        oracle = "where({1}, {0}, {2})"
         return Expression.of(
             "({0} if {1} else {2})", operand(), operand(), operand(), oracle=oracle
         )
-    word, oracle = rng.choice(
-        [("and", "np.where({0}, {1}, {0})"), ("or", "np.where({0}, {0}, {1})")]
-    )
+    word, oracle = rng.choice([("and", "where({0}, {1}, {0})"), ("or", "where({0}, {0}, {1})")])
     return Expression.of(f"({{0}} {word} {{1}})", operand(), operand(), oracle=oracle)
 
 

@@ -2,6 +2,8 @@
 
 import inspect
 import math
+import pickle
+import runpy
 import types
 
 import numpy as np
@@ -14,6 +16,7 @@ from support import ramp
 BIG = np.zeros(10**5)
 SMALL = np.zeros(3)
 A_LIST = [1, 2]
+MASKED = np.ma.array([1, 2], mask=[0, 1])
 
 
 def undecorated(x):
@@ -54,6 +57,13 @@ def single(x):
         ("x = x + 1", "`x` is read before it is assigned"),
         ("for i in range(n): x += i", "`x` is read before it is assigned"),
         ("x = a if n else 1", "no one type"),
+        ("x = np.uint64(n) if n else n", "may be uint64 or int64; cast one"),
+        ("x = np.uint64(n) if n else -1", "may be uint64 or int64; cast one"),
+        ("x = (np.uint64(n), np.int8(n))[n]", "may be uint64 or int8"),
+        ("n += np.uint64(3)", "`n` would turn from int64 to float64"),
+        ("n = max(n, np.uint64(n)) * 2", "`n` would turn from int64 to float64"),
+        ("x = np.uint8(n) + (300 if n else 1)", "300 is out of bounds for uint8"),
+        ("x = MASKED[1]", "`MASKED` is a masked array"),
         ("x = a + 1", r"`\+` takes numbers, not float32\[::1\] and int64"),
         ("x = a[0] & 1", "`&` is not defined for float32"),
         ("x = 1j < n", "`<` is not defined for complex128"),
@@ -143,6 +153,102 @@ def test_a_variable_holds_a_literal_strongly_and_widens_in_a_loop():
     assert results_of(kernel, 3, np.array([200, 200], "u1")) == [400, 201, 44]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = n\n    if n: x = big\n    out[0] = x",
+        "x = 0\n    for i in range(n): x = big\n    out[0] = x",
+        "x = 0\n    for i in range(n): x += big",
+        "def f():\n        if n: return big\n        return -1\n    f()",
+    ],
+)
+def test_uint64_never_merges_with_a_signed_integer_into_a_float(body):
+    with pytest.raises(dv.CompileError, match=r"uint64.*cast one"):
+        dv.jit("void(f8[:], u8, i8)")(f"def kernel(out, big, n):\n    {body}")
+
+
+def test_uint64_merges_exactly_with_a_constant_that_fits():
+    @dv.jit
+    def kernel(out, big, n):
+        x = 0
+        if n:
+            x = big
+        out[0], out[1], out[2] = x % 10, (big if n else 0) % 10, (1, 2**63 + 1)[n] % 10
+        out[3] = big + n
+
+    assert results_of(kernel, 4, 2**63 + 1, 1) == [9, 9, 9, 2.0**63]
+
+
+def test_a_choice_widens_for_a_literal_that_does_not_fit():
+    @dv.jit
+    def kernel(out, a, b, single):
+        out[0] = a[0] if b else -1
+        out[1] = a[0] if b else (300 if b == 0 else 2)
+        out[2] = a[0] if b else -(1 if a[0] else 2)
+        out[3] = a[1] or -1
+        out[4] = (a[0], -1)[1 - b]
+        out[5] = single if b else 1e300
+        out[6] = (a[0] if b else 200) + a[0]
+
+    arguments = np.array([200, 0], "u1"), 0, np.float32(1)
+    assert results_of(kernel, 7, *arguments) == [-1, 300, -1, -1, -1, 1e300, 144]
+
+
+def test_a_device_function_has_one_shared_array_of_each_shape_for_all_its_calls():
+    kernel = dv.jit("""
+        def cell(size, value):
+            cells = shared.array(size, np.int64)
+            if value:
+                cells[size - 1] = value
+            return cells[size - 1]
+
+        def kernel(out, zero):
+            cell(4000, 7), cell(2, 8)
+            out[0], out[1], out[2] = cell(4000, 0), cell(4000, zero), cell(2, False)
+    """)
+    for each in (kernel, pickle.loads(pickle.dumps(kernel))):
+        assert results_of(each, 3, 0) == [7, 7, 8]
+
+
+MODULE = """
+import math
+
+def kernel(out, unused=0):
+    out[0] = math.floor(1.5) + (lambda: 2)()
+
+small = lambda x: x + 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("kernel", "1.5", "2.5"),
+        ("kernel", "floor", "ceil"),
+        ("kernel", ") + (", ") - ("),
+        ("kernel", ": 2", ": 2.0"),
+        ("kernel", "import math", "def other(out):\n    pass\n"),
+        ("kernel", "import math", "import ("),
+        ("small", "x + 1", "x + 2"),
+    ],
+)
+def test_a_file_that_changed_since_its_import_is_refused(tmp_path, name, old, new):
+    path = tmp_path / "module.py"
+    path.write_text(MODULE)
+    function = runpy.run_path(path)[name]
+    path.write_text(MODULE.replace(old, new))
+    with pytest.raises(dv.CompileError, match=r"module\.py:\d+: .* has changed since"):
+        dv.jit(function, device=True)
+
+
+def test_a_change_elsewhere_in_the_file_does_no_harm(tmp_path):
+    path = tmp_path / "module.py"
+    path.write_text(MODULE)
+    function = runpy.run_path(path)["kernel"]
+    path.write_text(MODULE.replace("x + 1", "x + 2").replace("2)()", "2)()  # Three."))
+    assert results_of(dv.jit(function), 1, 0) == [3]
+
+
 def test_a_device_function_converts_to_its_signature():
     third = dv.jit(lambda x: x / 3, device=True)  # noqa: F841
     kernel = dv.jit("def kernel(out): out[0], out[1] = single(1), third(1)")
@@ -163,6 +269,12 @@ def test_source_text_may_hold_imports_constants_and_helpers():
     assert results_of(kernel, 1) == [4]
 
 
+def test_source_text_leaves_the_callers_locals_alone():
+    held = locals()
+    dv.jit("def kernel(): pass")
+    assert held["held"] is held
+
+
 def test_each_type_and_layout_is_one_specialization():
     kernel = dv.jit("def kernel(out, a): out[0] = a[1, 0]")
     for a in (ramp(2, 2), ramp(2, 2) + 1, ramp(2, 2).T, ramp(2, 4)[:, ::2], ramp(2, 2) / 2):
@@ -176,6 +288,26 @@ def test_several_signatures():
     assert results_of(kernel, 1, 100.0) == [200]
     with pytest.raises(TypeError, match=r"int8\) or void\(float64\[:\], float32\)"):
         results_of(kernel, 1, 1j)
+
+
+@pytest.mark.parametrize(
+    ("types", "value"),
+    [("i1 i4", 300), ("u8 i2", -1), ("i8 f8", 2**63), ("u1 f4", 256), ("f4 c16", 1e300)],
+)
+def test_a_signature_that_holds_the_number_is_preferred(types, value):
+    declared = [f"void(f8[:], {each})" for each in types.split()]
+    assert results_of(dv.jit(declared)("def f(out, x): out[0] = x.real"), 1, value) == [value]
+    declared = [f"f8({each})" for each in types.split()]
+    real = dv.jit(declared, device=True)("def real(x): return x.real")  # noqa: F841
+    kernel = dv.jit(f"def f(out): x = {value}; out[0], out[1] = real(x), real({value})")
+    assert results_of(kernel, 2) == [value, value]
+
+
+def test_numbas_spellings_of_the_defaults():
+    half = cuda.jit(device=True, inline=True)("def half(x): return x / 2")  # noqa: F841
+    out = np.zeros(1)
+    cuda.jit("def kernel(out): out[0] = half(3)", inline="never")[1, 1, 0, 0](out)
+    assert out[0] == 1.5
 
 
 def without_source():
@@ -207,6 +339,9 @@ def written(
         (lambda: dv.jit("def f(a): pass")[1, 1](np.zeros(1, "u1,u1")), TypeError, "cannot take"),
         (lambda: dv.jit("def f(a): pass")(1), ValueError, "needs a launch size"),
         (lambda: dv.jit("def f(a): pass").forall(-1), ValueError, "-1 threads"),
+        (lambda: dv.jit("def f(a): pass")[1, 1, 0, 64], ValueError, "64 bytes of dynamic shared"),
+        (lambda: dv.jit("def f(a): pass")[1, 1](MASKED), TypeError, "1 is a masked array"),
+        (lambda: dv.jit(inline="yes"), ValueError, "inline= is a bool"),
         (lambda: dv.jit(5), TypeError, "expected a signature"),
         (lambda: dv.jit(len), TypeError, "expected a Python function"),
         (lambda: dv.jit(device="cuda"), TypeError, "runs where its arrays are"),

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from . import ir
-from .types import Type, unify
-from .values import Conflict, Value, convert, describe, map_leaves, strong
+from .types import ArrayType, Scalar, Type, unify_arrays
+from .values import Conflict, Value, convert, holding_type, map_leaves, no_one_type, strong
 
 Environment = dict[str, Value]
 
@@ -141,13 +141,15 @@ class Builder:
             columns = enumerate(zip(*tuples, strict=True))
             items = tuple(self._merge(f"{path}.{i}", list(column)) for i, column in columns)
             return next((item for item in items if isinstance(item, Conflict)), items)
-        common = first.type if isinstance(first, ir.Expr) else None
-        for value in values:
-            common = unify(common, value.type) if common and isinstance(value, ir.Expr) else None
-        if common is None:
-            options = list(dict.fromkeys(map(describe, values)))
-            return Conflict(" or ".join(options if options[1:] else [*options, "another"]))
-        return self._slot(path, common)
+        expressions = [value for value in values if isinstance(value, ir.Expr)]
+        numbers = [each for each in expressions if isinstance(each.type, Scalar)]
+        arrays = [each.type for each in expressions if isinstance(each.type, ArrayType)]
+        common: Type | None = None
+        if len(numbers) == len(values):
+            common = holding_type(numbers)
+        elif len(arrays) == len(values):
+            common = unify_arrays(arrays)
+        return no_one_type(values) if common is None else self._slot(path, common)
 
 
 def _transfer(tail: list[ir.Statement], target: Value, value: Value) -> None:

@@ -15,10 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from devferry import _core
 from devferry._errors import CompileError
 
 from . import scopes
 from .definition import Definition, Symbol, Unusable, parse_function
+from .provenance import was_compiled_from
 from .symbols import Intrinsic, symbol_for
 from .types import SCALAR_CODES
 
@@ -30,6 +32,13 @@ _TEXT_FILENAME = "<source text>"
 def capture_function(function: types.FunctionType) -> Definition:
     code = function.__code__
     try:
+        if not was_compiled_from(code, "".join(inspect.findsource(code)[0])):
+            raise CompileError(
+                f"{code.co_filename}:{code.co_firstlineno}: the source there is not what "
+                f"{function.__qualname__!r} was made from: the file has changed since it was "
+                "imported, or an import hook rewrote the function. Import it again, or pass its "
+                "source text instead of the function."
+            )
         source, line = _lambda_source(code) if code.co_name == "<lambda>" else _def_source(code)
         tree = parse_function(source, line)
     except OSError as error:
@@ -49,7 +58,8 @@ def capture_function(function: types.FunctionType) -> Definition:
         with contextlib.suppress(ValueError):
             closure[name] = cell.cell_contents
     constants = _constants(tree, ChainMap(closure, function.__globals__, vars(builtins)))
-    for name, value in zip(scopes.default_nodes(tree), function.__defaults__ or (), strict=False):
+    defaults = reversed(function.__defaults__ or ())
+    for name, value in zip(reversed(scopes.parameter_names(tree)), defaults, strict=False):
         constants[f"{name}="] = _freeze(value, f"the default of {name}")
     return Definition(function.__name__, source, code.co_filename, line, constants)
 
@@ -168,6 +178,8 @@ def _freeze(value: object, name: str) -> object:
     """A snapshot of `value`, in one of the forms that `Definition.constants` holds."""
     if value is None or isinstance(value, Definition | Symbol | Unusable):
         return value
+    if _core.is_masked(value):
+        return Unusable(f"`{name}` is a masked array, whose mask a kernel would ignore")
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.name not in SCALAR_CODES:
             return Unusable(f"`{name}` has the type {value.dtype}, which kernels lack")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from . import analysis, guards, ir, signs
+from . import analysis, guards, ir, lockstep, one_barrier, signs
 from .c_numbers import NumberSpelling, c_type, initializer
 from .types import ArrayType, Scalar, Type
 from .values import Refusal
@@ -29,8 +29,19 @@ _MAX_BYTES = {"shared": 48 * 1024, "local": 64 * 1024}
 
 
 def emit(kernel: ir.Function, *, boundscheck: bool) -> str:
+    if boundscheck:
+        _stop_loops_at_a_fault(kernel)
+    has_inert_threads = lockstep.keep_in_lockstep(kernel)
+    one_barrier.add_form_with_one_barrier(kernel, has_inert_threads=has_inert_threads)
     active = guards.find_active_range(kernel)
     return _Printer(signs.LowerBounds(kernel, active.lowest), boundscheck).program(kernel, active)
+
+
+def _stop_loops_at_a_fault(kernel: ir.Function) -> None:
+    """Suppressed accesses could keep a `while` loop going for ever."""
+    for statement in list(ir.walk_with_callees(kernel.body)):
+        if isinstance(statement, ir.Loop) and not statement.counted:
+            statement.body.insert(0, ir.If(ir.Faulted(), [ir.Jump("break")], []))
 
 
 @dataclass
@@ -45,8 +56,8 @@ class _Scope:
 
 
 def _storage_name(storage: ir.Storage) -> str:
-    """One call may give arrays of several types while the types in a loop are widening."""
-    return f"{storage.name}_{storage.type.element.code}"
+    """One call in the source gives an array for each type and shape that it is compiled with."""
+    return f"{storage.name}_{storage.type.element.code}_{'x'.join(map(str, storage.shape))}"
 
 
 def _declaration(storage: ir.Storage) -> str:
@@ -65,9 +76,9 @@ class _Printer:
 
     def program(self, kernel: ir.Function, active: guards.ActiveRange) -> str:
         scope = self._body(kernel)
-        local = [array for each in self._scopes.values() for array in each.local.values()]
-        for space, arrays in (("shared", list(scope.shared.values())), ("local", local)):
-            nbytes = sum(math.prod(a.shape) * a.type.element.bits // 8 for a in arrays)
+        local = {name: a for each in self._scopes.values() for name, a in each.local.items()}
+        for space, arrays in (("shared", scope.shared), ("local", local)):
+            nbytes = sum(math.prod(a.shape) * a.type.element.bits // 8 for a in arrays.values())
             if nbytes > _MAX_BYTES[space]:
                 raise Refusal(f"{space} arrays take {nbytes} bytes, over {_MAX_BYTES[space]}")
 
@@ -122,7 +133,8 @@ class _Printer:
         for var in scope.variables:
             if var not in function.parameters:
                 is_plain = isinstance(var.type, Scalar) and var.type.kind != "c"
-                lines.append(f"{self._type(var.type)} {var.name} = {'0' if is_plain else '{0}'};")
+                declared = f"{'volatile ' * var.volatile}{self._type(var.type)} {var.name}"
+                lines.append(f"{declared} = {'0' if is_plain else '{0}'};")
         body = "\n".join([*(f"  {line}" for line in lines), *scope.lines])
         return f"{head}({', '.join(parameters)}) {{\n{body}\n}}\n"
 
@@ -202,7 +214,15 @@ class _Printer:
                 return self._parts(array)[1][axis]
             case ir.Position(_, name, axis):
                 return f"{_POSITIONS[name]}({axis})"
-        return self._view(node.type, *self._parts(node))
+            case ir.Faulted():
+                return "dv_has_fault(dv_fault)"
+        return self._view(ir.array_type(node), *self._parts(node))
+
+    def _condition(self, node: ir.Expr) -> str:
+        """Clang warns about `if ((a == b))`, and PoCL prints that on the terminal."""
+        text = self._expression(node)
+        is_equality = isinstance(node, ir.Operation) and node.name == "equal"
+        return text if is_equality and text.startswith("(") else f"({text})"
 
     def _locate(self, place: ir.Place) -> tuple[str, str, str]:
         """The data, the offset in it, and a guard to put before a statement that uses them."""
@@ -265,19 +285,20 @@ class _Printer:
                     write(f"{guard}{self._expression(target)} = {function}({arguments});")
                 case ir.Call():
                     write(self._call(node))
+                case ir.If(ir.Defined(macro), if_true, if_false):
+                    for directive, side in ((f"#ifdef {macro}", if_true), ("#else", if_false)):
+                        write(directive)
+                        self._block(side, depth)
+                    write("#endif")
                 case ir.If(condition, if_true, if_false):
-                    write(f"if ({self._expression(condition)}) {{")
+                    write(f"if {self._condition(condition)} {{")
                     self._block(if_true, depth + 1)
                     if not all(isinstance(each, ir.Block) for each in ir.walk(if_false)):
                         write("} else {")
                         self._block(if_false, depth + 1)
                     write("}")
-                case ir.Loop(inner, counted):
+                case ir.Loop(inner):
                     write("for (;;) {")
-                    # Suppressed accesses could keep it going for ever. Threads that meet at a
-                    # barrier must all stay, though.
-                    if self._boundscheck and not counted and not analysis.has_barrier(inner):
-                        write("  if (dv_has_fault(dv_fault)) break;")
                     self._block(inner, depth + 1)
                     write("}")
                 case ir.Block(inner):
@@ -287,5 +308,9 @@ class _Printer:
                         for result in self._scope.function.results:
                             write(f"*{result.name}_out = {self._expression(result)};")
                     write(f"{keyword};")
+                case ir.Label(name):
+                    write(f"{name}:;")
+                case ir.Goto(label):
+                    write(f"goto {label.name};")
                 case ir.Barrier():
                     write("DV_BARRIER();")

@@ -116,7 +116,7 @@ class ExpressionLowering(abc.ABC):
 
     @abc.abstractmethod
     def site(self, node: ast.AST) -> str:
-        """A name that is unique to `node` in the program."""
+        """A name for `node`, the same however often its function is compiled."""
 
     @abc.abstractmethod
     def call_function(

@@ -6,7 +6,6 @@ of its loops instead, which leaves a loop body without branches for the C compil
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from . import analysis, ir
@@ -52,16 +51,8 @@ def find_active_range(kernel: ir.Function) -> ActiveRange:
     finder = _Finder(kernel.parameters)
     # Every thread of a block must run if they meet at barriers.
     if not analysis.has_barrier(kernel.body):
-        finder.scan(list(_flattened(kernel.body)))
+        finder.scan(list(ir.flattened(kernel.body)))
     return finder.range
-
-
-def _flattened(body: list[ir.Statement]) -> Iterator[ir.Statement]:
-    for statement in body:
-        if isinstance(statement, ir.Block):
-            yield from _flattened(statement.body)
-        else:
-            yield statement
 
 
 def _is_idle(statements: list[ir.Statement]) -> bool:
@@ -86,8 +77,8 @@ class _Finder:
                 continue
             if not isinstance(first, ir.If):
                 return
-            if_true = [*_flattened(first.if_true), *statements]
-            if_false = [*_flattened(first.if_false), *statements]
+            if_true = [*ir.flattened(first.if_true), *statements]
+            if_false = [*ir.flattened(first.if_false), *statements]
             if not _is_idle(if_true) and not _is_idle(if_false):
                 return
             holds = _is_idle(if_false)

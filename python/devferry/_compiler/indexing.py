@@ -113,7 +113,7 @@ def _item_at_run_time(
     builder: Builder, items: list[ir.Expr], position: ir.Expr, line: int
 ) -> ir.Expr:
     """Indexes a local copy, so that negative indices and bounds checks work as for an array."""
-    element = operators.common_type(items)
+    element = operators.choice_type(items)
     storage = ir.Storage(
         ArrayType(element.strong, 1, "C", "local"), builder.temporary(element).name, (len(items),)
     )

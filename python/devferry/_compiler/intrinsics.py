@@ -37,7 +37,7 @@ def call(builder: Builder, name: str, arguments: list[Value], line: int, site: s
             positions = tuple(ir.Position(INT64, name, axis) for axis in range(rank))
             return positions if rank > 1 else positions[0]
         case "syncthreads":
-            builder.emit(ir.Barrier())
+            builder.emit(ir.Barrier(line))
             return NONE
         case "shared.array":
             return _allocate("shared", site, *arguments)

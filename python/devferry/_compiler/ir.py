@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .types import ArrayType, Number, Scalar, Type
+from .types import BOOL, ArrayType, Number, Scalar, Type
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +29,20 @@ class Const:
 class Var:
     type: Type
     name: str
+    volatile: bool = False
 
 
 @dataclass(frozen=True)
 class Operation:
-    """`name` is NumPy's for the operation, or the C library's for a function of `math`."""
+    """`name` is NumPy's for the operation, or the C library's for a function of `math`.
+
+    With `mixes_signs` it works in `float64` only because no integer type holds both its operands.
+    """
 
     type: Scalar
     name: str
     operands: tuple[Expr, ...]
+    mixes_signs: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,22 @@ class Storage:
     contents: tuple[Const, ...] = ()
 
 
-Expr = Const | Var | Operation | Cast | Select | Extent | Position | Storage
+@dataclass(frozen=True)
+class Faulted:
+    """Whether any thread has failed a bounds check so far."""
+
+    type: Scalar = BOOL
+
+
+@dataclass(frozen=True)
+class Defined:
+    """Whether the back end defines `macro`. It can only be the whole condition of an `If`."""
+
+    macro: str
+    type: Scalar = BOOL
+
+
+Expr = Const | Var | Operation | Cast | Select | Extent | Position | Storage | Faulted | Defined
 
 
 @dataclass(frozen=True)
@@ -155,11 +175,27 @@ class Jump:
 
 
 @dataclass
+class Label:
+    name: str
+
+
+@dataclass
+class Goto:
+    """Forwards, and never into a branch or loop."""
+
+    label: Label
+
+
+@dataclass
 class Barrier:
-    pass
+    """`line` is 0 for one that the compiler has added."""
+
+    line: int = 0
 
 
-Statement = Assign | Load | Store | Atomic | Call | If | Loop | Block | Jump | Barrier
+Statement = (
+    Assign | Load | Store | Atomic | Call | If | Loop | Block | Jump | Label | Goto | Barrier
+)
 
 
 @dataclass(eq=False)
@@ -196,6 +232,21 @@ def walk_with_callees(body: list[Statement]) -> Iterator[Statement]:
             if isinstance(statement, Call) and statement.function not in seen:
                 seen.add(statement.function)
                 bodies.append(statement.function.body)
+
+
+def flattened(body: list[Statement]) -> Iterator[Statement]:
+    """The statements of `body`, with those of a `Block` in its place."""
+    for statement in body:
+        if isinstance(statement, Block):
+            yield from flattened(statement.body)
+        else:
+            yield statement
+
+
+def functions(kernel: Function) -> list[Function]:
+    """`kernel`, and each function that it reaches."""
+    calls = [each for each in walk_with_callees(kernel.body) if isinstance(each, Call)]
+    return list(dict.fromkeys([kernel, *(call.function for call in calls)]))
 
 
 def subexpressions(expression: Expr) -> Iterator[Expr]:

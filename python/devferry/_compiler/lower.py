@@ -26,6 +26,7 @@ from .values import (
     Value,
     convert,
     describe,
+    fits,
     leaves,
     literal,
     map_leaves,
@@ -71,7 +72,7 @@ class _Program:
         arguments: dict[str, Value],
         result: Type | str | None,
     ) -> _Instance:
-        key = (node, tuple(arguments.items()), result)
+        key = (definition, node, tuple(arguments.items()), result)
         if key not in self._instances:
             self._instances[key] = None
             label = re.sub(r"[^A-Za-z0-9]+", "_", getattr(node, "name", "lambda")).strip("_")
@@ -152,7 +153,7 @@ class _FunctionLowering(StatementLowering):
         return self._program.constant(self.definition.constants[name])
 
     def site(self, node: ast.AST) -> str:
-        return self._program.name_for((self._function, node), "array")
+        return self._program.name_for((self.definition, node), "array")
 
     def call_function(
         self, callee: Definition | InnerFunction, values: list[Value], named: dict[str, Value]
@@ -271,9 +272,12 @@ def _conversion_cost(operand: ir.Expr, target: Type) -> int | None:
     if isinstance(source, Scalar) and isinstance(target, Scalar):
         if source.strong == target:
             return 0
-        if promote(source, target) == target:
-            return 1
-        return 100 if KIND_ORDER[source.kind] <= KIND_ORDER[target.kind] else None
+        if KIND_ORDER[source.kind] > KIND_ORDER[target.kind]:
+            return None
+        if not fits(operand, target):
+            return 10_000
+        # Of the types that may lose something, the widest loses least.
+        return 1 if promote(source, target) == target else 200 - target.component.bits
     if isinstance(source, ArrayType) and isinstance(target, ArrayType):
         alike = (source.element, source.rank) == (target.element, target.rank)
         return 0 if alike and target.order in ("A", source.order) else None

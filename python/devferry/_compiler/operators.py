@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from . import ir
-from .types import BOOL, FLOAT64, INT64, UINT64, Scalar, promote
-from .values import Refusal, Value, convert, describe, literal, number
+from .types import BOOL, FLOAT64, INT64, UINT64, Scalar, mixes_signs, promote
+from .values import Refusal, Value, convert, describe, holding_type, literal, no_one_type, number
 
 # NumPy's name, Python's function, the spelling, and the kinds that it works in.
 _OPERATORS: dict[str, tuple[Callable[..., Any], str, str]] = {
@@ -52,6 +53,13 @@ def common_type(operands: list[ir.Expr]) -> Scalar:
     return promote(*map(ir.scalar_type, operands))
 
 
+def choice_type(options: list[ir.Expr]) -> Scalar:
+    """The type of an expression that gives one of `options`."""
+    if (common := holding_type(options)) is None:
+        raise Refusal(f"the expression has no one type: it may be {no_one_type(options).reason}")
+    return common
+
+
 def arithmetic(name: str, *values: Value) -> ir.Expr:
     """A unary or binary operation that is not a comparison."""
     operands = _numbers(name, values)
@@ -63,13 +71,17 @@ def arithmetic(name: str, *values: Value) -> ir.Expr:
     elif name in _BOOL_AS_INT8 and common.kind == "b":
         common = Scalar("int8")
     _check_kind(name, common, operands)
+    is_mixed = name != "divide" and mixes_signs(*map(ir.scalar_type, operands))
     operands = [convert(operand, common) for operand in operands]
     if name == "power" and isinstance(exponent := operands[1], ir.Const):
         if common.kind == "i" and exponent.value.real < 0:
             raise Refusal("integers to negative integer powers are not allowed")
         if exponent.value == 2:
             return _operation(common, "square", operands[:1])
-    return _operation(common.component if name == "absolute" else common, name, operands)
+    result = _operation(common.component if name == "absolute" else common, name, operands)
+    if is_mixed and isinstance(result, ir.Operation):
+        return dataclasses.replace(result, mixes_signs=True)
+    return result
 
 
 def compare(name: str, *values: Value) -> ir.Expr:
@@ -105,7 +117,7 @@ def logical_not(condition: ir.Expr) -> ir.Expr:
 
 
 def select(condition: ir.Expr, if_true: ir.Expr, if_false: ir.Expr) -> ir.Expr:
-    common = common_type([if_true, if_false])
+    common = choice_type([if_true, if_false])
     if_true, if_false = convert(if_true, common), convert(if_false, common)
     if isinstance(condition, ir.Const):
         return if_true if condition.value else if_false

@@ -23,8 +23,7 @@ class LowerBounds:
         self._coordinates = lowest_coordinates
         self._bounds: dict[tuple[ir.Function, ir.Expr], float] = {}
         self._falls: Counter[tuple[ir.Function, ir.Expr]] = Counter()
-        calls = [each for each in ir.walk_with_callees(kernel.body) if isinstance(each, ir.Call)]
-        functions = dict.fromkeys([kernel, *(call.function for call in calls)])
+        functions = ir.functions(kernel)
         for parameter in kernel.parameters:
             self._lower(kernel, parameter, -math.inf)
         falls = -1

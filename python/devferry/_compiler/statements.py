@@ -12,7 +12,7 @@ from . import indexing, ir, operators, scopes
 from .builder import Edge, LoopEdges
 from .definition import Symbol
 from .expressions import ExpressionLowering, unsupported
-from .types import BOOL, INT64, UINT64, ArrayType, Scalar
+from .types import BOOL, FLOAT64, INT64, UINT64, ArrayType, Scalar
 from .values import (
     NONE,
     Refusal,
@@ -36,6 +36,19 @@ class _Iteration:
 
     trips: ir.Expr
     item: Callable[[ir.Expr], Value]
+
+
+def _check_stays_exact(name: str, old: Value | None, new: Value) -> None:
+    """`total = 0` and then `total += x`, for a `uint64`, would round where Python does not."""
+    if not isinstance(old, ir.Expr) or not isinstance(new, ir.Expr) or new.type != FLOAT64:
+        return
+    is_integer = isinstance(old.type, Scalar) and old.type.kind in "iu"
+    operations = (part for part in ir.subexpressions(new) if isinstance(part, ir.Operation))
+    if is_integer and any(operation.mixes_signs for operation in operations):
+        raise Refusal(
+            f"`{name}` would turn from {old.type} to float64, because uint64 meets a signed "
+            "integer; cast one, as in `np.uint64(0)` or `np.int64(x)`"
+        )
 
 
 class StatementLowering(ExpressionLowering):
@@ -107,6 +120,7 @@ class StatementLowering(ExpressionLowering):
     def _assign(self, target: ast.expr, value: Value) -> None:
         match target:
             case ast.Name(name):
+                _check_stays_exact(name, self.builder.environment.get(name), value)
                 self.builder.bind(name, value)
             case ast.Subscript(base, subscript):
                 operands = self.value(base), self.value(subscript)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -63,9 +64,15 @@ class Scalar:
         """The type of the real part."""
         return Scalar(f"float{self.bits // 2}", self.weak) if self.kind == "c" else self
 
-    def holds(self, integer: int) -> bool:
+    def holds(self, value: Number) -> bool:
+        """Whether `value`, of this kind or a lower one, is in range. It may be rounded."""
+        if self.kind in "fc":
+            largest = float(np.finfo(self.dtype).max)
+            return not any(largest < abs(part) < math.inf for part in (value.real, value.imag))
+        if self.kind == "b":
+            return value in (0, 1)
         limits = np.iinfo(self.dtype)
-        return bool(limits.min <= integer <= limits.max)
+        return bool(limits.min <= value.real <= limits.max)
 
     def __str__(self) -> str:
         return self.name
@@ -126,13 +133,15 @@ def promote(*types: Scalar) -> Scalar:
     return Scalar(np.result_type(*operands).name, weak)
 
 
-def unify(a: Type, b: Type) -> Type | None:
-    """The type of a variable that holds either, if there is one."""
-    if isinstance(a, Scalar) and isinstance(b, Scalar):
-        return promote(a, b)
-    if isinstance(a, Scalar) or isinstance(b, Scalar):
+def mixes_signs(*types: Scalar) -> bool:
+    """Whether these are integers that NumPy promotes to a float: `uint64` and a signed one."""
+    return all(t.kind in "biu" for t in types) and promote(*types).kind == "f"
+
+
+def unify_arrays(arrays: list[ArrayType]) -> ArrayType | None:
+    """The type of a variable that holds any of them, if there is one."""
+    if len({(each.element, each.rank, each.space) for each in arrays}) > 1:
         return None
-    if (a.element, a.rank, a.space) != (b.element, b.rank, b.space):
-        return None
-    order = a.order if a.order == b.order else "A"
-    return replace(a, order=order, parameters=a.parameters | b.parameters)
+    order = arrays[0].order if len({each.order for each in arrays}) == 1 else "A"
+    parameters = frozenset().union(*(each.parameters for each in arrays))
+    return replace(arrays[0], order=order, parameters=parameters)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from . import ir
 from .definition import Definition, Symbol
 from .scopes import FunctionNode
-from .types import INT64, Number, Scalar, Type, literal_type
+from .types import INT64, UINT64, Number, Scalar, Type, literal_type, mixes_signs, promote
 
 
 class Refusal(Exception):
@@ -122,6 +122,50 @@ def strong(value: ir.Expr) -> ir.Expr:
     return convert(value, value.type.strong) if isinstance(value.type, Scalar) else value
 
 
+def fits(value: ir.Expr, target: Scalar) -> bool:
+    """False if `value` may be a constant that is out of range for `target`."""
+    return all(target.holds(each.value) for each in _options(value) if isinstance(each, ir.Const))
+
+
+def holding_type(values: Sequence[ir.Expr]) -> Scalar | None:
+    """The type of a number that may be any of `values`. Integers stay exact, or there is none.
+
+    A literal takes the others' type if it is known to fit, and otherwise keeps its own.
+    """
+    types = [ir.scalar_type(value) for value in values]
+    common = promote(*types)
+
+    def is_within(value: ir.Expr, type_: Scalar) -> bool:
+        is_known = all(isinstance(each, ir.Const) for each in _options(value))
+        return fits(value, type_) and (is_known or type_.kind in "fc")
+
+    if not common.weak:
+        pairs = zip(values, types, strict=True)
+        types = [type_ if is_within(value, common) else type_.strong for value, type_ in pairs]
+    if not mixes_signs(*types):
+        # A weak `uint64` would turn into a float as soon as it met another literal.
+        return UINT64 if (common := promote(*types)).strong == UINT64 else common
+    signed = [value for value in values if ir.scalar_type(value).kind == "i"]
+    return UINT64 if all(is_within(v, UINT64) for v in signed) else None
+
+
+def no_one_type(values: Iterable[Value]) -> Conflict:
+    options = list(dict.fromkeys(map(describe, values)))
+    reason = " or ".join(options if options[1:] else [*options, "another"])
+    if "uint64" in options and all("int" in each and "[" not in each for each in options):
+        reason += "; cast one, as in `np.uint64(0)` or `np.int64(x)`"
+    return Conflict(reason)
+
+
+def _options(value: ir.Expr) -> Iterator[ir.Expr]:
+    """What a conditional expression chooses among."""
+    if isinstance(value, ir.Select):
+        yield from _options(value.if_true)
+        yield from _options(value.if_false)
+    else:
+        yield value
+
+
 def convert(value: ir.Expr, target: Type) -> ir.Expr:
     """NumPy's cast. An integer literal must fit, and nothing drops an imaginary part."""
     source = value.type
@@ -133,6 +177,9 @@ def convert(value: ir.Expr, target: Type) -> ir.Expr:
         raise Refusal(f"cannot convert {source} to {target}; take `.real` or `abs`")
     if isinstance(value, ir.Const) and (folded := _convert_constant(value, target)):
         return folded
+    if isinstance(value, ir.Select) and source.weak:
+        sides = convert(value.if_true, target), convert(value.if_false, target)
+        return ir.Select(target, value.condition, *sides)
     return ir.Cast(target, value)
 
 

@@ -1,5 +1,6 @@
 """Arguments, sizes, queues and bounds checks of a launch, and hand-written kernels."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,7 @@ from kernel_samples import add, portable_scale
 
 import devferry as dv
 from devferry import lang as cuda
-from support import assert_same, elsewhere, ramp, stall
+from support import assert_same, elsewhere, is_freed, ramp, stall
 
 
 @dv.jit("void(int32[:], int32[:], int32)")
@@ -111,6 +112,21 @@ def test_a_queue_keeps_the_kernel_and_its_arguments(device, queue):
     stall(queue)
     portable_scale()[1, (4, 2), queue](matrix, np.array([2, 3], "f4"), 1)
     assert matrix.get().tolist() == [[1, 1, 1], [2, 2, 2]]
+
+
+def test_cycles_through_kernels_are_collected(device, queue):
+    class Host(np.ndarray):
+        pass
+
+    host, kernel = ramp(3).view(Host), dv.jit(running_sum)
+    ufunc = dv.vectorize("i4(i4)")("def same(x): return x")
+    host.cycle = kernel.cycle = ufunc.cycle = host, kernel, kernel[1, 1, queue], ufunc
+    kernel[1, 1, queue](host, host, 1)
+    ufunc(host, out=host, queue=queue)
+    queue.synchronize()
+    references = [weakref.ref(each) for each in host.cycle]
+    del host, kernel, ufunc
+    assert all(map(is_freed, references))
 
 
 def test_threads_share_a_kernel(device):

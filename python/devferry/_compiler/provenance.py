@@ -1,0 +1,57 @@
+"""Tells whether source text is what a function was compiled from.
+
+Python finds a function's source by file and line, whatever has been written there since.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import functools
+import types
+import warnings
+from collections.abc import Iterator
+
+
+def was_compiled_from(code: types.CodeType, text: str) -> bool:
+    """`text` is the whole file or cell."""
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | (code.co_flags & __future__.annotations.compiler_flag)
+    # A notebook compiles each statement of a cell alone, which can give other instructions.
+    return any(
+        (candidate.co_name, candidate.co_firstlineno) == (code.co_name, code.co_firstlineno)
+        and _meaning(candidate) == _meaning(code)
+        for by_statement in (False, True)
+        for candidate in _compile(text, flags, by_statement)
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def _compile(text: str, flags: int, by_statement: bool) -> list[types.CodeType]:
+    """Every function in `text`. Runs none of it."""
+    # Importing it has given the warnings already.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            body = ast.parse(text).body
+            units = [[statement] for statement in body] if by_statement else [body]
+            modules = [
+                compile(ast.Module(unit, []), "", "exec", flags, dont_inherit=True)
+                for unit in units
+            ]
+        except (SyntaxError, ValueError):
+            return []
+    return [function for module in modules for function in _nested(module)]
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+def _meaning(code: types.CodeType) -> tuple[object, ...]:
+    """Leaves out positions, so that comments and layout may change."""
+    constants = [_meaning(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts]
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    return code.co_code, code.co_argcount, names, constants
