@@ -22,13 +22,16 @@ from devferry._kernel import CacheInfo
 
 AnyArray = Array | NDArray[Any]
 # A Python number is weak, as in NumPy: it takes the type that the arrays call for.
-Operand = AnyArray | int | float | complex
+Operand = AnyArray | np.generic | int | float | complex
+# A number goes to the kernel by value. An array, even one with no axes, is read in queue order.
+Input = AnyArray | np.generic
 
 _KERNEL_NAMES: dict[str, object] = {
     "grid": Symbol("lang.grid"),
     "gridsize": Symbol("lang.gridsize"),
     "divmod": Symbol("builtins.divmod"),
 }
+_TYPED = (Array, np.ndarray, np.generic)
 _BLOCK_SIZE = 256
 _MAX_GRID_ROWS = 65535
 
@@ -59,11 +62,8 @@ class _Loop:
         kernel = Definition("vectorize", source, "<vectorize>", 1, constants)
         self.state.add(*translate(kernel, signature.replace("(", "(out ", 1), boundscheck=False))
 
-    def run(self, out: AnyArray, inputs: list[AnyArray], device: Device | None, queue: Any) -> None:
+    def run(self, out: AnyArray, inputs: list[Input], device: Device | None, queue: Any) -> None:
         shape, arguments = _merge_axes(out, inputs)
-        for i, dtype in enumerate(self.inputs, 1):
-            if isinstance(scalar := arguments[i], np.generic):
-                arguments[i] = dtype.type(scalar)
         config = _configure(shape, queue).on(device)
         if (missing := self.state.launch_exact(config, tuple(arguments))) is not None:
             self.specialize(missing)
@@ -98,6 +98,11 @@ class Ufunc(Defined):
             raise TypeError(f"{self.__name__} takes {count} inputs, not {len(inputs)}")
         if isinstance(out, tuple) and len(out) == 1:
             (out,) = out
+        if _is_masked((*inputs, out)):
+            raise TypeError(
+                f"{self.__name__} cannot take a masked array, whose mask it would ignore; pass "
+                "its `.filled(value)` or `.data`"
+            )
         operands = [_as_operand(each) for each in inputs]
         loop = self._choose_loop(operands)
         arrays = [_as_input(*pair) for pair in zip(operands, loop.inputs, strict=True)]
@@ -126,11 +131,11 @@ class Ufunc(Defined):
 
     def _choose_loop(self, operands: list[Operand]) -> _Loop:
         """The loop that matches exactly, else the first that every input can safely be cast to."""
-        strong = [each.dtype for each in operands if isinstance(each, Array | np.ndarray)]
+        strong = [each.dtype for each in operands if isinstance(each, _TYPED)]
         highest = max((KIND_ORDER.get(dtype.kind, 2) for dtype in strong), default=-1)
 
         def fits(operand: Operand, dtype: np.dtype[Any], casting: Any) -> bool:
-            if isinstance(operand, Array | np.ndarray):
+            if isinstance(operand, _TYPED):
                 return np.can_cast(operand.dtype, dtype, casting)
             level = KIND_ORDER[np.dtype(type(operand)).kind]
             if level <= highest:
@@ -183,20 +188,30 @@ def vectorize(
     return decorate
 
 
+def _is_masked(given: object) -> bool:
+    if isinstance(given, list | tuple):
+        return any(_is_masked(item) for item in given if not isinstance(item, int | float))
+    return _core.is_masked(given)
+
+
 def _as_operand(given: object) -> Operand:
-    if isinstance(given, np.ndarray | np.generic | bool | list | tuple | range):
+    if isinstance(given, np.ndarray | list | tuple | range):
         return np.asarray(given)
-    if isinstance(given, int | float | complex):
+    if isinstance(given, bool):
+        return np.bool_(given)
+    if isinstance(given, np.generic | int | float | complex):
         return given
     return view(given)
 
 
-def _as_input(operand: Operand, dtype: np.dtype[Any]) -> AnyArray:
+def _as_input(operand: Operand, dtype: np.dtype[Any]) -> Input:
     """The kernel casts as it reads, except from a type that it does not know."""
-    is_known = isinstance(operand, Array | np.ndarray) and operand.dtype.name in SCALAR_CODES
-    if isinstance(operand, Array) or (is_known and isinstance(operand, np.ndarray)):
+    if not isinstance(operand, Array | np.ndarray):
+        return np.asarray(operand, dtype)[()]
+    if isinstance(operand, Array) or operand.dtype.name in SCALAR_CODES:
         return operand
-    return np.asarray(operand, dtype)
+    # NumPy knows nothing of queues, so what it converts must be fetched in order with them.
+    return _snapshot(operand, None).astype(dtype)
 
 
 def _broadcast_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
@@ -208,27 +223,26 @@ def _broadcast_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
     return tuple(max(choices, default=1) for choices in extents)
 
 
-def _moved(array: AnyArray, device: Device, queue: Any) -> AnyArray:
+def _moved(array: Input, device: Device, queue: Any) -> Input:
     return array.copy(device=device, queue=queue) if isinstance(array, Array) else array
 
 
-def _apart_from(out: AnyArray, array: AnyArray, queue: Any) -> AnyArray:
+def _apart_from(out: AnyArray, array: Input, queue: Any) -> Input:
     """A copy of `array`, if threads could overwrite elements of it that others have yet to read."""
-    if not _core.overlaps_partly(out, array):
+    if isinstance(array, np.generic) or not _core.overlaps_partly(out, array):
         return array
-    if isinstance(array, Array):
-        return array.copy(queue=queue)
+    return array.copy(queue=queue) if isinstance(array, Array) else _snapshot(array, queue)
+
+
+def _snapshot(array: NDArray[Any], queue: Any) -> NDArray[Any]:
     snapshot = np.empty_like(array)
     _core.copy(snapshot, array, queue=queue)
     return snapshot
 
 
-def _merge_axes(out: AnyArray, inputs: list[AnyArray]) -> tuple[list[int], list[object]]:
-    """Views of `out` and the inputs with one shape, of the fewest axes, in `out`'s memory order.
-
-    An input with no axes that is on the host becomes a scalar.
-    """
-    operands = [out, *inputs]
+def _merge_axes(out: AnyArray, inputs: list[Input]) -> tuple[list[int], list[object]]:
+    """Views of all the arrays with one shape, of the fewest axes, in `out`'s memory order."""
+    operands: list[Input] = [out, *inputs]
     strides = [
         (0,) * (out.ndim - each.ndim)
         + tuple(0 if n == 1 else step for n, step in zip(each.shape, each.strides, strict=True))
@@ -249,14 +263,13 @@ def _merge_axes(out: AnyArray, inputs: list[AnyArray]) -> tuple[list[int], list[
         shape, steps = [1], [[0] * len(operands)]
 
     views: list[object] = []
-    for position, (each, own) in enumerate(zip(operands, zip(*steps, strict=True), strict=True)):
+    for each, own in zip(operands, zip(*steps, strict=True), strict=True):
         if isinstance(each, Array):
             views.append(
                 Array(shape, each.dtype, buffer=each.buffer, offset=each.offset, strides=own)
             )
         else:
-            is_scalar = position > 0 and each.ndim == 0
-            views.append(each[()] if is_scalar else as_strided(each, shape, own))
+            views.append(each if isinstance(each, np.generic) else as_strided(each, shape, own))
     return shape, views
 
 

@@ -126,6 +126,17 @@ def test_a_damaged_binary_is_rebuilt(device, empty_cache):
     assert launched(rebuild(*head, bytes(damaged)), device) == (1, 0)
 
 
+def test_a_ufunc_brings_a_binary_for_each_loop_and_layout_and_can_add_more(device, empty_cache):
+    ufunc, a = travellers()["ufunc"], np.arange(12).reshape(3, 4)
+    for values in (a, a[:, :3], a / 2):
+        ufunc(values, device=device)
+    empty_cache()
+    ufunc = pickle.loads(pickle.dumps(ufunc))
+    for values in (a, a[:, :3], a / 2, a.astype("f4")):
+        assert ufunc(values, device=device).tolist() == (3 * (values + 14)).tolist()
+    assert ufunc.cache_info() == (1, 3)
+
+
 def test_other_damage_is_a_format_error():
     rebuild, (*head, stored) = travellers()["inferred"][2, 3].__reduce__()
     for position in range(len(stored)):
@@ -150,7 +161,8 @@ def test_a_kernel_from_an_ipython_cell(tmp_path):
         from IPython.core.interactiveshell import InteractiveShell
         InteractiveShell.instance().run_cell(sys.stdin.read()).raise_error()
     """
-    run_python(code, stdin=SENDER.encode(), cwd=tmp_path, env={"IPYTHONDIR": str(tmp_path)})
+    cell = f"%env A_MAGIC=1\nimport asyncio\nawait asyncio.sleep(0)\n{SENDER}"
+    run_python(code, stdin=cell.encode(), cwd=tmp_path, env={"IPYTHONDIR": str(tmp_path)})
     assert run_python(RECEIVER, cwd=tmp_path) == "[1.5, 4.5] [3, 6]"
 
 

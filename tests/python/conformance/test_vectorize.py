@@ -78,6 +78,24 @@ def test_with_a_queue_it_only_enqueues(device, queue):
     assert_same(on_host, floats(4))
 
 
+@pytest.mark.parametrize("is_queued", [False, True])
+@pytest.mark.parametrize(("shape", "dtype"), [((), "f4"), ((), "f2"), ((3,), "f2"), ((3,), "f4")])
+def test_host_inputs_are_read_after_pending_writes(device, queue, shape, dtype, is_queued):
+    host, source = np.zeros(shape, dtype), dv.to_device(np.full(shape, 5, dtype), device=device)
+    blend(host, floats(3), device=device)
+    stall(queue)
+    source.get(out=host, queue=queue)
+    result = blend(host, floats(3), device=device, queue=queue if is_queued else None)
+    queue.synchronize()
+    assert_same(result, 10 - floats(3))
+
+
+def test_an_input_with_no_axes_may_be_part_of_out(device):
+    a = floats(600) + 1
+    blend(a[0, ...], a, out=a, device=device)
+    assert_same(a, 1 - floats(600))
+
+
 @pytest.mark.parametrize(
     ("a", "b", "dtype"),
     [
@@ -127,6 +145,9 @@ def test_target_names_the_device_for_numpy_inputs():
         (lambda: blend(floats(2, 3), 1, out=floats(3)), ValueError, "out has the shape"),
         (lambda: blend(floats(3), 1, out=ramp(3)), TypeError, "does not fit out's int32"),
         (lambda: blend(floats(1), 1, out=np.frombuffer(bytes(4), "f4")), ValueError, "read-only"),
+        (lambda: blend(np.ma.array(floats(3)), 1), TypeError, "masked array"),
+        (lambda: blend(1, [[np.ma.masked, 1.0]]), TypeError, "masked array"),
+        (lambda: blend(1, 1, out=np.ma.array(floats(3))), TypeError, "masked array"),
         (lambda: blend(1, 1, where=True), TypeError, "where"),
         (lambda: dv.vectorize(lambda x: x), TypeError, "expected a signature"),
         (lambda: dv.vectorize(["void(f8)"])("def f(x): pass"), TypeError, "numbers to a number"),
