@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include "arguments.hpp"
@@ -44,7 +45,8 @@ class CallableAllocator final : public Allocator {
 
   Buffer allocate(std::int64_t nbytes) override {
     const GilHeld gil;
-    return import_bytes(callable_(nbytes), "the allocator's result");
+    // PyOpenCL's and dpctl's allocators have no empty block to tell their device by.
+    return import_bytes(callable_(std::max<std::int64_t>(nbytes, 1)), "the allocator's result");
   }
 
  private:
@@ -206,7 +208,8 @@ std::optional<Queue> to_queue(nb::handle value) {
   if (std::optional<Queue> foreign = import_cuda_stream(value)) return foreign;
   if (std::optional<Queue> foreign = import_pyopencl_queue(value)) return foreign;
   if (std::optional<Queue> foreign = import_sycl_queue(value)) return foreign;
-  fail<TypeError>("queue must be a Queue, a PyOpenCL or dpctl queue, or have __cuda_stream__, not ", class_name(value));
+  fail<TypeError>("queue must be a Queue, a PyOpenCL or dpctl queue, or have __cuda_stream__, not ",
+                  class_name(value));
 }
 
 Placement to_placement(DEVFERRY_PLACEMENT_PARAMETERS) {
