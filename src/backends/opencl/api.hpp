@@ -43,6 +43,7 @@ using Size = std::size_t;
   X(Flags, kDeviceTypeGpu, CL_DEVICE_TYPE_GPU, 1 << 2) \
   X(Flags, kDeviceTypeAll, CL_DEVICE_TYPE_ALL, 0xFFFFFFFF) \
   X(Uint, kPlatformVersion, CL_PLATFORM_VERSION, 0x0901) \
+  X(Uint, kPlatformName, CL_PLATFORM_NAME, 0x0902) \
   X(Uint, kDeviceType, CL_DEVICE_TYPE, 0x1000) \
   X(Uint, kDeviceMaxWorkItemSizes, CL_DEVICE_MAX_WORK_ITEM_SIZES, 0x1005) \
   X(Uint, kDeviceMaxMemAllocSize, CL_DEVICE_MAX_MEM_ALLOC_SIZE, 0x1010) \
@@ -71,9 +72,11 @@ using Size = std::size_t;
   X(Flags, kMemSvmFineGrain, CL_MEM_SVM_FINE_GRAIN_BUFFER, 1 << 10) \
   X(Uint, kMemFlags, CL_MEM_FLAGS, 0x1101) \
   X(Uint, kMemSize, CL_MEM_SIZE, 0x1102) \
+  X(Uint, kMemHostPtr, CL_MEM_HOST_PTR, 0x1103) \
   X(Uint, kMemContext, CL_MEM_CONTEXT, 0x1106) \
   X(Uint, kMemParent, CL_MEM_ASSOCIATED_MEMOBJECT, 0x1107) \
   X(Uint, kMemOffset, CL_MEM_OFFSET, 0x1108) \
+  X(Uint, kMemUsesSvm, CL_MEM_USES_SVM_POINTER, 0x1109) \
   X(Flags, kMigrateWithoutContent, CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED, 1 << 1) \
   X(Flags, kMapRead, CL_MAP_READ, 1 << 0) \
   X(Flags, kMapWrite, CL_MAP_WRITE, 1 << 1) \
@@ -88,6 +91,7 @@ using Size = std::size_t;
 #define DEVFERRY_OPENCL_FUNCTIONS(X) \
   X(clGetPlatformIDs, Status(Uint, PlatformId*, Uint*)) \
   X(clGetPlatformInfo, Status(PlatformId, Uint, Size, void*, Size*)) \
+  X(clGetExtensionFunctionAddressForPlatform, void*(PlatformId, const char*)) \
   X(clGetDeviceIDs, Status(PlatformId, Flags, Uint, DeviceId*, Uint*)) \
   X(clGetDeviceInfo, Status(DeviceId, Uint, Size, void*, Size*)) \
   X(clCreateContext, ContextId(const std::intptr_t*, Uint, const DeviceId*, \

@@ -67,7 +67,8 @@ Device device_of_context(void* context) {
 }
 
 Buffer import_memory(const Device& device, void* memory, std::shared_ptr<const void> owner) {
-  ImportedHandle imported = import_buffer_on(static_cast<MemId>(memory), context_of(device).device());
+  ImportedHandle imported =
+      import_buffer_on(static_cast<MemId>(memory), context_of(device).device());
   if (imported.context.get() != &context_of(device)) {
     fail<std::invalid_argument>("the OpenCL buffer belongs to another context than its queue");
   }

@@ -1,9 +1,11 @@
 #include "backends/opencl/opencl.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
 #include "backends/opencl/context.hpp"
+#include "backends/opencl/loader.hpp"
 #include "backends/opencl/query.hpp"
 #include "devferry/error.hpp"
 #include "support/text.hpp"
@@ -32,6 +34,16 @@ std::vector<Id> list_ids(Lister lister, Keys... keys) {
   return ids;
 }
 
+/// Intel's CPU runtime comes last, so that installing it for SYCL renumbers no other device.
+std::vector<PlatformId> list_platforms() {
+  std::vector<PlatformId> platforms;
+  start_loader([&] { platforms = list_ids<PlatformId>(api().clGetPlatformIDs); });
+  std::ranges::stable_partition(platforms, [](PlatformId platform) {
+    return query_text(api().clGetPlatformInfo, platform, kPlatformName) != "Intel(R) OpenCL";
+  });
+  return platforms;
+}
+
 }  // namespace
 
 std::shared_ptr<OpenClContext> context_for(ContextId native, DeviceId device) {
@@ -57,7 +69,7 @@ std::shared_ptr<OpenClContext> context_for(ContextId native, DeviceId device) {
 
 std::vector<std::shared_ptr<Context>> discover() {
   std::vector<std::shared_ptr<Context>> found;
-  for (PlatformId platform : list_ids<PlatformId>(api().clGetPlatformIDs)) {
+  for (PlatformId platform : list_platforms()) {
     for (DeviceId device : list_ids<DeviceId>(api().clGetDeviceIDs, platform, kDeviceTypeAll)) {
       auto context = std::make_shared<OpenClContext>(device, static_cast<int>(found.size()));
       const std::scoped_lock lock(contexts().mutex);
@@ -83,7 +95,8 @@ ImportedHandle import_buffer_on(MemId buffer, DeviceId device) {
   auto* parent = query<MemId>(get, buffer, kMemParent);
   const auto offset = static_cast<std::int64_t>(query<Size>(get, buffer, kMemOffset));
   MemId root = parent != nullptr ? parent : buffer;
-  std::shared_ptr<OpenClContext> context = context_for(query<ContextId>(get, buffer, kMemContext), device);
+  std::shared_ptr<OpenClContext> context =
+      context_for(query<ContextId>(get, buffer, kMemContext), device);
   // Memory with an address is known by that address, so it has to get it back.
   if (std::optional<AdoptedRegion> addressed = context->find_addressed(root)) {
     addressed->region.start = addressed->region.start + offset;
@@ -92,12 +105,19 @@ ImportedHandle import_buffer_on(MemId buffer, DeviceId device) {
   // These flags bind kernels only, and a copy kernel may both read and write.
   const bool is_restricted =
       (query<Flags>(get, root, kMemFlags) & (kMemReadOnly | kMemWriteOnly)) != 0;
+  AdoptedRegion memory{{.start = {.handle = root, .residence = Residence::Device},
+                        .kernel_accessible = !is_restricted}};
+  // Before OpenCL 2.0 this query fails, and the answer stays no.
+  Uint uses_svm = 0;
+  get(root, kMemUsesSvm, sizeof(uses_svm), &uses_svm, nullptr);
+  if (uses_svm != 0) {
+    memory.region.start = {root, 0, query<std::byte*>(get, root, kMemHostPtr), Residence::Shared};
+    memory.kind = MemoryKind::Shared;
+  }
+  memory.region.start = memory.region.start + offset;
   check(api().clRetainMemObject(root), "clRetainMemObject");
-  return {std::move(context),
-          {{.start = {.handle = root, .offset = offset, .residence = Residence::Device},
-            .kernel_accessible = !is_restricted,
-            .keeper = own(root, api().clReleaseMemObject)}},
-          nbytes};
+  memory.region.keeper = own(root, api().clReleaseMemObject);
+  return {std::move(context), std::move(memory), nbytes};
 }
 
 }  // namespace devferry::detail::opencl

@@ -1,12 +1,12 @@
 #include "backends/sycl/sycl.hpp"
 
-#include <filesystem>
+#include <cstdlib>
 #include <stdexcept>
-#include <system_error>
 #include <utility>
 
+#include "backends/opencl/loader.hpp"
 #include "devferry/error.hpp"
-#include "support/package_roots.hpp"
+#include "support/shared_library.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail::sycl {
@@ -23,18 +23,27 @@ KnownContexts& known_contexts() {
   return instance;
 }
 
-/// The wheel of Intel's CPU runtime does not register it with the OpenCL loader.
 [[noreturn]] void report_no_device() {
-  for (const std::string& root : package_roots()) {
-    const auto runtime = (std::filesystem::path(root) / "../../libintelocl.so").lexically_normal();
-    std::error_code ignored;
-    if (!std::filesystem::exists(runtime, ignored)) continue;
-    fail<DeviceError>("Intel's CPU runtime is installed, but the OpenCL loader does not see it; ",
-                      "set OCL_ICD_VENDORS to a folder with an .icd file that holds the line ",
-                      runtime.string(), ", beside copies of those in /etc/OpenCL/vendors");
+  if (const char* selector = std::getenv("ONEAPI_DEVICE_SELECTOR")) {
+    fail<DeviceError>("ONEAPI_DEVICE_SELECTOR=", selector, " leaves SYCL no device with unified ",
+                      "shared memory; unset it");
   }
-  fail<DeviceError>("SYCL found no device with unified shared memory; install a GPU driver, or ",
-                    "`pip install intel-opencl-rt` for the CPU, and check ONEAPI_DEVICE_SELECTOR");
+  const std::optional<std::filesystem::path> runtime = opencl::find_wheel_runtime();
+  if (!runtime) {
+    fail<DeviceError>("SYCL found no device with unified shared memory; install a GPU driver, or ",
+                      "`pip install intel-opencl-rt` for the CPU");
+  }
+  // A loader drops a driver that fails to load without a word.
+  const SharedLibrary loads({runtime->string()},
+                            "if that is about libstdc++, name a newer one in LD_PRELOAD");
+  if (const char* vendors = std::getenv("OCL_ICD_VENDORS")) {
+    fail<DeviceError>("OCL_ICD_VENDORS=", vendors, " hides Intel's CPU runtime; unset it, or put ",
+                      "an .icd file there that holds the line ", runtime->string());
+  }
+  fail<DeviceError>("another library started the OpenCL loader without Intel's CPU runtime; call ",
+                    "devferry.devices() before it does, or start Python with OCL_ICD_FILENAMES=",
+                    runtime->string(), " (for Debian's loader, put that path in the file ",
+                    "/etc/OpenCL/vendors/intel-cpu.icd)");
 }
 
 /// Whether `part` is `whole` or one of its sub-devices.
@@ -58,10 +67,12 @@ std::vector<DeviceHandle> take_devices(DeviceListRef list) {
 }
 
 std::vector<std::shared_ptr<Context>> discover() {
+  std::vector<DeviceHandle> listed;
+  const auto list = api().DPCTLDeviceMgr_GetDevices;
+  opencl::start_loader([&] { listed = take_devices(list(kAllBackends | kAllDeviceTypes)); });
   std::vector<std::shared_ptr<Context>> found;
   int position = -1;
-  for (const DeviceHandle& device :
-       take_devices(api().DPCTLDeviceMgr_GetDevices(kAllBackends | kAllDeviceTypes))) {
+  for (const DeviceHandle& device : listed) {
     ++position;
     if (!api().DPCTLDevice_HasAspect(device.get(), kDeviceAllocations)) continue;
     auto context = std::make_shared<SyclContext>(device, static_cast<int>(found.size()), position);
