@@ -7,8 +7,8 @@
 #include "devferry/array.hpp"
 #include "dlpack.hpp"
 #include "importing.hpp"
-#include "sycl.hpp"
 #include "runtime/access.hpp"
+#include "sycl.hpp"
 
 namespace devferry::python {
 

@@ -1,5 +1,6 @@
 #include "sycl.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -26,24 +27,27 @@ void* consume(nb::handle capsule, const char* name, const char* used_name) {
   return reference;
 }
 
-/// The device of `address` by any form of `syclobj`. The protocol has no way to order work, so if
-/// that is a queue, this waits for it.
-Device find_device(nb::handle syclobj, const void* address) {
+struct Producer {
+  Device device;
+  void* queue = nullptr;    ///< If `syclobj` is one.
+  nb::object capsule = {};  ///< Owns `queue`.
+};
+
+/// Reads any form of `syclobj`. The protocol has no way to order work, so this waits for a queue.
+Producer find_producer(nb::handle syclobj, const void* address) {
   if (PyUnicode_Check(syclobj.ptr())) {
     const std::string filter = to_text(syclobj, "syclobj");
-    return without_gil([&] { return sycl::device_by_filter(filter, address); });
+    return {without_gil([&] { return sycl::device_by_filter(filter, address); })};
   }
   const nb::object getter = find_attribute(syclobj, "_get_capsule");
   const nb::object capsule = getter ? getter() : nb::borrow(syclobj);
   if (void* queue = consume(capsule, kQueueCapsule, "used_SyclQueueRef")) {
-    return without_gil([&] {
-      Device device = sycl::device_by_queue(queue, address);
-      sycl::wait_for_queue(queue);
-      return device;
-    });
+    Device device = without_gil([&] { return sycl::device_by_queue(queue, address); });
+    without_gil([&] { sycl::wait_for_queue(queue); });
+    return {std::move(device), queue, capsule};
   }
   if (void* context = consume(capsule, "SyclContextRef", "used_SyclContextRef")) {
-    return without_gil([&] { return sycl::device_by_context(context, address); });
+    return {without_gil([&] { return sycl::device_by_context(context, address); })};
   }
   fail<TypeError>(kSyclInterface, ": syclobj must be a queue, a context, a filter string or an ",
                   "unused capsule of a queue or context, not ", printed(capsule));
@@ -96,9 +100,17 @@ std::optional<Imported> import_sycl_array(nb::handle object) {
   const bool readonly = static_cast<bool>(nb::bool_(nb::handle(flag))) &&
                         !is_instance_of(object, "dpctl.memory._memory", "_Memory");
 
-  const Device device = find_device(interface.required("syclobj"), start);
-  return Imported{array_at(start, layout, type.core, device, readonly, keep_alive(object)),
-                  std::move(type.numpy), object};
+  const Producer producer = find_producer(interface.required("syclobj"), start);
+  Array array = array_at(start, layout, type.core, producer.device, readonly, keep_alive(object));
+  // An offset could have led into another allocation.
+  if (const ByteRange span = layout.span();
+      layout.size() > 0 && (span.begin > 0 || span.end <= 0)) {
+    const std::int64_t begin = std::min<std::int64_t>(span.begin, 0);
+    Buffer::from_pointer(static_cast<std::byte*>(start) + begin,
+                         std::max<std::int64_t>(span.end, 1) - begin, producer.device);
+  }
+  if (producer.queue != nullptr) sycl::hold_back_for(array.buffer(), producer.queue);
+  return Imported{std::move(array), std::move(type.numpy), object};
 }
 
 nb::object export_sycl_array(const Imported& own) {
@@ -135,7 +147,7 @@ std::optional<Queue> import_sycl_queue(nb::handle object) {
 }
 
 void wait_for_sycl_producer(nb::handle object) {
-  if (const nb::object queue = find_attribute(object, "sycl_queue")) find_device(queue, nullptr);
+  if (const nb::object queue = find_attribute(object, "sycl_queue")) find_producer(queue, nullptr);
 }
 
 }  // namespace devferry::python

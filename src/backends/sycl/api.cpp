@@ -30,6 +30,7 @@ Api open_library() {
 #define DEVFERRY_GET(name, signature) table.name = library.get<signature>(#name);
   DEVFERRY_SYCL_FUNCTIONS(DEVFERRY_GET)
 #undef DEVFERRY_GET
+  table.native_context = library.find<void*(ContextRef)>("_ZNK4sycl3_V17context9getNativeEv");
   opened_in_generation = fork_generation();
   return table;
 }

@@ -50,6 +50,7 @@ using Enum = std::uint32_t;
   X(kHostAllocations, usm_host_allocations, 13) \
   X(kSharedAllocations, usm_shared_allocations, 14) \
   X(kInOrder, DPCTL_IN_ORDER, 1 << 1) \
+  X(kUnknownStatus, DPCTL_UNKNOWN_STATUS, 0) \
   X(kComplete, DPCTL_COMPLETE, 3)
 
 #define DEVFERRY_SYCL_FUNCTIONS(X) \
@@ -77,6 +78,7 @@ using Enum = std::uint32_t;
   X(DPCTLContext_GetDevices, DeviceListRef(ContextRef)) \
   X(DPCTLContext_Delete, void(ContextRef)) \
   X(DPCTLQueue_Create, QueueRef(ContextRef, DeviceRef, void (*)(int), int)) \
+  X(DPCTLQueue_Copy, QueueRef(QueueRef)) \
   X(DPCTLQueue_GetContext, ContextRef(QueueRef)) \
   X(DPCTLQueue_GetDevice, DeviceRef(QueueRef)) \
   X(DPCTLQueue_IsInOrder, bool(QueueRef)) \
@@ -116,6 +118,8 @@ struct Api {
 #define DEVFERRY_DECLARE(name, signature) std::add_pointer_t<signature> name = nullptr;
   DEVFERRY_SYCL_FUNCTIONS(DEVFERRY_DECLARE)
 #undef DEVFERRY_DECLARE
+  /// The SYCL library's own `sycl::context::getNative`, which retains its result. May be null.
+  void* (*native_context)(ContextRef) = nullptr;
 };
 
 using ContextHandle = std::shared_ptr<DPCTLOpaqueSyclContext>;

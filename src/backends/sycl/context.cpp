@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "backends/sycl/extent.hpp"
 #include "backends/sycl/program.hpp"
 #include "backends/sycl/stream.hpp"
 #include "devferry/error.hpp"
@@ -38,7 +39,8 @@ SyclContext::SyclContext(DeviceHandle device, int index, int position, ContextHa
   if (api().DPCTLDevice_HasAspect(native, kSharedAllocations)) {
     info_.kinds.push_back(MemoryKind::Shared);
   }
-  if (api().DPCTLDevice_HasAspect(native, kHostAllocations)) info_.kinds.push_back(MemoryKind::Host);
+  if (api().DPCTLDevice_HasAspect(native, kHostAllocations))
+    info_.kinds.push_back(MemoryKind::Host);
   info_.max_allocation = static_cast<std::int64_t>(api().DPCTLDevice_GetMaxMemAllocSize(native));
   info_.alignment = kAlignment;
   info_.stages_pageable = info_.is_gpu;
@@ -97,15 +99,16 @@ Region SyclContext::allocate(std::int64_t nbytes, MemoryKind kind) {
   return region;
 }
 
-// SYCL does not tell where an allocation ends, so both ends of the range are asked about.
 AdoptedRegion SyclContext::adopt(std::byte* address, std::int64_t nbytes) {
   const ContextHandle owner = context();
   auto* first = reinterpret_cast<UsmRef>(address);
-  auto* last = reinterpret_cast<UsmRef>(address + nbytes - 1);
   const Enum type = api().DPCTLUSM_GetPointerType(first, owner.get());
-  const Enum last_type = api().DPCTLUSM_GetPointerType(last, owner.get());
   const auto number = reinterpret_cast<std::uintptr_t>(address);
-  if (type != last_type) {
+  // Where the driver does not tell where an allocation ends, the last byte is the best evidence.
+  const std::optional<std::int64_t> room =
+      type != kUsmUnknown ? bytes_left_at(address, owner.get(), device()) : std::nullopt;
+  auto* last = reinterpret_cast<UsmRef>(address + nbytes - 1);
+  if (room ? nbytes > *room : api().DPCTLUSM_GetPointerType(last, owner.get()) != type) {
     fail<std::invalid_argument>(nbytes, " bytes at address ", number,
                                 " reach outside their SYCL allocation");
   }
@@ -119,8 +122,8 @@ AdoptedRegion SyclContext::adopt(std::byte* address, std::int64_t nbytes) {
     const DeviceHandle holder = own(api().DPCTLUSM_GetPointerDevice(first, owner.get()),
                                     api().DPCTLDevice_Delete, "finding a pointer's device");
     if (!api().DPCTLDevice_AreEq(holder.get(), device())) {
-      fail<std::invalid_argument>("address ", number, " is on another device than sycl:",
-                                  info_.index);
+      fail<std::invalid_argument>("address ", number,
+                                  " is on another device than sycl:", info_.index);
     }
   }
   return {region_at(address, kind), kind};

@@ -8,6 +8,7 @@
 #include "devferry/error.hpp"
 #include "runtime/borrowed_queues.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
 #include "support/text.hpp"
 
@@ -66,6 +67,13 @@ Device device_by_filter(const std::string& filter, const void* address) {
 
 void wait_for_queue(void* queue) { api().DPCTLQueue_Wait(static_cast<QueueRef>(queue)); }
 
+void hold_back_for(const Buffer& imported, void* queue) {
+  imported.memory()->exporter_stream =
+      wrap_exporter_queue(context_of(imported.device()).context(),
+                          own(api().DPCTLQueue_Copy(static_cast<QueueRef>(queue)),
+                              api().DPCTLQueue_Delete, "retaining a queue"));
+}
+
 Queue queue_over(void* queue, std::shared_ptr<const void> owner) {
   const Device device = device_by_queue(queue, nullptr);
   return borrow_queue(device, queue, [&] {
@@ -89,7 +97,8 @@ Device device_by_dlpack_id(std::int32_t id) {
   for (const Device& device : devices()) {
     if (device.backend() == "sycl" && context_of(device).position() == id) return device;
   }
-  fail<DeviceError>("DLPack names SYCL's device ", id, ", which is absent or has no shared memory");
+  fail<DeviceError>("DLPack names SYCL's device ", id,
+                    ", which is absent or has no unified shared memory");
 }
 
 }  // namespace devferry::detail::sycl

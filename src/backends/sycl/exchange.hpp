@@ -23,6 +23,9 @@ Device device_by_filter(const std::string& filter, const void* address);
 /// Blocks until the work that is on `queue` now has ended.
 void wait_for_queue(void* queue);
 
+/// From now on `queue`, which is in its context, waits for queued work on the new `imported`.
+void hold_back_for(const Buffer& imported, void* queue);
+
 /// A queue that enqueues on `queue`, as `borrow_queue` gives it. `owner` keeps the reference valid.
 Queue queue_over(void* queue, std::shared_ptr<const void> owner);
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "backends/sycl/program.hpp"
+#include "support/fork.hpp"
 
 namespace devferry::detail::sycl {
 namespace {
@@ -15,15 +16,24 @@ class EventFence final : public Fence {
   EventRef event() const { return event_.get(); }
   ContextRef context() const { return context_.get(); }
 
-  bool done() override { return api().DPCTLEvent_GetCommandExecutionStatus(event()) == kComplete; }
-  void wait() override { api().DPCTLEvent_Wait(event()); }
+  bool done() override {
+    const Enum status = api().DPCTLEvent_GetCommandExecutionStatus(event());
+    if (status == kUnknownStatus) report_failure("an enqueued command");
+    return status == kComplete;
+  }
+
+  // dpctl's wait swallows errors, so the status is all that can tell of one.
+  void wait() override {
+    api().DPCTLEvent_Wait(event());
+    done();
+  }
 
  private:
   EventHandle event_;
   ContextHandle context_;
 };
 
-class SyclStream final : public Stream {
+class SyclStream : public Stream {
  public:
   SyclStream(ContextHandle context, QueueHandle queue, bool is_borrowed)
       : context_(std::move(context)),
@@ -65,8 +75,9 @@ class SyclStream final : public Stream {
   }
 
   void synchronize() override {
-    last_event_ = nullptr;
+    const EventHandle last = std::exchange(last_event_, nullptr);
     api().DPCTLQueue_Wait(queue_.get());
+    if (last) EventFence(last, context_).done();
   }
 
   void* native_handle() const override { return is_borrowed_ ? queue_.get() : nullptr; }
@@ -94,7 +105,24 @@ class SyclStream final : public Stream {
   EventHandle last_event_;
 };
 
+class ExporterStream final : public SyclStream {
+ public:
+  using SyclStream::SyclStream;
+
+  bool wait(const std::shared_ptr<Fence>& fence) override {
+    const std::scoped_lock lock(mutex_);
+    return SyclStream::wait(fence);
+  }
+
+ private:
+  Mutex mutex_;
+};
+
 }  // namespace
+
+std::shared_ptr<Stream> wrap_exporter_queue(ContextHandle context, QueueHandle queue) {
+  return std::make_shared<ExporterStream>(std::move(context), std::move(queue), true);
+}
 
 std::unique_ptr<Stream> wrap_queue(ContextHandle context, QueueHandle queue, bool is_borrowed) {
   return std::make_unique<SyclStream>(std::move(context), std::move(queue), is_borrowed);
