@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <stdexcept>
+#include <unordered_set>
 #include <utility>
 
 #include "arguments.hpp"
@@ -12,9 +13,16 @@
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
+#include "support/fork.hpp"
 
 namespace devferry::python {
 namespace {
+
+/// Nothing outside the default context of a SYCL device.
+std::optional<dlpack::DeviceId> one_api_id(const Device& device) {
+  const auto id = is_sycl(device) ? detail::sycl::dlpack_id(device) : std::nullopt;
+  return id ? std::optional(dlpack::DeviceId{dlpack::kOneApi, *id}) : std::nullopt;
+}
 
 /// Nothing where DLPack has no name for the memory.
 std::optional<dlpack::DeviceId> device_id(const Buffer& buffer) {
@@ -24,17 +32,17 @@ std::optional<dlpack::DeviceId> device_id(const Buffer& buffer) {
     return dlpack::DeviceId{dlpack::kCuda, buffer.device().state().info().index};
   }
   if (buffer.host_accessible()) return dlpack::DeviceId{};
-  if (is_sycl(buffer.device())) {
-    const std::optional<std::int32_t> id = detail::sycl::dlpack_id(buffer.device());
-    return id ? std::optional(dlpack::DeviceId{dlpack::kOneApi, *id}) : std::nullopt;
-  }
+  if (is_sycl(buffer.device())) return one_api_id(buffer.device());
   if (buffer.device().backend() != "opencl") return std::nullopt;
   return dlpack::DeviceId{dlpack::kOpenCl, buffer.device().state().info().index};
 }
 
 dlpack::DeviceId require_device_id(const Buffer& buffer) {
   const std::optional<dlpack::DeviceId> id = device_id(buffer);
-  if (!id) fail<BufferError>("DLPack cannot describe memory of ", buffer.device().spec());
+  if (!id) {
+    fail<BufferError>("DLPack cannot describe memory of ", buffer.device().spec(),
+                      is_sycl(buffer.device()) ? " outside its default context" : "");
+  }
   return *id;
 }
 
@@ -56,19 +64,60 @@ const char* obstacle(const Array& array) {
   return nullptr;
 }
 
+/// Numbers an export, and tells by that number whether it still exists. When PyTorch fails to make
+/// a tensor, it calls the deleter but leaves the capsule unused, which would call it again.
+class Ticket {
+ public:
+  Ticket() {
+    const std::scoped_lock lock(live().mutex);
+    number_ = ++live().last;
+    live().numbers.insert(number_);
+  }
+  ~Ticket() {
+    const std::scoped_lock lock(live().mutex);
+    live().numbers.erase(number_);
+  }
+  Ticket(const Ticket&) = delete;
+  Ticket& operator=(const Ticket&) = delete;
+
+  void* number() const { return reinterpret_cast<void*>(number_); }
+
+  static bool exists(void* number) {
+    const std::scoped_lock lock(live().mutex);
+    return live().numbers.contains(reinterpret_cast<std::uintptr_t>(number));
+  }
+
+ private:
+  struct Live {
+    detail::Mutex mutex;
+    std::uintptr_t last = 0;
+    std::unordered_set<std::uintptr_t> numbers;
+  };
+
+  static Live& live() {
+    static Live& instance = *new Live;
+    return instance;
+  }
+
+  std::uintptr_t number_ = 0;
+};
+
 /// Everything that a capsule points to. It holds no Python object, so any thread may delete it.
 template <class Managed>
 struct Export {
+  explicit Export(const Array& array) : buffer(array.buffer()), shape(array.layout().shape()) {}
+
   Buffer buffer;
   Dims shape;
-  Dims strides = {};
+  Dims strides;
   Managed managed = {};
+  Ticket ticket;
 };
 
 template <class Managed>
 nb::object make_capsule(const Array& array, dlpack::DeviceId device, std::uint64_t flags) {
   const Layout& layout = array.layout();
-  auto held = std::make_unique<Export<Managed>>(Export<Managed>{array.buffer(), layout.shape()});
+  auto held = std::make_unique<Export<Managed>>(array);
   for (const std::int64_t stride : layout.strides()) {
     // A negative one can be left only on an axis where it is never used.
     held->strides.push_back(std::abs(stride) / layout.itemsize());
@@ -95,10 +144,11 @@ nb::object make_capsule(const Array& array, dlpack::DeviceId device, std::uint64
 
   nb::object capsule = checked(PyCapsule_New(&held->managed, Managed::kName, [](PyObject* self) {
     if (PyCapsule_IsValid(self, Managed::kName) == 0) return;  // A consumer has taken it.
+    if (!Ticket::exists(PyCapsule_GetContext(self))) return;
     auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(self, Managed::kName));
     unused->deleter(unused);
   }));
-  std::ignore = held.release();
+  PyCapsule_SetContext(capsule.ptr(), held.release()->ticket.number());
   return capsule;
 }
 
@@ -108,13 +158,14 @@ Dims to_pair(nb::handle value, const char* what) {
   return pair;
 }
 
-/// Whether the consumer asks for plain host memory, which DLPack does not call this.
-bool asks_for_host(const Buffer& buffer, nb::handle dl_device) {
-  if (dl_device.is_none()) return false;
+/// The device that the consumer is told. Memory that the host can reach has more than one name.
+dlpack::DeviceId choose_device_id(const Buffer& buffer, nb::handle dl_device) {
+  if (dl_device.is_none()) return require_device_id(buffer);
   const Dims wanted = to_pair(dl_device, "dl_device");
-  const std::optional<dlpack::DeviceId> own = device_id(buffer);
-  if (own && wanted == Dims{own->type, own->index}) return false;
-  if (wanted == Dims{dlpack::kCpu, 0}) return true;
+  for (const std::optional<dlpack::DeviceId>& id :
+       {device_id(buffer), one_api_id(buffer.device()), std::optional(dlpack::DeviceId{})}) {
+    if (id && wanted == Dims{id->type, id->index}) return *id;
+  }
   fail<BufferError>("cannot export memory of ", buffer.device().spec(), " to DLPack device ",
                     wanted);
 }
@@ -137,9 +188,9 @@ nb::tuple dlpack_device(const Buffer& buffer) {
 nb::object export_dlpack(const Array& array, nb::handle stream, nb::handle max_version,
                          nb::handle dl_device, nb::handle copy) {
   const bool versioned = !max_version.is_none() && to_pair(max_version, "max_version")[0] >= 1;
-  const bool for_host = asks_for_host(array.buffer(), dl_device);
+  const dlpack::DeviceId device = choose_device_id(array.buffer(), dl_device);
+  const bool for_host = device.type == dlpack::kCpu;
   const bool download = for_host && !array.buffer().host_accessible();
-  const dlpack::DeviceId device = for_host ? dlpack::DeviceId{} : require_device_id(array.buffer());
   const bool has_streams = is_cuda(array.device()) && !for_host;
   data_type(array.dtype());
   if (!stream.is_none() && !has_streams) {

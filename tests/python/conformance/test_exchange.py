@@ -34,11 +34,14 @@ class LegacyDlpack(DlpackOnly):
         return self.array.__dlpack__(stream=stream)
 
 
-def flags_of(capsule):
-    """The flags of a versioned capsule, which follow its version, context and deleter."""
+def tensor_in(capsule):
+    """The address of a versioned capsule's version, context, deleter and flags, 8 bytes each."""
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
-    return ctypes.c_uint64.from_address(address + 24).value
+    return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+
+
+def flags_of(capsule):
+    return ctypes.c_uint64.from_address(tensor_in(capsule) + 24).value
 
 
 @each_view
@@ -261,6 +264,19 @@ def test_capsule_is_consumed_once():
     with pytest.raises((BufferError, TypeError, ValueError), match="capsule"):
         dv.from_dlpack(Repeater(ramp(3)))
     assert_same(first, ramp(3))
+
+
+def test_a_consumer_that_fails_may_delete_a_tensor_that_it_did_not_take():
+    pool = dv.Pool("cpu")
+    capsule = pool(8).__dlpack__(max_version=(1, 0))
+    deleter = ctypes.c_void_p.from_address(tensor_in(capsule) + 16).value
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter)(tensor_in(capsule))
+    assert pool.active_bytes == 0
+    successor = pool(8).__dlpack__(max_version=(1, 0))
+    del capsule
+    assert pool.active_bytes > 0
+    del successor
+    assert pool.active_bytes == 0
 
 
 def test_a_dlpack_round_trip_is_seen_to_alias(place):
