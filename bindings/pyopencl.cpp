@@ -42,10 +42,20 @@ Device find_device(nb::handle queue, nb::handle context) {
   });
 }
 
+/// Null if it has none. Nothing else tells the context of SVM.
+nb::object queue_of_svm(nb::handle svm) {
+  const nb::object queue = find_attribute(svm, "_queue");
+  return queue && !queue.is_none() ? queue : nb::object();
+}
+
 /// A pool reuses a block once its Python object has gone, however often the driver's is retained.
 Buffer import_storage(nb::handle storage, const Device& device, std::shared_ptr<const void> owner) {
   if (storage.is_none()) return Buffer::from_pointer(nullptr, 0, device, std::move(owner));
   if (is_svm(storage)) {
+    const nb::object queue = queue_of_svm(storage);
+    if (queue && handle_of(queue.attr("context")) != opencl::native_device(device).context) {
+      fail<std::invalid_argument>("the SVM memory belongs to another context than its array");
+    }
     const std::int64_t nbytes = to_integer(storage.attr("size"), "the size of SVM memory");
     void* address = to_pointer(storage.attr("svm_ptr"), nbytes);
     return without_gil([&] { return opencl::import_svm(device, address, nbytes, owner); });
@@ -77,7 +87,8 @@ Imported import_cl_array(nb::handle object) {
   Array array(import_storage(object.attr("base_data"), device, keep_alive(object)), type.core,
               layout.size() > 0 ? layout : layout.shifted(-layout.offset()));
 
-  const nb::tuple awaited(object.attr("events"));
+  // A copy of the list, which other threads may shorten once the GIL is released.
+  const nb::object awaited = checked(PySequence_Tuple(object.attr("events").ptr()));
   std::vector<void*> events;
   for (const nb::handle event : awaited) events.push_back(handle_of(event));
   void* native_queue = handle_of(queue);
@@ -88,15 +99,16 @@ Imported import_cl_array(nb::handle object) {
 
 Device device_of_storage(nb::handle storage) {
   if (!is_svm(storage)) return find_device(nb::none(), storage.attr("context"));
-  const nb::object queue = find_attribute(storage, "_queue");
-  if (!queue || queue.is_none()) {
+  const nb::object queue = queue_of_svm(storage);
+  if (!queue) {
     fail<std::invalid_argument>("PyOpenCL does not tell the context of this ", class_name(storage),
                                 "; give it or its allocator a queue, or pass an Array over it");
   }
   return find_device(queue, nb::none());
 }
 
-/// The device that the placement implies if that is an OpenCL one, else OpenCL's first GPU or device.
+/// The device that the placement implies if that is an OpenCL one, else OpenCL's first GPU or
+/// device.
 Device default_opencl_device() {
   const Placement placement = ambient_placement();
   return without_gil([&] {

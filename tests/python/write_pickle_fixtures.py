@@ -42,8 +42,8 @@ def samples():
         }
 
 
-def main(folder):
-    tree, frames = samples(), []
+def store(tree, folder):
+    frames = []
     folder.mkdir(parents=True)
     for protocol in range(2, 6):
         (folder / f"protocol-{protocol}.pickle").write_bytes(pickle.dumps(tree, protocol))
@@ -53,4 +53,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    store(samples(), Path(sys.argv[1]))

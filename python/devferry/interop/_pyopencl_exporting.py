@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 
 import pyopencl as cl
@@ -12,6 +13,26 @@ from devferry import _core, _placement
 # The attribute by which a `cl.Buffer` keeps our memory alive. All views of an array share that
 # object, and retaining the `cl_mem` would neither reserve a pool's block nor keep SVM allocated.
 OWNER = "_devferry_owner"
+
+# The attribute with the list of events that all arrays over one allocation share.
+EVENTS = "_devferry_events"
+
+
+class _Lease:
+    """Keeps a buffer until PyOpenCL's work on it has ended, since it may be reused at once."""
+
+    def __init__(self, buffer: _core.Buffer, queue: cl.CommandQueue) -> None:
+        self.events: list[cl.Event] = []
+        self._buffer = buffer
+        self._queue = queue
+        self._process = os.getpid()
+
+    def __del__(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self._queue.finish()
+        for event in self.events:
+            event.wait()
 
 
 class _SharedQueue(cl.CommandQueue):
@@ -44,7 +65,8 @@ def export(array: object) -> cl_array.Array:
     """A PyOpenCL array over the memory of `array`, which it keeps alive.
 
     `array` is anything that `view` accepts and that lives on an OpenCL device; other memory raises
-    `BufferError`. Pending work on it is finished first.
+    `BufferError`. Pending work on it is finished first. Dropping the last view of the result
+    waits for PyOpenCL's work on it.
     """
     source = _core.view(array)
     handle, start = _core.export_opencl_memory(source)
@@ -52,7 +74,8 @@ def export(array: object) -> cl_array.Array:
     if source.size == 0:
         return cl_array.Array(queue, source.shape, source.dtype)
     memory = cl.Buffer.from_int_ptr(handle)
-    setattr(memory, OWNER, source.buffer)
+    lease = _Lease(source.buffer, queue)
+    vars(memory).update({OWNER: lease, EVENTS: lease.events})
     return cl_array.Array(
         queue,
         source.shape,
@@ -60,4 +83,5 @@ def export(array: object) -> cl_array.Array:
         data=memory,
         offset=start + source.offset,
         strides=source.strides,
+        events=lease.events,
     )

@@ -12,7 +12,7 @@ import pyopencl.tools as cl_tools
 
 from devferry import _core, _placement
 from devferry._errors import FormatError
-from devferry.interop._pyopencl_exporting import export, given_queues, queue_on
+from devferry.interop._pyopencl_exporting import EVENTS, export, given_queues, queue_on
 
 # The attribute in which loaded memory tells its arrays their queue and allocator.
 _HOME = "_devferry_home"
@@ -49,7 +49,9 @@ def _allocate_with(allocator: Callable[[int], Any], nbytes: int) -> Any:
             return None
         queue = _given_queue(device) or queue_on(device)
         if queue.context.int_ptr != _core.native_opencl_device(device)[0]:
-            raise ValueError("the allocator gives memory of another OpenCL context than the queue's")
+            raise ValueError(
+                "the allocator gives memory of another OpenCL context than the queue's"
+            )
     size = block.size if is_native else _core.Buffer(block).nbytes
     if size < nbytes:
         raise ValueError(f"the allocator returned {size} bytes when asked for {nbytes}")
@@ -61,14 +63,29 @@ def _allocate_with(allocator: Callable[[int], Any], nbytes: int) -> Any:
     return block
 
 
+def _standing_for(memory: Any, buffer: cl.Buffer) -> cl.Buffer:
+    """`buffer`, which lies in `memory`, with its home and events. It keeps `memory` alive."""
+    vars(buffer).update({k: v for k, v in vars(memory).items() if k.startswith("_devferry_")})
+    vars(buffer)["_devferry_parent"] = memory
+    return buffer
+
+
+def _as_buffer(memory: Any) -> Any:
+    if not isinstance(memory, cl.SVMPointer):
+        return memory
+    queue, _ = getattr(memory, _HOME)
+    return _standing_for(memory, memory.as_buffer(queue.context))
+
+
 def _region(memory: Any, origin: int, nbytes: int) -> Any:
     """The bytes of `memory` from `origin`, as a sub-buffer unless it is all of them."""
     if origin == 0 and nbytes == memory.size:
         return memory
-    region = cl.Buffer.from_int_ptr(memory.int_ptr).get_sub_region(origin, nbytes)
-    vars(region).update({k: v for k, v in vars(memory).items() if k.startswith("_devferry_")})
-    vars(region)["_devferry_parent"] = memory
-    return region
+    memory = _as_buffer(memory)
+    root = memory.associated_memobject  # Sub-buffers cannot nest.
+    if root is None:
+        root = cl.Buffer.from_int_ptr(memory.int_ptr)
+    return _standing_for(memory, root.get_sub_region(memory.offset + origin, nbytes))
 
 
 def read_storage(subclass: type[cl.Buffer] | None, form: str, nbytes: int) -> Any:
@@ -85,7 +102,9 @@ def read_storage(subclass: type[cl.Buffer] | None, form: str, nbytes: int) -> An
             cl.Buffer.__init__(memory, queue.context, cl.mem_flags.READ_WRITE, nbytes)
         setattr(memory, _HOME, (queue, allocator))
     vars(memory)["_devferry_nbytes"] = nbytes
-    return memory
+    vars(memory).setdefault(EVENTS, [])
+    # PyOpenCL cannot read an array from SVM that is larger than the array.
+    return _as_buffer(memory) if form == "block" else memory
 
 
 def read_bytes(memory: Any, begin: int, end: int, data: object) -> None:
@@ -103,8 +122,6 @@ def read_buffer(memory: Any, pieces: object, origin: int, nbytes: int) -> Any:
     # An allocator may have rounded the size up.
     if origin == 0 and nbytes == vars(memory)["_devferry_nbytes"]:
         return memory
-    if isinstance(memory, cl.SVMPointer):
-        raise ValueError("a PyOpenCL sub-buffer cannot be loaded with an allocator of SVM")
     return _region(memory, origin, nbytes)
 
 
@@ -122,8 +139,7 @@ def read_array(
         cl_array.Array.__init__(array, _default_queue(), shape, dtype)
         return array
     queue, allocator = getattr(memory, _HOME)
-    # PyOpenCL orders the views of one buffer through the list of events that they share.
-    events = vars(memory).setdefault("_devferry_events", [])
+    events = getattr(memory, EVENTS)
     cl_array.Array.__init__(
         array, queue, shape, dtype, "C", allocator, memory, offset, strides, events
     )

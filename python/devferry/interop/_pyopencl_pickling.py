@@ -34,12 +34,17 @@ _ARRAY_FIELDS = frozenset(
 
 
 class _Storage:
-    """A whole allocation. It pickles without its contents."""
+    """A whole allocation. It pickles without its contents.
 
-    def __init__(self, contents: _core.Array, subclass: type | None) -> None:
+    `form` is "buffer", "svm", or "block" for a buffer that a pool may have padded.
+    """
+
+    def __init__(self, contents: _core.Array, subclass: type | None, form: str) -> None:
         self.contents = contents
         self.subclass = subclass
+        self.form = form
         self._pieces: weakref.WeakSet[_Piece] = weakref.WeakSet()
+        self._awaited: dict[int, list[cl.Event]] = {}
 
     def pieces_over(self, begin: int, end: int) -> list[_Piece]:
         """Disjoint pieces that cover the bytes from `begin` to `end`."""
@@ -53,9 +58,23 @@ class _Storage:
             self._pieces.update(added)
         return known + added
 
+    def corrections(self, begin: int, end: int, events: list[cl.Event]) -> list[_Piece]:
+        """Pieces that overwrite what was stored before an array's `events` had been awaited."""
+        with _lock:
+            if id(events) in self._awaited:
+                return []
+            self._awaited[id(events)] = events
+            known = list(self._pieces)
+        overlaps = [(piece, max(begin, piece.begin), min(end, piece.end)) for piece in known]
+        return [
+            _Piece(self, first, last)
+            for piece, first, last in overlaps
+            if first < last and piece.is_stale(first, last)
+        ]
+
     def __reduce_ex__(self, protocol: Any) -> _Reduced:
-        form = "svm" if self.contents.kind == "shared" else "buffer"
-        return rebuild, (_VERSION, "pyopencl storage", self.subclass, form, self.contents.nbytes)
+        fields = (self.subclass, self.form, self.contents.nbytes)
+        return rebuild, (_VERSION, "pyopencl storage", *fields)
 
 
 class _Piece:
@@ -65,11 +84,20 @@ class _Piece:
         self.storage = storage
         self.begin = begin
         self.end = end
+        self._stored: Any = None  # The pickler's memo keeps it for as long anyway.
+
+    def is_stale(self, begin: int, end: int) -> bool:
+        """Whether these bytes of the storage have changed since this piece was pickled."""
+        if self._stored is None:
+            return False
+        stored = self._stored[begin - self.begin : end - self.begin]
+        return not np.array_equal(stored, self.storage.contents[begin:end].get())
 
     def __reduce_ex__(self, protocol: Any) -> _Reduced:
-        data = _pickling.snapshot(
+        data: Any = _pickling.snapshot(
             _core.Buffer(self.storage.contents[self.begin : self.end]), protocol
         )
+        self._stored = np.frombuffer(data, np.uint8)
         return rebuild, (_VERSION, "pyopencl bytes", self.storage, self.begin, self.end, data)
 
 
@@ -79,16 +107,25 @@ _storages: weakref.WeakValueDictionary[tuple[bool, int, int], _Storage] = (
 )
 
 
-def _storage_of(memory: Any, context: cl.Context | None = None) -> _Storage:
-    """`memory` is no sub-buffer. `context` is needed for SVM that has no queue."""
+def _is_block(memory: Any) -> bool:
+    return isinstance(memory, cl_tools.PooledBuffer) or hasattr(memory, OWNER)
+
+
+def _locate(memory: Any, context: cl.Context | None = None) -> tuple[_Storage, int]:
+    """The storage of `memory`, and where in it that starts. SVM without a queue needs `context`."""
+    origin = 0
+    form = "block" if _is_block(memory) else "buffer"
+    if parent := getattr(memory, "associated_memobject", None):
+        memory, origin = parent, memory.offset
     is_svm = isinstance(memory, cl.SVMPointer)
     key = (is_svm, memory.svm_ptr if is_svm else memory.int_ptr, memory.size)
     if is_svm and context is not None:
         memory = cl_array.Array(context, (memory.size,), np.uint8, data=memory)
     is_subclass = isinstance(memory, cl.Buffer) and type(memory) is not cl.Buffer
-    storage = _Storage(_core.view(memory), type(memory) if is_subclass else None)
+    subclass = type(memory) if is_subclass else None
+    storage = _Storage(_core.view(memory), subclass, "svm" if is_svm else form)
     with _lock:
-        return _storages.setdefault(key, storage)
+        return _storages.setdefault(key, storage), origin
 
 
 def _added_state(instance: object, own_fields: frozenset[str] = frozenset()) -> Any:
@@ -108,9 +145,7 @@ def _added_state(instance: object, own_fields: frozenset[str] = frozenset()) -> 
 
 
 def _reduce_memory(memory: Any, protocol: int = 2) -> _Reduced:
-    parent = memory.associated_memobject if isinstance(memory, cl.Buffer) else None
-    origin = 0 if parent is None else memory.offset
-    storage = _storage_of(memory if parent is None else parent)
+    storage, origin = _locate(memory)
     pieces = storage.pieces_over(origin, origin + memory.size)
     fields = (storage, pieces, origin, memory.size)
     return rebuild, (_VERSION, "pyopencl buffer", *fields), _added_state(memory)
@@ -121,15 +156,20 @@ def _reduce_array(array: cl_array.Array, protocol: int = 2) -> _Reduced:
     viewed = _core.view(array)
     memory: Any = array.base_data if viewed.size > 0 else None
     pieces: list[_Piece] = []
-    if isinstance(memory, cl.SVMPointer):
-        memory = _storage_of(memory, array.context)
-        pieces = memory.pieces_over(0, memory.contents.nbytes)
-    elif isinstance(memory, cl_tools.PooledBuffer) or hasattr(memory, OWNER):
-        # Nothing tells where the padding of a pool's block begins, so only what is in use is stored.
-        memory = _storage_of(memory)
-        pieces = memory.pieces_over(*_span(viewed))
+    offset = viewed.offset
+    if memory is not None:
+        storage, origin = _locate(memory, array.context)
+        begin, end = (origin + edge for edge in _span(viewed))
+        pieces = storage.corrections(begin, end, array.events)
+        if isinstance(memory, cl.SVMPointer):
+            memory = storage
+            pieces += storage.pieces_over(0, storage.contents.nbytes)
+        elif _is_block(memory):
+            # Nothing tells where the padding of a pool's block begins, so only the span is stored.
+            memory, offset = storage, origin + offset
+            pieces += storage.pieces_over(begin, end)
     subclass = None if type(array) is cl_array.Array else type(array)
-    layout = (_pickling.stored_dtype(viewed.dtype), viewed.shape, viewed.strides, viewed.offset)
+    layout = (_pickling.stored_dtype(viewed.dtype), viewed.shape, viewed.strides, offset)
     state = _added_state(array, _ARRAY_FIELDS)
     return rebuild, (_VERSION, "pyopencl array", subclass, memory, pieces, *layout), state
 
