@@ -7,6 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 JOBS := $(shell nproc)
 LAUNCHER = -DCMAKE_CXX_COMPILER_LAUNCHER=$(shell command -v ccache)
 CXX_FILES = $(shell find include src bindings tests examples benchmarks -name '*.[ch]pp')
+WITH_SYCL = PYTHONPATH=$$(echo $(VENV)/sycl/lib/python3*/site-packages)
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
@@ -36,15 +37,11 @@ cuda-double: $(VENV)/build.stamp $(VENV)/nvidia.stamp
 	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null
 	cmake --build build/cuda-double
 
-# A run of its own, so that no other shows Intel's runtime to the OpenCL loader. PoCL comes first.
+# A run of its own, and a prefix of its own, so that no other run loads Intel's runtime.
 ifeq ($(shell uname -m),x86_64)
 test-sycl: build $(VENV)/sycl.stamp
-	mkdir -p build/icd
-	cp /etc/OpenCL/vendors/pocl.icd build/icd/0-pocl.icd
-	echo $(VENV)/lib/libintelocl.so >build/icd/1-intel.icd
-	OCL_ICD_VENDORS=$(CURDIR)/build/icd \
-	  $(BIN)/python -m pytest tests/python/conformance tests/python/sycl_backend \
-	  --devices sycl:0 $(ARGS)
+	$(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance tests/python/sycl_backend \
+	  tests/python/test_dlpack_peers.py --devices sycl:0 $(ARGS)
 else
 test-sycl:
 	@echo "Intel's SYCL runtime exists for x86-64 only, so the sycl back end is not tested here."
@@ -111,7 +108,11 @@ $(VENV)/package.stamp: $(VENV)/build.stamp
 	$(PIP) --no-build-isolation --editable . -Cbuild-dir=build/dev -Ccmake.args=$(LAUNCHER)
 	@touch $@
 
-# One stamp for each dependency group of pyproject.toml.
+$(VENV)/sycl.stamp: pyproject.toml | $(VENV)/package.stamp
+	$(WITH_SYCL) $(PIP) --group sycl --prefix $(VENV)/sycl --no-warn-script-location
+	@touch $@
+
+# One stamp for each other dependency group of pyproject.toml.
 .PRECIOUS: $(VENV)/%.stamp
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
 	$(PIP) --group $*

@@ -57,6 +57,9 @@ def pytest_report_header(config):
 
 def pytest_sessionstart(session):
     specs = session.config.getoption("devices").split(",")
+    if not any("sycl" in spec for spec in specs):
+        # Intel's runtime, if it is installed, is slow to load and is no target of this run.
+        os.environ.setdefault("OCL_ICD_VENDORS", "/etc/OpenCL/vendors")
     try:
         session.config.stash[TARGETS] = [dv.Device(spec.strip()) for spec in specs]
     except (dv.DeviceError, ValueError) as error:

@@ -115,6 +115,11 @@ def has_address(device, kind):
     return kind != "device" or device.backend not in ("opencl", "delayed")
 
 
+def keeps_binaries(device):
+    """dpctl returns none, so kernels are compiled in every process that uses `sycl`."""
+    return device.backend != "sycl"
+
+
 def elsewhere(device):
     """A device that is not `device`, and has the kind "device"."""
     return dv.Device("delayed:1" if str(device) != "delayed:1" else "cpu")

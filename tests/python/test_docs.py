@@ -20,7 +20,8 @@ def pages_with(language):
     return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
+# The tests in sycl_backend run that page, because it needs Intel's packages.
+@pytest.mark.parametrize("page", [each for each in pages_with("python") if each.id != "sycl.md"])
 def test_python_blocks_run_and_print_the_text_blocks(page, tmp_path):
     """A page's blocks make one script. A `text` block right after one is what that one prints."""
     script = tmp_path / "page.py"

@@ -179,8 +179,11 @@ def test_axes_merge_into_one_transfer(device, axes):
 def test_wide_rows_go_in_a_pitched_transfer(device):
     rows = dv.empty((100, 1024), "u1", device=device)[:, :512]
     route, moved, staged = explained(np.empty(rows.shape, "u1"), rows)
-    assert route in ("host", "pitched")
-    assert (moved, staged) == (rows.nbytes, 0)
+    if device.backend == "sycl":  # It has no pitched transfers.
+        assert (route, moved) == ("staged", rows.nbytes)
+    else:
+        assert route in ("host", "pitched")
+        assert (moved, staged) == (rows.nbytes, 0)
 
 
 @pytest.mark.parametrize("index", [np.s_[:, 5], np.s_[::-1, 7:9], np.s_[::64, ::64]], ids=str)

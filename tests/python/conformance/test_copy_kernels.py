@@ -11,7 +11,7 @@ from support import is_discrete, noise
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_kind_of_kernel(device, name):
     explanation = copy_layout(name, device)
-    if device.backend == "cuda" or is_discrete(device):
+    if device.backend in ("cuda", "sycl") or is_discrete(device):
         assert LAYOUTS[name][-1] in explanation
 
 

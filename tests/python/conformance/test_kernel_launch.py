@@ -259,7 +259,7 @@ NATIVE_SOURCES = {
 def test_native_source_runs_on_its_own_back_end_only(device, language):
     kernel = dv.Kernel(NATIVE_SOURCES[language], "twice", "void(int32*)", language=language)
     a = dv.to_device(ramp(6), device=device)
-    if device.backend == language:
+    if (device.backend, language) in {(language, language), ("sycl", "opencl")}:
         kernel[1, 4](a[1:5])
         assert a.get().tolist() == [0, 2, 4, 6, 8, 5]
     else:

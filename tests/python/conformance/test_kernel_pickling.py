@@ -12,7 +12,7 @@ import pytest
 from kernel_samples import check_travellers, travellers
 
 import devferry as dv
-from support import ROOT, run, run_python
+from support import ROOT, keeps_binaries, run, run_python
 
 SENDER = """
 import pickle, sys
@@ -98,10 +98,11 @@ def test_the_receiver_compiles_nothing(device, empty_cache):
         things = pickle.load(sys.stdin.buffer)
         check_travellers(things, sys.argv[1])
         del things["function"]
-        print({tuple(each.cache_info()) for each in things.values()} == {(0, 1), (0, 2)})
+        print(sorted({tuple(each.cache_info()) for each in things.values()}))
     """
     env = {"PYTHONPATH": f"{ROOT / 'tests' / 'python'}:{':'.join(sys.path)}", "CC": "/nowhere/cc"}
-    assert run_python(code, device, stdin=pickle.dumps(things), env=env) == "True"
+    counts = [(0, 1), (0, 2)] if keeps_binaries(device) else [(1, 0), (2, 0)]
+    assert run_python(code, device, stdin=pickle.dumps(things), env=env) == str(counts)
 
 
 def test_another_back_end_recompiles_and_both_binaries_travel_on(device, empty_cache):
@@ -113,12 +114,12 @@ def test_another_back_end_recompiles_and_both_binaries_travel_on(device, empty_c
     empty_cache()
     kernel = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(kernel))))
     launched(kernel, first)
-    assert launched(kernel, device) == (0, 2)
+    assert launched(kernel, device) == ((0, 2) if keeps_binaries(device) else (1, 1))
 
 
 def test_a_damaged_binary_is_rebuilt(device, empty_cache):
     kernel = travellers()["declared"]
-    launched(kernel, device)
+    launched(kernel, device if keeps_binaries(device) else "cpu")
     rebuild, (*head, stored) = kernel.__reduce__()
     damaged = bytearray(stored)
     damaged[-100] ^= 1
