@@ -8,11 +8,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace cuda_double {
@@ -36,9 +38,12 @@ struct Context {
 };
 
 /// Ends an entry point with a result other than success.
-struct Outcome {
-  CUresult code = CUDA_ERROR_UNKNOWN;
-  std::string broken_rule = {};  ///< Empty if a correct caller can get this result too.
+struct Outcome : std::exception {
+  explicit Outcome(CUresult code, std::string broken_rule = {})
+      : code(code), broken_rule(std::move(broken_rule)) {}
+
+  CUresult code;
+  std::string broken_rule;  ///< Empty if a correct caller can get this result too.
 };
 
 /// Refuses the call because the caller broke `rule`, unless `condition` holds.

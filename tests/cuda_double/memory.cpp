@@ -58,7 +58,7 @@ void release(const void* start, bool pinned) {
 
 template <class T>
 void store(void* output, T value) {
-  std::memcpy(output, &value, sizeof(T));
+  std::memcpy(output, static_cast<const void*>(&value), sizeof(T));
 }
 
 /// Pageable memory has zeros for most attributes.
