@@ -43,6 +43,7 @@ TEST(CudaApi, FunctionsHaveTheOfficialSignatures) {
 #define CHECK(name, Result, ...) \
   EXPECT_TRUE((kMatches<decltype(::name), Result(__VA_ARGS__)>)) << #name;
   DEVFERRY_CUDA_FUNCTIONS(CHECK)
+  DEVFERRY_LATER_CUDA_FUNCTIONS(CHECK)
   DEVFERRY_NVRTC_FUNCTIONS(CHECK)
 #undef CHECK
 }

@@ -175,6 +175,18 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
   });
 }
 
+CUresult cuFuncGetParamInfo(CUfunction handle, size_t index, size_t* offset, size_t* size) {
+  return enter(__func__, [&] {
+    const KernelEntry* kernel = live_function(handle).kernel;
+    if (kernel == nullptr) throw Outcome{CUDA_ERROR_NOT_SUPPORTED};
+    for (std::size_t i = 0; i <= index; ++i) {
+      if (kernel->parameters[i].size == 0) throw Outcome{CUDA_ERROR_INVALID_VALUE};
+    }
+    *offset = 0;  // The double passes each argument by itself.
+    *size = kernel->parameters[index].size;
+  });
+}
+
 CUresult cuLaunchKernel(CUfunction handle, unsigned int grid_x, unsigned int grid_y,
                         unsigned int grid_z, unsigned int block_x, unsigned int block_y,
                         unsigned int block_z, unsigned int shared_bytes, CUstream stream_handle,

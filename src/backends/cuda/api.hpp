@@ -2,7 +2,7 @@
 
 // The little of the CUDA driver and NVRTC that devferry uses, so that it builds without a toolkit.
 // tests/cpp/cuda_api_test.cpp checks every line against NVIDIA's headers. Names are exported
-// symbols, suffix included: most unsuffixed ones are older ABIs. All exist in CUDA 12 and 13.
+// symbols, suffix included: most unsuffixed ones are older ABIs.
 
 #include <cstddef>
 
@@ -22,6 +22,7 @@ using Address = unsigned long long;
 
 #define DEVFERRY_CUDA_CONSTANTS(X)                                               \
   X(kSuccess, CUDA_SUCCESS, 0)                                                   \
+  X(kInvalidValue, CUDA_ERROR_INVALID_VALUE, 1)                                  \
   X(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY, 2)                                   \
   X(kNotInitialized, CUDA_ERROR_NOT_INITIALIZED, 3)                              \
   X(kStubLibrary, CUDA_ERROR_STUB_LIBRARY, 34)                                   \
@@ -155,6 +156,10 @@ struct Copy3D {
   X(cuStreamSynchronize, int, CUstream_st*)                                               \
   X(cuStreamWaitEvent, int, CUstream_st*, CUevent_st*, unsigned)
 
+// Null before CUDA 12.4.
+#define DEVFERRY_LATER_CUDA_FUNCTIONS(X)                                                  \
+  X(cuFuncGetParamInfo, int, CUfunc_st*, std::size_t, std::size_t*, std::size_t*)
+
 #define DEVFERRY_NVRTC_FUNCTIONS(X)                                                       \
   X(nvrtcCompileProgram, int, _nvrtcProgram*, int, const char* const*)                    \
   X(nvrtcCreateProgram, int, _nvrtcProgram**, const char*, const char*, int,              \
@@ -175,6 +180,7 @@ struct Copy3D {
 #define DEVFERRY_DECLARE_FUNCTION(name, Result, ...) Result (*name)(__VA_ARGS__) = nullptr;
 struct DriverApi {
   DEVFERRY_CUDA_FUNCTIONS(DEVFERRY_DECLARE_FUNCTION)
+  DEVFERRY_LATER_CUDA_FUNCTIONS(DEVFERRY_DECLARE_FUNCTION)
 };
 struct NvrtcApi {
   DEVFERRY_NVRTC_FUNCTIONS(DEVFERRY_DECLARE_FUNCTION)
@@ -184,5 +190,7 @@ struct NvrtcApi {
 /// For use with the lists above, where `api` and a `SharedLibrary` named `library` are in scope.
 #define DEVFERRY_BIND_FUNCTION(name, Result, ...) \
   api.name = library.get<Result(__VA_ARGS__)>(#name);
+#define DEVFERRY_BIND_IF_PRESENT(name, Result, ...) \
+  api.name = library.find<Result(__VA_ARGS__)>(#name);
 
 }  // namespace devferry::detail::cuda

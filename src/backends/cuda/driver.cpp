@@ -34,6 +34,7 @@ Driver open_driver() {
   const SharedLibrary library({"libcuda.so.1"}, "install the NVIDIA driver, 525 or newer");
   Driver api;
   DEVFERRY_CUDA_FUNCTIONS(DEVFERRY_BIND_FUNCTION)
+  DEVFERRY_LATER_CUDA_FUNCTIONS(DEVFERRY_BIND_IF_PRESENT)
 
   Dl_info origin = {};
   dladdr(reinterpret_cast<void*>(api.cuInit), &origin);

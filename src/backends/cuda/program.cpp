@@ -1,5 +1,7 @@
 #include "backends/cuda/program.hpp"
 
+#include <algorithm>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -11,11 +13,14 @@ namespace devferry::detail::cuda {
 namespace {
 
 using Module = std::shared_ptr<CUmod_st>;
+using Sizes = std::vector<std::int64_t>;
 
 struct CudaFunction final : Function {
   Module module;
   CUfunc_st* handle = nullptr;
+  std::string name;
   int max_threads = 0;
+  std::optional<Sizes> parameter_sizes;
 
   std::int64_t max_block_size() const override { return max_threads; }
 };
@@ -28,6 +33,23 @@ std::vector<std::string> entry_points(std::string_view ptx) {
     names.emplace_back(ptx.substr(at, ptx.find_first_of("( \n", at) - at));
   }
   return names;
+}
+
+/// Nothing if the driver cannot tell.
+std::optional<Sizes> query_parameter_sizes(CUfunc_st* function) {
+  if (driver().cuFuncGetParamInfo == nullptr) return std::nullopt;
+  for (Sizes sizes;;) {
+    std::size_t offset = 0;
+    std::size_t size = 0;
+    const int result = driver().cuFuncGetParamInfo(function, sizes.size(), &offset, &size);
+    if (result == kInvalidValue) return sizes;  // Past the last one.
+    if (result != kSuccess) return std::nullopt;
+    sizes.push_back(static_cast<std::int64_t>(size));
+  }
+}
+
+std::int64_t size_of(const Argument& argument) {
+  return static_cast<std::int64_t>(argument.memory ? sizeof(Address) : argument.value.size());
 }
 
 class CudaProgram final : public Program {
@@ -49,6 +71,8 @@ class CudaProgram final : public Program {
     gpu_.check(
         driver().cuFuncGetAttribute(&function->max_threads, kFunctionMaxThreads, function->handle),
         "querying a kernel");
+    function->name = name;
+    function->parameter_sizes = query_parameter_sizes(function->handle);
     return function;
   }
 
@@ -90,8 +114,15 @@ std::shared_ptr<Program> load(Gpu& gpu, const Binary& binary) {
                      "; update the NVIDIA driver, or use an NVRTC that is no newer than it");
 }
 
-CUfunc_st* handle_of(const Function& function) {
-  return static_cast<const CudaFunction&>(function).handle;
+CUfunc_st* handle_for(const Function& function, std::span<const Argument> arguments) {
+  const auto& kernel = static_cast<const CudaFunction&>(function);
+  const std::optional<Sizes>& declared = kernel.parameter_sizes;
+  if (!declared || std::ranges::equal(*declared, arguments, {}, {}, size_of)) return kernel.handle;
+  Sizes given(arguments.size());
+  std::ranges::transform(arguments, given.begin(), size_of);
+  fail<CompileError>("the parameters of kernel '", kernel.name, "' have ", std::span(*declared),
+                     " bytes in its source, but ", std::span(std::as_const(given)),
+                     " by its signature; make the two agree");
 }
 
 }  // namespace devferry::detail::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "backends/cuda/binary.hpp"
 #include "backends/cuda/gpu.hpp"
@@ -12,7 +13,8 @@ namespace devferry::detail::cuda {
 /// both.
 std::shared_ptr<Program> load(Gpu& gpu, const Binary& binary);
 
-/// `function` must come from one of this back end's programs.
-CUfunc_st* handle_of(const Function& function);
+/// What to launch. `function` must come from one of this back end's programs. Throws `CompileError`
+/// if `arguments` do not fit its parameters: the driver would read whatever lies beside them.
+CUfunc_st* handle_for(const Function& function, std::span<const Argument> arguments);
 
 }  // namespace devferry::detail::cuda

@@ -102,6 +102,7 @@ class CudaStream final : public Stream {
   }
 
   void launch(Function& function, const Launch& launch) override {
+    CUfunc_st* const kernel = handle_for(function, launch.arguments);
     SmallVector<void*, 16> parameters;
     for (const Argument& argument : launch.arguments) {
       const void* value = argument.value.data();
@@ -109,9 +110,9 @@ class CudaStream final : public Stream {
       parameters.push_back(const_cast<void*>(value));
     }
     const Gpu::Current current(gpu_);
-    gpu_.check(driver().cuLaunchKernel(handle_of(function), launch.grid[0], launch.grid[1],
-                                       launch.grid[2], launch.block[0], launch.block[1],
-                                       launch.block[2], 0, handle_, parameters.data(), nullptr),
+    gpu_.check(driver().cuLaunchKernel(kernel, launch.grid[0], launch.grid[1], launch.grid[2],
+                                       launch.block[0], launch.block[1], launch.block[2], 0,
+                                       handle_, parameters.data(), nullptr),
                "launching a kernel");
   }
 

@@ -99,6 +99,14 @@ def test_memory_of_one_gpu_is_not_taken_for_anothers():
         dv.Buffer.from_pointer(buffer.ptr, 8, device="cuda:0")
 
 
+def test_a_signature_that_does_not_fit_the_source_launches_nothing(cuda):
+    source = "__global__ void store(double* a, double x) { *a = x; }"
+    store = dv.Kernel(source, "store", "void(f8*, f4)", language="cuda")
+    message = r"'store' have \(8, 8\) bytes in its source, but \(8, 4\)"
+    with expect(cuda, cuLaunchKernel=0), pytest.raises(dv.CompileError, match=message):
+        store[1, 1](dv.zeros(1, "f8", device="cuda:0"), 1)
+
+
 def test_prefetching_reaches_the_driver(cuda):
     buffer = dv.Buffer(4096, device="cuda:0", kind="shared")
     for target, place in [(None, "0"), ("cuda:1", "1"), ("cpu", "host")]:
