@@ -135,7 +135,7 @@ def test_a_ufunc_brings_a_binary_for_each_loop_and_layout_and_can_add_more(devic
     ufunc = pickle.loads(pickle.dumps(ufunc))
     for values in (a, a[:, :3], a / 2, a.astype("f4")):
         assert ufunc(values, device=device).tolist() == (3 * (values + 14)).tolist()
-    assert ufunc.cache_info() == (1, 3)
+    assert ufunc.cache_info() == ((1, 3) if keeps_binaries(device) else (4, 0))
 
 
 def test_other_damage_is_a_format_error():
