@@ -3,120 +3,21 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <stdexcept>
 #include <utility>
 #include <vector>
 
 #include "arguments.hpp"
-#include "foreign.hpp"
 #include "gil.hpp"
 #include "importing.hpp"
 #include "kernel/launch.hpp"
 #include "kernel/stand_ins.hpp"
+#include "launching.hpp"
 #include "runtime/placing.hpp"
-
-// The NumPy scalar macros need what numpy.hpp has set up.
-#include <numpy/arrayscalars.h>
 
 namespace devferry::python {
 namespace {
 
 using detail::KernelState;
-using Number = Kernel::Argument::Number;
-
-Number to_integer_number(nb::handle value, std::size_t position) {
-  int overflow = 0;
-  const std::int64_t small = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
-  if (overflow == 0) return {'i', sizeof small, small};
-  const std::uint64_t large = PyLong_AsUnsignedLongLong(value.ptr());
-  if (PyErr_Occurred() == nullptr) return {'u', sizeof large, large};
-  PyErr_Clear();
-  fail<std::invalid_argument>("kernel argument ", position + 1, " does not fit 64 bits");
-}
-
-std::complex<double> to_complex(nb::handle value) {
-  const Py_complex parts = PyComplex_AsCComplex(value.ptr());
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  return {parts.real, parts.imag};
-}
-
-Number to_numpy_number(nb::handle value, std::size_t position) {
-  const nb::object dtype =
-      checked(reinterpret_cast<PyObject*>(PyArray_DescrFromScalar(value.ptr())));
-  const auto* description = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
-  Number number{description->kind, PyDataType_ELSIZE(description)};
-  const std::int64_t part_size = number.itemsize / (number.letter == 'c' ? 2 : 1);
-  if (number.letter == 'b') {
-    number.value = std::uint64_t{PyObject_IsTrue(value.ptr()) == 1};
-  } else if (number.letter == 'i' || number.letter == 'u') {
-    number.value = to_integer_number(checked(PyNumber_Index(value.ptr())), position).value;
-  } else if ((number.letter == 'f' || number.letter == 'c') && (part_size == 4 || part_size == 8)) {
-    number.value = to_complex(value);
-  } else {
-    fail<TypeError>("kernel argument ", position + 1, " is a ", class_name(value),
-                    ", which kernels lack; convert it first");
-  }
-  return number;
-}
-
-bool is_masked(nb::handle value) {
-  return PyArray_Check(value.ptr()) && !PyArray_CheckExact(value.ptr()) &&
-         is_instance_of(value, "numpy.ma", "MaskedArray");
-}
-
-Kernel::Argument to_argument(nb::handle value, std::size_t position) {
-  PyObject* const object = value.ptr();
-  if (const PyArray* own = instance<PyArray>(value)) return own->core();
-  if (PyArray_IsScalar(object, Generic)) return to_numpy_number(value, position);
-  if (PyBool_Check(object)) return object == Py_True;
-  if (PyLong_Check(object)) return to_integer_number(value, position);
-  if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
-  if (PyComplex_Check(object)) return to_complex(value);
-  if (is_masked(value)) {
-    fail<TypeError>("kernel argument ", position + 1, " is a masked array, whose mask a kernel ",
-                    "would ignore; pass its `.filled(value)` or `.data`");
-  }
-  std::optional<Imported> imported = try_import(value);
-  if (!imported) {
-    fail<TypeError>("kernel argument ", position + 1, " must be a number or an array, not ",
-                    class_name(value));
-  }
-  const bool is_foreign_host_memory =
-      imported->array.device().backend() == "cpu" && instance<PyBuffer>(value) == nullptr;
-  return is_foreign_host_memory ? Kernel::Argument::from_host(std::move(imported->array))
-                                : std::move(imported->array);
-}
-
-/// With `exact`, gives the signature to compile if no specialization has just these types.
-nb::object launch(const Kernel& kernel, const LaunchConfig& config, const nb::tuple& values,
-                  bool exact) {
-  std::vector<Kernel::Argument> arguments;
-  arguments.reserve(values.size());
-  bool is_placed = config.queue || config.device;
-  for (const nb::handle value : values) {
-    const Kernel::Argument& argument = arguments.emplace_back(to_argument(value, arguments.size()));
-    is_placed = is_placed || (argument.array() != nullptr && !argument.travels());
-  }
-  const std::optional<Placement> ambient =
-      is_placed ? std::nullopt : std::optional(ambient_placement());
-
-  KernelState& state = kernel.state();
-  const bool launched = without_gil([&] {
-    auto* specialization = exact ? state.exact_match(arguments) : &state.best_match(arguments);
-    if (specialization == nullptr) return false;
-    std::optional<LaunchConfig> placed;
-    if (ambient) placed.emplace(config).device = detail::resolve_device(*ambient);
-    detail::launch(state, *specialization, placed ? *placed : config, arguments);
-    return true;
-  });
-  return launched ? nb::none() : nb::cast(detail::signature_of(arguments));
-}
-
-/// Numba spells the default stream 0.
-std::optional<Queue> to_launch_queue(nb::handle value) {
-  const bool is_zero = PyLong_CheckExact(value.ptr()) && PyObject_IsTrue(value.ptr()) == 0;
-  return is_zero ? std::nullopt : to_queue(value);
-}
 
 LaunchConfig checked_config(LaunchConfig config) {
   detail::check_sizes(config);
@@ -150,13 +51,6 @@ void bind_launch_config(nb::module_& module) {
             return self;
           },
           required("device"))
-      .def(
-          "through",
-          [](LaunchConfig self, nb::handle queue) {
-            self.queue = to_launch_queue(queue);
-            return self;
-          },
-          required("queue"))
       .def_prop_ro("grid",
                    [](const LaunchConfig& self) { return to_triple(detail::sizes_of(self).grid); })
       .def_prop_ro("block",
@@ -246,6 +140,7 @@ nb::object named_device(DEVFERRY_PLACEMENT_PARAMETERS) {
 void bind_kernel(nb::module_& module) {
   bind_launch_config(module);
   bind_state(module);
+  bind_configured_kernel(module);
   module.def("parse_signature", parse_signature);
   module.def("empty_beside", empty_beside, nb::arg("source"), nb::arg("shape"), nb::arg("dtype"),
              nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);

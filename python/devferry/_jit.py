@@ -48,19 +48,13 @@ class JitKernel(Defined, Kernel):
     def __init__(self, definition: Definition, state: _core.KernelState) -> None:
         super().__init__(definition)
         self._state = state
+        self._infers_types = not definition.signatures
 
     def _specialize(self, signature: str) -> None:
         from devferry._compiler.translate import translate
 
         boundscheck = self._state.boundscheck
         self._state.add(*translate(self._definition, signature, boundscheck=boundscheck))
-
-    def _launch(self, config: _core.LaunchConfig, arguments: tuple[object, ...]) -> None:
-        if self._definition.signatures:
-            self._state.launch(config, arguments)
-        elif (missing := self._state.launch_exact(config, arguments)) is not None:
-            self._specialize(missing)
-            self._state.launch(config, arguments)
 
 
 @overload

@@ -37,6 +37,9 @@ class Kernel(Travelling):
     compiled on first use. Launch it with `kernel[grid, block](*arguments)`.
     """
 
+    # If set, a launch with types that no specialization has calls `_specialize(signature)`.
+    _infers_types = False
+
     def __init__(
         self, source: str, name: str, signature: str, *, language: str, options: Iterable[str] = ()
     ) -> None:
@@ -49,23 +52,11 @@ class Kernel(Travelling):
         self._state.add(source, name, signature)
 
     def __getitem__(self, configuration: Configuration) -> ConfiguredKernel:
-        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
-            raise ValueError(
-                f"launch with kernel[grid, block] or kernel[grid, block, queue], not with "
-                f"{configuration!r}"
-            )
-        if len(configuration) == 4 and configuration[3] != 0:
-            raise ValueError(
-                f"a launch cannot ask for {configuration[3]!r} bytes of dynamic shared memory, "
-                "only for 0; give `shared.array` a constant shape"
-            )
-        queue = configuration[2] if len(configuration) > 2 else None
-        config = _core.LaunchConfig(configuration[0], configuration[1], queue)
-        return ConfiguredKernel(self, config, queue)
+        return ConfiguredKernel(self, configuration)
 
     def forall(self, n: SupportsIndex, *, queue: object = None) -> ConfiguredKernel:
         """A launch of at least `n` threads along one axis. The kernel must ignore the surplus."""
-        return ConfiguredKernel(self, _core.LaunchConfig.of_threads(n, queue), queue)
+        return ConfiguredKernel(self, n, queue)
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(*self._state.cache_info())
@@ -79,20 +70,11 @@ class Kernel(Travelling):
     def __repr__(self) -> str:
         return f"<devferry kernel {self._state.name}>"
 
-    def _launch(self, config: _core.LaunchConfig, arguments: tuple[object, ...]) -> None:
-        self._state.launch(config, arguments)
 
-
-class ConfiguredKernel(Travelling):
+class ConfiguredKernel(_core.Launch, Travelling):
     """A kernel with its launch size. Its queue is not pickled."""
 
-    def __init__(self, kernel: Kernel, config: _core.LaunchConfig, queue: object) -> None:
-        self._kernel = kernel
-        self._config = config
-        self._foreign_queue = None
-        if type(queue) is not _core.Queue and not isinstance(queue, int | None):
-            # The core's hold on another library's queue would hide a cycle from the collector.
-            self._config, self._foreign_queue = config.through(None), queue
+    _kernel: Kernel
 
     @property
     def griddim(self) -> tuple[int, int, int]:
@@ -105,11 +87,6 @@ class ConfiguredKernel(Travelling):
 
     def cache_info(self) -> CacheInfo:
         return self._kernel.cache_info()
-
-    def __call__(self, *arguments: object) -> None:
-        queue = self._foreign_queue
-        config = self._config if queue is None else self._config.through(queue)
-        self._kernel._launch(config, arguments)
 
     def __repr__(self) -> str:
         return f"{self._kernel!r}[{self.griddim}, {self.blockdim}]"

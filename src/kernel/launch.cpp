@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory_resource>
 #include <stdexcept>
 #include <utility>
 
@@ -128,8 +129,10 @@ class PackedArguments {
     return std::as_bytes(std::span(words_).subspan(start));
   }
 
-  std::vector<std::int64_t> words_;
-  std::vector<Argument> packed_;
+  std::array<std::byte, 2048> stack_;  // Spares most launches two allocations.
+  std::pmr::monotonic_buffer_resource arena_{stack_.data(), stack_.size()};
+  std::pmr::vector<std::int64_t> words_{&arena_};
+  std::pmr::vector<Argument> packed_{&arena_};
   Accesses accesses_;
 };
 

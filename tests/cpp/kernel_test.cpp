@@ -87,6 +87,16 @@ TEST_F(HostKernels, TakeTheSpecializationThatFitsBest) {
                std::invalid_argument);
 }
 
+TEST_F(HostKernels, PreferTheSpecializationThatHoldsTheNumber) {
+  const Kernel kernel("DV_KERNEL void set(long* out, dv_i8 x) { *out = x; }", "set",
+                      "void(i8*, i1)");
+  std::array<std::int64_t, 1> out = {0};
+  EXPECT_THROW(kernel.launch({}, {Array::wrap(std::span(out)), 300}), std::invalid_argument);
+  kernel.specialize("DV_KERNEL void set(long* out, short x) { *out = x; }", "set", "void(i8*, i2)");
+  kernel.launch({}, {Array::wrap(std::span(out)), 300});
+  EXPECT_EQ(out[0], 300);
+}
+
 TEST_F(HostKernels, ThreadsMayEndWhileOthersWaitAtABarrier) {
   const Kernel kernel(R"(
     DV_KERNEL void count(int* counts) {

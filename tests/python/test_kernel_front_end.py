@@ -341,6 +341,7 @@ def written(
         (lambda: dv.jit("def f(a): pass").forall(-1), ValueError, "-1 threads"),
         (lambda: dv.jit("def f(a): pass")[1, 1, 0, 64], ValueError, "64 bytes of dynamic shared"),
         (lambda: dv.jit("def f(a): pass")[1, 1](MASKED), TypeError, "1 is a masked array"),
+        (lambda: dv.jit("def f(a): pass")[1, 1](a=1), TypeError, "no keyword arguments"),
         (lambda: dv.jit(inline="yes"), ValueError, "inline= is a bool"),
         (lambda: dv.jit(5), TypeError, "expected a signature"),
         (lambda: dv.jit(len), TypeError, "expected a Python function"),

@@ -49,12 +49,17 @@ OpenClFunction::OpenClFunction(std::shared_ptr<_cl_kernel> kernel, DeviceId devi
 void OpenClFunction::with_arguments(std::span<const Argument> arguments,
                                     FunctionRef<void(KernelId)> enqueue) {
   const std::scoped_lock lock(mutex_);
-  Uint index = 0;
-  for (const Argument& argument : arguments) {
+  values_.resize(arguments.size());
+  for (Uint index = 0; index < arguments.size(); ++index) {
+    const Argument& argument = arguments[index];
+    std::vector<std::byte>& known = values_[index];
+    // Memory is always set, since a new object may have the handle of a released one.
+    if (!argument.memory && !known.empty() && std::ranges::equal(known, argument.value)) continue;
+    known.clear();
     const std::span<const std::byte> bytes =
         argument.memory ? std::as_bytes(std::span(&argument.memory->handle, 1)) : argument.value;
-    check(api().clSetKernelArg(kernel_.get(), index++, bytes.size(), bytes.data()),
-          "clSetKernelArg");
+    check(api().clSetKernelArg(kernel_.get(), index, bytes.size(), bytes.data()), "clSetKernelArg");
+    if (!argument.memory) known.assign(bytes.begin(), bytes.end());
   }
   enqueue(kernel_.get());
 }

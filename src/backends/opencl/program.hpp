@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "backends/opencl/api.hpp"
 #include "runtime/backend.hpp"
@@ -24,6 +25,8 @@ class OpenClFunction final : public Function {
   std::shared_ptr<_cl_kernel> kernel_;
   std::int64_t max_block_size_;
   Mutex mutex_;
+  /// The arguments that the driver holds by value, which need not be set again.
+  std::vector<std::vector<std::byte>> values_;
 };
 
 std::string compile_program(ContextId context, DeviceId device, const std::string& source,

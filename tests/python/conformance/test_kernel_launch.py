@@ -114,6 +114,17 @@ def test_a_queue_keeps_the_kernel_and_its_arguments(device, queue):
     assert matrix.get().tolist() == [[1, 1, 1], [2, 2, 2]]
 
 
+def test_a_configured_kernel_keeps_its_queue_and_takes_new_arguments(device):
+    queue, a = dv.Queue(device), dv.zeros(4, "i4", device=device)
+    launch = running_sum[1, 1, queue]
+    stall(queue)
+    del queue
+    for part, shift in ((a[:2], 1), (a[:2], 1), (a[2:], 1), (a[::3], 5), (a[::3], 1)):
+        launch(part, part, shift)
+    del launch
+    assert a.get().tolist() == [8, 2, 1, 7]
+
+
 def test_cycles_through_kernels_are_collected(device, queue):
     class Host(np.ndarray):
         pass
