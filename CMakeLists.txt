@@ -38,6 +38,7 @@ target_include_directories(devferry PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(devferry PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 add_subdirectory(src)
+include(cmake/Json.cmake)
 include(cmake/Install.cmake)
 
 if(DEVFERRY_PYTHON)

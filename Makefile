@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo build package test test-cpp test-python test-sanitizers test-slow test-install \
-        test-cuda cuda-double test-sycl lint format bench system-packages clean
+        test-hub test-cuda cuda-double test-sycl lint format bench system-packages clean
 
 demo: package
 	$(BIN)/python examples/handoff.py $(ARGS)
@@ -52,6 +52,9 @@ test-slow: build
 
 test-install: build
 	$(BIN)/python -m pytest -m install
+
+test-hub: build $(VENV)/hub.stamp
+	$(BIN)/python -m pytest -m hub
 
 test-sanitizers: system-packages $(VENV)/build.stamp $(VENV)/nvidia.stamp
 	cmake -S . -B build/sanitizers -G Ninja $(LAUNCHER) -DCMAKE_BUILD_TYPE=Debug \

@@ -2,6 +2,7 @@
 
 #include "devferry/array.hpp"
 #include "devferry/buffer.hpp"
+#include "devferry/checkpoint.hpp"
 #include "devferry/copy.hpp"
 #include "devferry/device.hpp"
 #include "devferry/dtype.hpp"
@@ -11,3 +12,4 @@
 #include "devferry/placement.hpp"
 #include "devferry/pool.hpp"
 #include "devferry/queue.hpp"
+#include "devferry/tree.hpp"

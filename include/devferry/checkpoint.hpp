@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "devferry/array.hpp"
+#include "devferry/placement.hpp"
+#include "devferry/tree.hpp"
+
+// Every call here is complete when it returns: a placement's queue only places. A failure of the
+// file system throws `std::filesystem::filesystem_error`, and a damaged file `FormatError`.
+
+namespace devferry {
+
+namespace detail {
+class OpenCheckpoint;
+}
+
+using Metadata = std::map<std::string, std::string>;
+
+/// Told the bytes done and their total, on the calling thread: at the start, about every 64 MiB,
+/// and at the end. It may throw to abandon the work.
+using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
+
+struct SaveOptions {
+  /// Keys may not start with "devferry.".
+  Metadata metadata = {};
+  /// Whether to wait until the file would survive a power failure.
+  bool durable = true;
+  Progress progress = nullptr;
+};
+
+struct LoadOptions {
+  /// Ranks above the device and kind that each array was saved from.
+  Placement placement = {};
+  /// Whether the file may hold kernels, which run as native code once they are launched.
+  bool trust_code = false;
+  Progress progress = nullptr;
+  /// Told where data went whose saved device or kind is missing here.
+  std::function<void(const std::string&)> warn = nullptr;
+};
+
+/// Writes a safetensors file with checksums, which replaces `path` whole or not at all. Arrays that
+/// share elements will share them again. Throws `std::invalid_argument` if two leaves have the same
+/// dotted name, or the tree is more than 100 deep.
+void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions& options = {});
+
+/// Reads what `save` wrote. Any other safetensors file, a shard index or its folder gives a dict by
+/// tensor name.
+Tree load(const std::filesystem::path& path, const LoadOptions& options = {});
+
+/// A file whose arrays are read on demand. A cheap, thread-safe handle; the file stays open until
+/// `close`, or until the last handle and entry are gone.
+class Checkpoint {
+ public:
+  /// An array in the file, or a slice of one. Reading touches and verifies only the blocks that
+  /// hold its elements.
+  class Entry {
+   public:
+    const DType& dtype() const { return dtype_; }
+    const Dims& shape() const { return layout_.shape(); }
+
+    /// NumPy's basic indexing. Reads nothing.
+    Entry index(std::initializer_list<Index> indices) const {
+      return with(dtype_, layout_.index(indices));
+    }
+
+    /// A new array in C order, placed as `load` would place it.
+    Array read(const Placement& placement = {},
+               const std::function<void(const std::string&)>& warn = nullptr,
+               const Progress& progress = nullptr) const;
+
+    /// `dst` has the same shape and type, in any layout and on any device. No damaged byte reaches
+    /// it, but a failure may leave it partly written.
+    void read_into(const Array& dst, const Progress& progress = nullptr) const;
+
+    // For devferry's own use.
+    const Layout& layout() const { return layout_; }
+    Entry with(DType dtype, Layout layout) const {
+      return {file_, leaf_, std::move(dtype), std::move(layout)};
+    }
+
+   private:
+    friend class Checkpoint;
+    Entry(std::shared_ptr<detail::OpenCheckpoint> file, std::size_t leaf, DType dtype,
+          Layout layout)
+        : file_(std::move(file)),
+          leaf_(leaf),
+          dtype_(std::move(dtype)),
+          layout_(std::move(layout)) {}
+
+    std::shared_ptr<detail::OpenCheckpoint> file_;
+    std::size_t leaf_;
+    DType dtype_;
+    Layout layout_;
+  };
+
+  /// The dotted names of the arrays, in the tree's order.
+  const std::vector<std::string>& names() const;
+  bool contains(std::string_view name) const;
+
+  /// Throws `std::out_of_range` if no array has that name.
+  Entry at(std::string_view name) const;
+
+  const Metadata& metadata() const;
+
+  /// Later reads throw `std::invalid_argument`. Those under way finish.
+  void close() const;
+
+  // For devferry's own use.
+  explicit Checkpoint(std::shared_ptr<detail::OpenCheckpoint> file) : file_(std::move(file)) {}
+
+ private:
+  std::shared_ptr<detail::OpenCheckpoint> file_;
+};
+
+/// Reads and checks the header of anything that `load` accepts. Touches no device.
+Checkpoint open(const std::filesystem::path& path);
+
+}  // namespace devferry

@@ -1,0 +1,203 @@
+#include "serial/aliasing.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <numeric>
+#include <tuple>
+#include <utility>
+
+#include "layout/overlap.hpp"
+#include "runtime/memory.hpp"
+
+// Views are first told apart by sorting: by the ranges that they span, and where those interleave,
+// as the columns of a matrix do, by where they fall within a stride. Only what is left is compared
+// in pairs, within a budget.
+
+namespace devferry::detail {
+namespace {
+
+constexpr std::size_t kFewViews = 8;
+constexpr int kMaxSplits = 8;
+constexpr std::int64_t kComparisonsPerView = 32;
+constexpr std::int64_t kSpareComparisons = 100'000;
+
+struct View {
+  std::uintptr_t space = 0;
+  ByteRange span;  ///< In `space`.
+  const Layout* layout = nullptr;
+  std::size_t index = 0;
+  ByteRange phase = {};  ///< What it covers modulo the period last tried.
+};
+
+bool share_bytes(const View& a, const View& b) {
+  if (!a.span.intersects(b.span)) return false;
+  const std::int64_t distance =
+      (b.span.begin - b.layout->span().begin) - (a.span.begin - a.layout->span().begin);
+  return may_overlap(*a.layout, b.layout->shifted(distance));
+}
+
+/// Of equal starts the longest comes first, since it is the likeliest to hold the others.
+void sort_by_span(std::span<View> views) {
+  std::ranges::sort(views, {}, [](const View& view) {
+    return std::tuple(view.space, view.span.begin, -view.span.end);
+  });
+}
+
+ByteRange phase_of(const View& view, std::int64_t period) {
+  std::int64_t width = view.layout->itemsize();
+  for (std::size_t i = 0; i < view.layout->rank(); ++i) {
+    const std::int64_t stride = std::abs(view.layout->strides()[i]);
+    if (stride % period != 0) width += (view.layout->shape()[i] - 1) * stride;
+  }
+  const std::int64_t begin = view.span.begin % period;
+  return {begin, begin + width};
+}
+
+/// Views that are known to belong together, and that later views may still reach.
+struct OpenGroup {
+  std::vector<const View*> members;
+  std::int64_t end = 0;
+};
+
+class Grouping {
+ public:
+  explicit Grouping(std::size_t count) : leaders_(count) {
+    std::iota(leaders_.begin(), leaders_.end(), 0);
+  }
+
+  void split_by_span(std::span<View> views, int splits) {
+    sort_by_span(views);
+    for (std::size_t first = 0, last = 0; first < views.size(); first = last) {
+      std::int64_t end = views[first].span.end;
+      for (last = first + 1; last < views.size() && views[last].space == views[first].space &&
+                             views[last].span.begin < end;
+           ++last) {
+        end = std::max(end, views[last].span.end);
+      }
+      if (last - first > 1) resolve(views.subspan(first, last - first), splits);
+    }
+  }
+
+  std::vector<std::size_t> finish() && {
+    for (std::size_t i = 0; i < leaders_.size(); ++i) leaders_[i] = leader(i);
+    return std::move(leaders_);
+  }
+
+ private:
+  std::size_t leader(std::size_t index) {
+    while (leaders_[index] != index) index = leaders_[index] = leaders_[leaders_[index]];
+    return index;
+  }
+
+  void join(const View& a, const View& b) {
+    const std::size_t first = leader(a.index);
+    const std::size_t second = leader(b.index);
+    leaders_[std::max(first, second)] = std::min(first, second);
+  }
+
+  void resolve(std::span<View> views, int splits) {
+    if (views.size() > kFewViews && splits < kMaxSplits) {
+      const Layout& sample = *views[views.size() / 2].layout;
+      for (std::size_t i = 0; i < sample.rank(); ++i) {
+        const std::int64_t period = std::abs(sample.strides()[i]);
+        if (sample.shape()[i] > 1 && period > sample.itemsize() &&
+            split_by_phase(views, period, splits + 1)) {
+          return;
+        }
+      }
+      sort_by_span(views);
+    }
+    if (compare_in_pairs(views)) return;
+    for (const View& view : views) join(views.front(), view);
+  }
+
+  /// False if the views do not fall into several stretches of the period.
+  bool split_by_phase(std::span<View> views, std::int64_t period, int splits) {
+    std::int64_t covered = 0;  // The last stretch may run over into the start of the next period.
+    for (View& view : views) {
+      view.phase = phase_of(view, period);
+      if (view.phase.size() >= period) return false;
+      covered = std::max(covered, view.phase.end - period);
+    }
+    std::ranges::sort(views, {}, [](const View& view) { return view.phase.begin; });
+    std::vector<std::size_t> cuts;
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      if (views[i].phase.begin >= covered) cuts.push_back(i);
+      covered = std::max(covered, views[i].phase.end);
+    }
+    if (cuts.size() < 2) return false;
+
+    const std::size_t turn = cuts.front();
+    std::ranges::rotate(views, views.begin() + static_cast<std::ptrdiff_t>(turn));
+    cuts.push_back(views.size() + turn);
+    for (std::size_t i = 0; i + 1 < cuts.size(); ++i) {
+      split_by_span(views.subspan(cuts[i] - turn, cuts[i + 1] - cuts[i]), splits);
+    }
+    return true;
+  }
+
+  /// `views` are sorted by span. False if it gave up.
+  bool compare_in_pairs(std::span<const View> views) {
+    budget_ += kComparisonsPerView * std::ssize(views);
+    std::vector<OpenGroup> groups;
+    for (const View& view : views) {
+      std::erase_if(groups, [&](const OpenGroup& group) { return group.end <= view.span.begin; });
+      OpenGroup* home = nullptr;
+      for (OpenGroup& group : groups) {
+        if (!reaches(view, group)) continue;
+        join(view, *group.members.front());
+        if (home == nullptr) {
+          home = &group;
+          continue;
+        }
+        budget_ -= std::ssize(group.members);
+        home->members.insert(home->members.end(), group.members.begin(), group.members.end());
+        home->end = std::max(home->end, std::exchange(group.end, 0));
+      }
+      if (home == nullptr) home = &groups.emplace_back();
+      home->members.push_back(&view);
+      home->end = std::max(home->end, view.span.end);
+      if (budget_ < 0) {
+        budget_ = 0;
+        return false;
+      }
+    }
+    return true;
+  }
+
+  /// Tries the oldest member, which is often the whole, and then the nearest ones.
+  bool reaches(const View& view, OpenGroup& group) {
+    std::vector<const View*>& members = group.members;
+    while (members.size() > 1 && members.back()->span.end <= view.span.begin) members.pop_back();
+    const auto test = [&](const View* member) {
+      --budget_;
+      return share_bytes(view, *member);
+    };
+    return test(members.front()) || std::any_of(members.rbegin(), members.rend() - 1, test);
+  }
+
+  std::vector<std::size_t> leaders_;
+  std::int64_t budget_ = kSpareComparisons;
+};
+
+}  // namespace
+
+std::vector<std::size_t> group_by_shared_bytes(std::span<const Array> arrays) {
+  std::vector<View> views;
+  views.reserve(arrays.size());
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    const Layout& layout = arrays[i].layout();
+    if (layout.nbytes() == 0) continue;
+    const Position start = position_of(*arrays[i].buffer().memory());
+    views.push_back({reinterpret_cast<std::uintptr_t>(start.space),
+                     {start.offset + layout.span().begin, start.offset + layout.span().end},
+                     &layout,
+                     i});
+  }
+  Grouping grouping(arrays.size());
+  grouping.split_by_span(views, 0);
+  return std::move(grouping).finish();
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,187 @@
+#include "serial/atomic_file.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <stdexcept>
+
+#include "serial/leaves.hpp"
+#include "support/crc32c.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxLinks = 40;
+constexpr mode_t kPermissions = 07777;
+
+/// A link to a file that does not exist yet is followed too.
+fs::path follow_links(fs::path path) {
+  std::error_code no_link;
+  for (int i = 0; i < kMaxLinks; ++i) {
+    const fs::path target = fs::read_symlink(path, no_link);
+    if (no_link) break;
+    path = path.parent_path() / target;
+  }
+  return path;
+}
+
+/// Some network file systems keep locks for each host alone, so hosts do not share names.
+std::string temporary_name(int slot) {
+  utsname host{};
+  uname(&host);
+  return concat(".devferry-", crc32c(std::string_view(host.nodename)), '-', slot, ".tmp");
+}
+
+/// A file system without locks refuses everybody, and then nothing is ever taken for abandoned.
+bool try_lock(const Descriptor& file) { return flock(file.number(), LOCK_EX | LOCK_NB) == 0; }
+
+}  // namespace
+
+AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_nameless) : path_(path) {
+  check_path(path);
+  struct stat old{};
+  const bool replaces = stat(path.c_str(), &old) == 0;
+  if (!replaces && (errno != ENOENT || !path.has_filename())) fail_here();
+  if (replaces && S_ISDIR(old.st_mode)) {
+    errno = EISDIR;
+    fail_here();
+  }
+  if (replaces && !S_ISREG(old.st_mode)) {
+    fail<std::invalid_argument>(in_quotes(path.native()), " exists and is not a regular file");
+  }
+
+  const fs::path target = follow_links(path);
+  final_name_ = target.filename();
+  folder_ = Descriptor(::open(target.has_parent_path() ? target.parent_path().c_str() : ".",
+                              O_PATH | O_DIRECTORY | O_CLOEXEC));
+  if (!folder_) fail_here();
+  mode_ = replaces ? old.st_mode & kPermissions : 0666;
+  try {
+    create(try_nameless);
+    if (replaces) {
+      // Only root may give a file away, but others can often keep its group.
+      if (fchown(file_.number(), old.st_uid, old.st_gid) != 0) {
+        [[maybe_unused]] const int kept = fchown(file_.number(), -1, old.st_gid);
+      }
+      // The umask has had its say in creating it. Some file systems have no modes at all.
+      if (fchmod(file_.number(), mode_) != 0 && errno != EPERM && errno != ENOTSUP) fail_here();
+    }
+    if (fallocate(file_.number(), 0, 0, nbytes) != 0 &&
+        (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
+      fail_here();
+    }
+  } catch (...) {
+    discard();
+    throw;
+  }
+}
+
+AtomicFile::~AtomicFile() { discard(); }
+
+void AtomicFile::create(bool try_nameless) {
+  // Without /proc, a nameless file could never be given a name.
+  if (try_nameless && access("/proc/self/fd", X_OK) == 0) {
+    file_ = Descriptor(openat(folder_.number(), ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, mode_));
+    if (file_) {
+      try_lock(file_);
+      return;
+    }
+  }
+  claim_name([&](const char* name) {
+    file_ =
+        Descriptor(openat(folder_.number(), name, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode_));
+    if (!file_) return false;
+    // Until it is locked, another save may take it for abandoned.
+    const bool lost = (!try_lock(file_) && errno == EWOULDBLOCK) || !is_named(name, file_);
+    errno = EEXIST;
+    return !lost;
+  });
+}
+
+void AtomicFile::claim_name(FunctionRef<bool(const char*)> try_name) {
+  for (int slot = 0;;) {
+    std::string name = temporary_name(slot);
+    if (try_name(name.c_str())) {
+      temporary_name_ = std::move(name);
+      return;
+    }
+    if (errno != EEXIST) fail_here();
+    if (!remove_if_abandoned(name.c_str())) ++slot;
+  }
+}
+
+bool AtomicFile::is_named(const char* name, const Descriptor& file) const {
+  struct stat named{};
+  struct stat opened{};
+  return fstatat(folder_.number(), name, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
+         fstat(file.number(), &opened) == 0 && S_ISREG(named.st_mode) &&
+         named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
+}
+
+bool AtomicFile::remove_if_abandoned(const char* name) const {
+  constexpr int kFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
+  // NFS locks only what is open for writing, which the file's mode may forbid.
+  Descriptor other(openat(folder_.number(), name, O_WRONLY | kFlags));
+  if (!other) other = Descriptor(openat(folder_.number(), name, O_RDONLY | kFlags));
+  return other && try_lock(other) && is_named(name, other) &&
+         unlinkat(folder_.number(), name, 0) == 0;
+}
+
+void AtomicFile::write(std::int64_t offset, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = pwrite(file_.number(), bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_here();
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
+
+void AtomicFile::start_sync(std::int64_t offset, std::int64_t nbytes) const {
+  sync_file_range(file_.number(), offset, nbytes, SYNC_FILE_RANGE_WRITE);
+}
+
+void AtomicFile::sync() const {
+  if (fsync(file_.number()) != 0) fail_here();
+}
+
+void AtomicFile::commit(bool durable) {
+  // A network file system may report a failed write only when a descriptor is closed.
+  const int twin = fcntl(file_.number(), F_DUPFD_CLOEXEC, 0);
+  if (twin < 0 || (close(twin) != 0 && errno != EINTR)) fail_here();
+  if (temporary_name_.empty()) {
+    const std::string nameless = concat("/proc/self/fd/", file_.number());
+    claim_name([&](const char* name) {
+      return linkat(AT_FDCWD, nameless.c_str(), folder_.number(), name, AT_SYMLINK_FOLLOW) == 0;
+    });
+  }
+  if (!is_named(temporary_name_.c_str(), file_)) {
+    errno = ESTALE;
+    fail_here();
+  }
+  const int folder = folder_.number();
+  if (renameat(folder, temporary_name_.c_str(), folder, final_name_.c_str()) != 0) fail_here();
+  temporary_name_.clear();
+  flock(file_.number(), LOCK_UN);  // A child that was forked meanwhile would hold on to it.
+  if (!durable) return;
+  // A folder that may be written but not listed cannot be synced, nor can some file systems'.
+  const Descriptor listing(openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (listing && fsync(listing.number()) != 0 && errno != EINVAL) fail_here();
+}
+
+void AtomicFile::discard() noexcept {
+  if (!temporary_name_.empty() && is_named(temporary_name_.c_str(), file_)) {
+    unlinkat(folder_.number(), temporary_name_.c_str(), 0);
+  }
+}
+
+void AtomicFile::fail_here() const { fail_on_file("cannot save", path_); }
+
+}  // namespace devferry::detail

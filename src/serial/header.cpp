@@ -1,0 +1,252 @@
+#include "serial/header.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <filesystem>
+#include <stdexcept>
+#include <unordered_set>
+
+#include "devferry/error.hpp"
+#include "serial/json.hpp"
+#include "serial/leaves.hpp"
+#include "serial/manifest.hpp"
+
+namespace devferry::detail {
+namespace {
+
+constexpr std::string_view kWhitespace = " \t\r\n";
+
+std::uint64_t stated_length(std::string_view start) {
+  std::uint64_t length = 0;
+  std::memcpy(&length, start.data(), sizeof length);
+  return length;
+}
+
+/// Whitespace may go on for longer than `text` does.
+bool may_start_object(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(kWhitespace);
+  return first == std::string_view::npos || text[first] == '{';
+}
+
+bool looks_like_safetensors(std::string_view start) {
+  return start.size() >= kLengthBytes && stated_length(start) <= kMaxHeaderBytes &&
+         may_start_object(start.substr(kLengthBytes));
+}
+
+/// Empty if it is nothing that people mistake for a checkpoint.
+std::string_view recognize(std::string_view start) {
+  const auto has = [&](std::string_view text) { return start.find(text) != start.npos; };
+  if (start.starts_with("version https://git-lfs")) {
+    return "a Git LFS pointer, not the file that it stands for; fetch that with `git lfs pull`";
+  }
+  if (start.starts_with("PK\3\4") || start.starts_with("PK\5\6")) {
+    if (has("data.pkl")) return "a PyTorch .pt file (a zip of pickles); use torch.load";
+    if (has(".npy")) return "a NumPy .npz archive; use numpy.load";
+    return "a zip archive, such as a PyTorch .pt or NumPy .npz file";
+  }
+  if (start.starts_with("\x93NUMPY")) return "a NumPy .npy file; use numpy.load";
+  if (start.starts_with("\x89HDF")) return "an HDF5 file";
+  if (start.starts_with("GGUF")) return "a GGUF file";
+  if (start.starts_with("<!") || start.starts_with("<html")) return "a web page";
+  if (start.size() >= 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5) {
+    return "a pickle, such as an old PyTorch .pt file, and devferry never unpickles files";
+  }
+  return {};
+}
+
+/// False for a header that does not start as devferry's do.
+bool check_seal(std::string_view head) {
+  std::string_view rest = head.substr(kLengthBytes);
+  if (!rest.starts_with(kBeforeVersion)) return false;
+  rest.remove_prefix(kBeforeVersion.size());
+  if (const std::string_view version = rest.substr(0, rest.find('"')); version != kVersion) {
+    fail<FormatError>("it has format version ", in_quotes(version.substr(0, 20)),
+                      ", but this devferry reads version ", kVersion,
+                      ": it is damaged or from a newer devferry, so try upgrading");
+  }
+  std::array<char, kChecksumDigits> digits{};
+  const bool is_whole = head.size() >= kChecksumAt + kChecksumDigits;
+  if (is_whole) write_checksum(header_checksum(head), digits.data());
+  if (!is_whole || !head.substr(kChecksumAt).starts_with({digits.data(), digits.size()})) {
+    fail<FormatError>("its header is damaged: it does not match its checksum");
+  }
+  return true;
+}
+
+StoredTensor read_tensor(std::string_view name, Json entry, std::int64_t data_start) {
+  const std::string_view code = entry.at("dtype").string();
+  StoredTensor tensor{std::string(name), find_tensor_type(code), read_dims(entry.at("shape"))};
+  if (tensor.type == nullptr) fail<FormatError>("its dtype ", in_quotes(code), " is unknown");
+  const auto [begin, end] = entry.at("data_offsets").items<2>();
+  if (begin.integer() < 0 || end.integer() < begin.integer()) {
+    fail<FormatError>("its offsets ", begin.integer(), " and ", end.integer(), " are no range");
+  }
+  tensor.bytes = {checked_add(data_start, begin.integer()), checked_add(data_start, end.integer())};
+
+  std::int64_t bits = tensor.type->bits;
+  for (const std::int64_t extent : tensor.shape) {
+    if (extent < 0) fail<FormatError>("its shape ", tensor.shape, " has a negative extent");
+    bits = checked_mul(bits, extent);
+  }
+  if (bits % 8 != 0 || bits / 8 != tensor.bytes.size()) {
+    fail<FormatError>("it has ", tensor.bytes.size(), " bytes, which does not fit shape ",
+                      tensor.shape, " of ", code);
+  }
+  return tensor;
+}
+
+void check_coverage(const std::vector<StoredTensor>& tensors, std::int64_t data_start,
+                    std::int64_t file_size) {
+  std::vector<const StoredTensor*> order;
+  order.reserve(tensors.size());
+  for (const StoredTensor& tensor : tensors) order.push_back(&tensor);
+  const auto position = [](const StoredTensor* t) {
+    return std::pair(t->bytes.begin, t->bytes.end);
+  };
+  if (!std::ranges::is_sorted(order, {}, position)) std::ranges::sort(order, {}, position);
+
+  std::int64_t covered = data_start;
+  for (const StoredTensor* tensor : order) {
+    if (tensor->bytes.begin != covered) {
+      fail<FormatError>("tensor ", in_quotes(tensor->name),
+                        tensor->bytes.begin < covered ? " overlaps another" : " follows a gap");
+    }
+    covered = tensor->bytes.end;
+    if (covered > file_size) {
+      fail<FormatError>("it is truncated: tensor ", in_quotes(tensor->name), " ends at byte ",
+                        covered, ", but the file has ", file_size);
+    }
+  }
+  if (covered < file_size) {
+    fail<FormatError>("it has ", file_size - covered, " bytes after its last tensor");
+  }
+}
+
+/// Runs `work`, and says of any failure that it lies in what `describe` gives.
+template <class Describe, class Work>
+void within(const Describe& describe, const Work& work) {
+  try {
+    work();
+  } catch (const FormatError& error) {
+    fail<FormatError>(describe(), " is invalid: ", error.what());
+  } catch (const std::invalid_argument& error) {
+    fail<FormatError>(describe(), " is invalid: ", error.what());
+  }
+}
+
+/// Another program's tensors, as a dict by name.
+void list_tensors(Header& header) {
+  Tree::Dict dict;
+  dict.reserve(header.tensors.size());
+  header.contents.leaves.reserve(header.tensors.size());
+  for (std::size_t i = 0; i < header.tensors.size(); ++i) {
+    const std::string& name = header.tensors[i].name;
+    within([&] { return "tensor " + in_quotes(name); },
+           [&] { header.contents.leaves.push_back(whole_tensor(header, i, i)); });
+    header.contents.leaves.back().name = name;
+    dict.emplace_back(name, nullptr);
+  }
+  header.contents.tree = std::move(dict);
+}
+
+JsonDocument parse_document(std::string_view text, const char* what) {
+  std::optional<JsonDocument> document;
+  within([&] { return what; },
+         [&] {
+           document.emplace(text, kMaxNesting);
+           document->root().for_each_member([](std::string_view, Json) {});
+         });
+  return *std::move(document);
+}
+
+}  // namespace
+
+std::int64_t head_length(std::string_view start, std::int64_t file_size) {
+  if (file_size == 0) fail<FormatError>("it is empty");
+  if (!looks_like_safetensors(start)) {
+    const bool has_header = start.size() > kLengthBytes && start[kLengthBytes] == '{';
+    const std::string_view known = recognize(start);
+    if (!known.empty() && !has_header) fail<FormatError>("it is ", known);
+    if (start.size() < kLengthBytes) {
+      fail<FormatError>("it is truncated, or no safetensors file: it has ", file_size, " bytes");
+    }
+    if (!has_header) fail<FormatError>("it is damaged, or no safetensors file");
+    fail<FormatError>("its header claims ", stated_length(start),
+                      " bytes, above the limit of 100 MB");
+  }
+  const std::int64_t length = kLengthBytes + static_cast<std::int64_t>(stated_length(start));
+  if (length > file_size) {
+    fail<FormatError>("it is truncated or damaged: its header ends at byte ", length,
+                      ", but the file has ", file_size);
+  }
+  return length;
+}
+
+Header parse_header(std::string_view head, std::int64_t file_size) {
+  if (head_length(head, file_size) != std::ssize(head)) {
+    fail<FormatError>("it changed while its header was being read");
+  }
+  const bool is_sealed = check_seal(head);
+  const JsonDocument document = parse_document(head.substr(kLengthBytes), "its header");
+
+  Header header;
+  std::optional<Json> metadata;
+  std::unordered_set<std::string_view> names;
+  document.root().for_each_member([&](std::string_view name, Json entry) {
+    if (!names.insert(name).second) fail<FormatError>("it lists ", in_quotes(name), " twice");
+    if (name == kMetadataKey) {
+      if (entry.kind() != JsonKind::Null) metadata = entry;
+      return;
+    }
+    within([&] { return "tensor " + in_quotes(name); },
+           [&] { header.tensors.push_back(read_tensor(name, entry, std::ssize(head))); });
+  });
+  check_coverage(header.tensors, std::ssize(head), file_size);
+
+  const auto read_metadata = [&](std::string_view key, Json value) {
+    if (!key.starts_with(kReservedPrefix)) {
+      header.contents.metadata.insert_or_assign(std::string(key), std::string(value.string()));
+    } else if (!is_sealed) {
+      // Each of several keys marks the file as ours, so no one damaged byte hides them all.
+      fail<FormatError>("this is a devferry checkpoint whose header is damaged, or was rewritten ",
+                        "by another program");
+    }
+  };
+  within([] { return "its metadata"; },
+         [&] {
+           if (metadata) metadata->for_each_member(read_metadata);
+           if (!is_sealed) return;
+           header.checksums = metadata->at(kBlocksKey).string();
+           read_manifest(metadata->at(kManifestKey).string(), header);
+         });
+  if (!is_sealed) list_tensors(header);
+  return header;
+}
+
+bool is_json(std::string_view start) {
+  const std::size_t first = start.find_first_not_of(kWhitespace);
+  return first != std::string_view::npos && start[first] == '{' &&
+         start.find('\0') == std::string_view::npos;
+}
+
+std::vector<std::pair<std::string, std::string>> parse_shard_index(std::string_view text) {
+  const JsonDocument document = parse_document(text, "the shard index");
+  std::vector<std::pair<std::string, std::string>> files;
+  std::unordered_set<std::string_view> names;
+  const auto read_entry = [&](std::string_view name, Json entry) {
+    const std::string_view file = entry.string();
+    const std::filesystem::path path(file);
+    if (file.empty() || file.find('\0') != std::string_view::npos || path.is_absolute() ||
+        std::ranges::count(path, "..") > 0) {
+      fail<FormatError>("the shard name ", in_quotes(file), " leads outside the index's folder");
+    }
+    if (!names.insert(name).second) fail<FormatError>("it lists ", in_quotes(name), " twice");
+    files.emplace_back(name, file);
+  };
+  within([] { return "the shard index"; },
+         [&] { document.root().at("weight_map").for_each_member(read_entry); });
+  return files;
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+// The leaves of a tree, and their dotted names.
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "devferry/tree.hpp"
+#include "support/function_ref.hpp"
+
+namespace devferry::detail {
+
+/// How many containers may lie inside each other.
+inline constexpr int kMaxNesting = 100;
+
+/// Those of a list or a tuple, else null.
+const Tree::List* items_of(const Tree& tree);
+
+/// What stands for a key in a dotted name. Throws `TypeError` unless it is a string or an integer.
+std::string key_text(const Tree& key);
+
+/// Calls `visit` with each leaf and its dotted name, in order. Throws `TypeError` for a key of the
+/// wrong type, and `std::invalid_argument` for a repeated key, or too deep or large a tree.
+void for_each_leaf(const Tree& tree, FunctionRef<void(const std::string&, const Tree&)> visit);
+
+/// A name for a message: in quotes, with control characters escaped, and cut short if it is long.
+std::string in_quotes(std::string_view name);
+
+}  // namespace devferry::detail

@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "array/route.hpp"
+#include "devferry/checkpoint.hpp"
+#include "runtime/ordering.hpp"
+#include "serial/chunks.hpp"
+#include "serial/leaves.hpp"
+#include "serial/packer.hpp"
+#include "serial/source.hpp"
+#include "serial/transfers.hpp"
+
+namespace devferry {
+namespace detail {
+namespace {
+
+static_assert(kLargeChunk % kMaxBlockBytes == 0);
+
+/// Where one tensor goes. Nowhere, if no array uses it.
+struct Target {
+  bool is_used = false;
+  Lead lead;
+  std::optional<Buffer> buffer;
+  std::optional<Buffer> data;  ///< What follows the lead.
+};
+
+using Targets = std::vector<Target>;
+
+void read_chunk(const Shard& shard, const Targets& targets, const Chunk& chunk, Scratch& scratch) {
+  const auto is_direct = [&](const Segment& segment) {
+    return is_on_host(*targets[segment.tensor].data->memory());
+  };
+  // A read of its own costs a tensor less than a second copy, unless it is small.
+  constexpr std::int64_t kDirectFrom = 16 * kKiB;
+  if (chunk.bytes.size() >= kDirectFrom * std::ssize(chunk.segments) &&
+      std::ranges::all_of(chunk.segments, is_direct) && nothing_pending()) {
+    for (const auto& [tensor, bytes] : chunk.segments) {
+      shard.read(tensor, bytes,
+                 static_cast<std::byte*>(targets[tensor].data->pointer()) + bytes.begin);
+    }
+    return;
+  }
+
+  std::byte* next = scratch.reserve(chunk.bytes.size());
+  shard.file.read(chunk.bytes.begin, std::span(next, chunk.bytes.size()));
+  std::vector<Piece> pieces;
+  pieces.reserve(chunk.segments.size());
+  for (const auto& [tensor, bytes] : chunk.segments) {
+    shard.verify(tensor, bytes.begin, std::span(next, bytes.size()));
+    append_pieces(pieces, Array(*targets[tensor].data), bytes, next);
+    next += bytes.size();
+  }
+  upload(pieces);
+}
+
+class Loader {
+ public:
+  Loader(const Source& source, const LoadOptions& options) : source_(source), options_(options) {
+    for (const Shard& shard : source.shards) targets_.emplace_back(shard.header.tensors.size());
+  }
+
+  Tree load() && {
+    survey();
+    allocate();
+    read();
+    return fill(source_.contents.tree);
+  }
+
+ private:
+  void survey() {
+    for (const StoredLeaf& leaf : source_.contents.leaves) {
+      const Shard& shard = source_.shards[leaf.shard];
+      shard.check_whole_bytes(leaf);
+      if (leaf.role == StoredLeaf::Role::Array) {
+        Target& target = targets_[leaf.shard][leaf.tensor];
+        target.is_used = true;
+        target.lead.include(leaf.dtype, leaf.layout);
+      } else if (!options_.trust_code) {
+        shard.file.refuse(concat(in_quotes(leaf.name), " is a kernel, which can run any code; ",
+                                 "pass trust_code=True if you trust the file, or read its arrays ",
+                                 "with `open`"));
+      }
+    }
+  }
+
+  void allocate() {
+    std::set<std::string> warned;
+    const std::function warn_once = [&](const std::string& warning) {
+      if (options_.warn && warned.insert(warning).second) options_.warn(warning);
+    };
+    for (std::size_t i = 0; i < targets_.size(); ++i) {
+      const Shard& shard = source_.shards[i];
+      for (std::size_t tensor = 0; tensor < targets_[i].size(); ++tensor) {
+        Target& target = targets_[i][tensor];
+        if (!target.is_used) continue;
+        const std::int64_t nbytes = shard.header.tensors[tensor].bytes.size();
+        const std::int64_t lead = target.lead.nbytes();
+        target.buffer = shard.allocate(tensor, lead + nbytes, options_.placement, warn_once);
+        target.data = after_lead(*target.buffer, lead);
+        total_ += nbytes;
+      }
+    }
+  }
+
+  void read() const {
+    std::vector<Chunker::Work> works;
+    works.reserve(targets_.size());
+    ChunkRunner runner(total_, options_.progress);
+    for (std::size_t i = 0; i < targets_.size(); ++i) {
+      const Shard& shard = source_.shards[i];
+      const Targets& targets = targets_[i];
+      Chunker chunker(runner, works.emplace_back([&](const Chunk& chunk, Scratch& scratch) {
+        read_chunk(shard, targets, chunk, scratch);
+      }));
+      const std::vector<StoredTensor>& tensors = shard.header.tensors;
+      std::vector<std::size_t> order;
+      for (std::size_t tensor = 0; tensor < targets.size(); ++tensor) {
+        if (targets[tensor].is_used) order.push_back(tensor);
+      }
+      std::ranges::sort(order, {}, [&](std::size_t tensor) { return tensors[tensor].bytes.begin; });
+      for (const std::size_t tensor : order) {
+        const ByteRange bytes = tensors[tensor].bytes;
+        const bool is_small =
+            bytes.size() <= kSmallChunk && is_on_host(*targets[tensor].data->memory());
+        chunker.add(tensor, bytes, is_small ? kSmallChunk : kLargeChunk);
+      }
+      chunker.flush();
+    }
+    runner.finish();
+    runner.report();
+  }
+
+  Tree fill(const Tree& node) {
+    if (const auto* dict = node.get_if<Tree::Dict>()) {
+      Tree::Dict filled;
+      filled.reserve(dict->size());
+      for (const auto& [key, value] : *dict) filled.emplace_back(key, fill(value));
+      return filled;
+    }
+    if (const Tree::List* items = items_of(node)) {
+      Tree::List filled;
+      filled.reserve(items->size());
+      for (const Tree& item : *items) filled.push_back(fill(item));
+      if (node.get_if<Tree::Tuple>() != nullptr) return Tree::Tuple{std::move(filled)};
+      return filled;
+    }
+    const std::vector<StoredLeaf>& leaves = source_.contents.leaves;
+    const bool is_stored = next_leaf_ < leaves.size() && leaves[next_leaf_].ordinal == ordinal_;
+    ++ordinal_;
+    return is_stored ? realize(leaves[next_leaf_++]) : node;
+  }
+
+  Tree realize(const StoredLeaf& leaf) const {
+    if (leaf.role == StoredLeaf::Role::Code) {
+      Tree::Code code{std::string(leaf.layout.nbytes(), '\0')};
+      source_.shards[leaf.shard].read(leaf.tensor, leaf.layout.span(),
+                                      reinterpret_cast<std::byte*>(code.bytes.data()));
+      return code;
+    }
+    const Target& target = targets_[leaf.shard][leaf.tensor];
+    const std::int64_t lead = target.lead.nbytes();
+    return Array(*target.buffer, leaf.dtype, lead == 0 ? leaf.layout : leaf.layout.shifted(lead));
+  }
+
+  const Source& source_;
+  const LoadOptions& options_;
+  std::vector<Targets> targets_;  ///< For each shard.
+  std::int64_t total_ = 0;
+  std::size_t ordinal_ = 0;
+  std::size_t next_leaf_ = 0;
+};
+
+}  // namespace
+}  // namespace detail
+
+Tree load(const std::filesystem::path& path, const LoadOptions& options) {
+  const detail::Source source = detail::open_source(path);
+  return detail::Loader(source, options).load();
+}
+
+}  // namespace devferry

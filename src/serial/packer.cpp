@@ -1,0 +1,235 @@
+#include "serial/packer.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <utility>
+
+#include "devferry/copy.hpp"
+#include "layout/plan.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/memory.hpp"
+#include "serial/aliasing.hpp"
+
+namespace devferry::detail {
+namespace {
+
+using Members = std::span<const std::size_t>;
+
+std::int64_t origin_of(const Array& array) { return position_of(*array.buffer().memory()).offset; }
+
+/// The bytes that `plan` reads from `buffer`, in the order in which it writes them.
+Array bytes_read_by(const CopyPlan& plan, const Buffer& buffer) {
+  static const DType kByte("uint8");
+  Dims shape;
+  Dims strides;
+  for (const Axis& axis : plan.axes) {
+    shape.push_back(axis.extent);
+    strides.push_back(axis.src_stride);
+  }
+  shape.push_back(plan.run);
+  strides.push_back(1);
+  return {buffer, kByte, Layout(std::move(shape), std::move(strides), 1, plan.src_offset)};
+}
+
+/// `plan`, reversing each word. Its run is whole words.
+CopyPlan swapping(CopyPlan plan, std::int64_t word) {
+  if (plan.run == 0) return plan;
+  plan.axes.push_back({plan.run / word, word, word});
+  plan.axes.push_back({word, 1, -1});
+  plan.src_offset += word - 1;
+  plan.run = 1;
+  return simplify(plan);
+}
+
+/// The same elements without the repeats of broadcast axes.
+Layout without_repeats(const Layout& layout) {
+  Dims shape = layout.shape();
+  for (std::size_t i = 0; i < shape.size(); ++i) {
+    if (layout.strides()[i] == 0) shape[i] = std::min<std::int64_t>(shape[i], 1);
+  }
+  return {std::move(shape), layout.strides(), layout.itemsize(), layout.offset()};
+}
+
+/// Where `view` lies once `dense`, which holds it and starts at offset 0, is rewritten in C order.
+/// Nothing if it runs on from one row into the next, so that no strides describe it there.
+std::optional<Layout> follow_into_c_order(const Layout& view, const Layout& dense) {
+  const Layout target = dense.compacted(Order::C);
+  Dims strides(view.rank());
+  std::int64_t offset = 0;
+  // One axis of `dense` at a time, and last the bytes within an element.
+  for (std::size_t axis = 0; axis <= dense.rank(); ++axis) {
+    const bool is_byte = axis == dense.rank();
+    const std::int64_t extent = is_byte ? dense.itemsize() : dense.shape()[axis];
+    if (extent == 1) continue;
+    const std::int64_t old_stride = is_byte ? 1 : dense.strides()[axis];
+    const std::int64_t new_stride = is_byte ? 1 : target.strides()[axis];
+    const auto index_at = [&](std::int64_t byte) { return byte / old_stride % extent; };
+
+    const std::int64_t first = index_at(view.offset());
+    ByteRange reached{first, first + (is_byte ? view.itemsize() : 1)};
+    offset += first * new_stride;
+    for (std::size_t i = 0; i < view.rank(); ++i) {
+      if (view.shape()[i] == 1) continue;
+      const std::int64_t step = index_at(view.offset() + view.strides()[i]) - first;
+      if (step != 0 && view.shape()[i] > extent) return std::nullopt;
+      (step < 0 ? reached.begin : reached.end) += step * (view.shape()[i] - 1);
+      strides[i] += step * new_stride;
+    }
+    if (reached.begin < 0 || reached.end > extent) return std::nullopt;
+  }
+  if (view.itemsize() > dense.itemsize()) return std::nullopt;
+  return Layout(view.shape(), std::move(strides), view.itemsize(), offset);
+}
+
+class Packer {
+ public:
+  Packer(std::span<const Array> arrays, PackedForm form) : arrays_(arrays), form_(form) {
+    packing_.views.reserve(arrays.size());
+    for (const Array& array : arrays) packing_.views.push_back({0, array.dtype(), array.layout()});
+  }
+
+  void add(Members group) {
+    for (const std::size_t member : group)
+      packing_.views[member].storage = packing_.storages.size();
+    if (!all_alike(group)) {
+      add_span(group);
+    } else if (form_ == PackedForm::Portable) {
+      add_in_c_order(group);
+    } else {
+      add_in_own_order(group);
+    }
+  }
+
+  Packing finish() && { return std::move(packing_); }
+
+ private:
+  /// Whether they are one array under several names.
+  bool all_alike(Members group) const {
+    const Array& first = arrays_[group.front()];
+    return std::ranges::all_of(group.subspan(1), [&](std::size_t member) {
+      const Array& other = arrays_[member];
+      return other.dtype() == first.dtype() &&
+             other.layout().shifted(origin_of(other) - origin_of(first)) == first.layout();
+    });
+  }
+
+  /// The member that speaks for the group's memory. A host view of a device's memory does not.
+  const Array& representative(Members group) const {
+    const auto on_device = std::ranges::find_if(
+        group, [&](std::size_t member) { return !arrays_[member].device().state().is_cpu(); });
+    return arrays_[on_device != group.end() ? *on_device : group.front()];
+  }
+
+  void add_in_c_order(Members group) {
+    const Array& array = representative(group);
+    const Layout compact = array.layout().compacted(Order::C);
+    CopyPlan plan = plan_copy(compact, array.layout());
+    DType dtype = array.dtype();
+    if (!dtype.is_native() && DType::find(dtype.name()) == dtype.native()) {
+      dtype = DType(dtype.name());
+      plan = swapping(plan, dtype.parts().front().word);
+    }
+    for (const std::size_t member : group) {
+      packing_.views[member].dtype = dtype;
+      packing_.views[member].layout = compact;
+    }
+    packing_.storages.push_back({bytes_read_by(plan, array.buffer()), group.front()});
+  }
+
+  void add_in_own_order(Members group) {
+    const Array& array = representative(group);
+    const Layout distinct = without_repeats(array.layout());
+    if (plan_copy(distinct, distinct).is_ordered()) {  // Its own elements overlap.
+      add_span(group);
+      return;
+    }
+    const Layout compact = distinct.compacted(Order::Keep);
+    for (const std::size_t member : group) {
+      packing_.views[member].layout = compact.broadcast_to(array.shape());
+    }
+    packing_.storages.push_back({bytes_read_by(plan_copy(compact, distinct), array.buffer())});
+  }
+
+  void add_span(Members group) {
+    const Array& base = representative(group);
+    ByteRange span = base.layout().span();
+    for (const std::size_t member : group) {
+      const Array& array = arrays_[member];
+      const std::int64_t distance = origin_of(array) - origin_of(base);
+      span.begin = std::min(span.begin, array.layout().span().begin + distance);
+      span.end = std::max(span.end, array.layout().span().end + distance);
+    }
+    for (const std::size_t member : group) {
+      Layout& layout = packing_.views[member].layout;
+      layout = layout.shifted(origin_of(arrays_[member]) - origin_of(base) - span.begin);
+    }
+    Storage& storage = packing_.storages.emplace_back(
+        Storage{Array(sub_buffer(base.buffer(), span.begin, span.size()))});
+    if (form_ == PackedForm::Portable) find_owner(group, storage);
+  }
+
+  void find_owner(Members group, Storage& storage) {
+    const auto first_dense = [&](Order order) {
+      return std::ranges::find_if(group, [&](std::size_t member) {
+        const Layout& layout = packing_.views[member].layout;
+        return layout.nbytes() == storage.bytes.layout().nbytes() && layout.is_contiguous(order);
+      });
+    };
+    if (const auto owner = first_dense(Order::C); owner != group.end()) {
+      storage.owner = *owner;
+      return;
+    }
+    const auto owner = first_dense(Order::Keep);
+    if (owner == group.end()) return;
+
+    const Layout dense = packing_.views[*owner].layout;
+    std::vector<Layout> moved;
+    for (const std::size_t member : group) {
+      std::optional<Layout> layout = follow_into_c_order(packing_.views[member].layout, dense);
+      if (!layout) return;
+      moved.push_back(*std::move(layout));
+    }
+    for (std::size_t i = 0; i < group.size(); ++i) packing_.views[group[i]].layout = moved[i];
+    storage = {bytes_read_by(plan_copy(dense.compacted(Order::C), dense), storage.bytes.buffer()),
+               *owner};
+  }
+
+  std::span<const Array> arrays_;
+  PackedForm form_;
+  Packing packing_;
+};
+
+}  // namespace
+
+Packing plan_packing(std::span<const Array> arrays, PackedForm form) {
+  const std::vector<std::size_t> leaders = group_by_shared_bytes(arrays);
+  std::vector<std::size_t> order(arrays.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t index) { return std::pair(leaders[index], index); });
+
+  Packer packer(arrays, form);
+  for (auto first = order.begin(), last = first; first != order.end(); first = last) {
+    last = std::find_if(first, order.end(), [&](std::size_t i) { return leaders[i] != *first; });
+    packer.add({first, last});
+  }
+  return std::move(packer).finish();
+}
+
+void Lead::include(const DType& dtype, const Layout& layout) {
+  constexpr std::int64_t kWidestWord = 16;
+  for (const DType::Part& part : dtype.parts()) {
+    const std::int64_t word = std::gcd(part.word, kWidestWord);
+    if (word <= word_ || part.offset % word != 0) continue;
+    word_ = word;
+    nbytes_ = -layout.offset() & (word - 1);
+  }
+}
+
+Buffer after_lead(const Buffer& buffer, std::int64_t lead) {
+  if (lead == 0) return buffer;
+  fill(sub_buffer(buffer, 0, lead), 0);
+  return sub_buffer(buffer, lead, buffer.nbytes() - lead);
+}
+
+}  // namespace devferry::detail

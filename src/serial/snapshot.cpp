@@ -1,0 +1,80 @@
+#include "serial/snapshot.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "devferry/copy.hpp"
+#include "devferry/error.hpp"
+#include "runtime/placing.hpp"
+#include "runtime/registry.hpp"
+#include "serial/transfers.hpp"
+#include "support/arithmetic.hpp"
+
+namespace devferry::detail {
+
+Snapshot take_snapshot(std::span<const Array> arrays) {
+  Packing packing = plan_packing(arrays, PackedForm::Faithful);
+  std::vector<StoredBuffer> buffers;
+  std::int64_t total = 0;
+  for (const Storage& storage : packing.storages) {
+    buffers.push_back({.nbytes = storage.bytes.layout().nbytes(),
+                       .place = saved_placement(storage.bytes.buffer())});
+    total = checked_add(total, buffers.back().nbytes);
+  }
+
+  std::vector<Lead> leads(buffers.size());
+  for (const PackedView& view : packing.views) leads[view.storage].include(view.dtype, view.layout);
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    PackedView& view = packing.views[i];
+    StoredBuffer& buffer = buffers[view.storage];
+    buffer.lead = leads[view.storage].nbytes();
+    if (buffer.lead != 0) view.layout = view.layout.shifted(buffer.lead);
+    if (arrays[i].layout().span().begin == 0 && view.layout.span().begin == 0) {
+      buffer.alignment = std::max(buffer.alignment, arrays[i].buffer().alignment());
+    }
+  }
+
+  Buffer payload = allocate_buffer(cpu_device(), total, MemoryKind::Device);
+  std::vector<Piece> pieces;
+  pieces.reserve(buffers.size());
+  auto* next = static_cast<std::byte*>(payload.pointer());
+  for (Storage& storage : packing.storages) {
+    pieces.push_back({std::move(storage.bytes), next});
+    next += pieces.back().bytes.layout().nbytes();
+  }
+  download(pieces);
+  return {std::move(payload), std::move(buffers), std::move(packing.views)};
+}
+
+std::vector<Buffer> restore_snapshot(const Buffer& payload, std::span<const StoredBuffer> stored,
+                                     const Placement& placement,
+                                     std::vector<std::string>& warnings) {
+  std::int64_t left = payload.nbytes();
+  for (const StoredBuffer& one : stored) {
+    left = one.nbytes < 0 || one.lead < 0 || left < 0 ? -1 : left - one.nbytes;
+  }
+  if (left != 0) fail<FormatError>("a Packed is damaged: its sizes do not match its payload");
+
+  std::vector<Buffer> buffers;
+  std::vector<Piece> pieces;
+  std::int64_t offset = 0;
+  for (const StoredBuffer& one : stored) {
+    Restored restored =
+        allocate_saved(checked_add(one.lead, one.nbytes), one.alignment, placement, one.place);
+    if (restored.warning && std::ranges::count(warnings, *restored.warning) == 0) {
+      warnings.push_back(*std::move(restored.warning));
+    }
+    const Buffer target = after_lead(restored.buffer, one.lead);
+    if (placement.queue) {
+      copy(target, sub_buffer(payload, offset, one.nbytes), placement.queue);
+    } else {
+      pieces.push_back({Array(target), static_cast<std::byte*>(payload.pointer()) + offset});
+    }
+    buffers.push_back(std::move(restored.buffer));
+    offset += one.nbytes;
+  }
+  upload(pieces);
+  return buffers;
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,228 @@
+#include "serial/transfers.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "array/route.hpp"
+#include "devferry/copy.hpp"
+#include "hostcopy/hostcopy.hpp"
+#include "hostcopy/pages.hpp"
+#include "runtime/ordering.hpp"
+#include "support/arithmetic.hpp"
+
+namespace devferry::detail {
+namespace {
+
+/// From here on, the copy engine's choice of route matters more than a call's fixed cost.
+constexpr std::int64_t kLargePiece = 256 * kKiB;
+/// About what a device moves in the time that it takes to start a transfer.
+constexpr std::int64_t kTransferCost = 32 * kKiB;
+constexpr std::int64_t kMaxStaging = 64 * kMiB;
+
+using Batch = std::vector<const Piece*>;
+using Batches = std::map<DeviceState*, Batch>;
+
+const Memory& memory_of(const Piece& piece) { return *piece.bytes.buffer().memory(); }
+std::int64_t size_of(const Piece& piece) { return piece.bytes.layout().nbytes(); }
+
+Location start_of(const Piece& piece) {
+  return memory_of(piece).region.start + piece.bytes.layout().span().begin;
+}
+
+bool is_linear(const Piece& piece) {
+  const Layout& layout = piece.bytes.layout();
+  return layout.rank() == 1 && layout.strides()[0] == 1;
+}
+
+Array host_side(const Piece& piece) {
+  return {Buffer::wrap(std::span(piece.host, size_of(piece))), piece.bytes.dtype(),
+          Layout::compact(piece.bytes.shape(), 1)};
+}
+
+void move_alone(const Piece& piece, bool to_host) {
+  if (size_of(piece) < kLargePiece && is_on_host(memory_of(piece)) && is_linear(piece) &&
+      nothing_pending()) {
+    piece.bytes.device().state().check_usable();
+    std::byte* own = start_of(piece).address;
+    std::memcpy(to_host ? piece.host : own, to_host ? own : piece.host, size_of(piece));
+  } else if (to_host) {
+    copy(host_side(piece), piece.bytes);
+  } else {
+    copy(piece.bytes, host_side(piece));
+  }
+}
+
+/// Moves the pieces that gain nothing from company, and returns the others by device.
+Batches move_or_batch(std::span<const Piece> pieces, bool to_host) {
+  Batches batches;
+  for (const Piece& piece : pieces) {
+    if (size_of(piece) == 0) continue;
+    if (size_of(piece) >= kLargePiece || is_on_host(memory_of(piece))) {
+      move_alone(piece, to_host);
+    } else {
+      batches[&piece.bytes.device().state()].push_back(&piece);
+    }
+  }
+  return batches;
+}
+
+Access access_to(const Piece& piece, Mode mode) {
+  return Access::of(piece.bytes.buffer(), piece.bytes.layout(), mode);
+}
+
+void run_transfers(DeviceState& device, const Accesses& accesses,
+                   const std::vector<Transfer>& transfers) {
+  device.check_usable();
+  run_blocking(accesses, [&] {
+    device.with_lane([&](Lane& lane) {
+      for (const Transfer& transfer : transfers) lane.stream().transfer(transfer);
+    });
+  });
+}
+
+/// A piece by where it lies. Bytes between two pieces of one allocation are safe to read.
+struct Located {
+  std::uintptr_t allocation = 0;
+  ByteRange span;
+  const Piece* piece = nullptr;
+};
+
+Located locate(const Piece* piece) {
+  const Memory& memory = memory_of(*piece);
+  const Position start = position_of(memory);
+  const std::shared_ptr<Memory> whole = memory.whole.lock();
+  const void* allocation = start.space;
+  if (allocation == nullptr) allocation = whole ? whole.get() : &memory;
+  const ByteRange span = piece->bytes.layout().span();
+  return {reinterpret_cast<std::uintptr_t>(allocation),
+          {start.offset + span.begin, start.offset + span.end},
+          piece};
+}
+
+/// Neighbours that one transfer brings to the host, with whatever lies between them.
+struct Run {
+  std::span<const Located> members;
+  std::int64_t nbytes = 0;
+};
+
+Run first_run(std::span<const Located> rest) {
+  ByteRange span = rest.front().span;
+  std::size_t count = 1;
+  for (; count < rest.size(); ++count) {
+    const Located& next = rest[count];
+    if (next.allocation != rest.front().allocation || next.span.begin - span.end > kTransferCost ||
+        next.span.end - span.begin > kMaxStaging) {
+      break;
+    }
+    span.end = std::max(span.end, next.span.end);
+  }
+  return {rest.first(count), span.size()};
+}
+
+bool is_worth_one_transfer(const Run& run) {
+  std::int64_t cost_apart = 0;
+  for (const Located& member : run.members) cost_apart += size_of(*member.piece) + kTransferCost;
+  return run.nbytes <= std::min(cost_apart, kMaxStaging);
+}
+
+void download_runs(DeviceState& device, std::span<const Run> runs, std::int64_t nbytes) {
+  if (runs.empty()) return;
+  const std::shared_ptr<std::byte> staging = hostcopy::allocate_host(nbytes).bytes;
+  Accesses accesses;
+  std::vector<Transfer> transfers;
+  std::byte* next = staging.get();
+  for (const Run& run : runs) {
+    transfers.push_back({{{.address = next}}, {start_of(*run.members.front().piece)}, run.nbytes});
+    for (const Located& member : run.members) {
+      accesses.push_back(access_to(*member.piece, Mode::Read));
+    }
+    next += run.nbytes;
+  }
+  run_transfers(device, accesses, transfers);
+
+  next = staging.get();
+  for (const Run& run : runs) {
+    for (const Located& member : run.members) {
+      const Layout& layout = member.piece->bytes.layout();
+      CopyPlan plan = plan_copy(Layout::compact(layout.shape(), 1), layout);
+      plan.src_offset += member.span.begin - run.members.front().span.begin - layout.span().begin;
+      hostcopy::run(plan, member.piece->host, next);
+    }
+    next += run.nbytes;
+  }
+}
+
+void download_batch(DeviceState& device, const Batch& batch) {
+  std::vector<Located> located(batch.size());
+  std::ranges::transform(batch, located.begin(), locate);
+  std::ranges::sort(located, {},
+                    [](const Located& one) { return std::pair(one.allocation, one.span.begin); });
+  std::vector<Run> runs;
+  std::int64_t staged = 0;
+  for (std::span<const Located> rest = located; !rest.empty();) {
+    const Run run = first_run(rest);
+    rest = rest.subspan(run.members.size());
+    if (!is_worth_one_transfer(run)) {
+      for (const Located& member : run.members) move_alone(*member.piece, true);
+      continue;
+    }
+    if (staged + run.nbytes > kMaxStaging) {
+      download_runs(device, std::exchange(runs, {}), std::exchange(staged, 0));
+    }
+    runs.push_back(run);
+    staged += run.nbytes;
+  }
+  download_runs(device, runs, staged);
+}
+
+/// Calls `visit` with the boxes that make up `range` of the elements of `layout`, in C order.
+void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout)> visit) {
+  if (range.size() == layout.size()) {
+    visit(layout);
+    return;
+  }
+  const std::int64_t row = layout.size() / layout.shape()[0];
+  while (range.size() > 0) {
+    const std::int64_t first = range.begin / row;
+    const std::int64_t skipped = range.begin % row;
+    if (skipped == 0 && range.size() >= row) {
+      visit(layout.index({Slice{first, range.end / row}}));
+      range.begin = range.end / row * row;
+    } else {
+      const std::int64_t count = std::min(row - skipped, range.size());
+      for_each_box(layout.index({first}), {skipped, skipped + count}, visit);
+      range.begin += count;
+    }
+  }
+}
+
+}  // namespace
+
+void download(std::span<const Piece> pieces) {
+  for (const auto& [device, batch] : move_or_batch(pieces, true)) download_batch(*device, batch);
+}
+
+void upload(std::span<const Piece> pieces) {
+  for (const auto& [device, batch] : move_or_batch(pieces, false)) {
+    Accesses accesses;
+    std::vector<Transfer> transfers;
+    for (const Piece* piece : batch) {
+      accesses.push_back(access_to(*piece, Mode::Write));
+      transfers.push_back({{start_of(*piece)}, {{.address = piece->host}}, size_of(*piece)});
+    }
+    run_transfers(*device, accesses, transfers);
+  }
+}
+
+void append_pieces(std::vector<Piece>& pieces, const Array& bytes, ByteRange range,
+                   std::byte* host) {
+  for_each_box(bytes.layout(), range, [&](Layout box) {
+    const std::int64_t nbytes = box.nbytes();
+    pieces.push_back({bytes.with(std::move(box)), host});
+    host += nbytes;
+  });
+}
+
+}  // namespace devferry::detail
