@@ -67,6 +67,7 @@ _READERS: dict[tuple[int, str], Callable[..., Any]] = {
     (1, "pyopencl buffer"): _pyopencl_reader("read_buffer"),
     (1, "pyopencl array"): _pyopencl_reader("read_array"),
     (1, "kernel"): _stored_kernels.from_bytes,
+    (1, "packed"): lambda *fields: importlib.import_module("devferry._packing").read(*fields),
 }
 
 
