@@ -1,11 +1,14 @@
 #define DEVFERRY_DEFINES_NUMPY_API
 
+#include <cerrno>
 #include <exception>
+#include <filesystem>
 
 #include "devferry/error.hpp"
 #include "numpy.hpp"
 #include "pyopencl.hpp"
 #include "python.hpp"
+#include "serial.hpp"
 
 namespace devferry::python {
 namespace {
@@ -34,6 +37,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise("OutOfMemoryError", error);
   } catch (const Error& error) {
     raise("Error", error);
+  } catch (const std::filesystem::filesystem_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
   }
 }
 
@@ -75,6 +81,8 @@ NB_MODULE(_core, module) {
   bind_array(module);
   bind_functions(module);
   bind_kernel(module);
+  bind_packing(module);
+  bind_checkpoint(module);
   bind_cuda(module);
   bind_pyopencl(module);
   publish_metaclass(module);

@@ -1,6 +1,7 @@
 """Move accelerator buffers, strided arrays and kernels between host, devices and processes."""
 
 from devferry import _pickling, lang
+from devferry._checkpoints import load, open, save
 from devferry._core import (
     Array,
     Buffer,
@@ -30,6 +31,7 @@ from devferry._errors import (
 )
 from devferry._jit import jit
 from devferry._kernel import Kernel
+from devferry._packing import Packed, pack
 from devferry._placement import using
 from devferry._vectorize import vectorize
 
@@ -44,6 +46,7 @@ __all__ = [
     "FormatError",
     "Kernel",
     "OutOfMemoryError",
+    "Packed",
     "PlacementWarning",
     "Pool",
     "Queue",
@@ -56,6 +59,10 @@ __all__ = [
     "from_dlpack",
     "jit",
     "lang",
+    "load",
+    "open",
+    "pack",
+    "save",
     "set_default",
     "to_device",
     "using",

@@ -1,5 +1,6 @@
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from os import PathLike
 from types import EllipsisType
 from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, TypedDict, TypeVar, overload
 
@@ -226,6 +227,56 @@ def restore_array(
     offset: int,
     /,
 ) -> Array: ...
+
+_Path: TypeAlias = str | bytes | PathLike[str] | PathLike[bytes]
+_Progress: TypeAlias = Callable[[int, int], object]
+_Dims: TypeAlias = tuple[int, ...]
+# Its size, lead, alignment, device and kind.
+_StoredBuffer: TypeAlias = tuple[int, int, int, str, str]
+# Its place among all leaves, role, file, tensor, dtype, shape, strides and offset.
+_StoredLeaf: TypeAlias = tuple[int, str, int, int, np.dtype[Any], _Dims, _Dims, int]
+
+class Entry:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, key: _Key) -> Entry: ...
+    def read(self, **placement: Unpack[_Placement]) -> Array: ...
+    def read_into(self, dst: _Out) -> _Out: ...
+
+class OpenFile:
+    def __init__(self, path: _Path) -> None: ...
+    def names(self) -> list[str]: ...
+    def metadata(self) -> dict[str, str]: ...
+    def entry(self, name: str, /) -> Entry: ...
+    def close(self) -> None: ...
+
+def save(
+    path: _Path,
+    tree: object,
+    metadata: Mapping[str, str] | None,
+    durable: bool,
+    progress: _Progress | None,
+) -> None: ...
+def load(
+    path: _Path, trust_code: bool, progress: _Progress | None, **placement: Unpack[_Placement]
+) -> Any: ...
+def describe_checkpoint(
+    path: _Path, /
+) -> tuple[list[dict[str, Any]], dict[str, str], Any, list[_StoredLeaf]]: ...
+def verify_checkpoint(path: _Path, progress: _Progress | None) -> list[dict[str, Any]]: ...
+def parse_dtype(spec: str, /) -> np.dtype[Any]: ...
+def backend_names() -> list[str]: ...
+def pack_arrays(
+    objects: list[Array | Buffer], /
+) -> tuple[Buffer, list[_StoredBuffer], list[tuple[int, _Dims, _Dims, int]]]: ...
+def unpack_buffers(
+    payload: object,
+    stored: list[_StoredBuffer],
+    classes: list[type[Buffer]],
+    **placement: Unpack[_Placement],
+) -> list[Buffer]: ...
 
 # A type's name, "number", "array" or "pointer", the rank, the order, and the mode.
 _Parameter: TypeAlias = tuple[str, str, int, str, str]

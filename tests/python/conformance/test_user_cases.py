@@ -6,6 +6,7 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
+from checkpoint_files import flip, split
 
 import devferry as dv
 from support import DlpackOnly, ramp, run, run_python, stall, without_drivers
@@ -136,3 +137,28 @@ if __name__ == "__main__":
     forked, spawned = run(sys.executable, script, device).splitlines()
     assert forked == ("[1, 2, 3]" if device.backend == "cpu" else "use spawn")
     assert spawned == "[1, 2, 3]"
+
+
+def test_saving_a_small_slice_leaves_its_parent_behind(place, tmp_path):
+    part = dv.to_device(ramp(10**6, dtype="f4"), **place)[:10]
+    packed = dv.pack(part)
+    assert packed.nbytes == 40
+    assert len(pickle.dumps(packed)) < 400
+    dv.save(tmp_path / "part", {"a": part})
+    assert (tmp_path / "part").stat().st_size < 500
+    assert split(tmp_path / "part")[1] == ramp(10, dtype="f4").tobytes()
+
+
+def test_adjacent_views_spill_together(place):
+    """The C++ tests count the transfers."""
+    host = ramp(100, 4)
+    packed = dv.pack(list(dv.to_device(host, **place)))
+    assert packed.nbytes == 1600
+    assert [row.get().tolist() for row in packed.unpack()] == host.tolist()
+
+
+def test_damaged_weights_do_not_load(device, tmp_path):
+    dv.save(tmp_path / "model", {"weights": dv.to_device(ramp(16), device=device)})
+    flip(tmp_path / "model", -20)
+    with pytest.raises(dv.FormatError, match="'weights' is damaged"):
+        dv.load(tmp_path / "model")

@@ -1,0 +1,110 @@
+"""NumPy's dtypes from what a checkpoint stores: the name and parts of `_dtypes.describe`."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from devferry import _core, _dtypes
+from devferry._errors import FormatError
+
+_SIMPLE = re.compile(r"(?:[a-z][a-z0-9_]*|[SUV]\d+)(?:\[\d*[A-Za-z]+\])?", re.ASCII)
+_FIELD = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"): """)
+_OFFSET = re.compile(r" at (\d+)(?:, )?")
+_SIZE = re.compile(r"\} in (\d+) bytes")
+_AXES = re.compile(r"\[(\d+(?:, \d+)*)\]")
+
+_Parts = tuple[tuple[int, int, int, int], ...]
+
+
+class _NameReader:
+    """Reads a name such as `{'id': int16 at 0, 'rgb': uint8[3] at 2} in 5 bytes`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.position = 0
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        match = pattern.match(self.name, self.position)
+        if match:
+            self.position = match.end()
+        return match
+
+    def expect(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        match = self.take(pattern)
+        if not match:
+            raise ValueError(f"the name is malformed at letter {self.position}")
+        return match
+
+    def read_type(self) -> np.dtype[Any]:
+        simple = self.take(_SIMPLE)
+        dtype = _core.parse_dtype(simple[0]) if simple else self.read_record()
+        while axes := self.take(_AXES):
+            dtype = np.dtype((dtype, tuple(map(int, axes[1].split(",")))))
+        return dtype
+
+    def read_record(self) -> np.dtype[Any]:
+        self.expect(re.compile(r"\{"))
+        fields: Any = {"names": [], "formats": [], "offsets": []}
+        while field := self.take(_FIELD):
+            fields["names"].append(ast.literal_eval(field[1]))
+            fields["formats"].append(self.read_type())
+            fields["offsets"].append(int(self.expect(_OFFSET)[1]))
+        dtype: np.dtype[Any] = np.dtype(fields | {"itemsize": int(self.expect(_SIZE)[1])})
+        return dtype
+
+
+def _with_swaps(dtype: np.dtype[Any], offset: int, swapped: set[tuple[int, int]]) -> np.dtype[Any]:
+    """`swapped` has the offset and size of each part that is not in native byte order."""
+    base = dtype.base
+    if base.names is None and base.subdtype is None:
+        return dtype.newbyteorder() if (offset, dtype.itemsize) in swapped else dtype
+    if dtype.subdtype is not None:
+        return np.dtype((_with_swaps(base, offset, swapped), dtype.shape))
+    names = dtype.names or ()
+    members: Any = dtype.fields
+    offsets = [members[name][1] for name in names]
+    formats = [_with_swaps(members[n][0], offset + members[n][1], swapped) for n in names]
+    return np.dtype(
+        {"names": names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+    )
+
+
+def _count_parts(dtype: np.dtype[Any]) -> int:
+    """As many as `_dtypes.describe` would list, without listing them."""
+    if dtype.itemsize == 0:
+        return 0
+    if dtype.names is not None:
+        return sum(_count_parts(dtype[name]) for name in dtype.names)
+    if dtype.base.names is None and dtype.base.subdtype is None:
+        return 1
+    return dtype.itemsize // dtype.base.itemsize * _count_parts(dtype.base)
+
+
+@functools.lru_cache(maxsize=256)
+def restore(name: str, itemsize: int, parts: _Parts) -> np.dtype[Any]:
+    """A type that NumPy has no name for, such as one that C++ made up, becomes raw bytes."""
+    try:
+        dtype = _NameReader(name).read_type()
+        dtype = _with_swaps(dtype, 0, {(start, size) for start, size, _, swap in parts if swap})
+        if dtype.itemsize == itemsize and not dtype.shape and _count_parts(dtype) == len(parts):
+            own_name, own_parts = _dtypes.describe(dtype)
+            if own_name == name and sorted(own_parts) == sorted(parts):
+                return dtype
+    except (TypeError, ValueError, SyntaxError, OverflowError, RecursionError):
+        pass
+    try:
+        return np.dtype((np.void, itemsize))
+    except (TypeError, ValueError, OverflowError):
+        raise FormatError(f"a stored dtype of {itemsize} bytes is too large for NumPy") from None
+
+
+@functools.lru_cache(maxsize=256)
+def check_storable(dtype: np.dtype[Any]) -> None:
+    name, parts = _dtypes.describe(dtype)
+    if (restored := restore(name, dtype.itemsize, parts)) != dtype:
+        raise TypeError(f"dtype {dtype} would come back as {restored}; view the array as that")
