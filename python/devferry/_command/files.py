@@ -1,0 +1,117 @@
+"""`devferry inspect` and `devferry verify`. Neither touches a device, or reads a kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from devferry import _core
+from devferry._command.terminal import Report, counted, progress_bar, size_text, table
+
+if TYPE_CHECKING:
+    from devferry._core import _StoredLeaf
+
+_LONGEST_VALUE = 200
+
+
+def _summary(files: list[Report]) -> Report:
+    return {
+        "nbytes": sum(file["nbytes"] for file in files),
+        "checksums": bool(files) and all(file["checksums"] for file in files),
+        "files": [file | {"tensors": len(file["tensors"])} for file in files],
+    }
+
+
+def _summary_text(report: Report) -> str:
+    tensors = counted(sum(file["tensors"] for file in report["files"]), "tensor")
+    shards = f" in {len(report['files'])} files" if len(report["files"]) != 1 else ""
+    return f"{tensors}, {size_text(report['nbytes'])}{shards}"
+
+
+def verify(path: str) -> Report:
+    with progress_bar("verifying", "B") as advance:
+        return {"path": path, **_summary(_core.verify_checkpoint(path, advance))}
+
+
+def show_verdict(report: Report) -> Iterator[str]:
+    verdict = "every checksum matches"
+    if not report["checksums"]:
+        verdict = "well formed, but with no checksums, so the values cannot be checked"
+    yield f"{report['path']}: {verdict} ({_summary_text(report)})"
+
+
+def _text_of(value: object) -> str:
+    """An integer may have more digits than Python is willing to print in decimal."""
+    return hex(value) if type(value) is int and value.bit_length() > 1000 else repr(value)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+
+
+def _key_text(key: str | int) -> str:
+    return hex(key) if isinstance(key, int) and not -(2**63) <= key < 2**63 else str(key)
+
+
+def _describe_leaf(leaf: _StoredLeaf, files: list[Report], users: Counter[Any]) -> Report:
+    _, role, file, index, dtype, shape, strides, offset = leaf
+    tensor = files[file]["tensors"][index]
+    facts = {"type": "array", "nbytes": math.prod(shape) * dtype.itemsize}
+    if role == "kernel":
+        return facts | {"type": "kernel"}
+    if role == "sub-byte":
+        return facts | {"dtype": tensor["dtype"], "shape": tensor["shape"]}
+    facts |= {"dtype": str(dtype), "shape": shape}
+    facts |= {key: tensor[key] for key in ("device", "kind") if key in tensor}
+    if users[file, index] > 1:
+        facts |= {"shares": tensor["name"], "strides": strides, "offset": offset}
+    return facts
+
+
+def inspect(path: str) -> Report:
+    files, metadata, tree, leaves = _core.describe_checkpoint(path)
+    users = Counter((file, tensor) for _, _, file, tensor, *_ in leaves)
+    stored = {leaf[0]: _describe_leaf(leaf, files, users) for leaf in leaves}
+    ordinals = itertools.count()
+
+    def nodes(keys: tuple[str, ...], value: object) -> Iterator[Report]:
+        node = {"name": ".".join(keys), "key": keys[-1] if keys else None, "depth": len(keys)}
+        node["type"] = type(value).__name__
+        if isinstance(value, dict | list | tuple):
+            yield node | {"length": len(value)}
+            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from nodes((*keys, _key_text(key)), child)
+        else:
+            yield node | (stored.get(next(ordinals)) or {"value": _text_of(value)})
+
+    return {"path": path, **_summary(files), "metadata": metadata, "tree": list(nodes((), tree))}
+
+
+def _cells(node: Report) -> tuple[str, ...]:
+    if "length" in node:
+        return (f"{node['type']} of {node['length']}",)
+    if "value" in node:
+        return (_shortened(node["value"]),)
+    if node["type"] == "kernel":
+        return "kernel", "", size_text(node["nbytes"]), ""
+    place = node.get("device", "")
+    if node.get("kind", "device") != "device":
+        place += f" {node['kind']}"
+    note = ""
+    if node.get("shares", node["name"]) != node["name"]:
+        note = f"view of {node['shares']} from byte {node['offset']}, strides {node['strides']}"
+    return node["dtype"], str(node["shape"]), size_text(node["nbytes"]), place, note
+
+
+def show_contents(report: Report) -> Iterator[str]:
+    checksums = "with checksums" if report["checksums"] else "no checksums"
+    yield f"{report['path']}: {_summary_text(report)}, {checksums}"
+    for key, value in report["metadata"].items():
+        yield f"metadata {key}: {_shortened(value)}"
+    yield ""
+    root, *below = report["tree"]
+    rows = [("  " * (node["depth"] - 1) + node["key"], *_cells(node)) for node in below]
+    yield from table(rows or [_cells(root)])
