@@ -193,6 +193,20 @@ def test_pyopencl_waits_for_our_queued_work(cl_queue, worker, reader):
     assert_same(theirs.get(queue=read_on), -ramp(64))
 
 
+@pytest.mark.parametrize("has_queue", [True, False])
+def test_pyopencl_waits_for_each_launch_of_a_run(cl_queue, has_queue):
+    store = dv.jit("def store(a, value):\n    a[grid(1)] = value\n")
+    theirs = upload(cl_queue, ramp(64))
+    ours = dv.view(theirs if has_queue else theirs.with_queue(None))
+    queue, own = dv.Queue(ours.device), dv.zeros(64, "i4", device=ours.device)
+    store[1, 64](ours, 0)  # Ends the import's own work, which would keep the launches apart.
+    reader = cl.CommandQueue(cl_queue.context)
+    stall(queue)
+    store[1, 64, queue](own, 0)
+    store[1, 64, queue](ours, 7)
+    assert (theirs.get(queue=reader) == 7).all()
+
+
 @pytest.mark.parametrize("properties", [0, OUT_OF_ORDER], ids=["in order", "out of order"])
 def test_their_queue_takes_our_work(index, spec, properties):
     queue = new_queue(index, properties=properties)
