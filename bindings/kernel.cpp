@@ -122,7 +122,7 @@ nb::object empty_beside(const PyArray& source, nb::handle shape, nb::handle dtyp
   const ElementType type = ElementType::of(dtype);
   const Layout layout = Layout::compact(to_dims(shape, "shape"), type.core.itemsize());
   const Placement placement = to_placement(device, queue, allocator, kind);
-  const Buffer beside = source.core_buffer();
+  const Buffer& beside = source.core_buffer();
   const Buffer buffer =
       without_gil([&] { return detail::allocate(layout.nbytes(), 0, placement, &beside); });
   return wrap(Array(buffer, type.core, layout), type.numpy);
