@@ -33,9 +33,12 @@ static inline void dv_enter(dv_thread_state* state, int axis, dv_i64 position) {
 )";
 
 // Without barriers, threads are the passes of a loop nest. If they cannot tell their blocks apart,
-// neighbouring blocks join into long rows, which is what vector code needs. Threads outside the
-// source's `dv_active_range`, if it has one, are left out.
+// neighbouring blocks join into long rows, which is what vector code needs, and whole rows into
+// planes, which is what the prefetcher needs. Threads outside the source's `dv_active_range`, if it
+// has one, are left out.
 constexpr std::string_view kLoops = R"(
+static inline dv_i64 dv_least(dv_i64 a, dv_i64 b) { return a < b ? a : b; }
+
 static inline void dv_run(const dv_launch* launch, const dv_arguments* arguments, dv_i64 first,
                           dv_i64 last, char* stacks) {
   dv_i64 active_begin[3] = {0, 0, 0};
@@ -43,14 +46,20 @@ static inline void dv_run(const dv_launch* launch, const dv_arguments* arguments
   dv_narrow(active_begin, active_end, arguments);
   for (dv_i64 number = first, run = 1; number < last; number += run) {
     dv_thread_state state = dv_block_state(launch, number);
+    dv_i64 joined[3] = {1, 1, 1};
     if (dv_joins_blocks) {
-      run = state.grid_dim[dv_inner] - state.block[dv_inner];
-      if (run > last - number) run = last - number;
+      const dv_i64 width = state.grid_dim[dv_inner];
+      joined[dv_inner] = dv_least(width - state.block[dv_inner], last - number);
+      if (joined[dv_inner] == width) {
+        joined[dv_middle] =
+            dv_least(state.grid_dim[dv_middle] - state.block[dv_middle], (last - number) / width);
+      }
+      run = joined[dv_inner] * joined[dv_middle];
     }
     dv_i64 begin[3], end[3];
     for (int axis = 0; axis < 3; ++axis) {
       begin[axis] = state.block[axis] * state.block_dim[axis];
-      end[axis] = begin[axis] + (axis == dv_inner ? run : 1) * state.block_dim[axis];
+      end[axis] = begin[axis] + joined[axis] * state.block_dim[axis];
       if (begin[axis] < active_begin[axis]) begin[axis] = active_begin[axis];
       if (end[axis] > active_end[axis]) end[axis] = active_end[axis];
     }

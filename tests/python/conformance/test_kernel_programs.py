@@ -74,6 +74,14 @@ def test_coordinates(device):
     assert_same(out, np.stack(np.broadcast_arrays(*columns), axis=-1).astype("i4"))
 
 
+@pytest.mark.parametrize("grid", [(3, 7, 50), (5, 90, 2), (1, 1, 300), (200, 3, 1)])
+def test_each_thread_runs_once_where_blocks_are_joined(grid):
+    count = dv.jit("def count(out):\n    x, y, z = cuda.grid(3)\n    out[z, y, x] += 1")
+    out = dv.zeros((2 * grid[2], 3 * grid[1], 4 * grid[0]), "i4", device="cpu")
+    count[grid, (4, 3, 2)](out)
+    assert (out.get() == 1).all()
+
+
 WEIGHTS = (0.5, 2, -1)
 TABLE = ramp(2, 3, dtype="i2")
 
