@@ -25,7 +25,8 @@ class FormatError(Error):
     __module__ = "devferry"
 
 
-class OutOfMemoryError(Error, MemoryError):
+# In the other order `cls.__new__(cls)` fails, which is how Dask rebuilds a worker's exception.
+class OutOfMemoryError(MemoryError, Error):
     """An allocation failed, or exceeds what the device or pool allows."""
 
     __module__ = "devferry"
