@@ -8,6 +8,7 @@
 #include "importing.hpp"
 #include "objects.hpp"
 #include "pyopencl.hpp"
+#include "runtime/device_state.hpp"
 #include "runtime/placing.hpp"
 #include "runtime/queue_state.hpp"
 #include "sycl.hpp"
@@ -113,6 +114,7 @@ void bind_device(nb::module_& module) {
         return found;
       },
       "Every usable device, `cpu` first.");
+  module.def("is_gpu", [](const Device& device) { return device.state().info().is_gpu; });
 }
 
 void bind_queue(nb::module_& module) {
