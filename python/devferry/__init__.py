@@ -34,6 +34,7 @@ from devferry._kernel import Kernel
 from devferry._packing import Packed, pack
 from devferry._placement import using
 from devferry._vectorize import vectorize
+from devferry.interop import _dask_hooks
 
 __all__ = [
     "Array",
@@ -72,3 +73,4 @@ __all__ = [
 ]
 
 _pickling.install_hooks()
+_dask_hooks.install()

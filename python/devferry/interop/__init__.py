@@ -1,1 +1,1 @@
-"""Adapters to other packages. Each imports its package, so none is loaded until it is asked for."""
+"""Adapters to other packages. None imports its package until it is asked for."""

@@ -1,0 +1,41 @@
+"""Registers devferry's types with Dask, whichever of the two is imported first.
+
+Dask unpickles an object's type before it looks for a deserializer. That imports devferry, which is
+how a worker that has never heard of it comes here in time.
+"""
+
+from __future__ import annotations
+
+from devferry._after_import import after_import
+from devferry._core import Array, Buffer
+from devferry._packing import Packed
+from devferry.interop import _dask_frames
+
+_TYPES = (Array, Buffer)
+
+
+def _register_sizeof() -> None:
+    from dask.sizeof import sizeof
+
+    sizeof.register(_TYPES, _dask_frames.weigh)
+
+
+def _register_serializers() -> None:
+    from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
+    from distributed.protocol.serialize import dask_deserialize, dask_serialize
+
+    dask_deserialize.register(_TYPES, _dask_frames.deserialize)
+    cuda_deserialize.register(_TYPES, _dask_frames.deserialize)
+    dask_serialize.register(_TYPES, _dask_frames.serialize_on_host)
+    cuda_serialize.register(_TYPES, _dask_frames.serialize_on_gpu)
+    dask_deserialize.register(Packed, _dask_frames.deserialize_packed)
+    dask_serialize.register(Packed, _dask_frames.serialize_packed)
+
+
+def install() -> None:
+    for cls in (*_TYPES, Packed):
+        cls.__dask_tokenize__ = _dask_frames.tokenize  # type: ignore[union-attr]
+    # Of the two modules that `_register_serializers` needs, Dask finishes `cuda` last.
+    after_import(
+        {"dask.sizeof": _register_sizeof, "distributed.protocol.cuda": _register_serializers}
+    )
