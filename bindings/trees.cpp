@@ -184,20 +184,44 @@ class ObjectBuilder {
   }
 
   nb::object build_array(const Array& array) {
-    nb::object& buffer = buffers_[array.buffer().memory().get()];
+    return nb::cast(PyArray{buffer_of(array), types_.of(array.dtype()), array.layout()});
+  }
+
+  /// The same object for all views of it.
+  nb::object buffer_of(const Array& array) {
+    const std::shared_ptr<detail::Memory>& memory = array.buffer().memory();
+    if (memory.use_count() == 1) return wrap(array.buffer());
+    nb::object& buffer = buffers_[memory.get()];
     if (!buffer) buffer = wrap(array.buffer());
-    return nb::cast(PyArray{buffer, types_.of(array.dtype()), array.layout()});
+    return buffer;
   }
 
   StoredTypes types_;
   std::unordered_map<const void*, nb::object> buffers_;
 };
 
+/// While a large tree is built, the collector would go through it again and again, for nothing.
+class CollectorPaused {
+ public:
+  CollectorPaused() = default;
+  ~CollectorPaused() {
+    if (was_enabled_) PyGC_Enable();
+  }
+  CollectorPaused(const CollectorPaused&) = delete;
+  CollectorPaused& operator=(const CollectorPaused&) = delete;
+
+ private:
+  bool was_enabled_ = PyGC_Disable() != 0;
+};
+
 }  // namespace
 
 Tree to_tree(nb::handle object) { return TreeBuilder().build(object); }
 
-nb::object from_tree(const Tree& tree) { return ObjectBuilder().build(tree); }
+nb::object from_tree(const Tree& tree) {
+  const CollectorPaused paused;
+  return ObjectBuilder().build(tree);
+}
 
 const ElementType& StoredTypes::of(const DType& dtype) {
   for (auto [known, end] = known_.equal_range(dtype.name()); known != end; ++known) {

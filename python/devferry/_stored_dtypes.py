@@ -12,11 +12,13 @@ import numpy as np
 from devferry import _core, _dtypes
 from devferry._errors import FormatError
 
-_SIMPLE = re.compile(r"(?:[a-z][a-z0-9_]*|[SUV]\d+)(?:\[\d*[A-Za-z]+\])?", re.ASCII)
+_SIMPLE = re.compile(r"(?:[a-z]{3}[a-z0-9_]*|[SUV]\d+)(?:\[\d*[A-Za-z]+\])?", re.ASCII)
 _FIELD = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"): """)
 _OFFSET = re.compile(r" at (\d+)(?:, )?")
 _SIZE = re.compile(r"\} in (\d+) bytes")
 _AXES = re.compile(r"\[(\d+(?:, \d+)*)\]")
+
+_SPARE_STEPS = 10_000
 
 _Parts = tuple[tuple[int, int, int, int], ...]
 
@@ -75,11 +77,11 @@ def _with_swaps(dtype: np.dtype[Any], offset: int, swapped: set[tuple[int, int]]
 
 
 def _count_parts(dtype: np.dtype[Any]) -> int:
-    """As many as `_dtypes.describe` would list, without listing them."""
+    """How many steps `_dtypes.describe` would take. A short name can stand for billions."""
     if dtype.itemsize == 0:
         return 0
     if dtype.names is not None:
-        return sum(_count_parts(dtype[name]) for name in dtype.names)
+        return sum(_count_parts(dtype[name]) for name in dtype.names) or 1
     if dtype.base.names is None and dtype.base.subdtype is None:
         return 1
     return dtype.itemsize // dtype.base.itemsize * _count_parts(dtype.base)
@@ -91,7 +93,8 @@ def restore(name: str, itemsize: int, parts: _Parts) -> np.dtype[Any]:
     try:
         dtype = _NameReader(name).read_type()
         dtype = _with_swaps(dtype, 0, {(start, size) for start, size, _, swap in parts if swap})
-        if dtype.itemsize == itemsize and not dtype.shape and _count_parts(dtype) == len(parts):
+        is_quick = _count_parts(dtype) <= len(parts) + _SPARE_STEPS
+        if dtype.itemsize == itemsize and not dtype.shape and is_quick:
             own_name, own_parts = _dtypes.describe(dtype)
             if own_name == name and sorted(own_parts) == sorted(parts):
                 return dtype

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <filesystem>
 #include <stdexcept>
-#include <unordered_set>
 
 #include "devferry/error.hpp"
 #include "serial/json.hpp"
@@ -152,12 +151,18 @@ void list_tensors(Header& header) {
 
 JsonDocument parse_document(std::string_view text, const char* what) {
   std::optional<JsonDocument> document;
-  within([&] { return what; },
-         [&] {
-           document.emplace(text, kMaxNesting);
-           document->root().for_each_member([](std::string_view, Json) {});
-         });
+  within([&] { return what; }, [&] { document.emplace(text, kMaxNesting); });
   return *std::move(document);
+}
+
+/// The number of an object's members, whose keys must differ.
+std::size_t count_distinct(Json object) {
+  std::vector<std::string_view> names;
+  object.for_each_member([&](std::string_view name, Json /*value*/) { names.push_back(name); });
+  if (const auto repeat = find_repeat(names)) {
+    fail<FormatError>("it lists ", in_quotes(*repeat), " twice");
+  }
+  return names.size();
 }
 
 }  // namespace
@@ -192,9 +197,9 @@ Header parse_header(std::string_view head, std::int64_t file_size) {
 
   Header header;
   std::optional<Json> metadata;
-  std::unordered_set<std::string_view> names;
+  within([] { return "its header"; },
+         [&] { header.tensors.reserve(count_distinct(document.root())); });
   document.root().for_each_member([&](std::string_view name, Json entry) {
-    if (!names.insert(name).second) fail<FormatError>("it lists ", in_quotes(name), " twice");
     if (name == kMetadataKey) {
       if (entry.kind() != JsonKind::Null) metadata = entry;
       return;
@@ -233,7 +238,6 @@ bool is_json(std::string_view start) {
 std::vector<std::pair<std::string, std::string>> parse_shard_index(std::string_view text) {
   const JsonDocument document = parse_document(text, "the shard index");
   std::vector<std::pair<std::string, std::string>> files;
-  std::unordered_set<std::string_view> names;
   const auto read_entry = [&](std::string_view name, Json entry) {
     const std::string_view file = entry.string();
     const std::filesystem::path path(file);
@@ -241,11 +245,14 @@ std::vector<std::pair<std::string, std::string>> parse_shard_index(std::string_v
         std::ranges::count(path, "..") > 0) {
       fail<FormatError>("the shard name ", in_quotes(file), " leads outside the index's folder");
     }
-    if (!names.insert(name).second) fail<FormatError>("it lists ", in_quotes(name), " twice");
     files.emplace_back(name, file);
   };
   within([] { return "the shard index"; },
-         [&] { document.root().at("weight_map").for_each_member(read_entry); });
+         [&] {
+           const Json map = document.root().at("weight_map");
+           files.reserve(count_distinct(map));
+           map.for_each_member(read_entry);
+         });
   return files;
 }
 

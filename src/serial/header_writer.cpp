@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <set>
 #include <stdexcept>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 #include "runtime/placing.hpp"
@@ -45,33 +45,43 @@ std::string hex_of(const Number& number) {
   return to_hex({reinterpret_cast<const char*>(&number), sizeof number});
 }
 
-/// The arrays and kernels of a tree, in order.
 struct Leaves {
-  std::vector<Array> arrays;
-  std::vector<const std::string*> names;
-  std::unordered_set<std::string> all_names;
+  std::vector<Array> arrays;  ///< With the kernels, in order.
+  std::vector<std::string> names;
+  /// Those that a tensor which stands for no one leaf has to avoid.
+  std::set<std::string> taken_names;
 };
 
 Leaves collect_leaves(const Tree& tree) {
   Leaves leaves;
+  std::vector<const Tree*> stored;
+  std::vector<std::string> other_names;
   for_each_leaf(tree, [&](const std::string& name, const Tree& leaf) {
-    const auto [stored, is_new] = leaves.all_names.insert(name);
-    if (!is_new) {
-      fail<invalid_argument>("two leaves have the dotted name ", in_quotes(name),
-                             "; rename one of them");
-    }
-    if (const auto* array = leaf.get_if<Array>()) {
-      leaves.arrays.push_back(*array);
-    } else if (const auto* code = leaf.get_if<Tree::Code>()) {
-      leaves.arrays.emplace_back(Buffer::wrap(std::as_bytes(std::span(code->bytes))));
-    } else {
+    if (leaf.get_if<Array>() == nullptr && leaf.get_if<Tree::Code>() == nullptr) {
+      other_names.push_back(name);
       return;
     }
     if (name == kMetadataKey) {
       fail<invalid_argument>("safetensors reserves the name '", name, "'; rename that leaf");
     }
-    leaves.names.push_back(&*stored);
+    if (name.starts_with(kReservedPrefix)) leaves.taken_names.insert(name);
+    leaves.names.push_back(name);
+    stored.push_back(&leaf);
   });
+  std::vector<std::string_view> names(leaves.names.begin(), leaves.names.end());
+  names.insert(names.end(), other_names.begin(), other_names.end());
+  if (const auto repeat = find_repeat(names)) {
+    fail<invalid_argument>("two leaves have the dotted name ", in_quotes(*repeat),
+                           "; rename one of them");
+  }
+
+  leaves.arrays.reserve(stored.size());
+  for (const Tree* leaf : stored) {
+    const auto* code = leaf->get_if<Tree::Code>();
+    leaves.arrays.push_back(code != nullptr
+                                ? Array(Buffer::wrap(std::as_bytes(std::span(code->bytes))))
+                                : leaf->get<Array>());
+  }
   return leaves;
 }
 
@@ -111,7 +121,7 @@ class Tensors {
       const Storage& storage = packing_.storages[index];
       const std::int64_t nbytes = storage.bytes.layout().nbytes();
       json += ',';
-      append_json_string(json, storage.owner ? *leaves_.names[*storage.owner] : spare_name(index));
+      append_json_string(json, storage.owner ? leaves_.names[*storage.owner] : spare_name(index));
       put(json, R"(:{"dtype":")", types_[index] != nullptr ? types_[index]->code : "U8",
           R"(","shape":)");
       put_dims(json, shape_of(index));
@@ -144,7 +154,7 @@ class Tensors {
  private:
   std::string spare_name(std::size_t storage) const {
     std::string name = concat(kReservedPrefix, "shared.", positions_[storage]);
-    while (leaves_.all_names.contains(name)) name += '_';
+    while (leaves_.taken_names.contains(name)) name += '_';
     return name;
   }
 

@@ -90,6 +90,18 @@ void for_each_leaf(const Tree& tree, FunctionRef<void(const std::string&, const 
   Walk(visit).enter(tree, 0);
 }
 
+std::optional<std::string_view> find_repeat(std::span<const std::string_view> names) {
+  // Sorting by hash seldom looks at the text, and unlike a hash set it stays in the cache.
+  std::vector<std::pair<std::size_t, std::string_view>> sorted;
+  sorted.reserve(names.size());
+  for (const std::string_view name : names) {
+    sorted.emplace_back(std::hash<std::string_view>()(name), name);
+  }
+  std::ranges::sort(sorted);
+  const auto repeat = std::ranges::adjacent_find(sorted);
+  return repeat != sorted.end() ? std::optional(repeat->second) : std::nullopt;
+}
+
 std::string in_quotes(std::string_view name) {
   constexpr std::size_t kMaxShown = 300;
   constexpr std::string_view kDigits = "0123456789abcdef";

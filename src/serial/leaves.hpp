@@ -3,6 +3,8 @@
 // The leaves of a tree, and their dotted names.
 
 #include <cstddef>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -23,6 +25,9 @@ std::string key_text(const Tree& key);
 /// Calls `visit` with each leaf and its dotted name, in order. Throws `TypeError` for a key of the
 /// wrong type, and `std::invalid_argument` for a repeated key, or too deep or large a tree.
 void for_each_leaf(const Tree& tree, FunctionRef<void(const std::string&, const Tree&)> visit);
+
+/// One of `names` that occurs twice, if any does.
+std::optional<std::string_view> find_repeat(std::span<const std::string_view> names);
 
 /// A name for a message: in quotes, with control characters escaped, and cut short if it is long.
 std::string in_quotes(std::string_view name);

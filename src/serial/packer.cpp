@@ -1,7 +1,7 @@
 #include "serial/packer.hpp"
 
 #include <algorithm>
-#include <bit>
+#include <cstdlib>
 #include <numeric>
 #include <utility>
 
@@ -51,7 +51,13 @@ Layout without_repeats(const Layout& layout) {
   return {std::move(shape), layout.strides(), layout.itemsize(), layout.offset()};
 }
 
-/// Where `view` lies once `dense`, which holds it and starts at offset 0, is rewritten in C order.
+/// Whether the elements lie side by side, with the axes in any order and direction.
+bool is_dense(const Layout& layout) {
+  return layout.nbytes() == layout.span().size() && !plan_copy(layout, layout).is_ordered() &&
+         without_repeats(layout).size() == layout.size();
+}
+
+/// Where `view` lies once `dense`, which holds it and spans from byte 0, is rewritten in C order.
 /// Nothing if it runs on from one row into the next, so that no strides describe it there.
 std::optional<Layout> follow_into_c_order(const Layout& view, const Layout& dense) {
   const Layout target = dense.compacted(Order::C);
@@ -64,7 +70,10 @@ std::optional<Layout> follow_into_c_order(const Layout& view, const Layout& dens
     if (extent == 1) continue;
     const std::int64_t old_stride = is_byte ? 1 : dense.strides()[axis];
     const std::int64_t new_stride = is_byte ? 1 : target.strides()[axis];
-    const auto index_at = [&](std::int64_t byte) { return byte / old_stride % extent; };
+    const auto index_at = [&](std::int64_t byte) {
+      const std::int64_t place = byte / std::abs(old_stride) % extent;
+      return old_stride < 0 ? extent - 1 - place : place;
+    };
 
     const std::int64_t first = index_at(view.offset());
     ByteRange reached{first, first + (is_byte ? view.itemsize() : 1)};
@@ -85,6 +94,7 @@ std::optional<Layout> follow_into_c_order(const Layout& view, const Layout& dens
 class Packer {
  public:
   Packer(std::span<const Array> arrays, PackedForm form) : arrays_(arrays), form_(form) {
+    packing_.storages.reserve(arrays.size());
     packing_.views.reserve(arrays.size());
     for (const Array& array : arrays) packing_.views.push_back({0, array.dtype(), array.layout()});
   }
@@ -170,17 +180,18 @@ class Packer {
   }
 
   void find_owner(Members group, Storage& storage) {
-    const auto first_dense = [&](Order order) {
+    const auto first_whole = [&](const auto& is_suitable) {
       return std::ranges::find_if(group, [&](std::size_t member) {
         const Layout& layout = packing_.views[member].layout;
-        return layout.nbytes() == storage.bytes.layout().nbytes() && layout.is_contiguous(order);
+        return layout.nbytes() == storage.bytes.layout().nbytes() && is_suitable(layout);
       });
     };
-    if (const auto owner = first_dense(Order::C); owner != group.end()) {
+    auto owner = first_whole([](const Layout& layout) { return layout.is_contiguous(Order::C); });
+    if (owner != group.end()) {
       storage.owner = *owner;
       return;
     }
-    const auto owner = first_dense(Order::Keep);
+    owner = first_whole(is_dense);
     if (owner == group.end()) return;
 
     const Layout dense = packing_.views[*owner].layout;

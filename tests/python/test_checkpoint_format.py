@@ -102,6 +102,15 @@ def test_a_dense_array_stays_ordinary_under_its_views(axes, path, device):
         assert_same(loaded[name], view(-host))
 
 
+def test_a_reversed_dense_array_stays_ordinary_too(path):
+    whole = ramp(4, 5, 6)[::-1].T[::-1]
+    views = [whole[1:, ::-2, 1], whole[2].T]
+    dv.save(path, {"views": views, "w": whole})
+    assert_same(safetensors.numpy.load_file(path)["w"], whole)
+    for loaded, view in zip(dv.load(path)["views"], views, strict=True):
+        assert_same(loaded, view)
+
+
 def test_views_that_cannot_follow_a_fortran_array_into_c_order(path):
     flat = ramp(12)
     views = [flat.reshape(3, 4).T, flat[2:7], flat.view("i8")[1:3], flat.view("i2")[1::2]]
@@ -222,7 +231,9 @@ def test_a_sealed_but_false_manifest_is_refused(field, value, message, path):
         dv.load(path)
 
 
-@pytest.mark.parametrize("name", ["object", "{'a': object at 0} in 8 bytes", "pixel", "{'a': "])
+@pytest.mark.parametrize(
+    "name", ["object", "{'a': object at 0} in 8 bytes", "pixel", "{'a': ", "a8"]
+)
 def test_a_stored_dtype_never_becomes_a_pointer(name, path):
     dv.save(path, noise(2, "M8[s]"))
     header, data = split(path)
