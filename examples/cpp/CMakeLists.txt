@@ -5,3 +5,6 @@ find_package(devferry 0.1 REQUIRED)
 
 add_executable(transpose transpose.cpp)
 target_link_libraries(transpose PRIVATE devferry::devferry)
+
+add_executable(resume resume.cpp)
+target_link_libraries(resume PRIVATE devferry::devferry)

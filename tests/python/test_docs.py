@@ -33,11 +33,10 @@ def test_python_blocks_run_and_print_the_text_blocks(page, tmp_path):
         assert shown in printed
 
 
-@pytest.mark.parametrize(
-    ("language", "name"), [("cpp", "transpose.cpp"), ("cmake", "CMakeLists.txt")]
-)
-def test_cpp_blocks_quote_the_example_that_is_built(language, name):
-    source = " ".join((ROOT / "examples" / "cpp" / name).read_text().split())
+@pytest.mark.parametrize(("language", "pattern"), [("cpp", "*.cpp"), ("cmake", "CMakeLists.txt")])
+def test_cpp_blocks_quote_the_examples_that_are_built(language, pattern):
+    files = (ROOT / "examples" / "cpp").glob(pattern)
+    source = " ".join(word for file in files for word in file.read_text().split())
     quoted = blocks(ROOT / "docs" / "cpp.md", language)
     assert quoted
     for block in quoted:

@@ -1,0 +1,189 @@
+#include "devferry/checkpoint.hpp"
+
+#include <gmock/gmock.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <limits>
+#include <random>
+
+#include "serial/atomic_file.hpp"
+#include "serial/header.hpp"
+#include "serial/snapshot.hpp"
+#include "support/files.hpp"
+#include "test_devices.hpp"
+
+namespace devferry::testing {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+Array bytes_on(const std::string& spec, const Bytes& bytes) {
+  return Array(upload(bytes, {.device = Device(spec)}));
+}
+
+Bytes values_of(const Array& array) { return download(array.copy(Order::C).buffer()); }
+
+class CheckpointTest : public ::testing::Test {
+ protected:
+  CheckpointTest() { fs::create_directories(folder); }
+  ~CheckpointTest() override { fs::remove_all(folder); }
+
+  std::ptrdiff_t file_count() const { return std::distance(fs::directory_iterator(folder), {}); }
+
+  const fs::path folder = fs::temp_directory_path() / ("devferry-test-" + std::to_string(getpid()));
+  const fs::path path = folder / "state.safetensors";
+};
+
+TEST_F(CheckpointTest, TreesComeBackOnEachDevice) {
+  for (const std::string& spec : kDeviceSpecs) {
+    const Array weights = bytes_on(spec, pattern(5'000'000, 1)).reshape({1000, -1});
+    const Array column = weights.index({Slice{.step = -1}, 7});
+    save(path,
+         Tree::Dict{{"model", Tree::List{weights, column, weights.copy().transpose()}},
+                    {3, Tree::Tuple{{1.5, "text", true, nullptr}}},
+                    {"most", std::numeric_limits<std::uint64_t>::max()}},
+         {.metadata = {{"run", "first"}}, .durable = false});
+
+    const Tree tree = load(path);
+    const Tree& model = tree.at("model");
+    EXPECT_EQ(model.at(0).get<Array>().device(), Device(spec));
+    EXPECT_EQ(model.at(0).get<Array>().buffer().memory(),
+              model.at(1).get<Array>().buffer().memory());
+    EXPECT_EQ(values_of(model.at(1).get<Array>()), values_of(column));
+    EXPECT_TRUE(values_of(model.at(2).get<Array>()) == values_of(weights.transpose()));
+    EXPECT_EQ(tree.at(3).at(0).get<double>(), 1.5);
+    EXPECT_EQ(tree.at(3).at(1).get<std::string>(), "text");
+    EXPECT_EQ(tree.at("most").get<Tree::BigInteger>().hex, "0xffffffffffffffff");
+    EXPECT_THROW(tree.at(3).at(2).get<std::int64_t>(), TypeError);
+    EXPECT_THROW(tree.at("3"), std::out_of_range);
+
+    const Checkpoint file = open(path);
+    EXPECT_THAT(file.names(), ElementsAre("model.0", "model.1", "model.2"));
+    EXPECT_EQ(file.metadata().at("run"), "first");
+    const Checkpoint::Entry entry = file.at("model.0").index({Slice{.step = -1}, 7});
+    EXPECT_EQ(values_of(entry.read()), values_of(column));
+    file.close();
+    EXPECT_THROW(entry.read(), std::invalid_argument);
+  }
+}
+
+TEST_F(CheckpointTest, RefusesWhatCouldNotBeReadBack) {
+  const Tree inner = Tree::List{};
+  for (const Tree& tree :
+       Tree::List{"\xff", Tree::Dict{{1.5, 1}}, Tree::Dict{{"a", inner}, {"a", inner}},
+                  Tree::BigInteger{"0x1"}, Tree::Scalar{DType("int32"), "x"}}) {
+    EXPECT_THROW(save(path, tree), std::invalid_argument);
+  }
+  EXPECT_THROW(load(path), fs::filesystem_error);
+  EXPECT_EQ(file_count(), 0);
+}
+
+TEST_F(CheckpointTest, ADeviceErrorLeavesTheOldFile) {
+  save(path, 1);
+  for (const std::int64_t nbytes : {100, 9'000'000}) {
+    const Array array = Array::zeros({nbytes}, DType("uint8"), {.device = Device("delayed:0")});
+    delayed_controls().fail_next_transfer = true;
+    EXPECT_THROW(save(path, array), DeviceError);
+    EXPECT_EQ(load(path).get<std::int64_t>(), 1);
+    EXPECT_EQ(file_count(), 1);
+  }
+}
+
+TEST_F(CheckpointTest, ADeviceErrorFailsALoad) {
+  save(path, bytes_on("delayed:0", pattern(100, 1)));
+  delayed_controls().fail_next_transfer = true;
+  EXPECT_THROW(load(path), DeviceError);
+  EXPECT_EQ(values_of(load(path).get<Array>()), pattern(100, 1));
+}
+
+TEST_F(CheckpointTest, NamedTemporariesAreSharedOutAndReclaimed) {
+  const std::array<std::byte, 1> byte{std::byte{'x'}};
+  for (int i = 0; i < 3; ++i) {
+    const pid_t child = fork();
+    if (child == 0) {
+      const detail::AtomicFile abandoned(folder / std::to_string(i), 1, false);
+      _exit(0);
+    }
+    ASSERT_EQ(waitpid(child, nullptr, 0), child);
+    EXPECT_EQ(file_count(), 1);
+  }
+  {
+    detail::AtomicFile first(path, 1, false);
+    const detail::AtomicFile second(path, 1, false);
+    EXPECT_EQ(file_count(), 2);
+    first.write(0, byte);
+    first.commit(true);
+  }
+  EXPECT_EQ(detail::read_file(path), "x");
+  EXPECT_EQ(file_count(), 1);
+}
+
+// With a matching checksum the changes reach the manifest's reader, where the sanitizers watch.
+TEST_F(CheckpointTest, AResealedHeaderParsesOrIsRefused) {
+  const Array array = bytes_on("cpu", pattern(48, 2)).reshape({3, 16});
+  const DType pixel = DType::custom("pixel", 4, {{0, 2, 2, true}});
+  save(path,
+       Tree::Dict{{"a", Tree::Tuple{{array, array.index({1}), array.view(pixel).transpose()}}},
+                  {7, Tree::List{0.5, Tree::Scalar{pixel, "abcd"}, Tree::Code{"code"}}}},
+       {.durable = false});
+  const std::string file = *detail::read_file(path);
+  const std::string sound = file.substr(0, detail::head_length(file, std::ssize(file)));
+
+  constexpr std::string_view kLetters = "0123456789-,[]{}\" e";
+  std::mt19937 random(1);
+  int accepted = 0;
+  for (int i = 0; i < 5000; ++i) {
+    std::string head = sound;
+    head[random() % head.size()] = kLetters[random() % kLetters.size()];
+    detail::write_checksum(detail::header_checksum(head), head.data() + detail::kChecksumAt);
+    try {
+      const detail::Header header = detail::parse_header(head, std::ssize(file));
+      ++accepted;
+      for (const detail::StoredLeaf& leaf : header.contents.leaves) {
+        ASSERT_GE(leaf.layout.span().begin, 0);
+        ASSERT_LE(leaf.layout.span().end, header.tensors.at(leaf.tensor).bytes.size());
+      }
+    } catch (const FormatError&) {  // NOLINT(bugprone-empty-catch): any other exception fails.
+    }
+  }
+  EXPECT_GT(accepted, 0);
+  EXPECT_LT(accepted, 2500);
+}
+
+TEST_F(CheckpointTest, KernelsNeedTrust) {
+  save(path, Tree::Dict{{"step", Kernel("DV_KERNEL void step(int n) {}", "step", "void(int32)")}});
+  EXPECT_THAT([&] { load(path); }, ThrowsMessage<FormatError>(HasSubstr("'step' is a kernel")));
+  EXPECT_EQ(load(path, {.trust_code = true}).at("step").get<Tree::Code>().kernel().name(), "step");
+}
+
+TEST(Snapshot, AdjacentViewsTakeOneDownloadAndNoDeviceMemory) {
+  const Bytes bytes = pattern(1600, 3);
+  const Array whole = bytes_on("delayed:0", bytes).reshape({100, 16});
+  for (const Array& parent : {whole, whole.transpose()}) {
+    std::vector<Array> views;
+    for (std::int64_t i = 0; i < parent.shape()[0]; ++i) views.push_back(parent.index({i}));
+    const std::int64_t transfers = delayed_controls().transfers;
+    const std::int64_t live_bytes = delayed_controls().live_bytes;
+    const detail::Snapshot snapshot = detail::take_snapshot(views);
+    EXPECT_EQ(delayed_controls().transfers - transfers, 1);
+    EXPECT_EQ(delayed_controls().live_bytes, live_bytes);
+    EXPECT_EQ(download(snapshot.payload), values_of(parent));
+  }
+}
+
+TEST(Snapshot, DistantViewsLeaveWhatLiesBetween) {
+  const Array whole = bytes_on("delayed:0", pattern(1'000'000, 4));
+  const std::array views{whole.index({Slice{.stop = 10}}), whole.index({Slice{.start = -10}}),
+                         whole.index({Slice{.start = 100, .step = 400'000}})};
+  const std::int64_t before = delayed_controls().transferred_bytes;
+  detail::take_snapshot(views);
+  EXPECT_EQ(delayed_controls().transferred_bytes - before, 23);
+}
+
+}  // namespace
+}  // namespace devferry::testing
