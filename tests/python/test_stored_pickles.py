@@ -13,13 +13,17 @@ NAMES = ["protocol-2", "protocol-3", "protocol-4", "protocol-5", "out-of-band"]
 VERSIONS = sorted(folder.name for folder in FOLDER.glob("*/"))
 
 
-@pytest.fixture(params=[f"{version}/{name}" for version in VERSIONS for name in NAMES])
-def tree(request):
-    loaded = pickle.loads((FOLDER / f"{request.param}.pickle").read_bytes())
-    if request.param.endswith("out-of-band"):
+def read(path):
+    loaded = pickle.loads(path.read_bytes())
+    if path.stem == "out-of-band":
         header, frames = loaded
         return pickle.loads(header, buffers=frames)
     return loaded
+
+
+@pytest.fixture(params=[f"{version}/{name}" for version in VERSIONS for name in NAMES])
+def tree(request):
+    return read(FOLDER / f"{request.param}.pickle")
 
 
 def test_the_first_version_is_still_stored():
