@@ -55,8 +55,12 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
     if ((flags & PyBUF_FORMAT) != 0) check_format(ndarray);
     if (PyObject_GetBuffer(ndarray.ptr(), view, flags) < 0) throw nb::python_error();
     return 0;
-  } catch (const nb::python_error& error) {
-    PyErr_Format(PyExc_BufferError, "cannot export this memory: %S", error.value().ptr());
+  } catch (nb::python_error& error) {
+    if (error.matches(PyExc_Exception)) {
+      PyErr_Format(PyExc_BufferError, "cannot export this memory: %S", error.value().ptr());
+    } else {
+      error.restore();  // Ctrl-C, during the wait for pending work.
+    }
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_BufferError, error.what());
   }

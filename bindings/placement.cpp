@@ -9,6 +9,7 @@
 #include "objects.hpp"
 #include "pyopencl.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/interruption.hpp"
 #include "runtime/placing.hpp"
 #include "runtime/queue_state.hpp"
 #include "sycl.hpp"
@@ -230,6 +231,10 @@ void bind_placement(nb::module_& module) {
   bind_device(module);
   bind_queue(module);
   bind_pool(module);
+  detail::set_interruption_check([] {
+    const GilHeld gil;
+    if (PyErr_CheckSignals() < 0) throw nb::python_error();
+  });
 
   ambient_variable = checked(PyContextVar_New("devferry.using", nullptr)).release().ptr();
   module.attr("ambient") = nb::handle(ambient_variable);

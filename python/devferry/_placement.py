@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from threading import current_thread, main_thread
 from typing import NamedTuple
 
 from devferry import _core
@@ -49,8 +52,23 @@ def using(
 os.register_at_fork(before=_core.finish_all_queues)
 
 
+@contextmanager
+def _fatal_interrupts() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is not signal.default_int_handler or current_thread() is not main_thread():
+        yield
+        return
+    with suppress(AttributeError, OSError, ValueError):  # It may be None, broken or closed.
+        sys.stdout.flush()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 @atexit.register
 def _finish_work() -> None:
-    # Pending work may use memory that the interpreter is about to free.
-    _core.finish_all_queues()
+    # Pending work may use memory that the interpreter is about to free. So Ctrl-C cannot just cut
+    # this wait short, and ends the process instead.
+    with _fatal_interrupts():
+        _core.finish_all_queues()
     _core.set_default()

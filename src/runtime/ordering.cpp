@@ -7,12 +7,16 @@
 #include "devferry/error.hpp"
 #include "runtime/damage.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/interruption.hpp"
 #include "support/fork.hpp"
 
 namespace devferry::detail {
 
 struct FailureLog {
   std::exception_ptr first;
+  /// What the failed tasks wrote. A mark of damage ends with its memory, and that of an imported
+  /// array would otherwise end with the task, before anybody has been told.
+  std::vector<std::shared_ptr<Memory>> spoiled;
 };
 
 namespace {
@@ -40,10 +44,21 @@ void wait_for_conflicts(std::span<const Access> accesses, Stream* consumer = nul
     for (const std::shared_ptr<Task>& task : conflicts) {
       const bool delegated =
           consumer != nullptr && task->is_usable() && consumer->wait(task->fence());
-      if (!delegated) task->finish();
+      if (!delegated) task->finish_unless_interrupted();
     }
   }
   if (const std::exception_ptr damage = find_damage(accesses)) std::rethrow_exception(damage);
+}
+
+/// A query may fail while the work goes on, and only a wait can tell that from a failure of the
+/// work.
+bool has_passed(Fence& fence) {
+  try {
+    return fence.done();
+  } catch (const Error&) {
+    fence.wait();
+    return true;
+  }
 }
 
 }  // namespace
@@ -51,7 +66,9 @@ void wait_for_conflicts(std::span<const Access> accesses, Stream* consumer = nul
 std::shared_ptr<FailureLog> Task::make_log() { return std::make_shared<FailureLog>(); }
 
 std::exception_ptr Task::take_failure(FailureLog& log) {
+  std::vector<std::shared_ptr<Memory>> spoiled;  // Released after the lock.
   const std::scoped_lock lock(schedule().mutex);
+  spoiled.swap(log.spoiled);
   return std::exchange(log.first, nullptr);
 }
 
@@ -144,6 +161,11 @@ void Task::finish() {
   settle();
 }
 
+void Task::finish_unless_interrupted() {
+  poll_interruptibly([this] { return poll(); });
+  finish();
+}
+
 std::exception_ptr Task::unreported_failure() const {
   const std::scoped_lock lock(schedule().mutex);
   return queue_failure_ == log_->first ? queue_failure_ : nullptr;
@@ -156,7 +178,7 @@ bool Task::reach_fence(bool blocking) {
       device_.state().check_usable();
       if (blocking) {
         target->wait();
-      } else if (!target->done()) {
+      } else if (!has_passed(*target)) {
         return false;
       }
     }
@@ -209,7 +231,10 @@ void Task::conclude() {
   record_outcome(accesses, failure_);
   if (!log_->first) log_->first = failure_;
   queue_failure_ = log_->first;
-  for (const Access& access : accesses) schedule().hazards.remove(access, this);
+  for (const Access& access : accesses) {
+    if (failure_ && access.writes()) log_->spoiled.push_back(access.memory);
+    schedule().hazards.remove(access, this);
+  }
   settled_ = true;
   --unsettled_tasks;
 }

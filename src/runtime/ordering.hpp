@@ -76,6 +76,9 @@ class Task : public std::enable_shared_from_this<Task> {
   /// Blocks until the task has ended, and settles it.
   void finish();
 
+  /// The same, but throws what the interruption check throws. The task then goes on.
+  void finish_unless_interrupted();
+
   /// After settling: the logged failure, if it was this task's or an earlier one's.
   std::exception_ptr unreported_failure() const;
 

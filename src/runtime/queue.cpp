@@ -78,10 +78,7 @@ void QueueState::enqueue_launch(Accesses accesses, FunctionRef<void(Stream&)> co
   std::shared_ptr<Task> newest;  // Released after the locks.
   if (Exporters(accesses).empty()) {
     const std::scoped_lock lock(stream_mutex_);
-    {
-      const std::scoped_lock tasks_lock(tasks_mutex_);
-      if (!tasks_.empty()) newest = tasks_.back();
-    }
+    newest = newest_task();
     if (newest && newest->extend(accesses, function.get())) {
       run_and_publish(*newest, commands);
       return;
@@ -93,7 +90,7 @@ void QueueState::enqueue_launch(Accesses accesses, FunctionRef<void(Stream&)> co
 void QueueState::enqueue_job(Accesses accesses, std::function<void()> job) {
   device_.state().check_usable();
   if (!stream_->can_call()) {
-    enqueue({}, [](Stream&) {})->finish();
+    enqueue({}, [](Stream&) {})->finish_unless_interrupted();
     run_blocking(accesses, job);
     return;
   }
@@ -186,14 +183,13 @@ bool QueueState::is_idle() {
   return tasks_.empty();
 }
 
+std::shared_ptr<Task> QueueState::newest_task() {
+  const std::scoped_lock lock(tasks_mutex_);
+  return tasks_.empty() ? nullptr : tasks_.back();
+}
+
 void QueueState::finish() {
-  std::shared_ptr<Task> newest;
-  {
-    const std::scoped_lock lock(tasks_mutex_);
-    if (tasks_.empty()) return;
-    newest = tasks_.back();
-  }
-  newest->finish();
+  if (const std::shared_ptr<Task> newest = newest_task()) newest->finish();
   retire_ended_tasks();
 }
 
@@ -201,7 +197,8 @@ void QueueState::synchronize() {
   device_.state().check_usable();
   // Others may have put work of their own on a stream that they know the handle of.
   if (native_handle() != nullptr) enqueue({}, [](Stream&) {});
-  finish();
+  if (const std::shared_ptr<Task> newest = newest_task()) newest->finish_unless_interrupted();
+  retire_ended_tasks();
   if (const std::exception_ptr failure = Task::take_failure(*log_)) std::rethrow_exception(failure);
 }
 
@@ -240,7 +237,7 @@ void run_on_device(const Device& device, const std::optional<Queue>& queue, Acce
 bool Event::done() const { return task_->poll(); }
 
 void Event::synchronize() const {
-  task_->finish();
+  task_->finish_unless_interrupted();
   if (const std::exception_ptr failure = task_->unreported_failure()) {
     std::rethrow_exception(failure);
   }

@@ -56,6 +56,7 @@ class QueueState {
   void run_and_publish(Task& task, FunctionRef<void(Stream&)> commands);
   void hold_back_until(const std::shared_ptr<Task>& earlier);
   void retire_ended_tasks();
+  std::shared_ptr<Task> newest_task();
 
   const Device device_;
   std::unique_ptr<Stream> stream_;

@@ -1,0 +1,51 @@
+#include "runtime/interruption.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+namespace devferry::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// The shortest sleep takes some 60 microseconds, which would show in a wait shorter than this.
+constexpr std::chrono::microseconds kYieldFor{500};
+
+/// Later, each sleep is this fraction of the wait so far, which bounds what polling adds to it.
+constexpr int kSleepDivisor = 64;
+constexpr std::chrono::milliseconds kLongestSleep{1};
+
+/// Too soon for a person to notice, and rare enough that taking Python's lock costs nothing.
+constexpr std::chrono::milliseconds kCheckEvery{50};
+
+std::atomic<void (*)()> interruption_check{nullptr};
+
+}  // namespace
+
+void set_interruption_check(void (*check)()) { interruption_check = check; }
+
+void poll_interruptibly(FunctionRef<bool()> has_ended) {
+  const auto check = interruption_check.load();
+  if (check == nullptr || has_ended() || gettid() != getpid()) return;
+  const Clock::time_point start = Clock::now();
+  Clock::time_point checked = start;
+  while (!has_ended()) {
+    const Clock::time_point now = Clock::now();
+    if (now - checked >= kCheckEvery) {
+      check();
+      checked = now;
+    }
+    if (now - start < kYieldFor) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(
+          std::min<Clock::duration>((now - start) / kSleepDivisor, kLongestSleep));
+    }
+  }
+}
+
+}  // namespace devferry::detail
