@@ -28,7 +28,7 @@ Api open_loader() {
 }  // namespace
 
 const Api& api() {
-  static const Api table = open_loader();
+  static Api table = open_loader();
   return table;
 }
 

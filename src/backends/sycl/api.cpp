@@ -38,7 +38,7 @@ Api open_library() {
 }  // namespace
 
 const Api& api() {
-  static const Api table = open_library();
+  static Api table = open_library();
   return table;
 }
 
