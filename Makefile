@@ -13,7 +13,8 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo build package test test-cpp test-python test-sanitizers test-slow test-install \
-        test-hub test-cuda cuda-double test-sycl lint format bench system-packages clean
+        test-hub test-threads test-aarch64 test-oclgrind fuzz \
+        test-cuda cuda-double test-sycl lint format bench system-packages clean
 
 demo: package
 	$(BIN)/python examples/handoff.py $(ARGS)
@@ -56,11 +57,51 @@ test-install: build
 test-hub: build $(VENV)/hub.stamp
 	$(BIN)/python -m pytest -m hub
 
-test-sanitizers: system-packages $(VENV)/build.stamp $(VENV)/nvidia.stamp
-	cmake -S . -B build/sanitizers -G Ninja $(LAUNCHER) -DCMAKE_BUILD_TYPE=Debug \
-	  -DCMAKE_CXX_FLAGS_DEBUG="-g1" -DDEVFERRY_TESTS=ON -DDEVFERRY_SANITIZE=address,undefined
-	cmake --build build/sanitizers --target devferry_tests
-	ctest --test-dir build/sanitizers --verbose
+# Configures build/$(1) without Python, with the further options $(2).
+CONFIGURE_CORE = cmake -S . -B build/$(1) -G Ninja $(LAUNCHER) -DDEVFERRY_TESTS=ON \
+  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 $(2)
+MEMORY_SANITIZERS = address,undefined
+CORE_TOOLS = system-packages $(VENV)/build.stamp $(VENV)/nvidia.stamp
+
+define RUN_CORE_TESTS
+cmake --build build/$(1) --target devferry_tests
+ctest --test-dir build/$(1) --verbose
+endef
+
+test-sanitizers: $(CORE_TOOLS)
+	$(call CONFIGURE_CORE,sanitizers,-DDEVFERRY_SANITIZE=$(MEMORY_SANITIZERS))
+	$(call RUN_CORE_TESTS,sanitizers)
+
+test-threads: $(CORE_TOOLS)
+	$(call CONFIGURE_CORE,threads,-DDEVFERRY_SANITIZE=thread)
+	$(call RUN_CORE_TESTS,threads)
+
+# There is no OpenCL driver for the emulated processor, and qemu cannot start threads after a fork.
+test-aarch64: export CC = aarch64-linux-gnu-gcc
+test-aarch64: export DEVFERRY_TEST_WITHOUT_OPENCL = 1
+test-aarch64: export GTEST_FILTER = -Routes.ADiscrete*:*Forked*Workers*
+test-aarch64: $(CORE_TOOLS)
+	scripts/install-system-packages g++-aarch64-linux-gnu qemu-user googletest
+	$(call CONFIGURE_CORE,aarch64,--toolchain cmake/Aarch64.cmake -DCMAKE_CXX_FLAGS=-O1)
+	$(call RUN_CORE_TESTS,aarch64)
+
+test-oclgrind: build
+	scripts/install-system-packages oclgrind
+	scripts/check-oclgrind $(ARGS)
+
+FUZZ_SECONDS ?= 600
+PARSERS ?= checkpoint kernel signature
+fuzz: $(CORE_TOOLS)
+	scripts/install-system-packages clang libclang-rt-dev
+	$(call CONFIGURE_CORE,fuzz,-DCMAKE_CXX_COMPILER=clang++ -DDEVFERRY_SANITIZE=$(MEMORY_SANITIZERS) \
+	  -DCMAKE_CXX_FLAGS="-O1 -fsanitize=fuzzer-no-link")
+	cmake --build build/fuzz --target $(PARSERS:%=fuzz_%)
+	for parser in $(PARSERS); do \
+	  mkdir -p build/fuzz/corpus/$$parser && \
+	  build/fuzz/tests/fuzz_$$parser -max_total_time=$(FUZZ_SECONDS) -timeout=10 -verbosity=0 \
+	    -print_final_stats=1 -artifact_prefix=tests/fuzz/inputs/$$parser/ \
+	    build/fuzz/corpus/$$parser tests/fuzz/inputs/$$parser || exit; \
+	done
 
 lint: configure cuda-double $(VENV)/lint.stamp
 	ruff check .
@@ -90,7 +131,9 @@ package: $(VENV)/package.stamp
 build: configure $(VENV)/test.stamp
 	$(INSTALL_EXTENSION)
 
+# The first build gets the same warnings, or everything would be compiled twice.
 .PHONY: configure
+configure: STRICT = -Ccmake.define.DEVFERRY_WERROR=ON
 configure: system-packages $(VENV)/package.stamp $(VENV)/nvidia.stamp
 	cmake build/dev $(LAUNCHER) -DDEVFERRY_TESTS=ON -DDEVFERRY_WERROR=ON >/dev/null
 
@@ -108,7 +151,7 @@ $(BIN)/python:
 	$(PIP) "pip>=25.1"
 
 $(VENV)/package.stamp: $(VENV)/build.stamp
-	$(PIP) --no-build-isolation --editable . -Cbuild-dir=build/dev -Ccmake.args=$(LAUNCHER)
+	$(PIP) --no-build-isolation --editable . -Cbuild-dir=build/dev -Ccmake.args=$(LAUNCHER) $(STRICT)
 	@touch $@
 
 $(VENV)/sycl.stamp: pyproject.toml | $(VENV)/package.stamp

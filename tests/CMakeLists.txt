@@ -4,13 +4,30 @@ target_include_directories(delayed_backend PUBLIC support)
 target_link_libraries(delayed_backend PUBLIC devferry)
 if(TARGET _core)
   target_link_libraries(_core PRIVATE delayed_backend)
+  target_sources(_core PRIVATE support/driver_faults.cpp)
 endif()
+
+# Always declared, so that the linter knows their flags. They link only with `make fuzz`'s.
+foreach(parser checkpoint kernel signature)
+  add_executable(fuzz_${parser} EXCLUDE_FROM_ALL fuzz/target.cpp)
+  devferry_internal(fuzz_${parser})
+  target_compile_definitions(fuzz_${parser} PRIVATE DEVFERRY_PARSER=parse_${parser})
+  target_link_libraries(fuzz_${parser} PRIVATE devferry)
+  target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
+endforeach()
 
 # scripts/check-gpu wants only the test back end, on machines that have no GoogleTest.
 if(CMAKE_DISABLE_FIND_PACKAGE_GTest)
   return()
 endif()
-find_package(GTest REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  # Debian's libraries are for the build machine, but its sources and OpenCL's headers suit any.
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
+  add_compile_options(-idirafter /usr/include)
+else()
+  find_package(GTest REQUIRED)
+endif()
 include(${PROJECT_SOURCE_DIR}/cmake/CudaHeaders.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS cpp/*_test.cpp)
@@ -18,9 +35,11 @@ add_executable(devferry_tests EXCLUDE_FROM_ALL ${sources})
 devferry_internal(devferry_tests)
 # The tests spend their time in the library, and optimizing them only slows the build.
 target_compile_options(devferry_tests PRIVATE -O1)
+target_compile_definitions(devferry_tests PRIVATE
+  DEVFERRY_FUZZ_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/inputs")
 target_link_libraries(devferry_tests PRIVATE devferry delayed_backend cuda_headers GTest::gmock_main)
 
 # One process for all cases, so that drivers start once.
 add_test(NAME devferry_tests COMMAND devferry_tests --gtest_brief=1)
 set_tests_properties(devferry_tests PROPERTIES ENVIRONMENT
-  "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp:print_suppressions=0")
+  "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp:print_suppressions=0;TSAN_OPTIONS=die_after_fork=0")

@@ -18,6 +18,9 @@ inline const std::vector<std::string> kDeviceSpecs = [] {
   setenv("POCL_DEVICES", "pthread pthread", 1);
   setenv("DEVFERRY_OPENCL_DISCRETE", "1", 1);
   register_delayed_backend();
+  if (std::getenv("DEVFERRY_TEST_WITHOUT_OPENCL") != nullptr) {
+    return std::vector<std::string>{"cpu", "delayed:0"};
+  }
   return std::vector<std::string>{"cpu", "opencl:0", "opencl:1", "delayed:0"};
 }();
 
