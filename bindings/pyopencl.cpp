@@ -92,7 +92,8 @@ Imported import_cl_array(nb::handle object) {
   std::vector<void*> events;
   for (const nb::handle event : awaited) events.push_back(handle_of(event));
   void* native_queue = handle_of(queue);
-  without_gil([&] { opencl::order_with_exporter(array, native_queue, events); });
+  without_gil(
+      [&] { opencl::order_with_exporter(array.buffer(), array.layout(), native_queue, events); });
   if (!queue.is_none()) array.buffer().memory()->tell_exporter = event_recorder(object, queue);
   return {std::move(array), std::move(type.numpy), object};
 }

@@ -42,8 +42,8 @@ class ExporterStream final : public OpenClStream {
 };
 
 /// Stands for `imported` in the order of work, without keeping its memory from being freed.
-Access stand_in(const Array& imported) {
-  Access access = Access::of(imported.buffer(), imported.layout(), Mode::ReadWrite);
+Access stand_in(const Buffer& imported, const Layout& layout) {
+  Access access = Access::of(imported, layout, Mode::ReadWrite);
   auto alias = std::make_shared<Memory>(*access.memory);
   alias->region.keeper = nullptr;
   alias->whole = access.memory;
@@ -92,20 +92,21 @@ Queue queue_over(void* queue) {
   });
 }
 
-void order_with_exporter(const Array& imported, void* queue, std::span<void* const> events) {
-  if (imported.layout().size() == 0) return;
+void order_with_exporter(const Buffer& imported, const Layout& layout, void* queue,
+                         std::span<void* const> events) {
+  if (layout.size() == 0) return;
   const Device& device = imported.device();
   if (queue != nullptr || !events.empty()) {
     const Queue carrier = queue != nullptr ? queue_over(queue) : borrow_queue(device, nullptr, [&] {
       return context_of(device).create_stream();
     });
-    carrier.state().enqueue({stand_in(imported)}, [&](Stream& stream) {
+    carrier.state().enqueue({stand_in(imported, layout)}, [&](Stream& stream) {
       for (void* event : events) {
         static_cast<OpenClStream&>(stream).enqueue_barrier(static_cast<EventId>(event));
       }
     });
   }
-  Memory& memory = *imported.buffer().memory();
+  Memory& memory = *imported.memory();
   if (queue == nullptr) {
     memory.exporter_needs_completion = true;
     return;

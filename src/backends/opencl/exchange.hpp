@@ -6,7 +6,8 @@
 #include <memory>
 #include <span>
 
-#include "devferry/array.hpp"
+#include "devferry/buffer.hpp"
+#include "devferry/layout.hpp"
 #include "devferry/queue.hpp"
 
 namespace devferry::detail::opencl {
@@ -31,7 +32,8 @@ Queue queue_over(void* queue);
 /// Puts later use of `imported`, whose buffer is new, behind `events` and the work that is on
 /// `queue` now. From now on `queue` waits for queued work on it; if `queue` is null, whoever queues
 /// such work waits instead. Does not block.
-void order_with_exporter(const Array& imported, void* queue, std::span<void* const> events);
+void order_with_exporter(const Buffer& imported, const Layout& layout, void* queue,
+                         std::span<void* const> events);
 
 struct NativeDevice {
   void* context = nullptr;
