@@ -92,28 +92,46 @@ def warm_launches(spec: str, rounds: int) -> None:
             kernel[1, BLOCK, queue](out, x, factor)
         queue.synchronize()
 
+    def ours_prepared() -> None:
+        configured = kernel[1, BLOCK, queue]
+        for _ in range(LAUNCHES):
+            configured(out, x, factor)
+        queue.synchronize()
+
     found = [each for platform in cl.get_platforms() for each in platform.get_devices()]
     context = cl.Context([next(each for each in found if each.name == device.name)])
     cl_queue = cl.CommandQueue(context)
-    cl_kernel = cl.Program(context, AXPY_OPENCL).build().axpy
-    cl_kernel.set_scalar_arg_dtypes([None, None, np.float32, np.int64])
+    program = cl.Program(context, AXPY_OPENCL).build()
+    cl_kernel, cl_typed = cl.Kernel(program, "axpy"), cl.Kernel(program, "axpy")
+    cl_typed.set_scalar_arg_dtypes([None, None, np.float32, np.int64])
     cl_out, cl_x = cl.array.to_device(cl_queue, ones), cl.array.to_device(cl_queue, ones)
-    out_memory, x_memory = cl_out.data, cl_x.data
 
     def theirs() -> None:
+        size = np.int64(BLOCK)
         for _ in range(LAUNCHES):
-            cl_kernel(cl_queue, (BLOCK,), (BLOCK,), out_memory, x_memory, factor, BLOCK)
+            cl_kernel(cl_queue, (BLOCK,), (BLOCK,), cl_out.data, cl_x.data, factor, size)
+        cl_queue.finish()
+
+    def theirs_prepared() -> None:
+        out_memory, x_memory, sizes = cl_out.data, cl_x.data, (BLOCK,)
+        for _ in range(LAUNCHES):
+            cl_typed(cl_queue, sizes, sizes, out_memory, x_memory, factor, BLOCK)
         cl_queue.finish()
 
     def contender(run: Callable[[], None], array: Any) -> Contender:
         expected = 1 + 2 * LAUNCHES
         return Contender(run, lambda: array.set(ones), lambda: (array.get() == expected).all())
 
-    contenders = {"devferry": contender(ours, out), "PyOpenCL": contender(theirs, cl_out)}
-    own, peer = race(contenders, rounds=10 * rounds, cold=False).values()
-    row = [spec, *map(figure, (1e6 * own / LAUNCHES, 1e6 * peer / LAUNCHES, own / peer))]
-    title = f"Warm launch on a queue, synchronized once in {LAUNCHES:,}, µs"
-    print_table(title, ["Device", *contenders, "ratio"], [row])
+    rows = []
+    styles = {"as usually written": (ours, theirs), "prepared": (ours_prepared, theirs_prepared)}
+    for style, (first, second) in styles.items():
+        contenders = {"devferry": contender(first, out), "PyOpenCL": contender(second, cl_out)}
+        own, peer = race(contenders, rounds=10 * rounds, cold=False).values()
+        rows.append(
+            [style, *map(figure, (1e6 * own / LAUNCHES, 1e6 * peer / LAUNCHES, own / peer))]
+        )
+    title = f"Warm launch on a queue of {spec}, synchronized once in {LAUNCHES:,}, µs"
+    print_table(title, ["Call", *contenders, "ratio"], rows)
 
 
 @dv.jit

@@ -9,7 +9,7 @@
 namespace devferry::detail {
 namespace {
 
-// Every `Mutex` holds this shared. The default policy prefers readers, so it may be nested.
+// A thread holds this shared while it holds any `Mutex`.
 pthread_rwlock_t gate = PTHREAD_RWLOCK_INITIALIZER;
 std::atomic<long> background_jobs{0};
 std::atomic<unsigned> generation{0};
@@ -45,15 +45,13 @@ void in_child() {
 unsigned fork_generation() { return generation.load(std::memory_order_relaxed); }
 
 void Mutex::lock() {
-  pthread_rwlock_rdlock(&gate);
+  if (locks_held++ == 0) pthread_rwlock_rdlock(&gate);
   mutex_.lock();
-  ++locks_held;
 }
 
 void Mutex::unlock() {
-  --locks_held;
   mutex_.unlock();
-  pthread_rwlock_unlock(&gate);
+  if (--locks_held == 0) pthread_rwlock_unlock(&gate);
 }
 
 void begin_background_job() { ++background_jobs; }

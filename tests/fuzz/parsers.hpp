@@ -80,7 +80,8 @@ inline bool parse_checkpoint(std::string_view input) {
     for (const StoredLeaf& leaf : header.contents.leaves) {
       const ByteRange tensor = header.tensors.at(leaf.tensor).bytes;
       const ByteRange span = leaf.layout.span();
-      require(tensor.begin >= std::ssize(head) && tensor.end <= file_size, "tensors are in the file");
+      require(tensor.begin >= std::ssize(head) && tensor.end <= file_size,
+              "tensors are in the file");
       require(span.size() == 0 || (span.begin >= 0 && span.end <= tensor.size()),
               "a leaf stays inside its tensor");
     }
