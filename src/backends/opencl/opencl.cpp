@@ -38,7 +38,7 @@ std::vector<Id> list_ids(Lister lister, Keys... keys) {
 std::vector<PlatformId> list_platforms() {
   std::vector<PlatformId> platforms;
   start_loader([&] { platforms = list_ids<PlatformId>(api().clGetPlatformIDs); });
-  std::ranges::stable_partition(platforms, [](PlatformId platform) {
+  std::stable_partition(platforms.begin(), platforms.end(), [](PlatformId platform) {
     return query_text(api().clGetPlatformInfo, platform, kPlatformName) != "Intel(R) OpenCL";
   });
   return platforms;
