@@ -237,7 +237,7 @@ const ElementType& StoredTypes::of(const DType& dtype) {
 }
 
 nb::object to_str(std::string_view text) {
-  return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  return checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
 }
 
 }  // namespace devferry::python

@@ -7,6 +7,7 @@
 
 #include "hostcopy/pages.hpp"
 #include "hostcopy/thread_pool.hpp"
+#include "serial/format.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -69,7 +70,10 @@ void ChunkRunner::report() const {
   if (progress_) progress_(done_, total_);
 }
 
-void Chunker::add(std::size_t tensor, ByteRange bytes, std::int64_t chunk_bytes) {
+void Chunker::add(std::size_t tensor, ByteRange bytes, bool is_on_host) {
+  static_assert(kLargeChunk % kMaxBlockBytes == 0);
+  const std::int64_t chunk_bytes =
+      is_on_host && bytes.size() <= kSmallChunk ? kSmallChunk : kLargeChunk;
   for (std::int64_t done = 0; done < bytes.size(); done += chunk_bytes) {
     const std::int64_t nbytes = std::min(chunk_bytes, bytes.size() - done);
     const std::int64_t position = bytes.begin + done;

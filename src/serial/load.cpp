@@ -16,8 +16,6 @@ namespace devferry {
 namespace detail {
 namespace {
 
-static_assert(kLargeChunk % kMaxBlockBytes == 0);
-
 /// Where one tensor goes. Nowhere, if no array uses it.
 struct Target {
   bool is_used = false;
@@ -121,10 +119,7 @@ class Loader {
       }
       std::ranges::sort(order, {}, [&](std::size_t tensor) { return tensors[tensor].bytes.begin; });
       for (const std::size_t tensor : order) {
-        const ByteRange bytes = tensors[tensor].bytes;
-        const bool is_small =
-            bytes.size() <= kSmallChunk && is_on_host(*targets[tensor].data->memory());
-        chunker.add(tensor, bytes, is_small ? kSmallChunk : kLargeChunk);
+        chunker.add(tensor, tensors[tensor].bytes, is_on_host(*targets[tensor].data->memory()));
       }
       chunker.flush();
     }

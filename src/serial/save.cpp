@@ -14,8 +14,8 @@ namespace detail {
 namespace {
 
 /// Even host memory passes through the scratch. The checksums are then of the very bytes that are
-/// written, whatever other threads do to the array, and the write, which file systems take one at a
-/// time, reads from the cache.
+/// written, whatever other threads do to the array. That copy hides behind another chunk's write,
+/// since file systems take those one at a time.
 void write_chunk(PlannedFile& plan, const AtomicFile& file, const Chunk& chunk, Scratch& scratch) {
   std::byte* const staging = scratch.reserve(chunk.bytes.size());
   std::vector<Piece> pieces;
@@ -39,11 +39,6 @@ void write_chunk(PlannedFile& plan, const AtomicFile& file, const Chunk& chunk, 
   file.write(chunk.bytes.begin, {staging, next});
 }
 
-std::int64_t chunk_bytes_for(const Array& bytes) {
-  const bool is_plain = is_on_host(*bytes.buffer().memory()) && bytes.layout().rank() == 1;
-  return is_plain ? kSmallChunk : kLargeChunk;
-}
-
 }  // namespace
 }  // namespace detail
 
@@ -62,7 +57,7 @@ void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions
   for (std::size_t i = 0; i < plan.tensors.size(); ++i) {
     const Array& bytes = plan.tensors[i].bytes;
     const ByteRange in_file{position, position + bytes.layout().nbytes()};
-    chunker.add(i, in_file, std::max(chunk_bytes_for(bytes), plan.block_bytes));
+    chunker.add(i, in_file, is_on_host(*bytes.buffer().memory()));
     position = in_file.end;
   }
   chunker.flush();

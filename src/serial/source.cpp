@@ -112,7 +112,7 @@ void Shard::verify(std::size_t tensor, std::int64_t begin, std::span<const std::
 
 void Shard::read(std::size_t tensor, ByteRange blocks, std::byte* out) const {
   // In steps, so that each is verified while it is still in the cache.
-  const std::int64_t step = std::max(header.block_bytes, kSmallChunk / 2);
+  const std::int64_t step = std::max(header.block_bytes, 256 * kKiB);
   for (std::int64_t begin = blocks.begin; begin < blocks.end; begin += step) {
     const std::span part(out + (begin - blocks.begin), std::min(step, blocks.end - begin));
     file.read(header.tensors[tensor].bytes.begin + begin, part);
@@ -161,7 +161,7 @@ void verify(const Source& source, const Progress& progress) {
     };
     Chunker chunker(runner, work);
     for (std::size_t i = 0; i < shard.header.tensors.size(); ++i) {
-      chunker.add(i, shard.header.tensors[i].bytes, kLargeChunk);
+      chunker.add(i, shard.header.tensors[i].bytes, true);
     }
     chunker.flush();
     runner.finish();

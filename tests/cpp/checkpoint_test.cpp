@@ -166,6 +166,7 @@ TEST(Snapshot, AdjacentViewsTakeOneDownloadAndNoDeviceMemory) {
   const Array whole = bytes_on("delayed:0", bytes).reshape({100, 16});
   for (const Array& parent : {whole, whole.transpose()}) {
     std::vector<Array> views;
+    views.reserve(parent.shape()[0]);
     for (std::int64_t i = 0; i < parent.shape()[0]; ++i) views.push_back(parent.index({i}));
     const std::int64_t transfers = delayed_controls().transfers;
     const std::int64_t live_bytes = delayed_controls().live_bytes;
