@@ -79,7 +79,10 @@ std::string body(const Atomic& atomic, Language language) {
     return concat(unions, "  old.number = expected;\n  next.number = value;\n  old.bits = ", swap,
                   ";\n  return old.number;\n");
   }
-  return concat(unions, "  old.bits = *(volatile ", atomic.pointer_to(bits), ")p;\n  for (;;) {\n",
+  // In OpenCL a plain read beside atomics is a race, so there the first swap does the reading.
+  const std::string guess =
+      language == Language::OpenCl ? "0" : concat("*(volatile ", atomic.pointer_to(bits), ")p");
+  return concat(unions, "  old.bits = ", guess, ";\n  for (;;) {\n",
                 "    next.number = ", atomic.updated("old.number"), ";\n    ", bits,
                 " seen = ", swap, ";\n    if (seen == old.bits) return old.number;\n",
                 "    old.bits = seen;\n  }\n");

@@ -129,7 +129,7 @@ class Grouping {
     if (cuts.size() < 2) return false;
 
     const std::size_t turn = cuts.front();
-    std::ranges::rotate(views, views.begin() + static_cast<std::ptrdiff_t>(turn));
+    std::rotate(views.begin(), views.begin() + static_cast<std::ptrdiff_t>(turn), views.end());
     cuts.push_back(views.size() + turn);
     for (std::size_t i = 0; i + 1 < cuts.size(); ++i) {
       split_by_span(views.subspan(cuts[i] - turn, cuts[i + 1] - cuts[i]), splits);
