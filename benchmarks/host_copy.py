@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -23,6 +24,7 @@ PEERS = ("NumPy", "PyTorch")
 COLUMNS = ("devferry", *PEERS, "limit")
 SOURCE_BYTES = 512 * MIB
 MAX_COPY_BYTES = 256 * MIB
+CHART = Path(__file__).parents[1] / "build" / "host-copies.svg"
 
 
 @dataclass(frozen=True)
@@ -159,17 +161,37 @@ def print_means(results: Sequence[Result], dense: Sequence[Result]) -> None:
     print(f"Against the limit, {len(dense)} dense cases: geometric mean {of_limit:.2f}")
 
 
+def draw_chart(results: Sequence[Result], path: Path) -> None:
+    """Save the speeds as bars, with the limit as a mark."""
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "devferry", "font.size": 9})
+    chart, axes = plt.subplots(figsize=(9, 6.5), layout="constrained")
+    rows = np.arange(len(results))
+    speeds = {name: [result.speeds.get(name, 0) for result in results] for name in COLUMNS}
+    for place, (name, color) in enumerate(zip(COLUMNS[:-1], ("C0", "0.75", "0.45"), strict=True)):
+        axes.barh(rows + 0.27 * (place - 1), speeds[name], 0.27, color=color, label=name)
+    axes.plot(speeds["limit"], rows, "k|", markersize=16, label="limit")
+    axes.set_yticks(rows, [result.label for result in results])
+    axes.invert_yaxis()
+    axes.set_xlabel("payload GB/s")
+    chart.legend(loc="outside upper right", ncols=len(COLUMNS), frameon=False)
+    chart.savefig(path, metadata={"Date": None, "Creator": None})
+
+
 def report_cases(rounds: int) -> None:
     """Measure the standard cases."""
     dense = [measure(label, view, rounds) for label, view in dense_cases().items()]
     sparse = [measure(label, view, rounds) for label, view in sparse_cases().items()]
     print_results("Host copies", dense + sparse)
     print_means(dense + sparse, dense)
+    CHART.parent.mkdir(exist_ok=True)
+    draw_chart(dense + sparse, CHART)
 
 
 def report_random(rounds: int) -> None:
-    """Measure 100 seeded layouts, and list the worst by either ratio."""
-    results = [measure(*random_case(seed), rounds) for seed in range(100)]
+    """Measure 100 seeded layouts, in two turns at most, and list the worst by either ratio."""
+    results = [measure(*random_case(seed), min(rounds, 2)) for seed in range(100)]
     by_peers = sorted(results, key=lambda result: result.against_peers)
     by_limit = sorted(results, key=lambda result: result.against_limit)
     worst = {result.label: result for result in by_peers[:4] + by_limit[:4]}
@@ -180,27 +202,24 @@ def report_random(rounds: int) -> None:
 def report_sizes(rounds: int) -> None:
     """Measure repeated copies of one array, which stays in the cache if it fits."""
     rows = []
-    for exponent in (4, 7, 10, 13, 15, 17, 19, 20, 21, 23, 24, 25):
+    for exponent in (4, 7, 10, 13, 15, 17, 19, 20, 21, 22, 23, 24, 25):
         nbytes = 1 << exponent
         array = source("f4", 1 << ((exponent - 2) // 2), 1 << ((exponent - 1) // 2))
         rows.append([f"{nbytes:,}"])
         for view in (array, array.T):
             both = {name: contenders(view)[name] for name in ("devferry", "NumPy")}
             calls = min(2000, max(2, 8 * MIB // nbytes))
-            ours, numpy = race(both, rounds=rounds, calls=calls, cold=False).values()
+            ours, numpy = race(both, rounds=3 * rounds, calls=calls, cold=False).values()
             rows[-1] += [figure(ours * 1e6), figure(numpy * 1e6), figure(numpy / ours)]
     header = ["Bytes", "contiguous", "NumPy", "speed-up", "transposed", "NumPy", "speed-up"]
     print_table("float32 matrices by size, microseconds a call", header, rows)
 
 
 def main() -> None:
-    """Run the chosen sections, or the standard cases."""
+    """Run the chosen sections, or all."""
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, report in {
-        "cases": report_cases,
-        "random": report_random,
-        "sizes": report_sizes,
-    }.items():
+    reports = {"cases": report_cases, "random": report_random, "sizes": report_sizes}
+    for name, report in reports.items():
         parser.add_argument(
             f"--{name}", dest="reports", action="append_const", const=report, help=report.__doc__
         )
@@ -211,7 +230,7 @@ def main() -> None:
 
     pytorch = "PyTorch is not installed" if torch is None else f"PyTorch {torch.__version__}"
     print(f"{len(os.sched_getaffinity(0))} cores, NumPy {np.__version__}, {pytorch}")
-    for report in arguments.reports or [report_cases]:
+    for report in arguments.reports or reports.values():
         report(arguments.rounds)
 
 

@@ -1,5 +1,6 @@
 """Each way to install gives a package that works outside the checkout. `make test-install`."""
 
+import os
 import shutil
 import sys
 
@@ -38,7 +39,7 @@ def from_git(python, _):
 
 @pytest.mark.parametrize("install", [from_checkout, from_wheel, from_git])
 def test_installed_package_runs_the_example_and_has_stubs(install, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(os.environ.get("DEVFERRY_TEST_PYTHON", sys.executable), "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv" / "bin" / "python"
     install(python, tmp_path)
     shutil.copy(ROOT / "examples" / "handoff.py", tmp_path)
