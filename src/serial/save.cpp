@@ -13,30 +13,45 @@ namespace devferry {
 namespace detail {
 namespace {
 
+/// Brings `segments` side by side to `out`, and enters their checksums.
+void stage(PlannedFile& plan, std::span<const Segment> segments, std::byte* out) {
+  std::vector<Piece> pieces;
+  pieces.reserve(segments.size());
+  std::byte* next = out;
+  for (const auto& [tensor, bytes] : segments) {
+    append_pieces(pieces, plan.tensors[tensor].bytes, bytes, next);
+    next += bytes.size();
+  }
+  download(pieces);
+
+  for (const auto& [tensor, bytes] : segments) {
+    char* digits = plan.head.data() + plan.tensors[tensor].checksums_at;
+    for (std::int64_t begin = bytes.begin; begin < bytes.end; begin += plan.block_bytes) {
+      const std::span block(out, std::min(plan.block_bytes, bytes.end - begin));
+      write_checksum(crc32c(block), digits + (begin / plan.block_bytes * kChecksumDigits));
+      out += block.size();
+    }
+  }
+}
+
 /// Even host memory passes through the scratch. The checksums are then of the very bytes that are
 /// written, whatever other threads do to the array. That copy hides behind another chunk's write,
 /// since file systems take those one at a time.
 void write_chunk(PlannedFile& plan, const AtomicFile& file, const Chunk& chunk, Scratch& scratch) {
-  std::byte* const staging = scratch.reserve(chunk.bytes.size());
-  std::vector<Piece> pieces;
-  pieces.reserve(chunk.segments.size());
-  std::byte* next = staging;
-  for (const Segment& segment : chunk.segments) {
-    append_pieces(pieces, plan.tensors[segment.tensor].bytes, segment.bytes, next);
-    next += segment.bytes.size();
-  }
-  download(pieces);
-
-  next = staging;
-  for (const auto& [tensor, bytes] : chunk.segments) {
-    char* digits = plan.head.data() + plan.tensors[tensor].checksums_at;
+  const std::span staging(scratch.reserve(chunk.bytes.size()), chunk.bytes.size());
+  const auto [tensor, bytes] = chunk.segments.front();
+  const Array& source = plan.tensors[tensor].bytes;
+  if (chunk.segments.size() == 1 && is_on_host(*source.buffer().memory()) &&
+      source.layout().rank() == 1) {
+    // A block at a time, since a copy of the whole chunk would store it past the cache.
     for (std::int64_t begin = bytes.begin; begin < bytes.end; begin += plan.block_bytes) {
-      const std::span block(next, std::min(plan.block_bytes, bytes.end - begin));
-      write_checksum(crc32c(block), digits + (begin / plan.block_bytes * kChecksumDigits));
-      next += block.size();
+      const Segment block{tensor, {begin, std::min(begin + plan.block_bytes, bytes.end)}};
+      stage(plan, {&block, 1}, staging.data() + (begin - bytes.begin));
     }
+  } else {
+    stage(plan, chunk.segments, staging.data());
   }
-  file.write(chunk.bytes.begin, {staging, next});
+  file.write(chunk.bytes.begin, staging);
 }
 
 }  // namespace
