@@ -1,9 +1,15 @@
-"""A strided device view to a Dask worker's device, against the same by hand with PyOpenCL."""
+"""A strided device view to a Dask worker's device, against the same by hand with PyOpenCL.
+
+By hand, the view is cut from a download of the "whole" array, or read as one "rectangle" where its
+rows are contiguous. It is then scattered as a NumPy array, and a task uploads it. The speed-up is
+over the faster of the two.
+"""
 
 import argparse
 import functools
 import zlib
 from collections.abc import Callable
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -117,13 +123,14 @@ def main() -> None:
     with cluster, Client(cluster) as client:
         client.register_plugin(DevicePlugin(SPEC))
         for call, mode in MODES.items():
-            rows = []
+            rows, ratios = [], []
             for label, select in VIEWS.items():
                 seconds = measure(client, parents, select, mode, rounds)
                 times = [figure(seconds[name] * 1e3 if name in seconds else None) for name in names]
                 mine = seconds.pop("devferry")
-                size = figure(select(host).nbytes / MIB)
-                rows.append([label, size, *times, figure(min(seconds.values()) / mine)])
+                ratios.append(min(seconds.values()) / mine)
+                rows.append([label, figure(select(host).nbytes / MIB), *times, figure(ratios[-1])])
+            rows.append(["Geometric mean", "", "", "", "", figure(geometric_mean(ratios))])
             title = f"Views of float32 {CUBE[0]}^3 from {SPEC} to a worker's, by {call}, ms"
             print_table(title, ["View", "MiB", *names, "speed-up"], rows)
 

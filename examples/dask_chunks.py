@@ -56,7 +56,7 @@ def map_chunks(client: Client, kernel: dv.Kernel, image: dv.Array) -> tuple[dv.A
             # Strips of columns are strided views. Each travels as its own elements.
             chunks = client.scatter([image[:, x : x + width + 2] for x in missing], hash=False)
             futures = client.map(apply, chunks, kernel=kernel)
-        except (CancelledError, OSError):
+        except (CancelledError, OSError, KeyError):  # What Dask raises if one dies meanwhile.
             continue
         for x, future in zip(list(missing), futures, strict=True):
             try:

@@ -7,6 +7,7 @@ import subprocess
 import time
 from unittest import mock
 
+import dask
 import psutil
 from distributed import Client, LocalCluster
 
@@ -51,6 +52,8 @@ def local_cluster(folder, workers):
     # Dask edits this process's environment before it spawns a worker.
     with (
         mock.patch.dict(os.environ),
+        # The cluster would give up on a killed worker that takes 15 seconds to come back.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": PATIENCE}),
         LocalCluster(
             host="127.0.0.1",
             threads_per_worker=1,
