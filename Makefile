@@ -42,7 +42,8 @@ cuda-double: $(VENV)/build.stamp $(VENV)/nvidia.stamp
 ifeq ($(shell uname -m),x86_64)
 test-sycl: build $(VENV)/sycl.stamp
 	$(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance tests/python/sycl_backend \
-	  tests/python/test_dlpack_peers.py --devices sycl:0 $(ARGS)
+	  tests/python/test_dlpack_peers.py tests/python/multiprocess/test_mpi.py::test_between_two_ranks \
+	  --devices sycl:0 $(ARGS)
 else
 test-sycl:
 	@echo "Intel's SYCL runtime exists for x86-64 only, so the sycl back end is not tested here."
