@@ -50,6 +50,9 @@ Contents from_subscript(nb::handle kernel, nb::handle subscript) {
         printed(subscript));
   }
   const auto item = [&](Py_ssize_t i) { return PyTuple_GET_ITEM(subscript.ptr(), i); };
+  if (item(1) == Py_None) {
+    fail<TypeError>("a launch's block cannot be None; kernel.forall(n) picks one for n threads");
+  }
   if (count == 4 && to_integer(item(3), "the size of dynamic shared memory") != 0) {
     fail<std::invalid_argument>("a launch cannot ask for ", printed(item(3)),
                                 " bytes of dynamic shared memory, only for 0; give `shared.array` ",

@@ -18,7 +18,6 @@ from devferry._compiler.definition import Definition
 from devferry._kernel import Kernel, Travelling
 
 Function = Callable[..., Any]
-Inline = bool | Literal["always", "never"]
 
 
 class Defined(Travelling):
@@ -58,20 +57,16 @@ class JitKernel(Defined, Kernel):
 
 
 @overload
-def jit(
-    subject: str | Sequence[str] | None = None, /, *, device: Literal[True], inline: Inline = False
-) -> Any: ...
+def jit(subject: str | Sequence[str] | None = None, /, *, device: Literal[True]) -> Any: ...
+@overload
+def jit(subject: Function, /, *, device: Literal[True]) -> DeviceFunction: ...
+@overload
+def jit(subject: Function, /, *, boundscheck: bool = False) -> Kernel: ...
+@overload
+def jit(subject: str, /, *, boundscheck: bool = False) -> Any: ...
 @overload
 def jit(
-    subject: Function, /, *, device: Literal[True], inline: Inline = False
-) -> DeviceFunction: ...
-@overload
-def jit(subject: Function, /, *, boundscheck: bool = False, inline: Inline = False) -> Kernel: ...
-@overload
-def jit(subject: str, /, *, boundscheck: bool = False, inline: Inline = False) -> Any: ...
-@overload
-def jit(
-    subject: Sequence[str] | None = None, /, *, boundscheck: bool = False, inline: Inline = False
+    subject: Sequence[str] | None = None, /, *, boundscheck: bool = False
 ) -> Callable[[Function | str], Kernel]: ...
 def jit(
     subject: Function | str | Sequence[str] | None = None,
@@ -79,17 +74,13 @@ def jit(
     *,
     device: bool = False,
     boundscheck: bool = False,
-    inline: Inline = False,
 ) -> Any:
-    """Compiles a Python function, or its source text, as a kernel or a device function.
+    """Compile a Python function, or its source text, as a kernel or a device function.
 
     Given one or more signatures, such as "void(float32[:, ::1], int32)", it returns a decorator
     whose kernel refuses other types. Without any, the kernel specializes for each call's types.
     `boundscheck` turns an index out of range into `IndexError`, in its device functions too.
-    `inline` is Numba's hint, and has no effect: each back end's compiler decides.
     """
-    if inline not in (True, False, "always", "never"):
-        raise ValueError(f"jit's inline= is a bool, 'always' or 'never', not {inline!r}")
     if not isinstance(device, bool):
         raise TypeError(
             f"jit's device= is True for a device function, not {device!r}; a kernel runs where its "
@@ -120,12 +111,11 @@ def is_source_text(text: str) -> bool:
     return re.search(r"\bdef\s", text) is not None
 
 
-def as_signatures(given: object) -> tuple[str, ...]:
+def as_signatures(given: object, example: str = "void(float32[:], int32)") -> tuple[str, ...]:
     signatures = tuple(given) if isinstance(given, list | tuple) else (given,)
     if not signatures or not all(isinstance(signature, str) for signature in signatures):
         raise TypeError(
-            "expected a signature such as 'void(float32[:], int32)', or a list of them, not "
-            f"{given!r}"
+            f"expected a signature such as {example!r}, or a list of them, not {given!r}"
         )
     return signatures
 

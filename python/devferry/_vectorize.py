@@ -82,6 +82,7 @@ class Ufunc(Defined):
         self._loops = [_Loop(definition, signature, state) for signature, state in pairs]
 
     def cache_info(self) -> CacheInfo:
+        """The programs that this process has `compiled`, and `loaded` from a binary."""
         compiled, loaded = zip(*(loop.state.cache_info() for loop in self._loops), strict=True)
         return CacheInfo(sum(compiled), sum(loaded))
 
@@ -91,6 +92,10 @@ class Ufunc(Defined):
     def __call__(self, *inputs: Any, out: Any = None, **placement: Any) -> Any:
         """NumPy in gives NumPy out. Otherwise the result is an `Array` beside the first input that
         is one, unless the placement keywords say otherwise."""
+        if unknown := placement.keys() - {"device", "queue", "allocator", "kind"}:
+            raise TypeError(
+                f"{self.__name__} takes out= and the placement keywords, but not {min(unknown)}="
+            )
         count = len(self._loops[0].inputs)
         if len(inputs) == count + 1 and out is None:
             inputs, out = inputs[:-1], inputs[-1]
@@ -170,7 +175,7 @@ def vectorize(
 
     `signatures` are such as "float64(float64)". `target` is the device for NumPy inputs.
     """
-    declared = as_signatures(signatures)
+    declared = as_signatures(signatures, "float64(float64)")
     if not isinstance(target, str | Device | None):
         raise TypeError(f"target is a device or its spec, not {target!r}")
     # Numba's name for all the host's cores.

@@ -5,6 +5,7 @@ All but `jit` have a meaning only inside a compiled function.
 """
 
 from types import SimpleNamespace as _Namespace
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from devferry._compiler.symbols import Intrinsic as _Intrinsic
@@ -24,17 +25,45 @@ __all__ = [
     "threadIdx",
 ]
 
-grid: _Any = _Intrinsic("grid")
-gridsize: _Any = _Intrinsic("gridsize")
-syncthreads: _Any = _Intrinsic("syncthreads")
+grid: _Any = _Intrinsic("grid", "grid(n): the thread's position along the first `n` axes.")
+gridsize: _Any = _Intrinsic("gridsize", "gridsize(n): the threads along the first `n` axes.")
+syncthreads: _Any = _Intrinsic("syncthreads", "syncthreads(): wait for the block's other threads.")
 
-threadIdx: _Any = _Intrinsic("threadIdx")
-blockIdx: _Any = _Intrinsic("blockIdx")
-blockDim: _Any = _Intrinsic("blockDim")
-gridDim: _Any = _Intrinsic("gridDim")
+threadIdx: _Any = _Intrinsic("threadIdx", "The thread's position in its block: .x, .y and .z.")
+blockIdx: _Any = _Intrinsic("blockIdx", "The block's position in the grid: .x, .y and .z.")
+blockDim: _Any = _Intrinsic("blockDim", "The threads of a block along .x, .y and .z.")
+gridDim: _Any = _Intrinsic("gridDim", "The blocks of the grid along .x, .y and .z.")
 
-shared = _Namespace(array=_Intrinsic("shared.array"))
-local = _Namespace(array=_Intrinsic("local.array"))
-atomic = _Namespace(
-    **{name: _Intrinsic(f"atomic.{name}") for name in ("add", "min", "max", "exch", "cas")}
+shared = _Namespace(
+    array=_Intrinsic("shared.array", "array(shape, dtype): uninitialized, one for each block.")
 )
+local = _Namespace(
+    array=_Intrinsic("local.array", "array(shape, dtype): uninitialized, one for each thread.")
+)
+atomic = _Namespace(
+    **{
+        name: _Intrinsic(f"atomic.{name}", f"{name}(array, index, value): gives the old element.")
+        for name in ("add", "min", "max", "exch")
+    },
+    cas=_Intrinsic("atomic.cas", "cas(array, index, old, value): gives the old element."),
+)
+
+# The host's side of `numba.cuda`, which a ported program meets first.
+_INSTEAD = {
+    "as_cuda_array": "devferry.view(x)",
+    "device_array": "devferry.empty(shape, dtype)",
+    "device_array_like": "devferry.empty(x.shape, x.dtype)",
+    "is_available": "devferry.devices()",
+    "managed_array": "devferry.empty(shape, dtype, kind='shared')",
+    "pinned_array": "devferry.empty(shape, dtype, kind='host')",
+    "select_device": "devferry.set_default(device=...)",
+    "stream": "devferry.Queue()",
+    "synchronize": "queue.synchronize(); a launch without a queue is complete when it returns",
+    "to_device": "devferry.to_device(x)",
+}
+
+if not _TYPE_CHECKING:  # A type checker would take it that every name exists.
+
+    def __getattr__(name: str) -> _Any:
+        remedy = f"; use {_INSTEAD[name]}" if name in _INSTEAD else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{remedy}")

@@ -24,6 +24,11 @@ std::shared_ptr<Function> find_loaded(const Specialization& specialization, cons
   return nullptr;
 }
 
+bool is_plain_bytes(const Kernel::Argument& argument) {
+  const Array* array = argument.array();
+  return array != nullptr && array->layout().rank() == 1 && array->dtype().name() == "uint8";
+}
+
 /// Null if the driver refuses the binary, in which case the source is still there.
 std::shared_ptr<Function> try_load(Context& context,
                                    const std::shared_ptr<const std::string>& bytes,
@@ -109,7 +114,10 @@ Specialization& KernelState::best_match(Arguments arguments) {
     accepted += concat(accepted.empty() ? "" : " or ", to_string(candidate.signature));
   }
   fail<TypeError>("kernel '", name_, "' is ", accepted, ", but was called as ",
-                  signature_of(arguments));
+                  signature_of(arguments),
+                  std::ranges::any_of(arguments, is_plain_bytes)
+                      ? "; a buffer counts as uint8, so view it as an array of the right type"
+                      : "");
 }
 
 std::shared_ptr<Function> KernelState::function(Specialization& specialization,
@@ -131,7 +139,8 @@ void KernelState::check_language(const Device& device) const {
   const std::string& own = options_.language;
   if (own != "portable" && language != (own == "cuda" ? Language::Cuda : Language::OpenCl)) {
     fail<CompileError>("kernel '", name_, "' is written in the language '", own, "', which ",
-                       device.spec(), " cannot run; a 'portable' kernel runs everywhere");
+                       device.spec(), " cannot run; put its arrays or queue on a device of '", own,
+                       "'");
   }
 }
 

@@ -87,7 +87,10 @@ class Parser {
       }
     }
     std::optional<DType> other = DType::find(name);
-    if (!other) fail<TypeError>("signature '", text_, "': there is no type '", name, "'");
+    if (!other) {
+      fail<TypeError>("signature '", text_, "': there is no type '", name,
+                      "'; types have NumPy's names, such as float32 and int32");
+    }
     return {.dtype = *std::move(other)};
   }
 

@@ -1,6 +1,7 @@
 #include "kernel/source_scan.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <optional>
 #include <span>
@@ -71,9 +72,67 @@ bool is_readable(Declaration declaration) {
          !contains(declaration, "<");
 }
 
+/// OpenCL's qualifier, which is told from a parameter named `local` by the `*` that follows.
+bool is_local_memory(Declaration declaration) {
+  const Declaration target(declaration.begin(), std::ranges::find(declaration, "*"));
+  return target.size() < declaration.size() &&
+         (contains(target, "__local") || contains(target, "local"));
+}
+
+struct CNumber {
+  std::string_view word;
+  char letter;
+  std::int64_t itemsize;
+};
+
+// The first that a declaration holds decides, so `long int` has 8 bytes. Bytes are left out, since
+// a pointer to them may be meant for any type.
+constexpr std::array<CNumber, 22> kCNumbers{{
+    {"float", 'f', 4},   {"dv_f32", 'f', 4},   {"double", 'f', 8},  {"dv_f64", 'f', 8},
+    {"short", 'i', 2},   {"dv_i16", 'i', 2},   {"ushort", 'u', 2},  {"dv_u16", 'u', 2},
+    {"long", 'i', 8},    {"dv_i64", 'i', 8},   {"int64_t", 'i', 8}, {"ulong", 'u', 8},
+    {"dv_u64", 'u', 8},  {"uint64_t", 'u', 8}, {"int", 'i', 4},     {"dv_i32", 'i', 4},
+    {"int32_t", 'i', 4}, {"uint", 'u', 4},     {"dv_u32", 'u', 4},  {"uint32_t", 'u', 4},
+    {"dv_c64", 'c', 8},  {"dv_c128", 'c', 16},
+}};
+
+/// The type that `declaration` names, if that is a plain number and no macro could have changed it.
+std::optional<CNumber> declared_number(Declaration declaration, const Tokens& source) {
+  const auto* number = std::ranges::find_if(
+      kCNumbers, [&](const CNumber& candidate) { return contains(declaration, candidate.word); });
+  if (number == kCNumbers.end() || std::ranges::count(declaration, "*") > 1) return std::nullopt;
+  const Tokens macro = {"define", number->word};
+  if (!std::ranges::search(source, macro).empty()) return std::nullopt;
+  return CNumber{number->word, contains(declaration, "unsigned") ? 'u' : number->letter,
+                 number->itemsize};
+}
+
+/// Signs may differ, and complex numbers may be taken as their parts. Plain bytes, and a type that
+/// C lacks, such as `float16`, may be taken as anything.
+bool agrees(const CNumber& number, const Parameter& parameter) {
+  const bool is_pointer = parameter.form == Parameter::Form::Pointer;
+  if (parameter.letter == '\0' || (is_pointer && parameter.dtype.name() == "uint8")) return true;
+  const std::int64_t itemsize = parameter.dtype.itemsize();
+  if (parameter.letter == 'c' && number.letter == 'f') {
+    return is_pointer && itemsize == 2 * number.itemsize;
+  }
+  const auto family = [](char letter) { return letter == 'u' ? 'i' : letter; };
+  return family(number.letter) == family(parameter.letter) && number.itemsize == itemsize;
+}
+
 /// What to write in the signature, if `parameter` contradicts `declaration`.
-std::optional<std::string> correction(Declaration declaration, const Parameter& parameter) {
+std::optional<std::string> correction(Declaration declaration, const Parameter& parameter,
+                                      const Tokens& source) {
   using Form = Parameter::Form;
+  if (is_local_memory(declaration)) {
+    return "local memory, which a launch cannot size: declare it in the kernel, with a constant "
+           "size";
+  }
+  if (const auto number = declared_number(declaration, source);
+      number && !agrees(*number, parameter)) {
+    return concat("of the type ", number->word, ": write ",
+                  number_name(number->letter, number->itemsize));
+  }
   if (contains(declaration, "DV_ARRAY")) {
     const std::string_view rank = declaration.size() > 4 ? declaration[declaration.size() - 4] : "";
     if (parameter.form == Form::Array && rank == std::to_string(parameter.rank)) return {};
@@ -125,7 +184,7 @@ void check_parameter_list(std::string_view source, const std::string& name,
                                 boundscheck ? ", which DV_FAULT_PARAMETER must follow" : "");
   }
   for (std::size_t i = 0; i < count; ++i) {
-    if (const auto remedy = correction((*declared)[i], signature.parameters[i])) {
+    if (const auto remedy = correction((*declared)[i], signature.parameters[i], tokens)) {
       fail<std::invalid_argument>("parameter ", i + 1, " of kernel '", name, "' is ",
                                   to_string(signature.parameters[i]),
                                   " in its signature, but in its source it is ", *remedy);

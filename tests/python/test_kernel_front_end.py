@@ -304,9 +304,9 @@ def test_a_signature_that_holds_the_number_is_preferred(types, value):
 
 
 def test_numbas_spellings_of_the_defaults():
-    half = cuda.jit(device=True, inline=True)("def half(x): return x / 2")  # noqa: F841
+    half = cuda.jit(device=True)("def half(x): return x / 2")  # noqa: F841
     out = np.zeros(1)
-    cuda.jit("def kernel(out): out[0] = half(3)", inline="never")[1, 1, 0, 0](out)
+    cuda.jit("def kernel(out): out[0] = half(3)")[1, 1, 0, 0](out)
     assert out[0] == 1.5
 
 
@@ -342,7 +342,8 @@ def written(
         (lambda: dv.jit("def f(a): pass")[1, 1, 0, 64], ValueError, "64 bytes of dynamic shared"),
         (lambda: dv.jit("def f(a): pass")[1, 1](MASKED), TypeError, "1 is a masked array"),
         (lambda: dv.jit("def f(a): pass")[1, 1](a=1), TypeError, "no keyword arguments"),
-        (lambda: dv.jit(inline="yes"), ValueError, "inline= is a bool"),
+        (lambda: dv.vectorize(undecorated), TypeError, r"such as 'float64\(float64\)'"),
+        (lambda: cuda.to_device, AttributeError, "use devferry.to_device"),
         (lambda: dv.jit(5), TypeError, "expected a signature"),
         (lambda: dv.jit(len), TypeError, "expected a Python function"),
         (lambda: dv.jit(device="cuda"), TypeError, "runs where its arrays are"),
@@ -355,11 +356,54 @@ def written(
         (lambda: written(signature="void(i4*, i4)"), ValueError, "1 parameters in its source"),
         (lambda: written(signature="void(i4[:])"), ValueError, r"write 'int32\*'"),
         (lambda: written("DV_KERNEL void f(DV_ARRAY(int, 2, a)) {}"), ValueError, "with 2 axes"),
+        (lambda: written(signature="void(int*)"), TypeError, "NumPy's names"),
+        (lambda: written()[1, None], TypeError, "forall"),
+        (lambda: written()[1, 1](dv.Buffer(4)), TypeError, "a buffer counts as uint8"),
+        (lambda: written("void f(__local int* a) {}"), ValueError, "declare it in the kernel"),
+        (lambda: written("void f(local int* a) {}"), ValueError, "declare it in the kernel"),
+        (lambda: dv.vectorize("f8(f8)")("def f(a): return a")(1, where=1), TypeError, "not where="),
     ],
 )
 def test_bad_definitions(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("declaration", "right", "wrong"),
+    [
+        ("__global const float* a", "float32*", "float64*"),
+        ("float a", "float32", "int32"),
+        ("uint a", "uint32", "uint"),
+        ("unsigned long int a", "uint64", "uint32"),
+        ("short a[]", "int16*", "float32*"),
+        ("DV_ARRAY(dv_f64, 1, a)", "float64[:]", "float32[:]"),
+    ],
+)
+def test_a_signature_must_have_the_types_of_its_source(declaration, right, wrong):
+    source = f"DV_KERNEL void f({declaration}) {{}}"
+    written(source, signature=f"void({right})")
+    with pytest.raises(ValueError, match=f"of the type .*: write {right.rstrip('*[:]')}"):
+        written(source, signature=f"void({wrong})")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "declaration", "parameter"),
+    [
+        ("", "uint* local", "int32*"),
+        ("", "float* a", "complex64*"),
+        ("", "float* a", "uint8*"),
+        ("", "ushort* a", "float16*"),
+        ("", "char* a", "float64*"),
+        ("", "float4* a", "float32*"),
+        ("#define float double\n", "float* a", "float64*"),
+    ],
+)
+def test_types_that_may_differ_from_the_source(prefix, declaration, parameter):
+    kernel = written(
+        f"{prefix}DV_KERNEL void f({declaration}) {{}}", signature=f"void({parameter})"
+    )
+    assert kernel.cache_info().compiled == 0
 
 
 def test_a_frame_too_large_for_a_thread_on_cpu_is_refused():

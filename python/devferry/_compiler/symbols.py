@@ -44,8 +44,9 @@ _NUMPY_ALIASES = {
 class Intrinsic:
     """A name of `devferry.lang`, which has a meaning only inside a kernel."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, docstring: str) -> None:
         self._name = name
+        self.__doc__ = docstring
 
     def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise RuntimeError(f"{self!r} works only inside a function that `jit` compiles")

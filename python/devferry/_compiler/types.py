@@ -112,8 +112,6 @@ INT64 = Scalar("int64")
 UINT64 = Scalar("uint64")
 FLOAT32 = Scalar("float32")
 FLOAT64 = Scalar("float64")
-COMPLEX64 = Scalar("complex64")
-COMPLEX128 = Scalar("complex128")
 
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 

@@ -100,7 +100,7 @@ def test_memory_of_one_gpu_is_not_taken_for_anothers():
 
 
 def test_a_signature_that_does_not_fit_the_source_launches_nothing(cuda):
-    source = "__global__ void store(double* a, double x) { *a = x; }"
+    source = "typedef double real; __global__ void store(real* a, real x) { *a = x; }"
     store = dv.Kernel(source, "store", "void(f8*, f4)", language="cuda")
     message = r"'store' have \(8, 8\) bytes in its source, but \(8, 4\)"
     with expect(cuda, cuLaunchKernel=0), pytest.raises(dv.CompileError, match=message):
