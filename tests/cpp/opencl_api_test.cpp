@@ -5,9 +5,11 @@
 #include <CL/cl.h>
 #include <gtest/gtest.h>
 
+#include <string>
 #include <type_traits>
 
 #include "backends/opencl/api.hpp"
+#include "devferry/error.hpp"
 
 namespace devferry::detail::opencl {
 namespace {
@@ -17,6 +19,23 @@ TEST(OpenClApi, ConstantsMatchTheHeader) {
   EXPECT_TRUE(name == type{official}) << #official;
   DEVFERRY_OPENCL_CONSTANTS(DEVFERRY_CHECK)
 #undef DEVFERRY_CHECK
+}
+
+std::string message_for(Status status) {
+  try {
+    check(status, "clCall");
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
+}
+
+TEST(OpenClApi, FailuresHaveTheirOfficialNames) {
+  EXPECT_EQ(message_for(CL_INVALID_ARG_SIZE),
+            "clCall failed with OpenCL error -51, CL_INVALID_ARG_SIZE");
+  EXPECT_EQ(message_for(CL_OUT_OF_HOST_MEMORY),
+            "clCall ran out of memory (OpenCL error -6, CL_OUT_OF_HOST_MEMORY)");
+  EXPECT_EQ(message_for(-9999), "clCall failed with OpenCL error -9999");
 }
 
 TEST(OpenClApi, SignaturesMatchTheHeader) {
