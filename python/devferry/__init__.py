@@ -1,6 +1,15 @@
-"""Move accelerator buffers, strided arrays and kernels between host, devices and processes."""
+"""Move accelerator buffers, strided arrays and kernels between host, devices and processes.
 
-from devferry import _pickling, lang
+Placement    devices, Device, Queue, Event, Pool, using, set_default
+Memory       to_device, empty, zeros, view, from_dlpack, Array, Buffer
+Copies       copy, explain, copy_ptr_to_host, copy_host_to_ptr
+Kernels      jit, vectorize, Kernel, lang
+Storage      pack, save, load, open; arrays and kernels also pickle
+
+A call with no `queue=` argument is complete when it returns. A call with one only enqueues.
+"""
+
+from devferry import _native_functions, _pickling, lang
 from devferry._checkpoints import load, open, save
 from devferry._core import (
     Array,
@@ -73,4 +82,5 @@ __all__ = [
 ]
 
 _pickling.install_hooks()
+_native_functions.install_hooks()
 _dask_hooks.install()
