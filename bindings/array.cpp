@@ -8,6 +8,7 @@
 #include "importing.hpp"
 #include "indexing.hpp"
 #include "objects.hpp"
+#include "public_scope.hpp"
 #include "pyopencl.hpp"
 #include "runtime/ordering.hpp"
 
@@ -62,6 +63,12 @@ void construct(PyArray* self, nb::handle shape, nb::handle dtype, nb::handle buf
 
 PyArray with_layout(const PyArray& self, Layout layout) {
   return {self.buffer, self.type, std::move(layout)};
+}
+
+PyArray view_as(const PyArray& self, nb::handle dtype) {
+  ElementType other = ElementType::parse(dtype);
+  Layout layout = self.layout.reinterpret(other.core.itemsize());
+  return {self.buffer, std::move(other), std::move(layout)};
 }
 
 /// For methods that take either one sequence or its entries.
@@ -136,23 +143,35 @@ nb::object refuse_comparison(const PyArray& /*self*/, nb::handle other) {
 }
 
 void bind_attributes(nb::class_<PyArray>& type) {
-  type.def_prop_ro("shape", [](const PyArray& self) { return to_tuple(self.layout.shape()); })
+  PublicScope(type)
+      .def_prop_ro(
+          "shape", [](const PyArray& self) { return to_tuple(self.layout.shape()); },
+          "The extent of each axis.")
       .def_prop_ro(
           "strides", [](const PyArray& self) { return to_tuple(self.layout.strides()); },
-          "In bytes.")
+          "The step along each axis, in bytes.")
       .def_prop_ro(
           "offset", [](const PyArray& self) { return self.layout.offset(); },
-          "Of the first element in the buffer, in bytes.")
-      .def_prop_ro("dtype", [](const PyArray& self) { return self.type.numpy; })
-      .def_prop_ro("ndim", [](const PyArray& self) { return self.layout.rank(); })
-      .def_prop_ro("size", [](const PyArray& self) { return self.layout.size(); })
-      .def_prop_ro("nbytes", [](const PyArray& self) { return self.layout.nbytes(); })
+          "Where the first element lies in the buffer, in bytes.")
+      .def_prop_ro(
+          "dtype", [](const PyArray& self) { return self.type.numpy; },
+          "The NumPy type of the elements.")
+      .def_prop_ro(
+          "ndim", [](const PyArray& self) { return self.layout.rank(); }, "The number of axes.")
+      .def_prop_ro(
+          "size", [](const PyArray& self) { return self.layout.size(); }, "The number of elements.")
+      .def_prop_ro(
+          "nbytes", [](const PyArray& self) { return self.layout.nbytes(); },
+          "The size of the elements, without any gaps between them.")
       .def_prop_ro(
           "buffer", [](const PyArray& self) { return self.buffer; },
-          "The same object for all views of it.")
-      .def_prop_ro("device",
-                   [](const PyArray& self) { return Device(self.core_buffer().device()); })
-      .def_prop_ro("kind", [](const PyArray& self) { return kind_name(self.core_buffer().kind()); })
+          "The `Buffer` that holds the elements: the same object for all its views.")
+      .def_prop_ro(
+          "device", [](const PyArray& self) { return Device(self.core_buffer().device()); },
+          "Where the memory is.")
+      .def_prop_ro(
+          "kind", [](const PyArray& self) { return kind_name(self.core_buffer().kind()); },
+          "'device', 'shared' or 'host'.")
       .def("__len__",
            [](const PyArray& self) {
              if (self.layout.rank() == 0) fail<TypeError>("a 0-d array has no length");
@@ -173,15 +192,18 @@ void bind_attributes(nb::class_<PyArray>& type) {
 }
 
 void bind_views(nb::class_<PyArray>& type) {
-  type.def("__getitem__", index_array, required("key"))
+  PublicScope(type)
+      .def("__getitem__", index_array, required("key"))
       .def("__iter__",
            [](nb::handle_t<PyArray> self) {
              const nb::object range = nb::builtins()["range"](nb::len(self));
              return nb::builtins()["map"](self.attr("__getitem__"), range);
            })
-      .def_prop_ro("T",
-                   [](const PyArray& self) { return with_layout(self, self.layout.transpose()); })
-      .def(
+      .def_prop_ro(
+          "T", [](const PyArray& self) { return with_layout(self, self.layout.transpose()); },
+          "A view with the axes reversed.")
+      .def("view", view_as, required("dtype"), "A view of the same bytes as another type.");
+  type.def(
           "transpose",
           [](const PyArray& self, const nb::args& axes) {
             const bool reverse = axes.empty() || (axes.size() == 1 && axes[0].is_none());
@@ -189,25 +211,20 @@ void bind_views(nb::class_<PyArray>& type) {
                                          ? self.layout.transpose()
                                          : self.layout.transpose(spread_or_packed(axes, "axes")));
           },
+          nb::sig("def transpose(self, *axes)"),
           "A view with the axes reversed, or in the given order.")
       .def(
           "reshape",
           [](const PyArray& self, const nb::args& shape) {
             return with_layout(self, self.layout.reshape(spread_or_packed(shape, "shape")));
           },
-          "A view in another shape. Raises ValueError where NumPy would copy.")
-      .def(
-          "view",
-          [](const PyArray& self, nb::handle dtype) {
-            ElementType other = ElementType::parse(dtype);
-            Layout layout = self.layout.reinterpret(other.core.itemsize());
-            return PyArray{self.buffer, std::move(other), std::move(layout)};
-          },
-          required("dtype"), "A view of the same bytes as another type.");
+          nb::sig("def reshape(self, *shape)"),
+          "A view in another shape. Raises ValueError where NumPy would copy.");
 }
 
 void bind_transfers(nb::class_<PyArray>& type) {
-  type.def(
+  PublicScope(type)
+      .def(
           "__setitem__",
           [](const PyArray& self, nb::handle key, nb::handle value) {
             assign(index_array(self, key), value, nb::none());
@@ -237,12 +254,17 @@ void bind_transfers(nb::class_<PyArray>& type) {
 }  // namespace
 
 void bind_array(nb::module_& module) {
-  nb::class_<PyArray> type(module, "Array", "Typed elements in any strided layout over a buffer.",
-                           nb::type_slots(kSlots.data()), nb::is_weak_referenceable());
-  type.def("__init__", construct, required("shape"), required("dtype"), nb::kw_only(),
-           optional("buffer"), required("offset") = 0, optional("strides"), required("order") = "C",
-           DEVFERRY_PLACEMENT_KEYWORDS,
-           "An array over `buffer`, or over new, uninitialized memory.");
+  nb::class_<PyArray> type(
+      module, "Array",
+      "Typed elements in any strided layout over a buffer.\n\n"
+      "`to_device`, `empty`, `zeros` and `view` make one. Indexing gives views,\n"
+      "and `get` a NumPy copy. It has no arithmetic.",
+      nb::type_slots(kSlots.data()), nb::is_weak_referenceable());
+  PublicScope(type).def("__init__", construct, required("shape"), required("dtype"), nb::kw_only(),
+                        optional("buffer"), required("offset") = 0, optional("strides"),
+                        required("order") = "C", DEVFERRY_PLACEMENT_KEYWORDS,
+                        "An array over `buffer`, or over new, uninitialized memory. `offset` and "
+                        "`strides` count bytes.");
   bind_attributes(type);
   bind_views(type);
   bind_transfers(type);

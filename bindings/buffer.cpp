@@ -6,6 +6,7 @@
 #include "exporting.hpp"
 #include "importing.hpp"
 #include "objects.hpp"
+#include "public_scope.hpp"
 #include "runtime/placing.hpp"
 
 namespace devferry::python {
@@ -120,7 +121,9 @@ void bind_pickling_support(nb::module_& module) {
 
 template <class Function, class... Extra>
 void def_classmethod(nb::handle type, const char* name, Function function, const Extra&... extra) {
-  const nb::object bound = nb::cpp_function(function, nb::name(name), nb::arg("cls"), extra...);
+  const nb::object bound =
+      nb::cpp_function(function, nb::name(name), nb::arg("cls"), extra...,
+                       nb::sig(plain_signature(name, "cls", extra...).c_str()));
   type.attr(name) = checked(PyClassMethod_New(bound.ptr()));
 }
 
@@ -129,10 +132,12 @@ void def_classmethod(nb::handle type, const char* name, Function function, const
 void bind_buffer(nb::module_& module) {
   nb::class_<PyBuffer> type(module, "Buffer", "A run of bytes on a device.",
                             nb::type_slots(kSlots.data()), nb::is_weak_referenceable());
-  type.def("__init__", construct, required("nbytes"), nb::kw_only(), required("alignment") = 0,
+  PublicScope(type)
+      .def("__init__", construct, required("nbytes"), nb::kw_only(), required("alignment") = 0,
            DEVFERRY_PLACEMENT_KEYWORDS,
            "Allocate `nbytes`, or given a contiguous object in its place, share that one's memory.")
-      .def_prop_ro("nbytes", [](const PyBuffer& self) { return self.buffer.nbytes(); })
+      .def_prop_ro(
+          "nbytes", [](const PyBuffer& self) { return self.buffer.nbytes(); }, "The size.")
       .def("__len__", [](const PyBuffer& self) { return self.buffer.nbytes(); })
       .def_prop_ro(
           "ptr",
@@ -142,12 +147,18 @@ void bind_buffer(nb::module_& module) {
             return nb::int_(reinterpret_cast<std::uintptr_t>(buffer.pointer()));
           },
           "The address, or None where the memory has none.")
-      .def_prop_ro("kind", [](const PyBuffer& self) { return kind_name(self.buffer.kind()); })
+      .def_prop_ro(
+          "kind", [](const PyBuffer& self) { return kind_name(self.buffer.kind()); },
+          "'device', 'shared' or 'host'.")
       .def_prop_ro(
           "alignment", [](const PyBuffer& self) { return self.buffer.alignment(); },
           "The alignment that was asked for, or 0.")
-      .def_prop_ro("device", [](const PyBuffer& self) { return Device(self.buffer.device()); })
-      .def_prop_ro("readonly", [](const PyBuffer& self) { return self.buffer.readonly(); })
+      .def_prop_ro(
+          "device", [](const PyBuffer& self) { return Device(self.buffer.device()); },
+          "Where the memory is.")
+      .def_prop_ro(
+          "readonly", [](const PyBuffer& self) { return self.buffer.readonly(); },
+          "Whether its exporter was read-only.")
       .def_prop_ro(
           "owner", [](const PyBuffer& self) { return self.owner; },
           "None if it owns its memory, else the original exporter.")

@@ -7,6 +7,7 @@
 #include "devferry/array.hpp"
 #include "dlpack.hpp"
 #include "importing.hpp"
+#include "public_scope.hpp"
 #include "runtime/access.hpp"
 #include "sycl.hpp"
 
@@ -30,7 +31,8 @@ nb::object to_bytes(nb::handle self);
 template <class Contents>
 void bind_exports(nb::class_<Contents>& type) {
   using Self = nb::handle_t<Contents>;
-  type.def(
+  PublicScope(type)
+      .def(
           "__array__",
           [](Self self, nb::handle dtype, nb::handle copy) {
             return export_ndarray(self, dtype, copy);
@@ -47,10 +49,13 @@ void bind_exports(nb::class_<Contents>& type) {
           optional("copy"))
       .def("__dlpack_device__",
            [](Self self) { return dlpack_device(import_array(self, "self").array.buffer()); })
-      .def_prop_ro("__cuda_array_interface__",
-                   [](Self self) { return export_cuda_array(import_array(self, "self")); })
-      .def_prop_ro(kSyclInterface,
-                   [](Self self) { return export_sycl_array(import_array(self, "self")); })
+      .def_prop_ro(
+          "__cuda_array_interface__",
+          [](Self self) { return export_cuda_array(import_array(self, "self")); },
+          "On `cuda` only.")
+      .def_prop_ro(
+          kSyclInterface, [](Self self) { return export_sycl_array(import_array(self, "self")); },
+          "On `sycl` only.")
       .def(
           "tobytes", [](Self self) { return to_bytes(self); },
           "The contents as `bytes`, in C order.")

@@ -8,6 +8,7 @@
 #include "dlpack.hpp"
 #include "hostcopy/hostcopy.hpp"
 #include "importing.hpp"
+#include "public_scope.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/ordering.hpp"
 
@@ -100,19 +101,23 @@ void copy_arrays(const Array& dst, const Array& src, const std::optional<Queue>&
 }
 
 void bind_functions(nb::module_& module) {
-  module.def(
+  PublicScope scope(module);
+  scope.def(
       "to_device", to_device, required("x"), nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
-      "A compact copy of `x` in native byte order, with its axes in the same order in memory.");
-  module.def("empty", create<Array::empty>, required("shape"), optional("dtype"), nb::kw_only(),
-             DEVFERRY_PLACEMENT_KEYWORDS, "A new, uninitialized array in C order.");
-  module.def("zeros", create<Array::zeros>, required("shape"), optional("dtype"), nb::kw_only(),
-             DEVFERRY_PLACEMENT_KEYWORDS, "A new array in C order, with every byte zero.");
-  module.def(
+      "A new `Array` with a copy of `x`: an array on any device, a list or a number.\n\n"
+      "It is compact and in native byte order, with its axes in the same order in memory.\n"
+      "The keywords place it, as those of `using` do. With `queue=` the copy is only enqueued.");
+  scope.def("empty", create<Array::empty>, required("shape"), optional("dtype"), nb::kw_only(),
+            DEVFERRY_PLACEMENT_KEYWORDS,
+            "A new, uninitialized array in C order, by default of float64.");
+  scope.def("zeros", create<Array::zeros>, required("shape"), optional("dtype"), nb::kw_only(),
+            DEVFERRY_PLACEMENT_KEYWORDS,
+            "A new array in C order with every byte zero, by default of float64.");
+  scope.def(
       "view", [](nb::handle x) { return to_view(x, import_array(x, "x")); }, required("x"),
       "An array over the memory of `x`, which it keeps alive. Never copies.");
-  module.def("from_dlpack", from_dlpack, required("x"),
-             "An array over what `x` exports by DLPack.");
-  module.def(
+  scope.def("from_dlpack", from_dlpack, required("x"), "An array over what `x` exports by DLPack.");
+  scope.def(
       "copy",
       [](nb::handle dst, nb::handle src, nb::handle queue) {
         if (queue.is_none() && try_host_shortcut(dst, src)) return;
@@ -120,8 +125,10 @@ void bind_functions(nb::module_& module) {
                     to_queue(queue));
       },
       required("dst"), required("src"), nb::kw_only(), optional("queue"),
-      "NumPy's `dst[...] = src`, between any two devices and layouts. Never casts.");
-  module.def(
+      "NumPy's `dst[...] = src`, between any two devices and layouts.\n\n"
+      "Each is anything that `view` accepts. It broadcasts, and allows overlap, but never casts.\n"
+      "With `queue=` the copy is only enqueued.");
+  scope.def(
       "explain",
       [](nb::handle dst, nb::handle src) {
         return nb::str(
@@ -129,14 +136,14 @@ void bind_functions(nb::module_& module) {
       },
       required("dst"), required("src"),
       "What `copy(dst, src)` would do: the route, the merged axes, the bytes moved and staged.");
-  module.def(
+  scope.def(
       "copy_ptr_to_host",
       [](nb::handle ptr, nb::handle out, nb::handle device, nb::handle queue) {
         copy_at_pointer(ptr, import_bytes(out, "out"), true, device, queue);
       },
       required("ptr"), required("out"), nb::kw_only(), required("device"), optional("queue"),
       "Fill `out` from a raw address on `device`.");
-  module.def(
+  scope.def(
       "copy_host_to_ptr",
       [](nb::handle data, nb::handle ptr, nb::handle device, nb::handle queue) {
         copy_at_pointer(ptr, import_bytes(data, "data"), false, device, queue);

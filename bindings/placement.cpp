@@ -7,6 +7,7 @@
 #include "devferry/pool.hpp"
 #include "importing.hpp"
 #include "objects.hpp"
+#include "public_scope.hpp"
 #include "pyopencl.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/interruption.hpp"
@@ -84,30 +85,36 @@ nb::str to_python(std::string_view text) {
 }
 
 void bind_device(nb::module_& module) {
-  nb::class_<Device>(module, "Device", "A place where memory lives and work runs.")
+  nb::class_<Device> type(module, "Device", "A place where memory lives and work runs.");
+  type.def("__eq__", [](const Device& a, const Device& b) { return a == b; }, nb::is_operator());
+  PublicScope(type)
       .def(
           "__init__",
           [](Device* self, nb::handle spec) { new (self) Device(to_required_device(spec)); },
-          required("spec"), "The device for a spec such as 'cpu', 'opencl' or 'opencl:1'.")
-      .def_prop_ro("backend", [](const Device& self) { return to_python(self.backend()); })
-      .def_prop_ro("name", [](const Device& self) { return to_python(self.name()); })
-      .def_prop_ro("kinds",
-                   [](const Device& self) {
-                     nb::list kinds;
-                     for (const MemoryKind kind : self.kinds()) kinds.append(kind_name(kind));
-                     return nb::tuple(kinds);
-                   })
+          required("spec"), "The device for a spec such as 'cpu', 'cuda' or 'opencl:1'.")
+      .def_prop_ro(
+          "backend", [](const Device& self) { return to_python(self.backend()); },
+          "'cpu', 'cuda', 'opencl' or 'sycl'.")
+      .def_prop_ro(
+          "name", [](const Device& self) { return to_python(self.name()); },
+          "What its driver calls it.")
+      .def_prop_ro(
+          "kinds",
+          [](const Device& self) {
+            nb::list kinds;
+            for (const MemoryKind kind : self.kinds()) kinds.append(kind_name(kind));
+            return nb::tuple(kinds);
+          },
+          "The kinds of memory that it has, among 'device', 'shared' and 'host'.")
       .def("__str__", [](const Device& self) { return to_python(self.spec()); })
       .def("__repr__",
            [](const Device& self) { return to_python(concat("Device('", self.spec(), "')")); })
-      .def(
-          "__eq__", [](const Device& a, const Device& b) { return a == b; }, nb::is_operator())
       .def("__hash__", [](const Device& self) { return nb::hash(to_python(self.spec())); })
       .def("__reduce__", [](const Device& self) {
         return nb::make_tuple(nb::type<Device>(), nb::make_tuple(to_python(self.spec())));
       });
 
-  module.def(
+  PublicScope(module).def(
       "devices",
       [] {
         nb::list found;
@@ -119,7 +126,12 @@ void bind_device(nb::module_& module) {
 }
 
 void bind_queue(nb::module_& module) {
-  nb::class_<Event>(module, "Event", "A point in a queue.")
+  PublicScope(nb::class_<Event>(module, "Event", "A point in a queue, as `Queue.record` gives it."))
+      .def("__init__", [](Event*) { fail<TypeError>("an Event comes from queue.record()"); })
+      .def("__repr__",
+           [](const Event& self) {
+             return self.done() ? "<devferry event, done>" : "<devferry event, pending>";
+           })
       .def_prop_ro(
           "done", [](const Event& self) { return self.done(); },
           "Whether everything before it has ended. Does not block.")
@@ -127,27 +139,37 @@ void bind_queue(nb::module_& module) {
           "synchronize", [](const Event& self) { without_gil([&] { self.synchronize(); }); },
           "Wait until it is done, and raise if earlier work failed.");
 
-  nb::class_<PyQueue>(module, "Queue", "Runs work in order, while the caller goes on.")
+  PublicScope(nb::class_<PyQueue>(module, "Queue",
+                                  "Runs work in order, while the caller goes on.\n\n"
+                                  "A call that is given one as `queue=` only enqueues its "
+                                  "work.\nIts host results are valid after `synchronize`."))
       .def(
           "__init__",
           [](PyQueue* self, nb::handle device) {
             const Device target = device_or_default(device);
             new (self) PyQueue(without_gil([&] { return Queue(target); }));
           },
-          optional("device"))
-      .def_prop_ro("device", [](const PyQueue& self) { return Device(self.queue->device()); })
-      .def_prop_ro("__cuda_stream__",
-                   [](const PyQueue& self) { return export_cuda_stream(*self.queue); })
+          optional("device"), "A new queue, by default on the default device.")
+      .def_prop_ro(
+          "device", [](const PyQueue& self) { return Device(self.queue->device()); },
+          "Where its work runs.")
+      .def_prop_ro(
+          "__cuda_stream__", [](const PyQueue& self) { return export_cuda_stream(*self.queue); },
+          "On `cuda` only.")
       .def(
           "record",
           [](const PyQueue& self) { return without_gil([&] { return self.queue->record(); }); },
           "An event for the work enqueued so far.")
       .def(
           "wait",
-          [](const PyQueue& self, const Event& event) {
-            without_gil([&] { self.queue->wait(event); });
+          [](const PyQueue& self, nb::handle event) {
+            const Event* awaited = instance<Event>(event);
+            if (awaited == nullptr)
+              fail<TypeError>("wait takes an Event, as from queue.record(), not ",
+                              class_name(event));
+            without_gil([&] { self.queue->wait(*awaited); });
           },
-          nb::arg("event"), "Hold later work back until `event`, which may be any device's.")
+          required("event"), "Hold later work back until `event`, which may be any device's.")
       .def(
           "synchronize",
           [](const PyQueue& self) { without_gil([&] { self.queue->synchronize(); }); },
@@ -158,7 +180,8 @@ void bind_queue(nb::module_& module) {
 }
 
 void bind_pool(nb::module_& module) {
-  nb::class_<PyPool>(module, "Pool", "An allocator that keeps freed blocks for reuse.")
+  PublicScope(
+      nb::class_<PyPool>(module, "Pool", "Keeps freed blocks for reuse. Pass it as `allocator=`."))
       .def(
           "__init__",
           [](PyPool* self, nb::handle device, nb::handle kind, nb::handle limit) {
@@ -166,14 +189,15 @@ void bind_pool(nb::module_& module) {
             if (!limit.is_none()) options.limit = to_integer(limit, "limit");
             new (self) PyPool{std::make_shared<Pool>(device_or_default(device), options)};
           },
-          optional("device"), nb::kw_only(), required("kind") = "device", optional("limit"))
+          optional("device"), nb::kw_only(), required("kind") = "device", optional("limit"),
+          "`limit` caps the sum of active and held bytes.")
       .def(
           "__call__",
           [](const PyPool& self, nb::handle nbytes) {
             const std::int64_t size = to_size(nbytes, "nbytes");
             return wrap(without_gil([&] { return self.pool->allocate(size); }));
           },
-          required("nbytes"))
+          required("nbytes"), "A `Buffer` of that size.")
       .def_prop_ro(
           "active_bytes", [](const PyPool& self) { return self.pool->active_bytes(); },
           "The size of the blocks that buffers are using.")
@@ -199,7 +223,8 @@ std::optional<Device> to_device_argument(nb::handle value) {
 Device to_required_device(nb::handle value) {
   if (const Device* device = instance<Device>(value)) return *device;
   if (!PyUnicode_Check(value.ptr())) {
-    fail<TypeError>("device must be a Device or a spec such as 'cpu', not ", class_name(value));
+    fail<TypeError>("device must be a devferry.Device or a spec such as 'cpu', not ",
+                    printed(value));
   }
   const std::string spec = to_text(value, "device");
   return spec == "cpu" ? Device(spec) : without_gil([&] { return Device(spec); });
@@ -246,11 +271,12 @@ void bind_placement(nb::module_& module) {
                 std::make_shared<Placement>(to_placement(device, queue, allocator, kind))};
           },
           DEVFERRY_PLACEMENT_KEYWORDS);
-  module.def(
+  PublicScope(module).def(
       "set_default",
       [](DEVFERRY_PLACEMENT_PARAMETERS) { set_default(to_level(device, queue, allocator, kind)); },
       nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
-      "Replace the process-wide default placement. With no arguments, clear it.");
+      "Replace the process-wide default placement, which `using` overrides. With no arguments, "
+      "clear it.");
   module.def("finish_all_queues", [] { without_gil(detail::finish_all_queues); });
 }
 

@@ -37,6 +37,8 @@ class Kernel(Travelling):
     compiled on first use. Launch it with `kernel[grid, block](*arguments)`.
     """
 
+    __module__ = "devferry"
+
     # If set, a launch with types that no specialization has calls `_specialize(signature)`.
     _infers_types = False
 
@@ -52,6 +54,10 @@ class Kernel(Travelling):
         self._state.add(source, name, signature)
 
     def __getitem__(self, configuration: Configuration) -> ConfiguredKernel:
+        """`kernel[grid, block]` runs `grid` blocks of `block` threads when it is called.
+
+        Each has one to three extents. With a queue as a third item, the call only enqueues.
+        """
         return ConfiguredKernel(self, configuration)
 
     def forall(self, n: SupportsIndex, *, queue: object = None) -> ConfiguredKernel:
@@ -59,6 +65,7 @@ class Kernel(Travelling):
         return ConfiguredKernel(self, n, queue)
 
     def cache_info(self) -> CacheInfo:
+        """The programs that this process has `compiled`, and `loaded` from a binary."""
         return CacheInfo(*self._state.cache_info())
 
     def __call__(self, *arguments: object) -> None:
@@ -78,14 +85,16 @@ class ConfiguredKernel(_core.Launch, Travelling):
 
     @property
     def griddim(self) -> tuple[int, int, int]:
-        """After `forall`, a device with a smaller limit on blocks takes more of them."""
+        """Blocks along each axis. After `forall`, a device with smaller blocks takes more."""
         return self._config.grid
 
     @property
     def blockdim(self) -> tuple[int, int, int]:
+        """Threads of each block along each axis."""
         return self._config.block
 
     def cache_info(self) -> CacheInfo:
+        """That of its kernel."""
         return self._kernel.cache_info()
 
     def __repr__(self) -> str:

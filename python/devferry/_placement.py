@@ -37,7 +37,13 @@ def using(
 ) -> Iterator[None]:
     """Place new and loaded memory, in this thread or task, until the block ends.
 
-    What is left out is taken from an enclosing block. A `queue` only places: calls still block.
+    device     A `Device`, or a spec such as "cuda:0".
+    queue      A `Queue`, or another library's. Here it only places: calls still block.
+    allocator  A `Pool`, or any callable from a byte count to memory that `view` accepts.
+    kind       "device", "shared" or "host".
+
+    What is left out is taken from an enclosing block, then from `set_default`. Every function that
+    allocates takes the same keywords, which rank above these.
     """
     token = _core.ambient.set(_core.Placement(device, queue, allocator, kind))
     levels_token = levels.set((Level(device, queue, allocator), *levels.get()))

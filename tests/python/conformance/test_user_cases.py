@@ -1,7 +1,13 @@
-"""Faults that users have reported in other libraries, each restated as a small input."""
+"""Faults that users have reported in other libraries, each restated as a small input.
+
+Those that need more set-up are beside their kind: a Fortran array in `test_checkpoint_format`, a
+killed saver in `test_checkpoint_atomicity`, a notebook's ufunc in `test_kernel_pickling`, and 2 GiB
+over MPI in `test_mpi`.
+"""
 
 import pickle
 import sys
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -41,6 +47,15 @@ def test_overlapping_self_assignment(place):
     m = dv.to_device(ramp(2, 4), **place)
     m[:, 1:] = m[:, :-1]
     assert m.get().tolist() == [[0, 0, 1, 2], [4, 4, 5, 6]]
+
+
+def test_an_empty_slice_advertises_a_null_pointer(place):
+    empty = dv.to_device(ramp(5), **place)[2:2]
+    assert hasattr(empty, "__cuda_array_interface__") == (empty.device.backend == "cuda")
+    if empty.device.backend == "cuda":
+        interface = empty.__cuda_array_interface__
+        assert (interface["shape"], interface["data"][0]) == ((0,), 0)
+        assert dv.view(SimpleNamespace(__cuda_array_interface__=interface)).get().tolist() == []
 
 
 def test_negative_stride_through_dlpack(place):
