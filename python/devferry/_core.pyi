@@ -59,7 +59,11 @@ class Queue:
 
 class Pool:
     def __init__(
-        self, device: _DeviceLike | None = None, *, kind: str = "device", limit: int | None = None
+        self,
+        device: _DeviceLike | None = None,
+        *,
+        kind: str = "device",
+        limit: SupportsIndex | None = None,
     ) -> None: ...
     def __call__(self, nbytes: SupportsIndex) -> Buffer: ...
     @property
@@ -99,7 +103,11 @@ class _Exports:
 class Buffer(_Exports):
     @overload
     def __init__(
-        self, nbytes: SupportsIndex, *, alignment: int = 0, **placement: Unpack[_Placement]
+        self,
+        nbytes: SupportsIndex,
+        *,
+        alignment: SupportsIndex = 0,
+        **placement: Unpack[_Placement],
     ) -> None: ...
     @overload
     def __init__(self, exporter: object, /) -> None: ...
@@ -107,7 +115,12 @@ class Buffer(_Exports):
     def to_device(cls, data: object, **placement: Unpack[_Placement]) -> Self: ...
     @classmethod
     def from_pointer(
-        cls, ptr: int | None, nbytes: int, *, device: _DeviceLike, owner: object = None
+        cls,
+        ptr: SupportsIndex | None,
+        nbytes: SupportsIndex,
+        *,
+        device: _DeviceLike,
+        owner: object = None,
     ) -> Self: ...
     @property
     def ptr(self) -> int | None: ...
@@ -128,7 +141,7 @@ class Buffer(_Exports):
     def copy(self, **placement: Unpack[_Placement]) -> Buffer: ...
     def __copy__(self) -> Self: ...
     def __deepcopy__(self, memo: dict[int, Any]) -> Self: ...
-    def fill(self, byte: int) -> None: ...
+    def fill(self, byte: SupportsIndex) -> None: ...
     def prefetch(
         self, device: _DeviceLike | None = None, *, queue: _QueueLike | None = None
     ) -> None: ...
@@ -140,7 +153,7 @@ class Array(_Exports):
         dtype: DTypeLike,
         *,
         buffer: object = None,
-        offset: int = 0,
+        offset: SupportsIndex = 0,
         strides: _Shape | None = None,
         order: Literal["C", "F"] = "C",
         **placement: Unpack[_Placement],
@@ -196,10 +209,10 @@ def from_dlpack(x: object) -> Array: ...
 def copy(dst: object, src: object, *, queue: _QueueLike | None = None) -> None: ...
 def explain(dst: object, src: object) -> str: ...
 def copy_ptr_to_host(
-    ptr: int | None, out: object, *, device: _DeviceLike, queue: _QueueLike | None = None
+    ptr: SupportsIndex | None, out: object, *, device: _DeviceLike, queue: _QueueLike | None = None
 ) -> None: ...
 def copy_host_to_ptr(
-    data: object, ptr: int | None, *, device: _DeviceLike, queue: _QueueLike | None = None
+    data: object, ptr: SupportsIndex | None, *, device: _DeviceLike, queue: _QueueLike | None = None
 ) -> None: ...
 
 # For the package's own use.

@@ -11,7 +11,7 @@ import re
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from devferry import _core
 from devferry._compiler.definition import Definition
@@ -56,6 +56,14 @@ class JitKernel(Defined, Kernel):
         self._state.add(*translate(self._definition, signature, boundscheck=boundscheck))
 
 
+if TYPE_CHECKING:
+
+    class KernelOrDecorator(Kernel):
+        """What `jit` gives for a string, which may be source text or a signature."""
+
+        def __call__(self, function: Function | str, /) -> Kernel: ...  # type: ignore[override]
+
+
 @overload
 def jit(subject: str | Sequence[str] | None = None, /, *, device: Literal[True]) -> Any: ...
 @overload
@@ -63,7 +71,7 @@ def jit(subject: Function, /, *, device: Literal[True]) -> DeviceFunction: ...
 @overload
 def jit(subject: Function, /, *, boundscheck: bool = False) -> Kernel: ...
 @overload
-def jit(subject: str, /, *, boundscheck: bool = False) -> Any: ...
+def jit(subject: str, /, *, boundscheck: bool = False) -> KernelOrDecorator: ...
 @overload
 def jit(
     subject: Sequence[str] | None = None, /, *, boundscheck: bool = False

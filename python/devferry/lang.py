@@ -4,9 +4,8 @@
 All but `jit` have a meaning only inside a compiled function.
 """
 
+import typing as _typing
 from types import SimpleNamespace as _Namespace
-from typing import TYPE_CHECKING as _TYPE_CHECKING
-from typing import Any as _Any
 
 from devferry._compiler.symbols import Intrinsic as _Intrinsic
 from devferry._jit import jit
@@ -25,14 +24,18 @@ __all__ = [
     "threadIdx",
 ]
 
-grid: _Any = _Intrinsic("grid", "grid(n): the thread's position along the first `n` axes.")
-gridsize: _Any = _Intrinsic("gridsize", "gridsize(n): the threads along the first `n` axes.")
-syncthreads: _Any = _Intrinsic("syncthreads", "syncthreads(): wait for the block's other threads.")
+grid: _typing.Any = _Intrinsic("grid", "grid(n): the thread's position along the first `n` axes.")
+gridsize: _typing.Any = _Intrinsic("gridsize", "gridsize(n): the threads along the first `n` axes.")
+syncthreads: _typing.Any = _Intrinsic(
+    "syncthreads", "syncthreads(): wait for the block's other threads."
+)
 
-threadIdx: _Any = _Intrinsic("threadIdx", "The thread's position in its block: .x, .y and .z.")
-blockIdx: _Any = _Intrinsic("blockIdx", "The block's position in the grid: .x, .y and .z.")
-blockDim: _Any = _Intrinsic("blockDim", "The threads of a block along .x, .y and .z.")
-gridDim: _Any = _Intrinsic("gridDim", "The blocks of the grid along .x, .y and .z.")
+threadIdx: _typing.Any = _Intrinsic(
+    "threadIdx", "The thread's position in its block: .x, .y and .z."
+)
+blockIdx: _typing.Any = _Intrinsic("blockIdx", "The block's position in the grid: .x, .y and .z.")
+blockDim: _typing.Any = _Intrinsic("blockDim", "The threads of a block along .x, .y and .z.")
+gridDim: _typing.Any = _Intrinsic("gridDim", "The blocks of the grid along .x, .y and .z.")
 
 shared = _Namespace(
     array=_Intrinsic("shared.array", "array(shape, dtype): uninitialized, one for each block.")
@@ -62,8 +65,8 @@ _INSTEAD = {
     "to_device": "devferry.to_device(x)",
 }
 
-if not _TYPE_CHECKING:  # A type checker would take it that every name exists.
+if not _typing.TYPE_CHECKING:  # A type checker would take it that every name exists.
 
-    def __getattr__(name: str) -> _Any:
+    def __getattr__(name: str) -> _typing.Any:
         remedy = f"; use {_INSTEAD[name]}" if name in _INSTEAD else ""
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{remedy}")
