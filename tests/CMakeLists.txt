@@ -42,4 +42,4 @@ target_link_libraries(devferry_tests PRIVATE devferry delayed_backend cuda_heade
 # One process for all cases, so that drivers start once.
 add_test(NAME devferry_tests COMMAND devferry_tests --gtest_brief=1)
 set_tests_properties(devferry_tests PROPERTIES ENVIRONMENT
-  "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp:print_suppressions=0;TSAN_OPTIONS=die_after_fork=0")
+  "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp:print_suppressions=0")

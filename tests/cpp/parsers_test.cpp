@@ -14,7 +14,7 @@ namespace {
 void replay(const char* folder, bool (*parse)(std::string_view)) {
   int seeds = 0;
   const auto inputs = std::filesystem::path(DEVFERRY_FUZZ_INPUTS) / folder;
-  for (const std::filesystem::path path : std::filesystem::directory_iterator(inputs)) {
+  for (const std::filesystem::path& path : std::filesystem::directory_iterator(inputs)) {
     SCOPED_TRACE(path.filename());
     std::ifstream file(path, std::ios::binary);
     const std::string input(std::istreambuf_iterator<char>(file), {});
