@@ -122,7 +122,7 @@ void bind_pickling_support(nb::module_& module) {
 template <class Function, class... Extra>
 void def_classmethod(nb::handle type, const char* name, Function function, const Extra&... extra) {
   const nb::object bound =
-      nb::cpp_function(function, nb::name(name), nb::arg("cls"), extra...,
+      nb::cpp_function(function, nb::scope(type), nb::name(name), nb::arg("cls"), extra...,
                        nb::sig(plain_signature(name, "cls", extra...).c_str()));
   type.attr(name) = checked(PyClassMethod_New(bound.ptr()));
 }

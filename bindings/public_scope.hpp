@@ -25,7 +25,8 @@ void append_parameter(std::string& list, const Extra& extra) {
 
 /// The text for `nb::sig`: names and defaults, as a Python function would show them.
 template <class... Extra>
-std::string plain_signature(const char* name, std::string parameters, const Extra&... extra) {
+std::string plain_signature(const char* name, const char* receiver, const Extra&... extra) {
+  std::string parameters = receiver;
   (append_parameter(parameters, extra), ...);
   return concat("def ", name, '(', parameters, ')');
 }
