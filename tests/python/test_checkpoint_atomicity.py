@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -159,11 +160,11 @@ def test_savers_and_readers_at_once(path):
             dv.save(path, np.full(50_000, value), durable=False)
 
     save_often(0)
-    savers = [threading.Thread(target=save_often, args=(value,)) for value in range(4)]
-    for saver in savers:
-        saver.start()
-    while any(saver.is_alive() for saver in savers):
-        assert np.ptp(dv.load(path).get()) == 0
+    with ThreadPoolExecutor(4) as threads:
+        savers = [threads.submit(save_often, value) for value in range(4)]
+        while not all(saver.done() for saver in savers):
+            assert np.ptp(dv.load(path).get()) == 0
+    assert [saver.exception() for saver in savers] == [None] * 4
     assert os.listdir(path.parent) == [path.name]
 
 
