@@ -33,6 +33,13 @@ bool looks_like_safetensors(std::string_view start) {
          may_start_object(start.substr(kLengthBytes));
 }
 
+bool is_text(std::string_view start) {
+  return std::ranges::none_of(start, [](char letter) {
+    return static_cast<unsigned char>(letter) < 0x20 &&
+           kWhitespace.find(letter) == kWhitespace.npos;
+  });
+}
+
 /// Empty if it is nothing that people mistake for a checkpoint.
 std::string_view recognize(std::string_view start) {
   const auto has = [&](std::string_view text) { return start.find(text) != start.npos; };
@@ -48,6 +55,9 @@ std::string_view recognize(std::string_view start) {
   if (start.starts_with("\x89HDF")) return "an HDF5 file";
   if (start.starts_with("GGUF")) return "a GGUF file";
   if (start.starts_with("<!") || start.starts_with("<html")) return "a web page";
+  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) {
+    return "UTF-16 text; if it is a shard index, save it as UTF-8";
+  }
   if (start.size() >= 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5) {
     return "a pickle, such as an old PyTorch .pt file, and devferry never unpickles files";
   }
@@ -170,11 +180,15 @@ std::size_t count_distinct(Json object) {
 std::int64_t head_length(std::string_view start, std::int64_t file_size) {
   if (file_size == 0) fail<FormatError>("it is empty");
   if (!looks_like_safetensors(start)) {
-    const bool has_header = start.size() > kLengthBytes && start[kLengthBytes] == '{';
+    const bool has_header =
+        start.size() > kLengthBytes && start[kLengthBytes] == '{' && !is_text(start);
     const std::string_view known = recognize(start);
     if (!known.empty() && !has_header) fail<FormatError>("it is ", known);
     if (start.size() < kLengthBytes) {
       fail<FormatError>("it is truncated, or no safetensors file: it has ", file_size, " bytes");
+    }
+    if (is_text(start)) {
+      fail<FormatError>("it is text, so no safetensors file, and a shard index starts with '{'");
     }
     if (!has_header) fail<FormatError>("it is damaged, or no safetensors file");
     fail<FormatError>("its header claims ", stated_length(start),
@@ -230,6 +244,8 @@ Header parse_header(std::string_view head, std::int64_t file_size) {
 }
 
 bool is_json(std::string_view start) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Windows' editors add it.
+  if (start.starts_with(kByteOrderMark)) start.remove_prefix(kByteOrderMark.size());
   const std::size_t first = start.find_first_not_of(kWhitespace);
   return first != std::string_view::npos && start[first] == '{' &&
          start.find('\0') == std::string_view::npos;
@@ -239,9 +255,12 @@ std::vector<std::pair<std::string, std::string>> parse_shard_index(std::string_v
   const JsonDocument document = parse_document(text, "the shard index");
   std::vector<std::pair<std::string, std::string>> files;
   const auto read_entry = [&](std::string_view name, Json entry) {
+    if (entry.kind() != JsonKind::String || entry.string().empty()) {
+      fail<FormatError>("it names no file for tensor ", in_quotes(name));
+    }
     const std::string_view file = entry.string();
     const std::filesystem::path path(file);
-    if (file.empty() || file.find('\0') != std::string_view::npos || path.is_absolute() ||
+    if (file.find('\0') != std::string_view::npos || path.is_absolute() ||
         std::ranges::count(path, "..") > 0) {
       fail<FormatError>("the shard name ", in_quotes(file), " leads outside the index's folder");
     }

@@ -14,11 +14,19 @@
 namespace devferry::detail {
 namespace {
 
+/// `position` counts from 1. Text of several lines may have been edited by hand.
+[[noreturn]] void fail_syntax(std::string_view text, std::size_t position) {
+  const auto breaks = std::ranges::count(text.substr(0, position - 1), '\n');
+  if (breaks > 0) fail<FormatError>("invalid JSON in line ", breaks + 1, ", at byte ", position);
+  fail<FormatError>("invalid JSON at byte ", position);
+}
+
 /// Receives the parser's events.
 class Recorder {
  public:
-  Recorder(std::vector<JsonNode>& nodes, std::string& strings, std::size_t max_depth)
-      : nodes_(nodes), strings_(strings), max_depth_(max_depth) {}
+  Recorder(std::string_view text, std::vector<JsonNode>& nodes, std::string& strings,
+           std::size_t max_depth)
+      : text_(text), nodes_(nodes), strings_(strings), max_depth_(max_depth) {}
 
   bool null() { return add({JsonKind::Null}); }
   bool boolean(bool value) { return add({JsonKind::Bool, 0, value ? 1 : 0}); }
@@ -42,9 +50,9 @@ class Recorder {
   bool end_object() { return end(); }
   bool end_array() { return end(); }
 
-  static bool parse_error(std::size_t position, const std::string& /*token*/,
-                          const nlohmann::json::exception& /*error*/) {
-    fail<FormatError>("invalid JSON at byte ", position);
+  bool parse_error(std::size_t position, const std::string& /*token*/,
+                   const nlohmann::json::exception& /*error*/) const {
+    fail_syntax(text_, position);
   }
 
  private:
@@ -69,6 +77,7 @@ class Recorder {
     return true;
   }
 
+  std::string_view text_;
   std::vector<JsonNode>& nodes_;
   std::string& strings_;
   std::size_t max_depth_;
@@ -87,11 +96,11 @@ std::string_view describe(JsonKind kind) {
 JsonDocument::JsonDocument(std::string_view text, std::size_t max_depth) {
   // The parser would take a NUL for the end.
   if (const std::size_t nul = text.find('\0'); nul != std::string_view::npos) {
-    fail<FormatError>("invalid JSON at byte ", nul + 1);
+    fail_syntax(text, nul + 1);
   }
   nodes_.reserve(text.size() / 8);
   strings_.reserve(text.size());
-  Recorder recorder(nodes_, strings_, max_depth);
+  Recorder recorder(text, nodes_, strings_, max_depth);
   nlohmann::json::sax_parse(text.data(), text.data() + text.size(), &recorder);
 }
 

@@ -17,24 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The one index in `folder`, else its one safetensors file. Of several, the usual name wins.
-fs::path find_in_folder(const fs::path& folder) {
-  for (const std::string suffix : {".safetensors.index.json", ".safetensors"}) {
-    if (fs::path usual = folder / ("model" + suffix); fs::exists(usual)) return usual;
-    std::vector<fs::path> found;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-      if (entry.path().native().ends_with(suffix)) found.push_back(entry.path());
-    }
-    if (found.size() == 1) return found.front();
-    if (found.size() > 1) {
-      fail<FormatError>("cannot read ", in_quotes(folder.native()), ": the folder has ",
-                        found.size(), " files named *", suffix, "; name the one that you mean");
-    }
-  }
-  fail<FormatError>("cannot read ", in_quotes(folder.native()),
-                    ": the folder has no *.safetensors.index.json or *.safetensors file");
-}
-
 /// Adds the file's name to what a parser has to say.
 template <class Parse>
 auto parsing(const InputFile& file, const Parse& parse) {
@@ -53,14 +35,87 @@ Shard open_shard(InputFile file) {
   return {std::move(file), std::move(header)};
 }
 
-Source open_shards(const InputFile& index) {
+std::vector<std::pair<std::string, std::string>> read_index(const InputFile& index) {
   if (index.size() > kMaxHeaderBytes) index.refuse("a shard index has at most 100 MB");
   const std::string text = index.read_start(index.size());
+  return parsing(index, [&] { return parse_shard_index(text); });
+}
+
+template <class... Pieces>
+[[noreturn]] void refuse_folder(const fs::path& folder, const Pieces&... reason) {
+  fail<FormatError>("cannot read ", in_quotes(folder.native()), ": the folder has ", reason...);
+}
+
+/// The usual name if it is there, else all that end in `suffix`. Hidden files do not count, since
+/// macOS leaves a `._NAME` beside whatever it copies.
+std::vector<std::string> candidates(const fs::path& folder, const std::string& suffix) {
+  if (fs::exists(folder / ("model" + suffix))) return {"model" + suffix};
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    std::string name = entry.path().filename();
+    if (name.ends_with(suffix) && !name.starts_with('.')) names.push_back(std::move(name));
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+/// As in `model-00001-of-00002.safetensors`.
+bool is_one_of_several(std::string_view name) {
+  constexpr std::string_view kOf = "-of-";
+  constexpr std::string_view kDigits = "0123456789";
+  const std::size_t at = name.rfind(kOf);
+  if (at == std::string_view::npos) return false;
+  std::string_view number = name.substr(0, at);
+  number.remove_prefix(number.find_last_not_of(kDigits) + 1);
+  std::string_view total = name.substr(at + kOf.size());
+  total = total.substr(0, total.find_first_not_of(kDigits));
+  const auto is_one = [](std::string_view text) {
+    return text.find_first_not_of('0') == text.size() - 1 && text.back() == '1';
+  };
+  return !number.empty() && !total.empty() && !(is_one(number) && is_one(total));
+}
+
+/// Saving a model whole over its shards, or the other way round, leaves both in the folder, and
+/// nothing tells which is current.
+void check_unrivalled(const fs::path& folder, const std::string& index) {
+  for (const fs::path& rival : {fs::path(index).stem().stem(), fs::path("model.safetensors")}) {
+    if (!fs::exists(folder / rival)) continue;
+    const auto is_rival = [&](const auto& entry) {
+      return fs::path(entry.second).lexically_normal() == rival;
+    };
+    if (std::ranges::none_of(read_index(InputFile(folder / index)), is_rival)) {
+      refuse_folder(folder, "both ", in_quotes(rival.native()), " and ", in_quotes(index),
+                    ", which does not list it; name the one that you mean");
+    }
+  }
+}
+
+/// The one index in `folder`, else its one safetensors file. Of several, the usual name wins.
+fs::path find_in_folder(const fs::path& folder) {
+  std::string suffix = ".safetensors.index.json";
+  std::vector<std::string> found = candidates(folder, suffix);
+  if (found.size() == 1) check_unrivalled(folder, found.front());
+  if (found.empty()) {
+    suffix = ".safetensors";
+    found = candidates(folder, suffix);
+    if (const auto shard = std::ranges::find_if(found, is_one_of_several); shard != found.end()) {
+      refuse_folder(folder, "the shard ", in_quotes(*shard), " but no *.safetensors.index.json; ",
+                    "fetch the index, or name the one file that you mean");
+    }
+  }
+  if (found.empty()) refuse_folder(folder, "no *.safetensors.index.json or *.safetensors file");
+  if (found.size() > 1) {
+    refuse_folder(folder, found.size(), " files named *", suffix, "; name the one that you mean");
+  }
+  return folder / found.front();
+}
+
+Source open_shards(const InputFile& index) {
   Source source;
   std::map<fs::path, std::size_t> numbers;
   std::vector<std::unordered_map<std::string_view, const StoredLeaf*>> leaves;
   Tree::Dict dict;
-  for (const auto& [name, file] : parsing(index, [&] { return parse_shard_index(text); })) {
+  for (const auto& [name, file] : read_index(index)) {
     const auto [known, is_new] = numbers.emplace(fs::path(file).lexically_normal(), numbers.size());
     const std::size_t shard = known->second;
     if (is_new) {
