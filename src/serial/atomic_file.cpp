@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "serial/leaves.hpp"
+#include "support/arithmetic.hpp"
 #include "support/crc32c.hpp"
 #include "support/text.hpp"
 
@@ -20,6 +21,13 @@ namespace fs = std::filesystem;
 
 constexpr int kMaxLinks = 40;
 constexpr mode_t kPermissions = 07777;
+constexpr std::string_view kTemporaryPrefix = ".devferry-";
+constexpr std::string_view kTemporarySuffix = ".tmp";
+
+/// Beside writing this much, listing a folder costs little.
+constexpr std::int64_t kSweepFromBytes = 16 * kMiB;
+/// Another host's lock may not show here, so its file must also have lain untouched for this long.
+constexpr std::int64_t kStaleSeconds = 86'400;
 
 /// A link to a file that does not exist yet is followed too.
 fs::path follow_links(fs::path path) {
@@ -36,7 +44,16 @@ fs::path follow_links(fs::path path) {
 std::string temporary_name(int slot) {
   utsname host{};
   uname(&host);
-  return concat(".devferry-", crc32c(std::string_view(host.nodename)), '-', slot, ".tmp");
+  return concat(kTemporaryPrefix, crc32c(std::string_view(host.nodename)), '-', slot,
+                kTemporarySuffix);
+}
+
+/// Whether `temporary_name` could give it, on any host.
+bool is_temporary_name(std::string_view name) {
+  if (!name.starts_with(kTemporaryPrefix) || !name.ends_with(kTemporarySuffix)) return false;
+  name.remove_prefix(kTemporaryPrefix.size());
+  name.remove_suffix(kTemporarySuffix.size());
+  return name.find_first_not_of("0123456789-") == std::string_view::npos;
 }
 
 /// A file system without locks refuses everybody, and then nothing is ever taken for abandoned.
@@ -59,12 +76,13 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_namel
 
   const fs::path target = follow_links(path);
   final_name_ = target.filename();
-  folder_ = Descriptor(::open(target.has_parent_path() ? target.parent_path().c_str() : ".",
-                              O_PATH | O_DIRECTORY | O_CLOEXEC));
+  const fs::path folder = target.has_parent_path() ? target.parent_path() : ".";
+  folder_ = Descriptor(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   if (!folder_) fail_here();
   mode_ = replaces ? old.st_mode & kPermissions : 0666;
   try {
     create(try_nameless);
+    if (!temporary_name_.empty() && nbytes >= kSweepFromBytes) remove_stale(folder);
     if (replaces) {
       // Only root may give a file away, but others can often keep its group.
       if (fchown(file_.number(), old.st_uid, old.st_gid) != 0) {
@@ -132,6 +150,23 @@ bool AtomicFile::remove_if_abandoned(const char* name) const {
   if (!other) other = Descriptor(openat(folder_.number(), name, O_RDONLY | kFlags));
   return other && try_lock(other) && is_named(name, other) &&
          unlinkat(folder_.number(), name, 0) == 0;
+}
+
+void AtomicFile::remove_stale(const fs::path& folder) const {
+  // The new file tells the time by the file server's clock, which may differ from this host's.
+  struct stat fresh{};
+  if (fstat(file_.number(), &fresh) != 0) return;
+  std::error_code unlisted;
+  for (fs::directory_iterator entry(folder, unlisted), end; entry != end;
+       entry.increment(unlisted)) {
+    const std::string name = entry->path().filename();
+    struct stat other{};
+    if (is_temporary_name(name) &&
+        fstatat(folder_.number(), name.c_str(), &other, AT_SYMLINK_NOFOLLOW) == 0 &&
+        S_ISREG(other.st_mode) && other.st_mtime < fresh.st_mtime - kStaleSeconds) {
+      remove_if_abandoned(name.c_str());
+    }
+  }
 }
 
 void AtomicFile::write(std::int64_t offset, std::span<const std::byte> bytes) const {

@@ -15,7 +15,8 @@ namespace devferry::detail {
 ///
 /// Where the file system allows, it has no name until then, so even a kill leaves nothing. Its
 /// temporary name is one of a few that all saves from this host into that folder share. A lock
-/// marks those in use, so the next save reclaims what a killed one left.
+/// marks those in use, so the next save reclaims what a killed one left. A job that is restarted
+/// elsewhere never comes back to those names, so a large save also reclaims any host's old ones.
 class AtomicFile {
  public:
   /// A symbolic link is followed and kept. Reserves `nbytes`, so that a full disk shows at once.
@@ -39,6 +40,7 @@ class AtomicFile {
   void claim_name(FunctionRef<bool(const char*)> try_name);
   bool is_named(const char* name, const Descriptor& file) const;
   bool remove_if_abandoned(const char* name) const;
+  void remove_stale(const std::filesystem::path& folder) const;
   void discard() noexcept;
   [[noreturn]] void fail_here() const;
 

@@ -1,10 +1,14 @@
 #include "devferry/checkpoint.hpp"
 
+#include <fcntl.h>
 #include <gmock/gmock.h>
+#include <sys/file.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <filesystem>
+#include <fstream>
 #include <limits>
 #include <random>
 
@@ -121,6 +125,24 @@ TEST_F(CheckpointTest, NamedTemporariesAreSharedOutAndReclaimed) {
   }
   EXPECT_EQ(detail::read_file(path), "x");
   EXPECT_EQ(file_count(), 1);
+}
+
+TEST_F(CheckpointTest, ALargeSaveReclaimsTheOldTemporariesOfOtherHosts) {
+  const auto leave = [&](const char* name, int hours_ago) {
+    std::ofstream(folder / name) << "left";
+    fs::last_write_time(folder / name,
+                        fs::file_time_type::clock::now() - std::chrono::hours(hours_ago));
+    return folder / name;
+  };
+  const fs::path stale = leave(".devferry-1-0.tmp", 25);
+  const std::array kept{leave(".devferry-2-0.tmp", 25), leave(".devferry-3-0.tmp", 23),
+                        leave(".devferry-notes.tmp", 25), leave("4-0.tmp", 25)};
+  const detail::Descriptor in_use(::open(kept[0].c_str(), O_RDONLY | O_CLOEXEC));
+  ASSERT_EQ(flock(in_use.number(), LOCK_EX), 0);
+
+  const detail::AtomicFile large(path, 16 << 20, false);
+  EXPECT_FALSE(fs::exists(stale));
+  for (const fs::path& other : kept) EXPECT_TRUE(fs::exists(other)) << other;
 }
 
 // With a matching checksum the changes reach the manifest's reader, where the sanitizers watch.
