@@ -76,14 +76,8 @@ class TreeBuilder {
     if (PyArray_CheckExact(raw) || instance<PyArray>(object) != nullptr) return build_array(object);
     if (object.is_none()) return nullptr;
     if (PyBool_Check(raw)) return raw == Py_True;
-    // Before Python's own types, which some of NumPy's derive from. An empty string has no dtype.
-    const bool is_text = PyUnicode_Check(raw) || PyBytes_Check(raw);
-    if (PyArray_IsScalar(raw, Generic) && (!is_text || nb::len(object) > 0)) {
-      const nb::object cell = as_ndarray(object);
-      const Array array = build_array(cell);
-      return Tree::Scalar{array.dtype(), std::string(static_cast<char*>(array.buffer().pointer()),
-                                                     array.layout().nbytes())};
-    }
+    // Before Python's own types, which some of NumPy's derive from.
+    if (PyArray_IsScalar(raw, Generic)) return build_scalar(object);
     if (PyUnicode_Check(raw)) return to_text(object, "a string");
     if (PyLong_Check(raw)) return to_integer_leaf(object);
     if (PyFloat_Check(raw)) return PyFloat_AS_DOUBLE(raw);
@@ -98,6 +92,17 @@ class TreeBuilder {
       fail<TypeError>("a masked array would lose its mask; save its data and mask as two leaves");
     }
     return build_array(object);
+  }
+
+  static Tree build_scalar(nb::handle object) {
+    const nb::object cell = as_ndarray(object);
+    const bool is_text = PyUnicode_Check(object.ptr()) || PyBytes_Check(object.ptr());
+    if (is_text && nb::len(nb::object(cell[nb::tuple()])) != nb::len(object)) {
+      fail<TypeError>("a NumPy string would lose the nulls at its end; save a str or bytes");
+    }
+    const Array array = build_array(cell);
+    return Tree::Scalar{array.dtype(), std::string(static_cast<char*>(array.buffer().pointer()),
+                                                   array.layout().nbytes())};
   }
 
   static Array build_array(nb::handle object) {

@@ -23,8 +23,20 @@ _SPARE_STEPS = 10_000
 _Parts = tuple[tuple[int, int, int, int], ...]
 
 
+@functools.lru_cache(maxsize=256)
+def _simple_type(name: str) -> np.dtype[Any]:
+    """Only by its own name, since what an alias such as `int` means depends on the machine."""
+    dtype: np.dtype[Any] = _core.parse_dtype(name)
+    if _dtypes.describe(dtype)[0] != name:
+        raise ValueError(f"{name} is an alias of {dtype}")
+    return dtype
+
+
 class _NameReader:
-    """Reads a name such as `{'id': int16 at 0, 'rgb': uint8[3] at 2} in 5 bytes`."""
+    """Reads a name such as `{'id': int16 at 0, 'rgb': uint8[3] at 2} in 5 bytes`.
+
+    A field's name is any string literal: which letters `repr` escapes depends on Python's version.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -44,7 +56,7 @@ class _NameReader:
 
     def read_type(self) -> np.dtype[Any]:
         simple = self.take(_SIMPLE)
-        dtype = _core.parse_dtype(simple[0]) if simple else self.read_record()
+        dtype = _simple_type(simple[0]) if simple else self.read_record()
         while axes := self.take(_AXES):
             dtype = np.dtype((dtype, tuple(map(int, axes[1].split(",")))))
         return dtype
@@ -87,17 +99,23 @@ def _count_parts(dtype: np.dtype[Any]) -> int:
     return dtype.itemsize // dtype.base.itemsize * _count_parts(dtype.base)
 
 
-@functools.lru_cache(maxsize=256)
 def restore(name: str, itemsize: int, parts: _Parts) -> np.dtype[Any]:
-    """A type that NumPy has no name for, such as one that C++ made up, becomes raw bytes."""
+    """A type that NumPy has no name for, such as one that C++ made up, becomes raw bytes.
+
+    It is not cached, because whoever gets a record type can rename its fields in place.
+    """
     try:
-        dtype = _NameReader(name).read_type()
+        reader = _NameReader(name)
+        dtype = reader.read_type()
         dtype = _with_swaps(dtype, 0, {(start, size) for start, size, _, swap in parts if swap})
-        is_quick = _count_parts(dtype) <= len(parts) + _SPARE_STEPS
-        if dtype.itemsize == itemsize and not dtype.shape and is_quick:
-            own_name, own_parts = _dtypes.describe(dtype)
-            if own_name == name and sorted(own_parts) == sorted(parts):
-                return dtype
+        if (
+            reader.position == len(name)
+            and dtype.itemsize == itemsize
+            and not dtype.shape
+            and _count_parts(dtype) <= len(parts) + _SPARE_STEPS
+            and sorted(_dtypes.describe(dtype)[1]) == sorted(parts)
+        ):
+            return dtype
     except (TypeError, ValueError, SyntaxError, OverflowError, RecursionError):
         pass
     try:

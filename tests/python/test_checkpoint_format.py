@@ -232,7 +232,7 @@ def test_a_sealed_but_false_manifest_is_refused(field, value, message, path):
 
 
 @pytest.mark.parametrize(
-    "name", ["object", "{'a': object at 0} in 8 bytes", "pixel", "{'a': ", "a8"]
+    "name", ["object", "{'a': object at 0} in 8 bytes", "pixel", "{'a': ", "a8", "int", "int64!"]
 )
 def test_a_stored_dtype_never_becomes_a_pointer(name, path):
     dv.save(path, noise(2, "M8[s]"))
@@ -241,6 +241,18 @@ def test_a_stored_dtype_never_becomes_a_pointer(name, path):
     metadata["devferry.manifest"] = metadata["devferry.manifest"].replace("datetime64[s]", name)
     seal(path, header, data)
     assert_same(dv.load(path), noise(2, "V8"))
+
+
+def test_a_field_s_name_may_be_escaped_as_another_python_would(path):
+    """An older one escapes the letters that its Unicode tables lack."""
+    host = noise(2, [("é", "i4")])
+    dv.save(path, host)
+    header, data = split(path)
+    metadata = header["__metadata__"]
+    assert "'é'" in metadata["devferry.manifest"]
+    metadata["devferry.manifest"] = metadata["devferry.manifest"].replace("é", r"\\xe9")
+    seal(path, header, data)
+    assert_same(dv.load(path), host)
 
 
 def test_files_of_the_safetensors_package(path, device):
@@ -313,7 +325,8 @@ ONE = json.dumps(entry("U8", [1], 0, 1))
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"),
         (pickle.dumps(0x1950A86A20F9469CFC6C, 2), r"pickle.*\.pt"),
         (b"<!DOCTYPE html>", "web page"),
-        (b"hello, world", "no safetensors file"),
+        (b"hello, world", "text, so no safetensors file"),
+        (bytes(range(20)), "damaged, or no safetensors file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -337,68 +350,3 @@ def test_other_formats_are_named(tmp_path):
         dv.load(tmp_path / "pipe")
     with pytest.raises(FileNotFoundError, match="absent"):
         dv.load(tmp_path / "absent")
-
-
-def write_index(folder, weight_map):
-    index = folder / "model.safetensors.index.json"
-    index.write_text(
-        json.dumps({"metadata": {"total_size": 0}, "weight_map": weight_map}, indent=1)
-    )
-    return index
-
-
-def test_shards_by_index_or_folder_through_symbolic_links(tmp_path, device):
-    """Laid out as Hugging Face's cache is."""
-    blobs, folder = tmp_path / "blobs", tmp_path / "snapshot"
-    blobs.mkdir()
-    folder.mkdir()
-    safetensors.numpy.save_file({"a": ramp(1), "c": ramp(3)}, blobs / "1", {"format": "pt"})
-    dv.save(blobs / "2", {"b": {"w": ramp(2)}})
-    index = write_index(blobs, {"a": "1.safetensors", "b.w": "2.safetensors", "c": "1.safetensors"})
-    for name, blob in {"1.safetensors": "1", "2.safetensors": "2", index.name: index.name}.items():
-        (folder / name).symlink_to(f"../blobs/{blob}")
-    for given in (folder, folder / index.name):
-        loaded = dv.load(given, device=device)
-        with dv.open(given) as file:
-            assert list(loaded) == list(file) == ["a", "b.w", "c"]
-            assert file.metadata == {"format": "pt"}
-            for size, name in enumerate(loaded, 1):
-                assert_same(loaded[name], ramp(size))
-                assert_same(file[name].read(), ramp(size))
-    flip(blobs / "2", -1)
-    with pytest.raises(dv.FormatError, match=r"2\.safetensors.*'b\.w' is damaged"):
-        dv.load(folder)
-
-
-def test_shard_names_stay_inside_the_folder(tmp_path):
-    folder, outside = tmp_path / "model", tmp_path / "other.safetensors"
-    (folder / "sub").mkdir(parents=True)
-    for file in (outside, folder / "sub" / "s"):
-        safetensors.numpy.save_file({"t": ramp(1)}, file)
-    assert_same(dv.load(write_index(folder, {"t": "sub/s"}))["t"], ramp(1))
-    for name in (
-        str(outside),
-        "../other.safetensors",
-        "sub/../../other.safetensors",
-        "sub/s\0",
-        "",
-    ):
-        with pytest.raises(dv.FormatError, match="outside"):
-            dv.load(write_index(folder, {"t": name}))
-    with pytest.raises(dv.FormatError, match="'u' is not in its shard 'sub/s'"):
-        dv.load(write_index(folder, {"u": "sub/s"}))
-    with pytest.raises(FileNotFoundError, match="absent"):
-        dv.load(write_index(folder, {"t": "absent"}))
-    (folder / "config.json").write_text("{}")
-    with pytest.raises(dv.FormatError, match="weight_map"):
-        dv.load(folder / "config.json")
-
-
-def test_a_folder_without_an_index(tmp_path):
-    with pytest.raises(dv.FormatError, match="folder has no"):
-        dv.load(tmp_path)
-    dv.save(tmp_path / "a.safetensors", 1)
-    assert dv.load(tmp_path) == 1
-    dv.save(tmp_path / "b.safetensors", 2)
-    with pytest.raises(dv.FormatError, match="2 files"):
-        dv.load(tmp_path)

@@ -76,11 +76,10 @@ def test_numpy_scalars_stay_scalars(path):
     scalars = [
         *(np.float32(1.5), np.float64(2), np.uint64(2**64 - 1), np.bool_(True), np.complex64(1j)),
         *(np.longdouble(1) / 3, ml_dtypes.bfloat16(-2), np.datetime64("2020-01-02")),
-        *(np.str_("é"), np.bytes_(b"ab"), np.ones(1, NESTED)[0]),
+        *(np.str_("é"), np.bytes_(b"ab"), np.str_(""), np.bytes_(b""), np.ones(1, NESTED)[0]),
     ]
     for loaded, scalar in zip(round_trip(path, scalars), scalars, strict=True):
         assert (type(loaded), loaded.dtype, loaded) == (type(scalar), scalar.dtype, scalar)
-    assert round_trip(path, np.str_("")) == ""
     assert_same(round_trip(path, np.array(5)), np.array(5))
 
 
@@ -109,6 +108,14 @@ def test_anything_that_view_accepts(path):
 )
 def test_dtypes_come_back_exactly(dtype, path):
     assert_same(round_trip(path, noise((2, 3), dtype)), noise((2, 3), dtype))
+
+
+def test_renaming_loaded_fields_leaves_later_loads_alone(path):
+    fields = [("old", "i4"), ("inner", [("older", "u1")])]
+    loaded = round_trip(path, noise(2, fields)).get()
+    loaded.dtype["inner"].names = ("newer",)
+    loaded.dtype.names = ("new", "outer")
+    assert_same(dv.load(path), noise(2, fields))
 
 
 def test_big_endian_numbers_come_back_native_unless_they_alias(path):
@@ -140,9 +147,9 @@ def test_a_dotted_name_may_not_repeat(tree, path):
 
 def test_a_shared_span_takes_no_leaf_s_name(path):
     host = ramp(10)
-    tree = {"devferry": {"shared": [host[:6], host[4:], ramp(3)]}}
+    tree = {"devferry": {"shared": [host[:6], ramp(3), host[4:]]}}
     loaded = round_trip(path, tree)["devferry"]["shared"]
-    assert len(split(path)[0]) == 3
+    assert list(split(path)[0]) == ["__metadata__", "devferry.shared.1", "devferry.shared.1_"]
     for array, expected in zip(loaded, tree["devferry"]["shared"], strict=True):
         assert_same(array, expected)
 
@@ -156,6 +163,8 @@ def test_a_shared_span_takes_no_leaf_s_name(path):
         np.array([None]),
         np.ma.array([1], mask=[True]),
         np.zeros(1, [(("title", "x"), "f4")]),
+        np.bytes_(b"a\0"),
+        np.str_("a\0"),
         {1.5: 0},
         {True: 0},
     ],
