@@ -7,6 +7,7 @@
 #include "arguments.hpp"
 #include "importing.hpp"
 #include "indexing.hpp"
+#include "public_scope.hpp"
 #include "serial.hpp"
 #include "serial/leaves.hpp"
 #include "serial/source.hpp"
@@ -16,6 +17,11 @@ namespace devferry::python {
 namespace {
 
 std::filesystem::path to_path(nb::handle value) {
+  if (!PyUnicode_Check(value.ptr()) && !PyBytes_Check(value.ptr()) &&
+      !nb::hasattr(value, "__fspath__")) {
+    fail<TypeError>("a checkpoint's path comes first, and must be a str or os.PathLike, not ",
+                    class_name(value));
+  }
   PyObject* encoded = nullptr;
   if (PyUnicode_FSConverter(value.ptr(), static_cast<void*>(&encoded)) == 0) {
     throw nb::python_error();
@@ -164,9 +170,14 @@ nb::tuple describe(const detail::Source& source) {
 }
 
 void bind_lazy_reading(nb::module_& module) {
-  nb::class_<PyEntry>(module, "Entry", "An array in a checkpoint, or a slice of one, not yet read.")
-      .def_prop_ro("shape", [](const PyEntry& self) { return to_tuple(self.entry.shape()); })
-      .def_prop_ro("dtype", [](const PyEntry& self) { return self.type.numpy; })
+  PublicScope(nb::class_<PyEntry>(module, "Entry",
+                                  "An array in a checkpoint, or a slice of one, not yet read."))
+      .def_prop_ro(
+          "shape", [](const PyEntry& self) { return to_tuple(self.entry.shape()); },
+          "The extent of each axis.")
+      .def_prop_ro(
+          "dtype", [](const PyEntry& self) { return self.type.numpy; },
+          "The NumPy type of the elements.")
       .def("__getitem__", index_entry, required("key"))
       .def("read", read_entry, nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
            "Read into a new array in C order, placed as `load` would place it.")

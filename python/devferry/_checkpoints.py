@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from devferry import _core, _stored_kernels
 from devferry._kernel import Kernel, Travelling
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Self
 
-    from devferry._core import _Path, _Placement, _Progress
+    from devferry._core import _DeviceLike, _Path, _Progress, _QueueLike
 
 
 def save(
@@ -35,7 +35,10 @@ def load(
     *,
     trust_code: bool = False,
     progress: _Progress | None = None,
-    **placement: Unpack[_Placement],
+    device: _DeviceLike | None = None,
+    queue: _QueueLike | None = None,
+    allocator: Callable[[int], object] | None = None,
+    kind: str | None = None,
 ) -> Any:
     """Read what `save` wrote. Other safetensors files and sharded models give a dict by name.
 
@@ -43,7 +46,9 @@ def load(
     """
     if not isinstance(trust_code, bool):
         raise TypeError(f"trust_code must be True or False, not {trust_code!r}")
-    return _core.load(path, trust_code, progress, **placement)
+    return _core.load(
+        path, trust_code, progress, device=device, queue=queue, allocator=allocator, kind=kind
+    )
 
 
 class Checkpoint(Mapping[str, _core.Entry]):
@@ -75,7 +80,7 @@ class Checkpoint(Mapping[str, _core.Entry]):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<checkpoint of {len(self)} arrays>"
+        return f"<checkpoint of {len(self)} {'array' if len(self) == 1 else 'arrays'}>"
 
     def close(self) -> None:
         self._file.close()

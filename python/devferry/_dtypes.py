@@ -47,7 +47,7 @@ def _name(dtype: np.dtype[Any]) -> str:
         return f"{_name(dtype.subdtype[0])}{list(dtype.shape)}"
     if _is_record(dtype):
         fields = ", ".join(
-            f"{name!r}: {_name(t)} at {offset}" for name, t, offset in _fields(dtype)
+            f"{str(name)!r}: {_name(t)} at {offset}" for name, t, offset in _fields(dtype)
         )
         return f"{{{fields}}} in {dtype.itemsize} bytes"
     return dtype.str[1:] if issubclass(dtype.type, np.flexible) else dtype.name

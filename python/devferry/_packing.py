@@ -24,9 +24,7 @@ from devferry._errors import FormatError
 from devferry._placement import using
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from devferry._core import _Placement
+    from devferry._core import _DeviceLike, _QueueLike
 
 _VERSION = 1
 _PROTOCOL = 5
@@ -101,7 +99,14 @@ class Packed:
         """The bytes of array data that it holds."""
         return sum(frame.nbytes for frame in self._frames)
 
-    def unpack(self, **placement: Unpack[_Placement]) -> Any:
+    def unpack(
+        self,
+        *,
+        device: _DeviceLike | None = None,
+        queue: _QueueLike | None = None,
+        allocator: Callable[[int], object] | None = None,
+        kind: str | None = None,
+    ) -> Any:
         """A new copy of the object, placed as loading a pickle would place it."""
         stored, leaves = pickle.loads(self._table)
         # A Buffer that is all of a stored one becomes it, and so the `.buffer` of its views.
@@ -112,7 +117,15 @@ class Packed:
             if dtype is None and shape == (lead + nbytes,) and buffer not in wholes:
                 wholes[buffer] = index
                 classes[buffer] = subclass or Buffer
-        buffers = _core.unpack_buffers(self._frames[0], stored, classes, **placement)
+        buffers = _core.unpack_buffers(
+            self._frames[0],
+            stored,
+            classes,
+            device=device,
+            queue=queue,
+            allocator=allocator,
+            kind=kind,
+        )
 
         unpickler = _Unpickler(
             io.BytesIO(self._skeleton), buffers=map(_private_copy, self._frames[1:])
@@ -125,7 +138,9 @@ class Packed:
             elif wholes.get(buffer) != index:
                 made = _part_of(buffers[buffer], subclass or Buffer, offset, *shape)
             unpickler.leaves.append(made)
-        with using(**placement):  # For what brings its own pickle hooks.
+        with using(
+            device=device, queue=queue, allocator=allocator, kind=kind
+        ):  # For what brings its own pickle hooks.
             return unpickler.load()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -189,7 +189,7 @@ def test_other_bad_arguments(path):
         dv.save(path, {}, metadata="step")
     with pytest.raises(TypeError, match="progress"):
         dv.save(path, {}, progress=1)
-    with pytest.raises(TypeError, match="PathLike"):
+    with pytest.raises(TypeError, match=r"path comes first.*PathLike"):
         dv.save({}, path)
     with pytest.raises(ValueError, match="null"):
         dv.save(f"{path}\0", {})
@@ -249,3 +249,9 @@ def test_progress_counts_bytes(path):
         reports = []
         work(lambda *report, reports=reports: reports.append(report))
         assert reports == [(0, total), (64 << 20, total), (total, total)]
+
+
+def test_field_names_may_be_numpy_strings(path):
+    records = np.zeros(2, {"names": list(np.array(["numpy", "names"])), "formats": ["i2", "f4"]})
+    dv.save(path, records)
+    assert_same(dv.load(path), records)
