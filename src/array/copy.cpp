@@ -88,14 +88,17 @@ void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue)
     return;
   }
 
+  // A record's later fields build on the first, and must not clear the mark of its failure.
+  detail::Mode mode = detail::Mode::Write;
   assignment.for_each_plan([&](const detail::CopyPlan& plan) {
     if (!queue && is_on_host(to) && is_on_host(from) && detail::nothing_pending()) {
       detail::hostcopy::run(plan, to.region.start.address, from.region.start.address);
       return;
     }
     detail::run_plan(plan, to, from, queue,
-                     {Access::of(dst.buffer(), dst.layout(), detail::Mode::Write),
+                     {Access::of(dst.buffer(), dst.layout(), mode),
                       Access::of(src.buffer(), src.layout(), detail::Mode::Read)});
+    mode = detail::Mode::ReadWrite;
   });
 }
 

@@ -167,8 +167,11 @@ void Task::finish_unless_interrupted() {
 }
 
 std::exception_ptr Task::unreported_failure() const {
+  std::vector<std::shared_ptr<Memory>> spoiled;  // Released after the lock.
   const std::scoped_lock lock(schedule().mutex);
-  return queue_failure_ == log_->first ? queue_failure_ : nullptr;
+  if (!queue_failure_ || queue_failure_ != log_->first) return nullptr;
+  spoiled.swap(log_->spoiled);
+  return queue_failure_;
 }
 
 bool Task::reach_fence(bool blocking) {

@@ -52,6 +52,23 @@ def with_overlap(dst, src, queue):
     dv.copy(dst, turned, queue=queue)
 
 
+def field_by_field(dst, src, queue):
+    """Each padded field is a copy of its own, whose success must not hide another's failure."""
+    records = np.dtype({"names": ["a", "b"], "formats": ["i4", "i4"], "offsets": [0, 8]})
+    middle = dv.to_device(OLD - 1, device=src.device)
+    try:
+        dv.copy(middle[:, 1::3], src[:, 1::3])
+        dv.copy(middle.view(records), src.view(records), queue=queue)
+        if queue:
+            queue.synchronize()
+    except dv.Error:
+        with contextlib.suppress(dv.DeviceError):
+            values = middle.get()
+            assert (values[:, 0] == NEW[:, 0]).all() == (values[:, 2] == NEW[:, 2]).all()
+        raise
+    dv.copy(dst, middle, queue=queue)
+
+
 def through_each_kind(dst, src, queue):
     for kind in src.device.kinds:
         src = src.copy(kind=kind, queue=queue)
@@ -88,6 +105,7 @@ WORK = {
     "host": through_host,
     "strides": in_strides,
     "overlap": with_overlap,
+    "records": field_by_field,
     "kinds": through_each_kind,
     "pool": through_a_pool,
     "queues": across_queues,
