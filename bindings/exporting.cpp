@@ -1,6 +1,7 @@
 #include "exporting.hpp"
 
 #include <exception>
+#include <utility>
 
 #include "array/assignment.hpp"
 #include "hostcopy/pages.hpp"
@@ -9,6 +10,13 @@
 
 namespace devferry::python {
 namespace {
+
+/// NumPy swallows any error of the buffer protocol and tries `__array__` next, so an interrupted
+/// wait is raised there again. Guarded by the GIL.
+struct InterruptedExport {
+  const PyObject* exporter = nullptr;
+  PyObject* error_type = nullptr;
+} interrupted;
 
 template <class Exception>
 nb::object share_with_numpy(nb::handle self) {
@@ -50,6 +58,7 @@ void wait_for_export(const Array& array) {
 // NumPy fills the request in, which gives its format strings and its checks of contiguity.
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
   view->obj = nullptr;
+  interrupted.exporter = nullptr;
   try {
     const nb::object ndarray = share_with_numpy<BufferError>(self);
     if ((flags & PyBUF_FORMAT) != 0) check_format(ndarray);
@@ -59,6 +68,8 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
     if (error.matches(PyExc_Exception)) {
       PyErr_Format(PyExc_BufferError, "cannot export this memory: %S", error.value().ptr());
     } else {
+      Py_XSETREF(interrupted.error_type, error.type().inc_ref().ptr());
+      interrupted.exporter = self;
       error.restore();  // Ctrl-C, during the wait for pending work.
     }
   } catch (const std::exception& error) {
@@ -68,6 +79,10 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
 }
 
 nb::object export_ndarray(nb::handle self, nb::handle dtype, nb::handle copy) {
+  if (std::exchange(interrupted.exporter, nullptr) == self.ptr()) {
+    PyErr_SetNone(interrupted.error_type);
+    throw nb::python_error();
+  }
   return nb::module_::import_("numpy").attr("array")(
       share_with_numpy<TypeError>(self), nb::arg("dtype") = dtype, nb::arg("copy") = copy);
 }

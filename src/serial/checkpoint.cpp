@@ -13,6 +13,7 @@
 #include "serial/chunks.hpp"
 #include "serial/leaves.hpp"
 #include "serial/source.hpp"
+#include "serial/transfers.hpp"
 #include "support/fork.hpp"
 
 namespace devferry {
@@ -166,6 +167,7 @@ void Checkpoint::Entry::read_into(const Array& dst, const Progress& progress) co
     fail<std::invalid_argument>("read_into: the destination is read-only");
   }
   const std::shared_ptr<const detail::Shard> shard = file_->shard_of(leaf_);
+  detail::wait_for_queues(dst, detail::Mode::Write);
   detail::SliceReader(*shard, leaf.tensor, dtype_, dst, false).read(layout_, progress);
 }
 

@@ -200,6 +200,10 @@ void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout
 
 }  // namespace
 
+void wait_for_queues(const Array& array, Mode mode) {
+  if (!nothing_pending()) prepare_export(Access::of(array.buffer(), array.layout(), mode));
+}
+
 void download(std::span<const Piece> pieces) {
   for (const auto& [device, batch] : move_or_batch(pieces, true)) download_batch(*device, batch);
 }

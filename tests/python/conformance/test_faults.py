@@ -28,11 +28,12 @@ def test_any_driver_call_may_fail(targets, tmp_path):
 # A queue of the device is held behind a kernel on `cpu`, which spins until its flag is set.
 HELD_QUEUE = """
         import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # It may be inherited as ignored.
         spin = dv.Kernel(
             "DV_KERNEL void spin(int* flag) { while (*(volatile int*)flag == 0) {} }",
             "spin", "void(int32*)", language="portable",
         )
-        flag, gate, queue = np.zeros(1, "i4"), dv.Queue("cpu"), dv.Queue(sys.argv[1])
+        flag, gate, queue = np.zeros(1 << 22, "i4"), dv.Queue("cpu"), dv.Queue(sys.argv[1])
         array = dv.zeros(1, "i4", device=sys.argv[1])
         spin[1, 1, gate](dv.view(flag))
         def press_ctrl_c():
@@ -40,17 +41,21 @@ HELD_QUEUE = """
 """
 
 
-def test_ctrl_c_interrupts_a_wait_and_loses_no_work(device):
+def test_ctrl_c_interrupts_a_wait_and_loses_no_work(device, tmp_path):
     printed = run_python(
         HELD_QUEUE
         + """
-        host = dv.view(flag)
+        host = dv.view(flag)[:1]
+        dv.save(sys.argv[2], {"flag": np.ones_like(flag)}, durable=False)
         waits = [
             gate.synchronize,
             gate.record().synchronize,
             lambda: array.set(host),
             lambda: pickle.dumps(host),
             lambda: memoryview(host),
+            lambda: np.asarray(host),
+            lambda: dv.save(sys.argv[2], flag),
+            lambda: dv.open(sys.argv[2])["flag"].read_into(flag),
         ]
         for wait in waits:
             try:
@@ -65,8 +70,9 @@ def test_ctrl_c_interrupts_a_wait_and_loses_no_work(device):
         print(array.item())
         """,
         device,
+        tmp_path / "state.safetensors",
     )
-    assert printed.split() == ["interrupted"] * 5 + ["0", "7"]
+    assert printed.split() == ["interrupted"] * 8 + ["0", "7"]
 
 
 def test_ctrl_c_ends_the_wait_at_exit():
