@@ -8,6 +8,7 @@ JOBS := $(shell nproc)
 LAUNCHER = -DCMAKE_CXX_COMPILER_LAUNCHER=$(shell command -v ccache)
 CXX_FILES = $(shell find include src bindings tests examples benchmarks -name '*.[ch]pp')
 WITH_SYCL = PYTHONPATH=$$(echo $(VENV)/sycl/lib/python3*/site-packages)
+SYCL_STAMP = $(if $(filter x86_64,$(shell uname -m)),$(VENV)/sycl.stamp)
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
@@ -19,7 +20,10 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 demo: package
 	$(BIN)/python examples/handoff.py $(ARGS)
 
-test: test-cpp test-python test-cuda test-sycl test-sanitizers
+# Everything is installed first. Then the suites run side by side, since most use one core.
+test: build cuda-double $(SYCL_STAMP)
+	$(MAKE) --jobs=2 --output-sync=target --no-print-directory \
+	  test-python test-sanitizers test-cuda test-sycl test-cpp
 
 test-cpp: build
 	cmake --build build/dev --target devferry_tests
@@ -39,8 +43,8 @@ cuda-double: $(VENV)/build.stamp $(VENV)/nvidia.stamp
 	cmake --build build/cuda-double
 
 # A run of its own, and a prefix of its own, so that no other run loads Intel's runtime.
-ifeq ($(shell uname -m),x86_64)
-test-sycl: build $(VENV)/sycl.stamp
+ifneq ($(SYCL_STAMP),)
+test-sycl: build $(SYCL_STAMP)
 	$(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance tests/python/sycl_backend \
 	  tests/python/test_dlpack_peers.py tests/python/multiprocess/test_mpi.py::test_between_two_ranks \
 	  --devices sycl:0 $(ARGS)
