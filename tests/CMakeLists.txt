@@ -41,5 +41,7 @@ target_link_libraries(devferry_tests PRIVATE devferry delayed_backend cuda_heade
 
 # One process for all cases, so that drivers start once.
 add_test(NAME devferry_tests COMMAND devferry_tests --gtest_brief=1)
+# The sanitizers guess where a loaded library's thread-local block ends. With newer glibc the guess
+# can be wild, and the leak check then crashes on it.
 set_tests_properties(devferry_tests PROPERTIES ENVIRONMENT
-  "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp:print_suppressions=0")
+  "ASAN_OPTIONS=intercept_tls_get_addr=0;LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp:print_suppressions=0")
