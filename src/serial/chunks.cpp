@@ -7,7 +7,6 @@
 
 #include "hostcopy/pages.hpp"
 #include "hostcopy/thread_pool.hpp"
-#include "serial/format.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -71,9 +70,8 @@ void ChunkRunner::report() const {
 }
 
 void Chunker::add(std::size_t tensor, ByteRange bytes, bool is_on_host) {
-  static_assert(kLargeChunk % kMaxBlockBytes == 0);
   const std::int64_t chunk_bytes =
-      is_on_host && bytes.size() <= kSmallChunk ? kSmallChunk : kLargeChunk;
+      is_on_host && bytes.size() <= kSmallChunk ? kSmallChunk : large_chunk_;
   for (std::int64_t done = 0; done < bytes.size(); done += chunk_bytes) {
     const std::int64_t nbytes = std::min(chunk_bytes, bytes.size() - done);
     const std::int64_t position = bytes.begin + done;

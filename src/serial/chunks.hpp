@@ -3,6 +3,7 @@
 // Cuts the traffic with a file into chunks, and runs them on several threads, so that one chunk's
 // transfer and checksums overlap with another's reading or writing.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -17,8 +18,8 @@ namespace devferry::detail {
 /// For small tensors on the host, so that a few megabytes of them already occupy several threads.
 inline constexpr std::int64_t kSmallChunk = 512 * kKiB;
 /// Long enough for a device's transfer, a transpose's tiles, whole huge pages, and the page cache's
-/// large folios: writes of 512 KiB take 13% longer.
-inline constexpr std::int64_t kLargeChunk = 4 * kMiB;
+/// large folios. Saving takes about 7% longer with a quarter of this, and as much with twice.
+inline constexpr std::int64_t kLargeChunk = 2 * kMiB;
 
 /// One thread's staging memory.
 class Scratch {
@@ -72,9 +73,10 @@ class Chunker {
   using Work = std::function<void(const Chunk&, Scratch&)>;
 
   /// `work` must last until `runner` has finished.
-  Chunker(ChunkRunner& runner, const Work& work) : runner_(runner), work_(work) {}
+  Chunker(ChunkRunner& runner, const Work& work, std::int64_t block_bytes)
+      : runner_(runner), work_(work), large_chunk_(std::max(kLargeChunk, block_bytes)) {}
 
-  /// `bytes` are the tensor's in the file. It is cut only between blocks, of whatever size.
+  /// `bytes` are the tensor's in the file. It is cut only between blocks.
   void add(std::size_t tensor, ByteRange bytes, bool is_on_host);
 
   /// Hands the last chunk to the runner.
@@ -83,6 +85,7 @@ class Chunker {
  private:
   ChunkRunner& runner_;
   const Work& work_;
+  std::int64_t large_chunk_;
   Chunk open_;
 };
 

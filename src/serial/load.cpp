@@ -109,9 +109,10 @@ class Loader {
     for (std::size_t i = 0; i < targets_.size(); ++i) {
       const Shard& shard = source_.shards[i];
       const Targets& targets = targets_[i];
-      Chunker chunker(runner, works.emplace_back([&](const Chunk& chunk, Scratch& scratch) {
+      works.emplace_back([&](const Chunk& chunk, Scratch& scratch) {
         read_chunk(shard, targets, chunk, scratch);
-      }));
+      });
+      Chunker chunker(runner, works.back(), shard.header.block_bytes);
       const std::vector<StoredTensor>& tensors = shard.header.tensors;
       std::vector<std::size_t> order;
       for (std::size_t tensor = 0; tensor < targets.size(); ++tensor) {

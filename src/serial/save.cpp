@@ -69,7 +69,7 @@ void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions
     if (options.durable) file.start_sync(chunk.bytes.begin, chunk.bytes.size());
   };
   ChunkRunner runner(plan.data_bytes, options.progress);
-  Chunker chunker(runner, work);
+  Chunker chunker(runner, work, plan.block_bytes);
   for (std::size_t i = 0; i < plan.tensors.size(); ++i) {
     const Array& bytes = plan.tensors[i].bytes;
     const ByteRange in_file{position, position + bytes.layout().nbytes()};

@@ -214,7 +214,7 @@ void verify(const Source& source, const Progress& progress) {
         shard.read(tensor, bytes, scratch.reserve(bytes.size()));
       }
     };
-    Chunker chunker(runner, work);
+    Chunker chunker(runner, work, shard.header.block_bytes);
     for (std::size_t i = 0; i < shard.header.tensors.size(); ++i) {
       chunker.add(i, shard.header.tensors[i].bytes, true);
     }
