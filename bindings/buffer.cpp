@@ -85,7 +85,11 @@ void fill_bytes(const PyBuffer& self, nb::handle byte) {
 /// A buffer for a pickle's bytes, and the warning to give if it is not where it was saved.
 nb::tuple restore(nb::handle type, nb::handle data, nb::handle nbytes, nb::handle device,
                   nb::handle kind, nb::handle alignment) {
-  const Buffer frame = import_bytes(data, "a pickle's frame");
+  // The caller keeps `data` alive, and `bytes` cannot change, so those need no import.
+  const Buffer frame = PyBytes_CheckExact(data.ptr())
+                           ? Buffer::wrap(std::as_bytes(std::span(PyBytes_AS_STRING(data.ptr()),
+                                                                  PyBytes_GET_SIZE(data.ptr()))))
+                           : import_bytes(data, "a pickle's frame");
   if (frame.nbytes() != to_integer(nbytes, "nbytes")) {
     fail<FormatError>("the pickle holds a buffer of ", printed(nbytes),
                       " bytes, but its frame has ", frame.nbytes(),

@@ -88,6 +88,12 @@ nb::object export_ndarray(nb::handle self, nb::handle dtype, nb::handle copy) {
 }
 
 nb::object to_bytes(nb::handle self) {
+  constexpr std::int64_t kMaxHoldingGil = 4096;
+  if (const PyBuffer* own = instance<PyBuffer>(self);
+      own != nullptr && own->buffer.nbytes() <= kMaxHoldingGil &&
+      own->buffer.device().state().is_cpu() && detail::nothing_pending()) {
+    return nb::bytes(own->buffer.pointer(), own->buffer.nbytes());
+  }
   const Array source = import_array(self, "self").array;
   const Layout layout = source.layout().compacted(Order::C);
   nb::object bytes = checked(PyBytes_FromStringAndSize(nullptr, layout.nbytes()));

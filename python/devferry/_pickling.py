@@ -84,15 +84,25 @@ def snapshot(buffer: Buffer, protocol: int) -> object:
 def _reduce_buffer(buffer: Buffer, protocol: int = 2) -> _Reduced:
     data = snapshot(buffer, protocol)
     subclass = None if type(buffer) is Buffer else type(buffer)
-    fields = (subclass, data, buffer.nbytes, *_core.saved_placement(buffer), buffer.alignment)
-    return rebuild, (_VERSION, "buffer", *fields), get_state(buffer) if subclass else None
+    device, kind = _core.saved_placement(buffer)
+    fields = (_VERSION, "buffer", subclass, data, buffer.nbytes, device, kind, buffer.alignment)
+    return rebuild, fields, get_state(buffer) if subclass else None
 
 
 def _reduce_array(array: Array, protocol: int = 2) -> _Reduced:
     subclass = None if type(array) is Array else type(array)
     dtype = stored_dtype(array.dtype)
-    fields = (subclass, array.buffer, dtype, array.shape, array.strides, array.offset)
-    return rebuild, (_VERSION, "array", *fields), get_state(array) if subclass else None
+    fields = (
+        _VERSION,
+        "array",
+        subclass,
+        array.buffer,
+        dtype,
+        array.shape,
+        array.strides,
+        array.offset,
+    )
+    return rebuild, fields, get_state(array) if subclass else None
 
 
 def stored_dtype(dtype: np.dtype[Any]) -> object:
