@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <span>
 
 #include "hostcopy/axes.hpp"
 #include "support/arithmetic.hpp"
@@ -142,10 +143,16 @@ std::vector<std::int64_t> source_lines(const CopyPlan& tile) {
   std::ranges::reverse(loops);
 
   std::vector<std::int64_t> lines;
-  for (const std::int64_t first : list_offsets(loops, &Axis::src_stride, start)) {
-    for (std::int64_t at = 0; at < reach; at += kLineBytes) lines.push_back(first + at);
+  const std::vector<std::int64_t> starts = list_offsets(loops, &Axis::src_stride, start);
+  for (std::span rest(starts); !rest.empty();) {
+    const std::span together = rest.first(std::min(std::ssize(rest), kReadStreams));
+    const auto add_line_of_each = [&](std::int64_t at) {
+      for (const std::int64_t first : together) lines.push_back(first + at);
+    };
+    for (std::int64_t at = 0; at < reach; at += kLineBytes) add_line_of_each(at);
     // A stretch that starts inside a line may end in one more. For a short one, that is rare.
-    if (reach >= kLineBytes) lines.push_back(first + reach - 1);
+    if (reach >= kLineBytes) add_line_of_each(reach - 1);
+    rest = rest.subspan(together.size());
   }
   return lines;
 }

@@ -18,7 +18,8 @@ struct Tiling {
 /// A stretch may be made of several short axes.
 Tiling cut_into_tiles(const CopyPlan& plan, std::int64_t tile_bytes);
 
-/// An offset in each cache line that `tile` reads, counted from its first run.
+/// An offset in each cache line that `tile` reads, counted from its first run, in the best order to
+/// fetch them.
 std::vector<std::int64_t> source_lines(const CopyPlan& tile);
 
 }  // namespace devferry::detail::hostcopy

@@ -235,6 +235,22 @@ TEST_P(HostCopy, ContiguousAtEveryDistanceWithinAPage) {
   EXPECT_EQ(dst.back(), kUnwritten);
 }
 
+TEST_P(HostCopy, RunsLongEnoughToBeReadInParts) {
+  Machine one_task = miniature();
+  one_task.task_bytes = 128 * kKiB;
+  for (const std::int64_t nbytes : {256 * kKiB - 1, 256 * kKiB + 64, 301 * kKiB + 33}) {
+    // The shifts cover both directions of streaming, wherever the destination lies.
+    for (std::int64_t shift = 0; shift < 4096; shift += 251) {
+      std::vector<std::byte> dst(static_cast<std::size_t>(nbytes) + 2, kUnwritten);
+      const std::byte* const src = source().begin() + shift;
+      run(CopyPlan{nbytes}, dst.data() + 1, src, one_task);
+      ASSERT_EQ(std::memcmp(dst.data() + 1, src, dst.size() - 2), 0) << nbytes << ", " << shift;
+      ASSERT_EQ(dst.front(), kUnwritten);
+      ASSERT_EQ(dst.back(), kUnwritten);
+    }
+  }
+}
+
 TEST_P(HostCopy, LargeEnoughToStreamWithoutShrinkingTheMachine) {
   const CopyPlan plan = gather(16, {{1031, 16}, {1033, 1031 * 16}});
   EXPECT_EQ(describe(plan, full_size()).find("streaming") != std::string::npos,

@@ -22,6 +22,10 @@ inline constexpr std::int64_t kLineBytes = 64;
 /// Every instruction set can rearrange bytes cheaply within this many.
 inline constexpr std::int64_t kLaneBytes = 16;
 
+/// The processor runs ahead of each stretch that is read in order, but only by so many lines. This
+/// many stretches, read in turns, keep memory 5 to 10% busier than one. More gain nothing.
+inline constexpr std::int64_t kReadStreams = 4;
+
 inline constexpr std::uint8_t kNoByte = 0x80;
 
 using Lane = std::uint8_t __attribute__((vector_size(kLaneBytes)));

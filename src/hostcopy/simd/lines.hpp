@@ -74,6 +74,31 @@ void copy(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
   copy_line<Isa>(dst, src);
 }
 
+/// Streams whole lines. A long run is cut into `kReadStreams` parts, which take turns.
+template <class Isa, bool Backwards>
+void stream_lines(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
+  using Vector = typename Isa::Vector;
+  constexpr auto kStep = std::int64_t{sizeof(Vector)};
+  constexpr std::int64_t kTurn = 8 * kLineBytes;  // Shorter writes scatter over the memory chips.
+  constexpr std::int64_t kMinPart = 128 * kTurn;  // Each part starts with cold prefetchers.
+  const auto stream_between = [&](std::int64_t first, std::int64_t last) {
+#pragma GCC unroll 2
+    for (std::int64_t done = first; done < last; done += kStep) {
+      const std::int64_t at = Backwards ? nbytes - kStep - done : done;
+      Isa::stream(dst + at, load<Vector>(src + at));
+    }
+  };
+
+  const std::int64_t part =
+      nbytes < kReadStreams * kMinPart ? 0 : nbytes / (kReadStreams * kTurn) * kTurn;
+  for (std::int64_t turn = 0; turn < part; turn += kTurn) {
+    for (std::int64_t first = turn; first < kReadStreams * part; first += part) {
+      stream_between(first, first + kTurn);
+    }
+  }
+  stream_between(kReadStreams * part, nbytes);
+}
+
 /// Only whole lines are streamed, because memory has to read and merge a partial one.
 template <class Isa>
 void stream(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
@@ -81,12 +106,9 @@ void stream(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
   const std::int64_t end = nbytes - ((nbytes - begin) % kLineBytes);
   std::memcpy(dst, src, static_cast<std::size_t>(begin));
   if (stalls_forwards(dst, src)) {
-    constexpr auto kStep = std::int64_t{sizeof(typename Isa::Vector)};
-    for (std::int64_t at = end - kStep; at >= begin; at -= kStep) {
-      Isa::stream(dst + at, load<typename Isa::Vector>(src + at));
-    }
+    stream_lines<Isa, true>(dst + begin, src + begin, end - begin);
   } else {
-    for (std::int64_t at = begin; at < end; at += kLineBytes) stream_line<Isa>(dst + at, src + at);
+    stream_lines<Isa, false>(dst + begin, src + begin, end - begin);
   }
   std::memcpy(dst + end, src + end, static_cast<std::size_t>(nbytes - end));
 }
