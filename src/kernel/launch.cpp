@@ -157,13 +157,14 @@ void report_fault(const std::string& kernel_name, const Buffer& record,
 void submit(const Device& device, const std::optional<Queue>& queue,
             const std::shared_ptr<Function>& function, Launch sizes, PackedArguments arguments) {
   sizes.arguments = arguments.packed();
-  const auto commands = [&](Stream& stream) { stream.launch(*function, sizes); };
   if (queue) {
+    const auto commands = [&](Stream& stream) { stream.launch(*function, sizes); };
     queue->state().enqueue_launch(arguments.take_accesses(), commands, function);
     return;
   }
-  run_blocking(arguments.take_accesses(),
-               [&] { device.state().with_lane([&](Lane& lane) { commands(lane.stream()); }); });
+  run_blocking(arguments.take_accesses(), [&] {
+    device.state().with_lane([&](Lane& lane) { lane.stream().launch_blocking(*function, sizes); });
+  });
 }
 
 }  // namespace

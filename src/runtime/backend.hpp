@@ -129,6 +129,11 @@ class Stream {
   virtual void fill(Location start, std::int64_t nbytes, std::uint8_t value) = 0;
   virtual void launch(Function& function, const Launch& launch) = 0;
 
+  /// `launch` on an idle stream that is synchronized next, so it may run on the calling thread.
+  virtual void launch_blocking(Function& function, const Launch& launch) {
+    this->launch(function, launch);
+  }
+
   /// On a stream of either context.
   virtual void transfer_between_peers(const PeerTransfer& transfer);
 

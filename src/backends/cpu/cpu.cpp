@@ -43,6 +43,14 @@ class CpuStream final : public Stream {
   void launch(Function& function, const Launch& launch) override {
     worker_.post(launcher_.prepare(function, launch));
   }
+  /// Waking the worker and being woken by it would take longer than a small kernel does.
+  void launch_blocking(Function& function, const Launch& launch) override {
+    if (has_stack_for_kernels()) {
+      launcher_.prepare(function, launch)();
+    } else {
+      this->launch(function, launch);
+    }
+  }
 
   bool can_call() const override { return true; }
   void call(std::function<void()> job) override { worker_.post(std::move(job)); }

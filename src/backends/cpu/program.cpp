@@ -1,6 +1,7 @@
 #include "backends/cpu/program.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -14,6 +15,7 @@
 
 #include "backends/cpu/compiler.hpp"
 #include "devferry/error.hpp"
+#include "devferry/layout.hpp"
 #include "hostcopy/thread_pool.hpp"
 #include "runtime/host_abi.hpp"
 #include "support/arithmetic.hpp"
@@ -120,7 +122,26 @@ class Job {
   std::int64_t workers_ = 0;
 };
 
+/// Empty if the C library cannot tell.
+ByteRange stack_of_this_thread() {
+  pthread_attr_t attributes;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return {};
+  void* lowest = nullptr;
+  std::size_t nbytes = 0;
+  pthread_attr_getstack(&attributes, &lowest, &nbytes);
+  pthread_attr_destroy(&attributes);
+  const auto begin = reinterpret_cast<std::intptr_t>(lowest);
+  return {begin, begin + static_cast<std::int64_t>(nbytes)};
+}
+
 }  // namespace
+
+bool has_stack_for_kernels() {
+  thread_local const ByteRange kStack = stack_of_this_thread();
+  // A caller's coroutine may be on a stack of its own, outside that range.
+  const auto here = reinterpret_cast<std::intptr_t>(__builtin_frame_address(0));
+  return here > kStack.begin + (2 * kStackBytes) && here < kStack.end;
+}
 
 std::shared_ptr<Program> load_program(const std::string& binary) {
   // From memory, since the temporary folder may be full or forbid execution.

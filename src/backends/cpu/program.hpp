@@ -17,6 +17,9 @@ inline constexpr std::int64_t kMaxGridExtent = (std::int64_t{1} << 31) - 1;
 /// Opens what `compile` made. Throws `CompileError` if the loader refuses it.
 std::shared_ptr<Program> load_program(const std::string& binary);
 
+/// Whether the calling thread's stack is known to have room for any kernel.
+bool has_stack_for_kernels();
+
 /// Turns the launches of one stream into jobs, which must run one at a time.
 class Launcher {
  public:
