@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
+#include <chrono>
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
@@ -31,6 +32,24 @@ int allowed_cpus() {
   return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
 }
 
+/// Waits for `is_ready` for about as long as falling asleep and being woken would take. Yielding
+/// leaves the core to any thread that has work.
+void linger_until(FunctionRef<bool()> is_ready) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::microseconds kLinger{50};
+  if (is_ready()) return;
+  for (const auto end = Clock::now() + kLinger; Clock::now() < end;) {
+    std::this_thread::yield();
+    if (is_ready()) return;
+  }
+}
+
+/// For a mutex that is held too briefly to be worth a sleep.
+void take(std::unique_lock<std::mutex>& lock) {
+  linger_until([&] { return lock.try_lock(); });
+  if (!lock) lock.lock();
+}
+
 /// One call of `parallel_for`, which lives on its caller's stack.
 struct Job {
   FunctionRef<void(std::int64_t)> task;
@@ -51,18 +70,18 @@ class Pool {
 
   void run(Job& job) {
     const int wanted = static_cast<int>(std::min<std::int64_t>(threads, job.count)) - 1;
-    {
-      const std::scoped_lock lock(mutex_);
-      start_workers(wanted);
-      open_jobs_.push_back(&job);
-    }
+    std::unique_lock lock(mutex_, std::defer_lock);
+    take(lock);
+    start_workers(wanted);
+    open_jobs_.push_back(&job);
+    lock.unlock();
+    ++jobs_opened_;
     for (int i = 0; i < wanted; ++i) job_opened_.notify_one();
     job.work();
 
     // Helpers are within one task of the end, which is usually less than a sleep would cost.
-    constexpr int kYields = 200;
-    for (int i = 0; i < kYields && job.helpers > 0; ++i) std::this_thread::yield();
-    std::unique_lock lock(mutex_);
+    linger_until([&] { return job.helpers == 0; });
+    take(lock);
     std::erase(open_jobs_, &job);
     helper_left_.wait(lock, [&] { return job.helpers == 0; });
   }
@@ -94,9 +113,16 @@ class Pool {
       ++job->helpers;
       lock.unlock();
       job->work();
-      lock.lock();
+      take(lock);
       std::erase(pool.open_jobs_, job);
       if (--job->helpers == 0) pool.helper_left_.notify_all();
+      if (!pool.open_jobs_.empty()) continue;
+
+      // A loop of copies or launches brings the next job sooner than a sleeper could wake.
+      const std::uint64_t seen = pool.jobs_opened_;
+      lock.unlock();
+      linger_until([&] { return pool.jobs_opened_ != seen; });
+      take(lock);
     }
   }
 
@@ -104,6 +130,7 @@ class Pool {
   std::condition_variable job_opened_;
   std::condition_variable helper_left_;
   std::vector<Job*> open_jobs_;
+  std::atomic<std::uint64_t> jobs_opened_ = 0;
   int workers_ = 0;
 };
 
