@@ -34,8 +34,8 @@ static inline void dv_enter(dv_thread_state* state, int axis, dv_i64 position) {
 
 // Without barriers, threads are the passes of a loop nest. If they cannot tell their blocks apart,
 // neighbouring blocks join into long rows, which is what vector code needs, and whole rows into
-// planes, which is what the prefetcher needs. Threads outside the source's `dv_active_range`, if it
-// has one, are left out.
+// planes, which is what the prefetcher needs. Where there are several rows for each worker, none is
+// split between two. Threads outside the source's `dv_active_range`, if it has one, are left out.
 constexpr std::string_view kLoops = R"(
 static inline dv_i64 dv_least(dv_i64 a, dv_i64 b) { return a < b ? a : b; }
 
@@ -44,11 +44,15 @@ static inline void dv_run(const dv_launch* launch, const dv_arguments* arguments
   dv_i64 active_begin[3] = {0, 0, 0};
   dv_i64 active_end[3] = {__LONG_MAX__, __LONG_MAX__, __LONG_MAX__};
   dv_narrow(active_begin, active_end, arguments);
+  const dv_i64 width = launch->grid[dv_inner];
+  if (dv_joins_blocks && launch->grid[dv_middle] * launch->grid[dv_outer] >= 4 * launch->workers) {
+    first -= first % width;
+    last -= last % width;
+  }
   for (dv_i64 number = first, run = 1; number < last; number += run) {
     dv_thread_state state = dv_block_state(launch, number);
     dv_i64 joined[3] = {1, 1, 1};
     if (dv_joins_blocks) {
-      const dv_i64 width = state.grid_dim[dv_inner];
       joined[dv_inner] = dv_least(width - state.block[dv_inner], last - number);
       if (joined[dv_inner] == width) {
         joined[dv_middle] =

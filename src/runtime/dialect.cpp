@@ -82,7 +82,7 @@ typedef unsigned long dv_u64;
 typedef struct {
   dv_i64 grid[3], block[3];
   const void* const* arguments;
-  dv_i64 stack_bytes;
+  dv_i64 stack_bytes, workers;
 } dv_launch;
 typedef struct {
   void (*run)(const dv_launch*, dv_i64, dv_i64, char*);

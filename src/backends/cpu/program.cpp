@@ -87,21 +87,21 @@ class Job {
       addresses_.push_back(slot);
       slot += slot_words(argument);
     }
-    launch_ = {launch.grid, launch.block, addresses_.data(), kStackBytes};
     blocks_ = launch.grid[0] * launch.grid[1] * launch.grid[2];
-    workers_ = std::min<std::int64_t>(hostcopy::thread_count(), blocks_);
+    launch_ = {launch.grid, launch.block, addresses_.data(), kStackBytes,
+               std::min<std::int64_t>(hostcopy::thread_count(), blocks_)};
   }
 
   std::int64_t stack_bytes() const {
     const std::int64_t threads = launch_.block[0] * launch_.block[1] * launch_.block[2];
-    return entry_.needs_stacks != 0 ? workers_ * threads * kStackBytes : 0;
+    return entry_.needs_stacks != 0 ? launch_.workers * threads * kStackBytes : 0;
   }
 
   void run(std::byte* stacks) const {
-    const std::int64_t piece = ceil_div(blocks_, workers_ * kPiecesPerWorker);
+    const std::int64_t piece = ceil_div(blocks_, launch_.workers * kPiecesPerWorker);
     std::atomic<std::int64_t> next = 0;
-    hostcopy::parallel_for(workers_, [&](std::int64_t worker) {
-      std::byte* own = stacks + (worker * (stack_bytes() / workers_));
+    hostcopy::parallel_for(launch_.workers, [&](std::int64_t worker) {
+      std::byte* own = stacks + (worker * (stack_bytes() / launch_.workers));
       for (std::int64_t first = next.fetch_add(piece); first < blocks_;
            first = next.fetch_add(piece)) {
         entry_.run(&launch_, first, std::min(first + piece, blocks_), own);
@@ -119,7 +119,6 @@ class Job {
   std::vector<const void*> addresses_;
   HostLaunch launch_;
   std::int64_t blocks_ = 0;
-  std::int64_t workers_ = 0;
 };
 
 /// Empty if the C library cannot tell.

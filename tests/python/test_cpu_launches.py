@@ -1,8 +1,23 @@
-"""A blocking launch on `cpu` borrows the caller's thread, with its stack and its signals."""
+"""How `cpu` shares a launch among threads: the caller's too, with its stack and its signals."""
 
+import numpy as np
 import pytest
 
+import devferry as dv
 from support import run_python
+
+
+@pytest.mark.parametrize("index", ["i, j, k", "k, i, j", "j, k, i"])
+def test_every_thread_runs_once_whichever_axis_is_innermost(index):
+    kernel = dv.jit(f"def count(a):\n    i, j, k = cuda.grid(3)\n    a[{index}] += 1")
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        grid = random.choice([1, 2, 3, 7, 13, 40], 3).tolist()
+        block = random.integers(1, 4, 3).tolist()
+        extents = dict(zip("ijk", np.multiply(grid, block).tolist(), strict=True))
+        counts = np.zeros([extents[name] for name in index.split(", ")], "i4")
+        kernel[tuple(grid), tuple(block)](dv.view(counts))
+        assert (counts == 1).all(), (grid, block)
 
 
 @pytest.mark.parametrize("stack_kib", [48, 128, 272, 1024])
