@@ -5,6 +5,9 @@
 namespace devferry::detail {
 namespace {
 
+// Intel's compiler for CPUs assumes that no pointer in memory leads to a shared array whose address
+// the source never stores. It then stores such pointers itself, to keep them over a barrier, and
+// reorders their accesses with direct ones. An annotation counts as storing the address.
 constexpr std::string_view kOpenCl = R"(
 typedef char dv_i8;
 typedef long dv_i64;
@@ -18,10 +21,14 @@ typedef uint4 dv_u128;
 #ifdef POCL_DEVICE_ADDRESS_BITS
 #define DV_WANTS_ONE_BARRIER
 #endif
+#if defined(__INTEL_LLVM_COMPILER) && defined(cl_intel_vec_len_hint)
+#define DV_SHARED __attribute__((annotate("escapes"))) __local
+#else
+#define DV_SHARED __local
+#endif
 #define DV_KERNEL __kernel
 #define DV_FUNCTION static inline
 #define DV_GLOBAL __global
-#define DV_SHARED __local
 #define DV_IN_SHARED __local
 #define DV_CONSTANT __constant
 #define DV_IN_CONSTANT __constant

@@ -84,6 +84,44 @@ def test_loops_end_once_every_thread_has_returned(device):
     assert out.get().tolist() == [10, 10, 0, 0]
 
 
+OWN_CELL = {
+    "python": lambda: dv.jit("""
+        def kernel(out, order):
+            cells = shared.array(32, np.int64)
+            own = order[threadIdx.x]
+            cells[own] = 100
+            syncthreads()
+            cells[own] += 5
+            if own == 0:
+                out[blockIdx.x] = cells[0]
+    """),
+    "portable": lambda: dv.Kernel(
+        """
+        DV_KERNEL void own_cell(DV_ARRAY(dv_i64, 1, out), DV_ARRAY(dv_i64, 1, order)) {
+          DV_SHARED dv_i64 cells[32];
+          const dv_i64 own = DV_AT1(order, DV_THREAD_IDX(0));
+          cells[own] = 100;
+          DV_BARRIER();
+          cells[own] += 5;
+          if (own == 0) DV_AT1(out, DV_BLOCK_IDX(0)) = cells[0];
+        }
+        """,
+        "own_cell",
+        "void(i8[:], i8[:])",
+        language="portable",
+    ),
+}
+
+
+@pytest.mark.parametrize("language", OWN_CELL)
+def test_an_address_that_is_kept_over_a_barrier_still_aliases_its_array(device, language):
+    kernel = OWN_CELL[language]()
+    for threads in (1, 3, 8, 17, 32):  # Compilers for CPUs treat whole vectors of threads apart.
+        out = dv.zeros(3, "i8", device=device)
+        kernel[3, threads](out, np.arange(threads)[::-1])
+        assert out.get().tolist() == [105] * 3, threads
+
+
 def test_a_failed_bounds_check_ends_a_loop_with_a_barrier(device):
     source = """
         def search(a):
