@@ -173,8 +173,6 @@ static inline void dv_run(const dv_launch* launch, const dv_arguments* arguments
 _Static_assert(sizeof(dv_fiber) <= 256, "a fiber fits above its stack");
 )";
 
-bool has_barriers(std::string_view source) { return mentions(source, "DV_BARRIER"); }
-
 bool knows_blocks(std::string_view source) {
   return mentions(source, "DV_THREAD_IDX") || mentions(source, "DV_BLOCK_IDX") ||
          mentions(source, "DV_SHARED");

@@ -13,6 +13,8 @@ namespace devferry::detail {
 /// Whether `word` occurs in `source` as a whole name.
 bool mentions(std::string_view source, std::string_view word);
 
+inline bool has_barriers(std::string_view source) { return mentions(source, "DV_BARRIER"); }
+
 /// The functions that follow `DV_KERNEL void`.
 std::vector<std::string> portable_kernel_names(std::string_view source);
 

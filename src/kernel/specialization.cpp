@@ -5,6 +5,7 @@
 
 #include "kernel/atomics.hpp"
 #include "kernel/host_entry.hpp"
+#include "kernel/source_scan.hpp"
 #include "runtime/dialect.hpp"
 #include "support/sha256.hpp"
 #include "support/text.hpp"
@@ -79,6 +80,7 @@ BuildInput build_input(const Specialization& specialization, const Kernel::Optio
   if (options.language == "portable") {
     const ExactArithmetic exact = exact_arithmetic(language);
     input.source += exact.pragmas;
+    if (has_barriers(source)) input.source += barrier_precautions(language);
     if (!exact.option.empty()) input.options.emplace_back(exact.option);
   }
   input.options.insert(input.options.end(), options.compiler_options.begin(),

@@ -5,9 +5,8 @@
 namespace devferry::detail {
 namespace {
 
-// Intel's compiler for CPUs assumes that no pointer in memory leads to a shared array whose address
-// the source never stores. It then stores such pointers itself, to keep them over a barrier, and
-// reorders their accesses with direct ones. An annotation counts as storing the address.
+// Intel's compiler for CPUs forgets that an address which it keeps over a barrier leads into a
+// shared array, unless the source lets that array's address escape. An annotation does so.
 constexpr std::string_view kOpenCl = R"(
 typedef char dv_i8;
 typedef long dv_i64;
@@ -22,6 +21,7 @@ typedef uint4 dv_u128;
 #define DV_WANTS_ONE_BARRIER
 #endif
 #if defined(__INTEL_LLVM_COMPILER) && defined(cl_intel_vec_len_hint)
+#define DV_ON_INTEL_CPU
 #define DV_SHARED __attribute__((annotate("escapes"))) __local
 #else
 #define DV_SHARED __local
@@ -42,6 +42,27 @@ typedef uint4 dv_u128;
 #define DV_MATH64(name) name
 #define DV_INFINITY INFINITY
 #define DV_NAN NAN
+)";
+
+// It also gives some values that it keeps over a barrier to the wrong thread: negated floats, and
+// results of branches. So it must have none to keep. Variables that are `DV_KEPT` escape and stay
+// in memory, where its vector code is slower than its scalar code. Nothing that is computed from a
+// volatile position can be reused. Barriers in functions that are not inlined go wrong as well.
+// Turning optimization off is no cure: that fuses products and sums.
+constexpr std::string_view kOpenClWithBarriers = R"(
+#ifdef DV_ON_INTEL_CPU
+#pragma OPENCL EXTENSION cl_intel_vec_len_hint : enable
+#undef DV_KERNEL
+#undef DV_KEPT
+#undef DV_FUNCTION
+#undef DV_THREAD_IDX
+#undef DV_GRID
+#define DV_KERNEL __attribute__((intel_vec_len_hint(1))) __kernel
+#define DV_KEPT __attribute__((annotate("escapes")))
+#define DV_FUNCTION static inline __attribute__((always_inline))
+#define DV_THREAD_IDX(axis) ({ volatile dv_i64 dv_position = get_local_id(axis); dv_position; })
+#define DV_GRID(axis) ({ volatile dv_i64 dv_position = get_global_id(axis); dv_position; })
+#endif
 )";
 
 constexpr std::string_view kCuda = R"(
@@ -133,6 +154,7 @@ typedef struct { dv_f32 real, imag; } dv_c64;
 typedef double dv_f64;
 typedef struct { dv_f64 real, imag; } dv_c128;
 #endif
+#define DV_KEPT
 #define DV_GRID_SIZE(axis) (DV_GRID_DIM(axis) * DV_BLOCK_DIM(axis))
 )";
 
@@ -141,6 +163,10 @@ typedef struct { dv_f64 real, imag; } dv_c128;
 std::string dialect_prelude(Language language) {
   if (language == Language::HostC) return concat(kHost, kCommon);
   return concat(language == Language::Cuda ? kCuda : kOpenCl, kAnyDevice, kCommon);
+}
+
+std::string_view barrier_precautions(Language language) {
+  return language == Language::OpenCl ? kOpenClWithBarriers : "";
 }
 
 ExactArithmetic exact_arithmetic(Language language) {

@@ -13,6 +13,11 @@ namespace devferry::detail {
 /// `DV_GRID_DIM_X`.
 std::string dialect_prelude(Language language);
 
+/// Follows the prelude where a user's kernel has barriers, and trades its speed for right results
+/// on compilers that mistranslate those. Generated functions with barriers declare their variables
+/// `DV_KEPT` for it.
+std::string_view barrier_precautions(Language language);
+
 /// What stops a compiler from fusing a product and a sum, which would round differently.
 struct ExactArithmetic {
   std::string_view pragmas = {};

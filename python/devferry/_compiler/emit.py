@@ -64,6 +64,11 @@ def _declaration(storage: ir.Storage) -> str:
     return f"{c_type(storage.type.element)} {_storage_name(storage)}[{math.prod(storage.shape)}]"
 
 
+def _kept(function: ir.Function) -> str:
+    """What goes before the declarations of variables that may outlive a barrier."""
+    return "DV_KEPT " if analysis.has_barrier(function.body) else ""
+
+
 class _Printer:
     def __init__(self, bounds: signs.LowerBounds, boundscheck: bool) -> None:
         self._bounds = bounds
@@ -128,25 +133,25 @@ class _Printer:
     def _function(
         self, head: str, parameters: list[str], setup: list[str], function: ir.Function
     ) -> str:
-        scope = self._scopes[function]
-        lines = [*setup, *(f"{_declaration(array)};" for array in scope.local.values())]
+        scope, kept = self._scopes[function], _kept(function)
+        lines = [*setup, *(f"{kept}{_declaration(array)};" for array in scope.local.values())]
         for var in scope.variables:
             if var not in function.parameters:
                 is_plain = isinstance(var.type, Scalar) and var.type.kind != "c"
                 declared = f"{'volatile ' * var.volatile}{self._type(var.type)} {var.name}"
-                lines.append(f"{declared} = {'0' if is_plain else '{0}'};")
+                lines.append(f"{kept}{declared} = {'0' if is_plain else '{0}'};")
         body = "\n".join([*(f"  {line}" for line in lines), *scope.lines])
         return f"{head}({', '.join(parameters)}) {{\n{body}\n}}\n"
 
     def _device_function(self, function: ir.Function) -> _Scope:
         if function not in self._scopes:
-            scope = self._body(function)
+            scope, kept = self._body(function), _kept(function)
             # OpenCL allows a shared array to be declared only in the kernel.
             parameters = [
                 "dv_thread dv_self",
                 *(["DV_FAULT_PARAMETER"] if self._boundscheck else []),
                 *(f"{self._pointer(a.type)} {name}" for name, a in scope.shared.items()),
-                *(f"{self._type(var.type)} {var.name}" for var in function.parameters),
+                *(f"{kept}{self._type(var.type)} {var.name}" for var in function.parameters),
                 *(f"{self._type(var.type)}* {var.name}_out" for var in function.results),
             ]
             head = f"DV_FUNCTION void {function.name}"

@@ -84,42 +84,60 @@ def test_loops_end_once_every_thread_has_returned(device):
     assert out.get().tolist() == [10, 10, 0, 0]
 
 
-OWN_CELL = {
-    "python": lambda: dv.jit("""
-        def kernel(out, order):
-            cells = shared.array(32, np.int64)
-            own = order[threadIdx.x]
-            cells[own] = 100
-            syncthreads()
-            cells[own] += 5
-            if own == 0:
-                out[blockIdx.x] = cells[0]
-    """),
-    "portable": lambda: dv.Kernel(
-        """
-        DV_KERNEL void own_cell(DV_ARRAY(dv_i64, 1, out), DV_ARRAY(dv_i64, 1, order)) {
-          DV_SHARED dv_i64 cells[32];
-          const dv_i64 own = DV_AT1(order, DV_THREAD_IDX(0));
-          cells[own] = 100;
-          DV_BARRIER();
-          cells[own] += 5;
-          if (own == 0) DV_AT1(out, DV_BLOCK_IDX(0)) = cells[0];
-        }
-        """,
-        "own_cell",
-        "void(i8[:], i8[:])",
-        language="portable",
+OUTLIVING = """
+def exchanged(cells, t, value):
+    cells[t] = value
+    syncthreads()
+    return cells[blockDim.x - 1 - t] - value
+
+def kernel(out, order):
+    cells = shared.array(64, np.float64)
+    t = threadIdx.x
+    x = np.float64(t + blockIdx.x)
+    {}
+    out[blockIdx.x, t] = x
+"""
+# What a thread keeps over a barrier: the statements, and the result for thread `t` of `n` in block `b`.
+KEPT = {
+    "address": (
+        "own = order[t]; cells[own] = 100; syncthreads(); cells[own] += 5\n"
+        "    if own == 0: x = cells[0]",
+        lambda t, n, b: np.where(t == n - 1, 105, t + b),
+    ),
+    "negation": (
+        "syncthreads(); cells[t] = -x; syncthreads(); x = -x",
+        lambda t, n, b: -(t + b),
+    ),
+    "branch": (
+        "cells[t] = x + 7; y = np.float64(3 * t); syncthreads()\n"
+        "    if t == 1: y += cells[1]\n"
+        "    cells[t] -= y; syncthreads(); x += 2 * y",
+        lambda t, n, b: 7 * t + b + 2 * (t == 1) * (8 + b),
+    ),
+    "position": (
+        "syncthreads(); cells[t] = -np.float64(threadIdx.x); syncthreads()\n"
+        "    x = -np.float64(threadIdx.x)",
+        lambda t, n, b: -t + 0 * b,
+    ),
+    "local array": (
+        "own = local.array(1, np.float64); syncthreads(); own[0] = -x; syncthreads(); x = own[0]",
+        lambda t, n, b: -(t + b),
+    ),
+    "call": (
+        "for _ in range(len(out)): x += exchanged(cells, t, x); syncthreads()",
+        lambda t, n, b: n - 1 - t + b,
     ),
 }
 
 
-@pytest.mark.parametrize("language", OWN_CELL)
-def test_an_address_that_is_kept_over_a_barrier_still_aliases_its_array(device, language):
-    kernel = OWN_CELL[language]()
-    for threads in (1, 3, 8, 17, 32):  # Compilers for CPUs treat whole vectors of threads apart.
-        out = dv.zeros(3, "i8", device=device)
-        kernel[3, threads](out, np.arange(threads)[::-1])
-        assert out.get().tolist() == [105] * 3, threads
+@pytest.mark.parametrize("kept", KEPT)
+def test_threads_keep_their_own_values_over_a_barrier(device, kept):
+    statements, expected = KEPT[kept]
+    kernel = dv.jit(OUTLIVING.format(statements))
+    for n in (3, 21, 64):  # Compilers for CPUs have other code for whole vectors of threads.
+        out, t = dv.zeros((3, n), "f8", device=device), np.arange(n)
+        kernel[3, n](out, t[::-1])
+        np.testing.assert_array_equal(out.get(), expected(t, n, np.arange(3)[:, None]))
 
 
 def test_a_failed_bounds_check_ends_a_loop_with_a_barrier(device):

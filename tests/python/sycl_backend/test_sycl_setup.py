@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import dpctl
+import numpy as np
 import pytest
 import test_docs
 
@@ -85,6 +86,22 @@ def test_a_failed_build_gives_the_log():
     kernel = dv.Kernel(source, "broken", "void(int32*)", language="opencl")
     with pytest.raises(dv.CompileError, match="undeclared_name"):
         kernel[1, 1](dv.zeros(1, "i4", device="sycl"))
+
+
+def test_optimized_code_knows_that_a_kept_address_leads_into_its_shared_array():
+    source = """
+        __kernel void own_cell(__global long* a) {
+          DV_SHARED long cells[3];
+          const long own = a[get_local_id(0)];
+          cells[own] = 100;
+          DV_BARRIER();
+          cells[own] += 5;
+          if (own == 0) a[3] = cells[0];
+        }
+    """
+    a = dv.to_device(np.array([2, 1, 0, 0]), device="sycl")
+    dv.Kernel(source, "own_cell", "void(int64*)", language="opencl")[1, 3](a)
+    assert a.get().tolist() == [2, 1, 0, 105]
 
 
 def test_declarations_match_dpctls_headers():
