@@ -97,7 +97,7 @@ def kernel(out, order):
     {}
     out[blockIdx.x, t] = x
 """
-# What a thread keeps over a barrier: the statements, and the result for thread `t` of `n` in block `b`.
+# By what a thread keeps: statements, and the result for thread `t` of `n` in block `b`.
 KEPT = {
     "address": (
         "own = order[t]; cells[own] = 100; syncthreads(); cells[own] += 5\n"
