@@ -102,7 +102,10 @@ std::optional<CNumber> declared_number(Declaration declaration, const Tokens& so
       kCNumbers, [&](const CNumber& candidate) { return contains(declaration, candidate.word); });
   if (number == kCNumbers.end() || std::ranges::count(declaration, "*") > 1) return std::nullopt;
   const Tokens macro = {"define", number->word};
-  if (!std::ranges::search(source, macro).empty()) return std::nullopt;
+  // Not `ranges::search`, whose result Clang 14 cannot instantiate from GCC's library.
+  if (std::search(source.begin(), source.end(), macro.begin(), macro.end()) != source.end()) {
+    return std::nullopt;
+  }
   return CNumber{number->word, contains(declaration, "unsigned") ? 'u' : number->letter,
                  number->itemsize};
 }
