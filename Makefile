@@ -38,7 +38,7 @@ test-cuda: build cuda-double
 	  $(BIN)/python -m pytest tests/python/conformance tests/python/cuda_backend \
 	  --devices cpu,cuda:0,cuda:1 $(ARGS)
 
-cuda-double: $(VENV)/build.stamp $(VENV)/nvidia.stamp
+cuda-double: $(VENV)/build.stamp $(VENV)/headers.stamp
 	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null
 	cmake --build build/cuda-double
 
@@ -66,7 +66,7 @@ test-hub: build $(VENV)/hub.stamp
 CONFIGURE_CORE = cmake -S . -B build/$(1) -G Ninja $(LAUNCHER) -DDEVFERRY_TESTS=ON \
   -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 $(2)
 MEMORY_SANITIZERS = address,undefined
-CORE_TOOLS = system-packages $(VENV)/build.stamp $(VENV)/nvidia.stamp
+CORE_TOOLS = system-packages $(VENV)/build.stamp $(VENV)/headers.stamp
 
 define RUN_CORE_TESTS
 cmake --build build/$(1) --target devferry_tests
@@ -139,7 +139,7 @@ build: configure $(VENV)/test.stamp
 # The first build gets the same warnings, or everything would be compiled twice.
 .PHONY: configure
 configure: STRICT = -Ccmake.define.DEVFERRY_WERROR=ON
-configure: system-packages $(VENV)/package.stamp $(VENV)/nvidia.stamp
+configure: system-packages $(VENV)/package.stamp $(VENV)/headers.stamp
 	cmake build/dev $(LAUNCHER) -DDEVFERRY_TESTS=ON -DDEVFERRY_WERROR=ON >/dev/null
 
 define INSTALL_EXTENSION

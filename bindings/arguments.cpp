@@ -38,6 +38,10 @@ void* to_pointer(nb::handle value, std::int64_t nbytes) {
   return nullptr;
 }
 
+std::optional<bool> to_optional_bool(nb::handle value) {
+  return value.is_none() ? std::nullopt : std::optional(static_cast<bool>(nb::bool_(value)));
+}
+
 std::string to_text(nb::handle value, const char* what) {
   if (!PyUnicode_Check(value.ptr()))
     fail<TypeError>(what, " must be a str, not ", class_name(value));

@@ -20,6 +20,9 @@ std::int64_t to_size(nb::handle value, const char* what);
 /// The address of `nbytes`. `None` will do for none.
 void* to_pointer(nb::handle value, std::int64_t nbytes);
 
+/// `None` gives nothing.
+std::optional<bool> to_optional_bool(nb::handle value);
+
 std::string to_text(nb::handle value, const char* what);
 
 /// An integer, or a sequence of them.

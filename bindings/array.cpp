@@ -2,7 +2,7 @@
 #include <stdexcept>
 
 #include "arguments.hpp"
-#include "array/assignment.hpp"
+#include "array/copying.hpp"
 #include "exporting.hpp"
 #include "functions.hpp"
 #include "importing.hpp"
@@ -10,7 +10,8 @@
 #include "objects.hpp"
 #include "public_scope.hpp"
 #include "pyopencl.hpp"
-#include "runtime/ordering.hpp"
+#include "torch.hpp"
+#include "values.hpp"
 
 namespace devferry::python {
 namespace {
@@ -79,21 +80,17 @@ Dims spread_or_packed(const nb::args& arguments, const char* what) {
 /// Whether `value` is for NumPy to cast. Anything that can be on a device has to match as it is.
 bool is_host_value(nb::handle value) {
   return PyArray_Check(value.ptr()) || PyArray_IsAnyScalar(value.ptr()) ||
-         !(nb::hasattr(value, "__dlpack__") || nb::hasattr(value, "__cuda_array_interface__") ||
-           nb::hasattr(value, kSyclInterface) || is_pyopencl_memory(value));
+         !(is_tensor(value) || nb::hasattr(value, "__dlpack__") ||
+           nb::hasattr(value, "__cuda_array_interface__") || nb::hasattr(value, kSyclInterface) ||
+           is_pyopencl_memory(value));
 }
 
 /// What to copy from, in order to assign `value` to elements of `type`.
 Array assignment_source(nb::handle value, const ElementType& type) {
   if (!is_host_value(value) || is_ndarray_of(value, type)) {
-    return import_array(value, "the value").array;
+    return import_values(value, "the value").array;
   }
-  // NumPy reads the value at once, and a queue may still be writing it.
-  if (!detail::nothing_pending() && PyArray_Check(value.ptr()) &&
-      !PyDataType_REFCHK(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(value.ptr())))) {
-    wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
-  }
-  return import_array(cast_for_assignment(value, type), "the value").array;
+  return import_array(cast_for_assignment(ready_for_numpy(value), type), "the value").array;
 }
 
 void assign(const PyArray& self, nb::handle value, nb::handle queue) {

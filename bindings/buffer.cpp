@@ -8,6 +8,8 @@
 #include "objects.hpp"
 #include "public_scope.hpp"
 #include "runtime/placing.hpp"
+#include "values.hpp"
+#include "writing.hpp"
 
 namespace devferry::python {
 namespace {
@@ -45,7 +47,7 @@ void construct(PyBuffer* self, nb::handle source, nb::handle alignment,
 }
 
 nb::object to_device(nb::handle type, nb::handle data, DEVFERRY_PLACEMENT_PARAMETERS) {
-  const Buffer source = import_bytes(data, "data");
+  const Buffer source = import_value_bytes(data, "data");
   const Placement placement = to_placement(device, queue, allocator, kind);
   return make_instance(type, PyBuffer{without_gil([&] {
                                         return devferry::to_device(Array(source), placement);
@@ -62,7 +64,7 @@ nb::object from_pointer(nb::handle type, nb::handle ptr, nb::handle nbytes, nb::
 
 void copy_bytes(const Buffer& dst, const Buffer& src, nb::handle queue) {
   const std::optional<Queue> target = to_queue(queue);
-  without_gil([&] { copy(dst, src, target); });
+  write_to(dst, [&] { without_gil([&] { copy(dst, src, target); }); });
 }
 
 nb::object copy_to_host(const PyBuffer& self, nb::handle out, nb::handle queue) {
@@ -71,7 +73,7 @@ nb::object copy_to_host(const PyBuffer& self, nb::handle out, nb::handle queue) 
     result = new_ndarray({self.buffer.nbytes()},
                          checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8))));
   }
-  copy_bytes(import_bytes(result, "out"), self.buffer, queue);
+  copy_bytes(import_bytes(result, "out"), self.usable(), queue);
   return result;
 }
 
@@ -79,7 +81,8 @@ void fill_bytes(const PyBuffer& self, nb::handle byte) {
   const std::int64_t value = to_integer(byte, "byte");
   if (value < 0 || value > UINT8_MAX)
     fail<std::invalid_argument>("fill: ", value, " is not 0 to 255");
-  without_gil([&] { fill(self.buffer, static_cast<std::uint8_t>(value)); });
+  const Buffer& dst = self.usable();
+  write_to(dst, [&] { without_gil([&] { fill(dst, static_cast<std::uint8_t>(value)); }); });
 }
 
 /// A buffer for a pickle's bytes, and the warning to give if it is not where it was saved.
@@ -115,10 +118,10 @@ void bind_pickling_support(nb::module_& module) {
     return nb::make_tuple(saved.device.c_str(), saved.kind.c_str());
   });
   module.def("duplicate_buffer", [](nb::handle_t<PyBuffer> self) {
-    const Buffer& original = instance<PyBuffer>(self)->buffer;
+    const Buffer& original = instance<PyBuffer>(self)->usable();
     const Placement placement = ambient_placement();
     const Buffer twin = without_gil([&] { return clone(original, placement); });
-    twin.memory()->displaced_from = original.memory()->displaced_from;
+    detail::inherit_saved_placement(twin, original);
     return make_instance(self.type(), PyBuffer{twin});
   });
 }
@@ -146,7 +149,7 @@ void bind_buffer(nb::module_& module) {
       .def_prop_ro(
           "ptr",
           [](const PyBuffer& self) -> nb::object {
-            const Buffer& buffer = self.buffer;
+            const Buffer& buffer = self.usable();
             if (buffer.pointer() == nullptr && !buffer.host_accessible()) return nb::none();
             return nb::int_(reinterpret_cast<std::uintptr_t>(buffer.pointer()));
           },
@@ -171,14 +174,14 @@ void bind_buffer(nb::module_& module) {
       .def(
           "copy_from_host",
           [](const PyBuffer& self, nb::handle data, nb::handle queue) {
-            copy_bytes(self.buffer, import_bytes(data, "data"), queue);
+            copy_bytes(self.usable(), import_value_bytes(data, "data"), queue);
           },
           required("data"), nb::kw_only(), optional("queue"),
           "Write contiguous `data`, in memory order, to the start.")
       .def(
           "copy_from_device",
           [](const PyBuffer& self, nb::handle obj, nb::handle queue) {
-            copy_bytes(self.buffer, import_bytes(obj, "obj"), queue);
+            copy_bytes(self.usable(), import_value_bytes(obj, "obj"), queue);
           },
           required("obj"), nb::kw_only(), optional("queue"),
           "Write a contiguous object, on any device, to the start.")
@@ -186,7 +189,8 @@ void bind_buffer(nb::module_& module) {
           "copy",
           [](const PyBuffer& self, DEVFERRY_PLACEMENT_PARAMETERS) {
             const Placement placement = to_placement(device, queue, allocator, kind);
-            return wrap(without_gil([&] { return clone(self.buffer, placement); }));
+            const Buffer& source = self.usable();
+            return wrap(without_gil([&] { return clone(source, placement); }));
           },
           nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
           "A copy, on the same device and of the same kind unless the arguments say otherwise.")
@@ -196,7 +200,8 @@ void bind_buffer(nb::module_& module) {
           [](const PyBuffer& self, nb::handle device, nb::handle queue) {
             const std::optional<Device> target = to_device_argument(device);
             const std::optional<Queue> carrier = to_queue(queue);
-            without_gil([&] { self.buffer.prefetch(target, carrier); });
+            const Buffer& buffer = self.usable();
+            without_gil([&] { buffer.prefetch(target, carrier); });
           },
           optional("device"), nb::kw_only(), optional("queue"),
           "Hint that shared memory is about to be used on `device`, by default its own.")

@@ -12,6 +12,7 @@
 #include "serial/leaves.hpp"
 #include "serial/source.hpp"
 #include "trees.hpp"
+#include "writing.hpp"
 
 namespace devferry::python {
 namespace {
@@ -125,7 +126,7 @@ nb::object read_entry(const PyEntry& self, DEVFERRY_PLACEMENT_PARAMETERS) {
 nb::object read_entry_into(const PyEntry& self, nb::handle dst) {
   const Array target = import_array(dst, "dst").array;
   const Progress progress = interruption_for(self.entry);
-  without_gil([&] { self.entry.read_into(target, progress); });
+  write_to(target.buffer(), [&] { without_gil([&] { self.entry.read_into(target, progress); }); });
   return nb::borrow(dst);
 }
 

@@ -7,6 +7,7 @@
 #include "arguments.hpp"
 #include "array_interface.hpp"
 #include "backends/cuda/exchange.hpp"
+#include "exchange/borrowing.hpp"
 #include "exporting.hpp"
 #include "foreign.hpp"
 #include "runtime/queue_state.hpp"
@@ -24,16 +25,6 @@ constexpr std::int64_t kInterfaceVersion = 3;
 void require_cuda(const Device& device, const char* attribute) {
   if (is_cuda(device)) return;
   throw nb::attribute_error(concat(attribute, " exists on cuda, not on ", device.spec()).c_str());
-}
-
-/// 0 would be ambiguous between the two default streams, so both protocols forbid it.
-std::uintptr_t to_stream(nb::handle value, const char* protocol) {
-  const std::int64_t stream = to_integer(value, concat(protocol, ": stream").c_str());
-  if (stream <= 0) {
-    fail<std::invalid_argument>(protocol, ": stream must be None, 1 for the legacy stream, 2 for ",
-                                "the per-thread one, or a handle, not ", stream);
-  }
-  return stream;
 }
 
 void set_package_roots(nb::handle folders) {
@@ -63,21 +54,32 @@ std::optional<Imported> import_cuda_array(nb::handle object) {
   const nb::object flag = data[1];
   std::optional<std::uintptr_t> stream;
   if (const nb::object given = interface.optional("stream"); !given.is_none()) {
-    stream = to_stream(given, kInterface);
+    stream =
+        cuda::check_stream(to_integer(given, concat(kInterface, ": stream").c_str()), kInterface);
   }
 
   // Before version 2, an empty array could have any address.
   const bool is_empty = layout.nbytes() == 0;
   const Device device =
       without_gil([&] { return cuda::device_holding(is_empty ? nullptr : first); });
-  Array array = array_at(first, layout, type.core, device,
-                         static_cast<bool>(nb::bool_(nb::handle(flag))), keep_alive(object));
+  Array array =
+      detail::array_at(first, layout, type.core, device,
+                       static_cast<bool>(nb::bool_(nb::handle(flag))), keep_alive(object));
   without_gil([&] {
     // Versions before 3 cannot name a stream, and Numba names none for the default one.
     cuda::wait_for_stream(array.buffer(), stream.value_or(cuda::kLegacyStream));
     if (stream && !is_empty) cuda::hold_back_for(array.buffer(), *stream);
   });
   return Imported{std::move(array), std::move(type.numpy), object};
+}
+
+ByteRange cuda_array_addresses(nb::handle object) {
+  nb::object fields = find_attribute(object, kInterface);
+  if (!fields) return {};
+  const ArrayInterface interface(kInterface, std::move(fields));
+  const Layout layout = interface.layout(interface.element_type().core.itemsize(), 1);
+  void* first = to_pointer(interface.data()[0], layout.nbytes());
+  return layout.shifted(reinterpret_cast<std::intptr_t>(first)).span();
 }
 
 nb::object export_cuda_array(const Imported& own) {
@@ -118,17 +120,6 @@ nb::object export_cuda_stream(const Queue& queue) {
   require_cuda(queue.device(), kStream);
   const auto handle = reinterpret_cast<std::uintptr_t>(queue.state().native_handle());
   return nb::cpp_function([handle] { return nb::make_tuple(0, handle); });
-}
-
-void order_cuda_export(const Array& array, nb::handle stream) {
-  // A consumer that gives no stream for memory that the host can reach may be on the host.
-  if (stream.is_none() && array.buffer().host_accessible()) {
-    wait_for_export(array);
-  } else if (stream.is_none() || to_integer(stream, "__dlpack__: stream") != -1) {
-    const std::uintptr_t consumer =
-        stream.is_none() ? cuda::kLegacyStream : to_stream(stream, "__dlpack__");
-    without_gil([&] { cuda::order_stream_after(array.buffer(), consumer); });
-  }
 }
 
 void bind_cuda(nb::module_& module) {

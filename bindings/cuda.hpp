@@ -1,6 +1,6 @@
 #pragma once
 
-// CUDA's exchange protocols: `__cuda_array_interface__`, `__cuda_stream__` and DLPack's streams.
+// CUDA's exchange protocols: `__cuda_array_interface__` and `__cuda_stream__`.
 
 #include <optional>
 
@@ -14,6 +14,9 @@ inline bool is_cuda(const Device& device) { return device.backend() == "cuda"; }
 /// Nothing if `object` has no `__cuda_array_interface__`.
 std::optional<Imported> import_cuda_array(nb::handle object);
 
+/// The addresses that `object`'s interface names now. Empty if it has none.
+ByteRange cuda_array_addresses(nb::handle object);
+
 /// `__cuda_array_interface__`. Raises `AttributeError` on other back ends.
 nb::object export_cuda_array(const Imported& own);
 
@@ -22,8 +25,5 @@ std::optional<Queue> import_cuda_stream(nb::handle object);
 
 /// The bound method `__cuda_stream__`. Raises `AttributeError` on other back ends.
 nb::object export_cuda_stream(const Queue& queue);
-
-/// Orders pending work before the consumer's use of `array`, by `__dlpack__`'s `stream` argument.
-void order_cuda_export(const Array& array, nb::handle stream);
 
 }  // namespace devferry::python

@@ -3,7 +3,8 @@
 #include <exception>
 #include <utility>
 
-#include "array/assignment.hpp"
+#include "array/copying.hpp"
+#include "exchange/borrowing.hpp"
 #include "hostcopy/pages.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/ordering.hpp"
@@ -46,14 +47,11 @@ void check_format(const nb::object& ndarray) {
 
 void wait_for_access(const Array& array, detail::Mode mode) {
   array.device().state().check_usable();
-  if (detail::nothing_pending()) return;
-  without_gil(
-      [&] { detail::prepare_export(detail::Access::of(array.buffer(), array.layout(), mode)); });
+  if (!detail::is_unhindered(array, mode))
+    without_gil([&] { detail::wait_for_queues(array, mode); });
 }
 
-void wait_for_export(const Array& array) {
-  wait_for_access(array, array.buffer().readonly() ? detail::Mode::Read : detail::Mode::ReadWrite);
-}
+void wait_for_export(const Array& array) { wait_for_access(array, detail::consumer_mode(array)); }
 
 // NumPy fills the request in, which gives its format strings and its checks of contiguity.
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
@@ -91,7 +89,9 @@ nb::object to_bytes(nb::handle self) {
   constexpr std::int64_t kMaxHoldingGil = 4096;
   if (const PyBuffer* own = instance<PyBuffer>(self);
       own != nullptr && own->buffer.nbytes() <= kMaxHoldingGil &&
-      own->buffer.device().state().is_cpu() && detail::nothing_pending()) {
+      own->buffer.device().state().is_cpu() &&
+      detail::is_unhindered(
+          detail::Footprint::of(own->usable(), {0, own->buffer.nbytes()}, detail::Mode::Read))) {
     return nb::bytes(own->buffer.pointer(), own->buffer.nbytes());
   }
   const Array source = import_array(self, "self").array;

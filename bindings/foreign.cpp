@@ -10,10 +10,15 @@ nb::object find_attribute(nb::handle object, const char* name) {
   return {};
 }
 
+nb::handle find_module(const char* name) {
+  return PyDict_GetItemString(PyImport_GetModuleDict(), name);
+}
+
 bool is_instance_of(nb::handle object, const char* module, const char* name) {
-  const nb::handle loaded = PyDict_GetItemString(PyImport_GetModuleDict(), module);
+  const nb::handle loaded = find_module(module);
   const nb::object type = loaded ? find_attribute(loaded, name) : nb::object();
-  return type && nb::isinstance(object, type);
+  // A mock may stand in for the module, as in builds of documentation.
+  return type && PyType_Check(type.ptr()) && nb::isinstance(object, type);
 }
 
 }  // namespace devferry::python

@@ -1,15 +1,19 @@
 #include "importing.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string_view>
 #include <utility>
 
 #include "cuda.hpp"
 #include "dlpack.hpp"
+#include "exchange/borrowing.hpp"
 #include "pyopencl.hpp"
+#include "resizable.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
 #include "sycl.hpp"
+#include "torch.hpp"
 
 namespace devferry::python {
 namespace {
@@ -17,14 +21,15 @@ namespace {
 /// `kept` is what keeps the memory valid, where that is not the NumPy array itself.
 Imported import_ndarray(nb::handle object, nb::handle kept = {}) {
   if (!kept) kept = object;
+  refuse_masked_elements(object);
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const auto rank = static_cast<std::size_t>(PyArray_NDIM(array));
   ElementType type = ElementType::of(nb::handle(reinterpret_cast<PyObject*>(PyArray_DESCR(array))));
   const Layout layout(Dims(std::span<const std::int64_t>(PyArray_DIMS(array), rank)),
                       Dims(std::span<const std::int64_t>(PyArray_STRIDES(array), rank)),
                       type.core.itemsize());
-  return {array_at(PyArray_DATA(array), layout, type.core, detail::cpu_device(),
-                   !PyArray_ISWRITEABLE(array), keep_alive(kept)),
+  return {detail::array_at(PyArray_DATA(array), layout, type.core, detail::cpu_device(),
+                           !PyArray_ISWRITEABLE(array), keep_alive(kept)),
           std::move(type.numpy), kept};
 }
 
@@ -32,16 +37,43 @@ nb::object byte_dtype() {
   return checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
 }
 
-/// NumPy reads any format, but takes a microsecond to, so plain bytes go around it.
+/// Whether a format of the buffer protocol has a Python object in it. Names stand between colons.
+bool mentions_object(std::string_view format) {
+  bool is_in_name = false;
+  return std::ranges::any_of(format, [&](char letter) {
+    is_in_name = is_in_name != (letter == ':');
+    return !is_in_name && letter == 'O';
+  });
+}
+
+/// Items in a format that NumPy cannot read, such as ctypes' pointers, become opaque bytes.
+nb::object ndarray_of_any_format(const nb::object& memory) {
+  const Py_buffer& view = *PyMemoryView_GET_BUFFER(memory.ptr());
+  try {
+    return as_ndarray(memory);
+  } catch (const nb::python_error& error) {
+    const bool is_about_format = error.matches(PyExc_ValueError) ||
+                                 error.matches(PyExc_TypeError) ||
+                                 error.matches(PyExc_RuntimeError);
+    if (!is_about_format || view.suboffsets != nullptr || mentions_object(view.format)) throw;
+  }
+  const auto rank = static_cast<std::size_t>(view.ndim);
+  const Layout layout(Dims(std::span<const std::int64_t>(view.shape, rank)),
+                      Dims(std::span<const std::int64_t>(view.strides, rank)), view.itemsize);
+  const ElementType opaque = ElementType::parse(nb::str(concat('V', view.itemsize).c_str()));
+  return ndarray_over(view.buf, layout, opaque.numpy, view.readonly != 0, memory);
+}
+
+/// NumPy reads most formats, but takes a microsecond to, so plain bytes go around it.
 Imported import_memoryview(const nb::object& memory) {
   const Py_buffer& view = *PyMemoryView_GET_BUFFER(memory.ptr());
   if (view.ndim != 1 || view.strides[0] != 1 || view.suboffsets != nullptr ||
       std::string_view(view.format) != "B") {
-    return import_ndarray(as_ndarray(memory), memory);
+    return import_ndarray(ndarray_of_any_format(memory), memory);
   }
   const Buffer bytes =
       Buffer::from_pointer(view.buf, view.len, detail::cpu_device(), keep_alive(memory));
-  bytes.memory()->readonly = view.readonly != 0;
+  if (view.readonly != 0) detail::make_read_only(bytes);
   return {Array(bytes), byte_dtype(), memory};
 }
 
@@ -54,7 +86,7 @@ bool is_builtin_bytes(PyObject* object) {
 std::optional<Imported> import_host_memory(nb::handle object) {
   if (PyArray_IsScalar(object.ptr(), Generic)) {
     Imported scalar = import_ndarray(as_ndarray(object));
-    scalar.array.buffer().memory()->readonly = true;
+    detail::make_read_only(scalar.array.buffer());
     return scalar;
   }
   // Through a memoryview, so that `bytes` is taken as memory and not as a string.
@@ -67,7 +99,7 @@ std::optional<Imported> import_host_memory(nb::handle object) {
       if (!nb::hasattr(object, "__dlpack__")) throw;
     }
   }
-  if (nb::hasattr(object, "__dlpack__")) return import_dlpack(object, false);
+  if (nb::hasattr(object, "__dlpack__")) return import_dlpack(object, {.may_copy = false});
   if (nb::hasattr(object, "__array_interface__")) return import_ndarray(as_ndarray(object));
   return std::nullopt;
 }
@@ -90,33 +122,28 @@ nb::handle own_buffer(nb::handle object) {
 
 }  // namespace
 
-Array array_at(void* first, const Layout& layout, const DType& dtype, const Device& device,
-               bool readonly, std::shared_ptr<const void> owner) {
-  const ByteRange span = layout.span();
-  auto* lowest = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(first) + span.begin);
-  Buffer buffer = Buffer::from_pointer(lowest, span.size(), device, std::move(owner));
-  buffer.memory()->readonly = readonly;
-  return {std::move(buffer), dtype, span.begin == 0 ? layout : layout.shifted(-span.begin)};
-}
-
 std::optional<Imported> try_import(nb::handle object) {
   if (PyArray_Check(object.ptr())) return import_ndarray(object);
   if (const PyArray* array = instance<PyArray>(object)) {
     return Imported{array->core(), array->type.numpy};
   }
   if (const PyBuffer* buffer = instance<PyBuffer>(object)) {
-    return Imported{Array(buffer->buffer), byte_dtype()};
+    return Imported{Array(buffer->usable()), byte_dtype()};
   }
   if (is_builtin_bytes(object.ptr())) return import_host_memory(object);
+  if (is_tensor(object)) return import_tensor(object);
   if (is_pyopencl_memory(object)) return import_pyopencl(object);
   if (std::optional<Imported> usm = import_sycl_array(object)) return usm;
-  if (is_dlpack_on_device(object)) return import_dlpack(object, false);
+  if (is_dlpack_on_device(object)) return import_dlpack(object, {.may_copy = false});
   if (std::optional<Imported> on_gpu = import_cuda_array(object)) return on_gpu;
   return import_host_memory(object);
 }
 
 Imported import_array(nb::handle object, const char* what) {
-  std::optional<Imported> imported = try_import(object);
+  return require_imported(try_import(object), object, what);
+}
+
+Imported require_imported(std::optional<Imported> imported, nb::handle object, const char* what) {
   if (!imported) {
     fail<TypeError>(what, " must be an array or expose its memory through the buffer protocol or ",
                     "DLPack, which ", class_name(object), " does not");
@@ -125,7 +152,10 @@ Imported import_array(nb::handle object, const char* what) {
 }
 
 Buffer import_bytes(nb::handle object, const char* what) {
-  const Array array = import_array(object, what).array;
+  return contiguous_part(import_array(object, what).array, what);
+}
+
+Buffer contiguous_part(const Array& array, const char* what) {
   const ByteRange bytes = contiguous_bytes(array, what);
   if (bytes.size() == array.buffer().nbytes()) return array.buffer();
   return detail::sub_buffer(array.buffer(), bytes.begin, bytes.size());
@@ -134,20 +164,21 @@ Buffer import_bytes(nb::handle object, const char* what) {
 PyBuffer import_buffer(nb::handle object) {
   const Imported imported = import_array(object, "a Buffer's exporter");
   const ByteRange bytes = contiguous_bytes(imported.array, "a Buffer's exporter");
+  watch_for_resizing(object, imported);
   const Buffer& whole = imported.array.buffer();
   const nb::handle parent = own_buffer(object);
   if (!parent && bytes.size() == whole.nbytes()) return {whole, nb::borrow(object), imported.kept};
+  if (!parent) return {detail::sub_buffer(whole, bytes.begin, bytes.size()), nb::borrow(object)};
 
-  Buffer part = detail::sub_buffer(whole, bytes.begin, bytes.size());
-  if (!parent) return {std::move(part), nb::borrow(object)};
   // Holding the Python parent, and not its memory, leaves the chain visible to the collector.
-  part.memory()->region.keeper = keep_alive(parent);
+  Buffer part = detail::sub_buffer(whole, bytes.begin, bytes.size(), keep_alive(parent));
   const nb::object& original = instance<PyBuffer>(parent)->owner;
   return {std::move(part), original.is_none() ? nb::borrow(object) : original, parent};
 }
 
 nb::object to_view(nb::handle exporter, Imported imported) {
   if (instance<PyArray>(exporter) != nullptr) return nb::borrow(exporter);
+  watch_for_resizing(exporter, imported);
   const Array& array = imported.array;
   nb::object buffer = instance<PyBuffer>(exporter) != nullptr
                           ? nb::borrow(exporter)

@@ -1,6 +1,6 @@
 #pragma once
 
-// Views of other libraries' memory. Nothing here copies.
+// Views of other libraries' memory. Nothing here copies; `values.hpp` may.
 
 #include <memory>
 #include <optional>
@@ -23,17 +23,17 @@ std::optional<Imported> try_import(nb::handle object);
 /// Throws `TypeError`, naming `what`, if it speaks none.
 Imported import_array(nb::handle object, const char* what);
 
+/// The same check, of what some import has given for `object`.
+Imported require_imported(std::optional<Imported> imported, nb::handle object, const char* what);
+
 /// The bytes of a C- or Fortran-contiguous object, in memory order.
 Buffer import_bytes(nb::handle object, const char* what);
+Buffer contiguous_part(const Array& array, const char* what);
 
 /// The same as a Python buffer's contents, with its owner.
 PyBuffer import_buffer(nb::handle object);
 
 /// A Python array over what was imported from `exporter`.
 nb::object to_view(nb::handle exporter, Imported imported);
-
-/// Elements at a raw address on `device`. `layout` counts from `first`, and may reach below it.
-Array array_at(void* first, const Layout& layout, const DType& dtype, const Device& device,
-               bool readonly, std::shared_ptr<const void> owner);
 
 }  // namespace devferry::python

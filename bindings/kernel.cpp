@@ -12,6 +12,7 @@
 #include "kernel/launch.hpp"
 #include "kernel/stand_ins.hpp"
 #include "launching.hpp"
+#include "layout/overlap.hpp"
 #include "runtime/placing.hpp"
 
 namespace devferry::python {
@@ -88,6 +89,11 @@ void bind_state(nb::module_& module) {
              const Kernel::CacheInfo counts = self.cache_info();
              return nb::make_tuple(counts.compiled, counts.loaded);
            })
+      .def("serialize_sources",
+           [](const Kernel& self) {
+             const std::string bytes = self.state().serialize_sources();
+             return nb::bytes(bytes.data(), bytes.size());
+           })
       .def("serialize",
            [](const Kernel& self) {
              const std::string bytes = without_gil([&] { return self.serialize(); });
@@ -146,6 +152,9 @@ void bind_kernel(nb::module_& module) {
              nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
   module.def("named_device", named_device, nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
   module.def("is_masked", is_masked, nb::arg().none());
+  module.def("may_overlap_itself", [](nb::handle array) {
+    return detail::may_overlap_itself(import_array(array, "out").array.layout());
+  });
   module.def("overlaps_partly", [](nb::handle a, nb::handle b) {
     return detail::overlaps_partly(import_array(a, "a").array, import_array(b, "b").array);
   });

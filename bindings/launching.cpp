@@ -9,9 +9,10 @@
 #include "arguments.hpp"
 #include "foreign.hpp"
 #include "gil.hpp"
-#include "importing.hpp"
 #include "kernel/launch.hpp"
 #include "runtime/placing.hpp"
+#include "values.hpp"
+#include "writing.hpp"
 
 // The NumPy scalar macros need what numpy.hpp has set up.
 #include <numpy/arrayscalars.h>
@@ -72,7 +73,7 @@ Kernel::Argument to_argument(nb::handle value, std::size_t position) {
     fail<TypeError>("kernel argument ", position + 1, " is a masked array, whose mask a kernel ",
                     "would ignore; pass its `.filled(value)` or `.data`");
   }
-  std::optional<Imported> imported = try_import(value);
+  std::optional<Imported> imported = try_import_values(value);
   if (!imported) {
     fail<TypeError>("kernel argument ", position + 1, " must be a number or an array, not ",
                     class_name(value));
@@ -81,6 +82,20 @@ Kernel::Argument to_argument(nb::handle value, std::size_t position) {
       imported->array.device().backend() == "cpu" && instance<PyBuffer>(value) == nullptr;
   return is_foreign_host_memory ? Kernel::Argument::from_host(std::move(imported->array))
                                 : std::move(imported->array);
+}
+
+/// The other libraries' memory that a launch may write.
+std::vector<Buffer> exported_destinations(const detail::Signature& signature,
+                                          detail::Arguments arguments) {
+  std::vector<Buffer> destinations;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Array* array = arguments[i].array();
+    if (array != nullptr && signature.parameters[i].mode != detail::Mode::Read &&
+        !array->buffer().memory()->exporters.empty()) {
+      destinations.push_back(array->buffer());
+    }
+  }
+  return destinations;
 }
 
 }  // namespace
@@ -106,14 +121,18 @@ nb::object launch(const Kernel& kernel, const LaunchConfig& config, const nb::tu
       is_placed ? std::nullopt : std::optional(ambient_placement());
 
   KernelState& state = kernel.state();
-  const bool launched = without_gil([&] {
+  bool launched = false;
+  std::vector<Buffer> written;
+  const auto match_and_launch = [&] {
     auto* specialization = exact ? state.exact_match(arguments) : &state.best_match(arguments);
-    if (specialization == nullptr) return false;
+    if (specialization == nullptr) return;
+    written = exported_destinations(specialization->signature, arguments);
     std::optional<LaunchConfig> placed;
     if (ambient) placed.emplace(config).device = detail::resolve_device(*ambient);
     detail::launch(state, *specialization, placed ? *placed : config, arguments);
-    return true;
-  });
+    launched = true;
+  };
+  write_to_each(written, [&] { without_gil(match_and_launch); });
   return launched ? nb::none() : nb::cast(detail::signature_of(arguments));
 }
 

@@ -1,6 +1,7 @@
 #include "numpy.hpp"
 
 #include <array>
+#include <map>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -69,7 +70,11 @@ ElementType ElementType::parse(nb::handle spec, Dims* shape) {
   return of(dtype);
 }
 
-ElementType ElementType::of(const DType& type) { return parse(nb::str(type.name().c_str())); }
+ElementType ElementType::of(const DType& type) {
+  static auto& known = *new std::map<std::string, ElementType>;  // Guarded by the GIL.
+  if (const auto found = known.find(type.name()); found != known.end()) return found->second;
+  return known.emplace(type.name(), parse(nb::str(type.name().c_str()))).first->second;
+}
 
 nb::object new_ndarray(const Dims& shape, nb::handle dtype) {
   return checked(PyArray_Empty(static_cast<int>(shape.size()), shape.data(), given_away(dtype), 0));
@@ -92,6 +97,17 @@ nb::object ndarray_over(void* buffer, const Layout& layout, nb::handle dtype, bo
 
 nb::object as_ndarray(nb::handle value) {
   return checked(PyArray_FromAny(value.ptr(), nullptr, 0, 0, 0, nullptr));
+}
+
+void refuse_masked_elements(nb::handle ndarray) {
+  if (PyArray_CheckExact(ndarray.ptr())) return;
+  // NumPy's masked arrays have this, and so do Astropy's.
+  const nb::object mask = nb::getattr(ndarray, "_mask", nb::none());
+  if (!PyArray_Check(mask.ptr()) && !PyArray_IsScalar(mask.ptr(), Generic)) return;
+  if (nb::bool_(nb::module_::import_("numpy").attr("count_nonzero")(mask))) {
+    fail<TypeError>("the array has masked elements, and the mask would be lost; pass its ",
+                    "`.filled(value)`, or its `.data` and `.mask`");
+  }
 }
 
 bool is_ndarray_of(nb::handle value, const ElementType& type) {

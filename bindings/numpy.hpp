@@ -46,6 +46,9 @@ nb::object ndarray_over(void* buffer, const Layout& layout, nb::handle dtype, bo
 /// `np.asarray(value)`.
 nb::object as_ndarray(nb::handle value);
 
+/// Throws `TypeError` if it is a masked array in which anything is masked.
+void refuse_masked_elements(nb::handle ndarray);
+
 /// Whether `value` is a NumPy array of `type`, byte order aside.
 bool is_ndarray_of(nb::handle value, const ElementType& type);
 

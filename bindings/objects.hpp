@@ -9,6 +9,7 @@
 #include "devferry/error.hpp"
 #include "numpy.hpp"
 #include "python.hpp"
+#include "runtime/exporter.hpp"
 
 namespace devferry::python {
 
@@ -17,6 +18,12 @@ struct PyBuffer {
   nb::object owner = nb::none();
   /// The object that the core's memory keeps alive, if any, for the garbage collector to see.
   nb::handle kept = {};
+
+  /// For anything that goes on to use the memory. Throws if its exporter has moved or freed that.
+  const Buffer& usable() const {
+    detail::check_present(buffer);
+    return buffer;
+  }
 };
 
 /// Holds the Python buffer rather than the core's, so that all views report the same object.
@@ -26,7 +33,9 @@ struct PyArray {
   Layout layout;
 
   const Buffer& core_buffer() const { return nb::inst_ptr<PyBuffer>(buffer)->buffer; }
-  Array core() const { return {core_buffer(), type.core, layout}; }
+
+  /// Throws as `PyBuffer::usable` does.
+  Array core() const { return {nb::inst_ptr<PyBuffer>(buffer)->usable(), type.core, layout}; }
 };
 
 /// The contents of `object` if it is a bound `T`, else null. Throws if `__init__` has not run.
@@ -36,6 +45,10 @@ T* instance(nb::handle object) {
   if (PyObject_TypeCheck(object.ptr(), kType) == 0) return nullptr;
   if (!nb::inst_ready(object)) fail<TypeError>("this ", class_name(object), " was not initialized");
   return nb::inst_ptr<T>(object);
+}
+
+inline bool is_own(nb::handle object) {
+  return instance<PyArray>(object) != nullptr || instance<PyBuffer>(object) != nullptr;
 }
 
 /// A new object of `type`, which is a bound `T` or a subclass, without calling its `__init__`.

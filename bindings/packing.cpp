@@ -5,6 +5,7 @@
 #include "importing.hpp"
 #include "serial.hpp"
 #include "serial/snapshot.hpp"
+#include "torch.hpp"
 
 namespace devferry::python {
 namespace {
@@ -30,7 +31,8 @@ nb::tuple pack_arrays(const nb::list& objects) {
   return nb::make_tuple(wrap(snapshot.payload), buffers, views);
 }
 
-/// A new buffer for each of `stored`, of the class at the same place in `classes`.
+/// A new buffer for each of `stored`, of the class at the same place in `classes`. Where that is
+/// `None`, so is the buffer.
 nb::list unpack_buffers(nb::handle payload, const nb::list& stored, const nb::list& classes,
                         DEVFERRY_PLACEMENT_PARAMETERS) {
   const Placement placement = to_placement(device, queue, allocator, kind);
@@ -43,14 +45,16 @@ nb::list unpack_buffers(nb::handle payload, const nb::list& stored, const nb::li
                        {to_text(one[3], "device"), to_text(one[4], "kind")}});
   }
   if (classes.size() != buffers.size()) fail<FormatError>("a Packed is damaged");
+  for (std::size_t i = 0; i < buffers.size(); ++i) buffers[i].is_wanted = !classes[i].is_none();
   std::vector<std::string> warnings;
   const std::vector<Buffer> restored =
       without_gil([&] { return detail::restore_snapshot(bytes, buffers, placement, warnings); });
   for (const std::string& warning : warnings) warn_of_placement(warning, 2);
 
   nb::list objects;
-  for (std::size_t i = 0; i < restored.size(); ++i) {
-    objects.append(make_instance(classes[i], PyBuffer{restored[i]}));
+  auto next = restored.begin();
+  for (const nb::handle type : classes) {
+    objects.append(type.is_none() ? nb::none() : make_instance(type, PyBuffer{*next++}));
   }
   return objects;
 }
@@ -59,6 +63,10 @@ nb::list unpack_buffers(nb::handle payload, const nb::list& stored, const nb::li
 
 void bind_packing(nb::module_& module) {
   module.def("pack_arrays", pack_arrays);
+  module.def("view_unresolved_tensor", [](nb::handle tensor) {
+    if (!is_tensor(tensor)) fail<TypeError>("expected a tensor, not ", class_name(tensor));
+    return to_view(tensor, import_unresolved_tensor(tensor));
+  });
   module.def("unpack_buffers", unpack_buffers, required("payload"), nb::arg("stored"),
              nb::arg("classes"), nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
 }

@@ -22,7 +22,7 @@ namespace {
 struct PyQueue {
   explicit PyQueue(Queue queue) : queue(std::move(queue)) {}
   ~PyQueue() {
-    if (!detail::nothing_pending()) without_gil([this] { queue.reset(); });
+    without_gil([this] { queue.reset(); });
   }
   PyQueue(const PyQueue&) = delete;
   PyQueue& operator=(const PyQueue&) = delete;

@@ -9,6 +9,7 @@
 #include "exporting.hpp"
 #include "foreign.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/exporter.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/placing.hpp"
 
@@ -69,12 +70,21 @@ Buffer import_storage(nb::handle storage, const Device& device, std::shared_ptr<
 }
 
 /// Tells the array's other queues, by its events, of the work that its own queue is waiting for.
-std::shared_ptr<const std::function<void()>> event_recorder(nb::handle array, nb::handle queue) {
-  return std::make_shared<std::function<void()>>([array, queue, kept = keep_alive(queue)] {
+class EventRecorder final : public detail::Exporter {
+ public:
+  EventRecorder(nb::handle array, nb::handle queue)
+      : array_(array), queue_(queue), keep_(keep_alive(queue)) {}
+
+  void follow(const std::shared_ptr<detail::Fence>& /*fence*/) const override {
     const GilHeld gil;
-    array.attr("add_event")(nb::module_::import_("pyopencl").attr("enqueue_marker")(queue));
-  });
-}
+    array_.attr("add_event")(nb::module_::import_("pyopencl").attr("enqueue_marker")(queue_));
+  }
+
+ private:
+  nb::handle array_;  ///< The memory keeps it alive.
+  nb::handle queue_;
+  std::shared_ptr<const void> keep_;
+};
 
 Imported import_cl_array(nb::handle object) {
   const nb::object queue = object.attr("queue");
@@ -94,7 +104,9 @@ Imported import_cl_array(nb::handle object) {
   void* native_queue = handle_of(queue);
   without_gil(
       [&] { opencl::order_with_exporter(array.buffer(), array.layout(), native_queue, events); });
-  if (!queue.is_none()) array.buffer().memory()->tell_exporter = event_recorder(object, queue);
+  if (!queue.is_none()) {
+    detail::add_exporter(array.buffer(), std::make_shared<EventRecorder>(object, queue));
+  }
   return {std::move(array), std::move(type.numpy), object};
 }
 

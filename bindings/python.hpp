@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "devferry/error.hpp"
 #include "gil.hpp"
 #include "support/text.hpp"
 
@@ -15,12 +16,6 @@ namespace devferry::python {
 namespace nb = nanobind;
 using detail::concat;
 using detail::fail;
-
-/// Becomes Python's `BufferError`.
-class BufferError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 /// Takes over the new reference that a C API call returned, or throws its error.
 nb::object checked(PyObject* result);

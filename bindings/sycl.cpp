@@ -1,14 +1,17 @@
 #include "sycl.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <stdexcept>
 #include <utility>
 
 #include "arguments.hpp"
 #include "array_interface.hpp"
 #include "backends/sycl/exchange.hpp"
+#include "exchange/borrowing.hpp"
 #include "exporting.hpp"
 #include "foreign.hpp"
+#include "runtime/exporter.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::python {
@@ -17,6 +20,8 @@ namespace {
 namespace sycl = detail::sycl;
 
 constexpr std::int64_t kInterfaceVersion = 1;
+/// A key of our own in the interface, which other consumers pass over.
+constexpr const char* kExactType = "devferry.dtype";
 constexpr const char* kQueueCapsule = "SyclQueueRef";
 
 /// Null unless `capsule` is unused and has that name. The capsule still frees what it points to.
@@ -77,6 +82,25 @@ Dims element_strides(const Layout& layout) {
   return strides;
 }
 
+/// dpctl takes only NumPy's own numbers. So another type goes as an unsigned number of its size if
+/// there is one, with the truth under `kExactType`. Not for dpnp, which would compute with those
+/// numbers.
+void describe_type(const nb::dict& fields, const Imported& own) {
+  const DType& type = own.array.dtype();
+  const int number = reinterpret_cast<PyArray_Descr*>(own.dtype.ptr())->type_num;
+  const bool goes_as_unsigned = !PyTypeNum_ISNUMBER(number) && type.itemsize() <= 8 &&
+                                std::has_single_bit(static_cast<std::uint64_t>(type.itemsize())) &&
+                                !is_called_by_dpnp(own.array.device());
+  fields["typestr"] = goes_as_unsigned ? nb::object(nb::str(concat("<u", type.itemsize()).c_str()))
+                                       : own.dtype.attr("str");
+  fields["descr"] = own.dtype.attr("descr");
+  if (goes_as_unsigned) fields[kExactType] = own.dtype;
+}
+
+void* reference_of(nb::handle queue) {
+  return reinterpret_cast<void*>(to_integer(queue.attr("addressof_ref")(), "a queue"));
+}
+
 }  // namespace
 
 std::optional<Imported> import_sycl_array(nb::handle object) {
@@ -88,6 +112,10 @@ std::optional<Imported> import_sycl_array(nb::handle object) {
                                 "; only 1 is supported");
   }
   ElementType type = interface.element_type();
+  if (const nb::object exact = interface.optional(kExactType); !exact.is_none()) {
+    ElementType hidden = ElementType::parse(exact);
+    if (hidden.core.itemsize() == type.core.itemsize()) type = std::move(hidden);
+  }
   const std::int64_t itemsize = type.core.itemsize();
   Layout layout = interface.layout(itemsize, itemsize);
   if (const nb::object offset = interface.optional("offset"); !offset.is_none()) {
@@ -101,7 +129,8 @@ std::optional<Imported> import_sycl_array(nb::handle object) {
                         !is_instance_of(object, "dpctl.memory._memory", "_Memory");
 
   const Producer producer = find_producer(interface.required("syclobj"), start);
-  Array array = array_at(start, layout, type.core, producer.device, readonly, keep_alive(object));
+  Array array =
+      detail::array_at(start, layout, type.core, producer.device, readonly, keep_alive(object));
   // An offset could have led into another allocation.
   if (const ByteRange span = layout.span();
       layout.size() > 0 && (span.begin > 0 || span.end <= 0)) {
@@ -109,7 +138,10 @@ std::optional<Imported> import_sycl_array(nb::handle object) {
     Buffer::from_pointer(static_cast<std::byte*>(start) + begin,
                          std::max<std::int64_t>(span.end, 1) - begin, producer.device);
   }
-  if (producer.queue != nullptr) sycl::hold_back_for(array.buffer(), producer.queue);
+  if (producer.queue != nullptr) {
+    detail::add_exporter(
+        array.buffer(), detail::exporter_on(sycl::foreign_stream(producer.device, producer.queue)));
+  }
   return Imported{std::move(array), std::move(type.numpy), object};
 }
 
@@ -126,8 +158,7 @@ nb::object export_sycl_array(const Imported& own) {
   nb::dict fields;
   fields["version"] = kInterfaceVersion;
   fields["shape"] = to_tuple(layout.shape());
-  fields["typestr"] = own.dtype.attr("str");
-  fields["descr"] = own.dtype.attr("descr");
+  describe_type(fields, own);
   fields["strides"] = is_plain ? nb::none() : nb::object(to_tuple(element_strides(layout)));
   fields["offset"] = is_plain ? 0 : (layout.offset() - layout.span().begin) / layout.itemsize();
   fields["syclobj"] = export_queue(array.device());
@@ -141,9 +172,23 @@ nb::object export_sycl_array(const Imported& own) {
 
 std::optional<Queue> import_sycl_queue(nb::handle object) {
   if (!is_instance_of(object, "dpctl", "SyclQueue")) return std::nullopt;
-  void* queue = reinterpret_cast<void*>(to_integer(object.attr("addressof_ref")(), "a queue"));
+  void* queue = reference_of(object);
   const std::shared_ptr<const void> owner = keep_alive(object);
   return without_gil([&] { return sycl::queue_over(queue, owner); });
+}
+
+std::shared_ptr<detail::Stream> import_sycl_stream(nb::handle object, const Device& device) {
+  if (!is_sycl(device) || !is_instance_of(object, "dpctl", "SyclQueue")) return nullptr;
+  void* queue = reference_of(object);
+  return without_gil(
+      [&] { return sycl::foreign_stream(sycl::device_by_queue(queue, nullptr), queue); });
+}
+
+bool is_called_by_dpnp(const Device& device) {
+  PyObject* globals = is_sycl(device) ? PyEval_GetGlobals() : nullptr;
+  PyObject* module = globals != nullptr ? PyDict_GetItemString(globals, "__name__") : nullptr;
+  return module != nullptr && PyUnicode_Check(module) &&
+         to_text(module, "a module's name").starts_with("dpnp.");
 }
 
 void wait_for_sycl_producer(nb::handle object) {

@@ -6,6 +6,7 @@
 
 #include "devferry/queue.hpp"
 #include "importing.hpp"
+#include "runtime/backend.hpp"
 
 namespace devferry::python {
 
@@ -21,6 +22,14 @@ nb::object export_sycl_array(const Imported& own);
 
 /// Nothing if `object` is not a `dpctl.SyclQueue`.
 std::optional<Queue> import_sycl_queue(nb::handle object);
+
+/// A consumer's stream for DLPack. Null unless `object` is a `dpctl.SyclQueue` and `device` is
+/// SYCL's.
+std::shared_ptr<detail::Stream> import_sycl_stream(nb::handle object, const Device& device);
+
+/// Whether dpnp's code is asking for an export of memory on the SYCL `device`. Its requests are the
+/// very ones that NumPy and dpctl make, but it needs other answers.
+bool is_called_by_dpnp(const Device& device);
 
 /// Waits for the queue of a dpnp array. DLPack has no stream for SYCL that producers agree on.
 void wait_for_sycl_producer(nb::handle object);

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "importing.hpp"
 #include "serial/leaves.hpp"
+#include "values.hpp"
 
 namespace devferry::python {
 namespace {
@@ -106,7 +106,7 @@ class TreeBuilder {
   }
 
   static Array build_array(nb::handle object) {
-    std::optional<Imported> imported = try_import(object);
+    std::optional<Imported> imported = try_import_values(object);
     if (!imported) {
       fail<TypeError>("a leaf must be an array, a kernel, None, a bool, a number or a string, not ",
                       class_name(object));
@@ -125,9 +125,13 @@ class TreeBuilder {
       fail<TypeError>("cannot save ", path(), ": ", error.what());
     } catch (const BufferError& error) {
       fail<TypeError>("cannot save ", path(), ": ", error.what());
+    } catch (const std::invalid_argument& error) {
+      fail<std::invalid_argument>("cannot save ", path(), ": ", error.what());
     } catch (nb::python_error& error) {
-      const bool is_unsupported =
-          error.matches(PyExc_TypeError) || error.matches(PyExc_BufferError);
+      // PyTorch and JAX refuse most things with a `RuntimeError`.
+      const bool is_unsupported = error.matches(PyExc_TypeError) ||
+                                  error.matches(PyExc_BufferError) ||
+                                  error.matches(PyExc_RuntimeError);
       if (!is_unsupported && !error.matches(PyExc_ValueError)) throw;
       nb::raise_from(error, is_unsupported ? PyExc_TypeError : PyExc_ValueError,
                      "cannot save %s: %S", path().c_str(), error.value().ptr());

@@ -5,6 +5,7 @@
 #include "devferry/checkpoint.hpp"
 #include "devferry/copy.hpp"
 #include "devferry/device.hpp"
+#include "devferry/dlpack.hpp"
 #include "devferry/dtype.hpp"
 #include "devferry/error.hpp"
 #include "devferry/kernel.hpp"

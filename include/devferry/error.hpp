@@ -41,4 +41,10 @@ class TypeError : public std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+/// Memory cannot be shared in the way that was asked for. Python sees it as its own `BufferError`.
+class BufferError : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
 }  // namespace devferry

@@ -20,7 +20,7 @@ class Pool final : public Allocator {
  public:
   explicit Pool(const Device& device, const PoolOptions& options = {});
 
-  /// On exhaustion it waits for pending work, trims and retries, then throws `OutOfMemoryError`.
+  /// On exhaustion it trims, then waits for pending work, and last throws `OutOfMemoryError`.
   Buffer allocate(std::int64_t nbytes) override;
 
   std::optional<Device> device() const override;

@@ -128,7 +128,12 @@ class Ufunc(Defined):
         if device is None and self._target is not None and not resident:
             device = None if isinstance(result, Array) else Device(self._target)
 
-        if result.size:
+        if out is not None and _core.may_overlap_itself(result):
+            # Threads would race for its shared elements. A copy writes them in NumPy's order.
+            separate = _empty_like(result)
+            loop.run(separate, arrays, device, queue)
+            _core.copy(result, separate, queue=queue)
+        elif result.size:
             loop.run(result, [_apart_from(result, array, queue) for array in arrays], device, queue)
         if out is not None:
             return out
@@ -201,12 +206,12 @@ def _is_masked(given: object) -> bool:
 
 def _as_operand(given: object) -> Operand:
     if isinstance(given, np.ndarray | list | tuple | range):
-        return np.asarray(given)
+        return np.asarray(given if isinstance(given, np.ndarray) else _core.ready_for_numpy(given))
     if isinstance(given, bool):
         return np.bool_(given)
     if isinstance(given, np.generic | int | float | complex):
         return given
-    return view(given)
+    return _core.view_values(given)
 
 
 def _as_input(operand: Operand, dtype: np.dtype[Any]) -> Input:
@@ -226,6 +231,12 @@ def _broadcast_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
     if any(len(choices) > 1 for choices in extents):
         raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
     return tuple(max(choices, default=1) for choices in extents)
+
+
+def _empty_like(array: AnyArray) -> AnyArray:
+    if isinstance(array, Array):
+        return _core.empty_beside(array, array.shape, array.dtype)
+    return np.empty(array.shape, array.dtype)
 
 
 def _moved(array: Input, device: Device, queue: Any) -> Input:

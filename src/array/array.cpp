@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "array/assignment.hpp"
+#include "array/copying.hpp"
 #include "devferry/copy.hpp"
 #include "runtime/placing.hpp"
 #include "support/text.hpp"

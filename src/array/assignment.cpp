@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "devferry/copy.hpp"
 #include "devferry/error.hpp"
 #include "layout/overlap.hpp"
 #include "runtime/memory.hpp"
@@ -85,16 +84,6 @@ void Assignment::for_each_plan(FunctionRef<void(const CopyPlan&)> visit) const {
   for (const DType::Part& part : stretches(dst_.dtype(), src_.dtype())) {
     visit(plan_stretch(dst_.layout(), broadcast_ ? *broadcast_ : src_.layout(), part));
   }
-}
-
-void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue) {
-  const DType& dtype = fresh.dtype();
-  if (dtype.has_padding()) {
-    const DType bytes = DType::custom("bytes", dtype.itemsize(), {{0, dtype.itemsize()}});
-    copy(fresh.view(bytes), src.view(bytes), queue);
-    if (dtype == src.dtype()) return;
-  }
-  copy(fresh, src, queue);
 }
 
 }  // namespace devferry::detail

@@ -30,8 +30,4 @@ class Assignment {
   std::optional<Layout> broadcast_;
 };
 
-/// Fills a new array of the same shape. Unlike `copy`, it may write the padding inside elements,
-/// which is faster and leaves no stale bytes there.
-void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue);
-
 }  // namespace devferry::detail

@@ -5,6 +5,7 @@
 
 #include "array/assignment.hpp"
 #include "array/copy_kernels.hpp"
+#include "array/copying.hpp"
 #include "array/mapped.hpp"
 #include "array/pitched.hpp"
 #include "array/route.hpp"
@@ -22,7 +23,8 @@ namespace {
 void run_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src,
                        const std::optional<Queue>& queue, Accesses accesses) {
   if (!plan.axes.empty()) {
-    run_job(queue, std::move(accesses), [plan, &dst, &src] { copy_between_peers(plan, dst, src); });
+    run_job(queue, std::move(accesses),
+            [plan, &dst, &src](Writing& writing) { copy_between_peers(plan, dst, src, writing); });
     return;
   }
   const PeerTransfer transfer{{&dst.device.state().context(), dst.region.start + plan.dst_offset},
@@ -30,7 +32,7 @@ void run_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& sr
                               plan.run};
   run_on_device(queue && queue->device() == dst.device ? dst.device : src.device, queue,
                 std::move(accesses),
-                [transfer](Stream& stream) { stream.transfer_between_peers(transfer); });
+                [transfer](Stream& stream, Writing&) { stream.transfer_between_peers(transfer); });
 }
 
 void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
@@ -42,8 +44,8 @@ void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
   }
   if (route == Route::Host || route == Route::Staged) {
     // The accesses keep both memories alive.
-    run_job(queue, std::move(accesses), [route, plan, &dst, &src] {
-      (route == Route::Host ? copy_on_host : copy_staged)(plan, dst, src);
+    run_job(queue, std::move(accesses), [route, plan, &dst, &src](Writing& writing) {
+      (route == Route::Host ? copy_on_host : copy_staged)(plan, dst, src, writing);
     });
     return;
   }
@@ -55,11 +57,13 @@ void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
     KernelCopy kernel(plan, to, from);
     kernel.prepare(device.state());
     run_on_device(device, queue, std::move(accesses),
-                  [kernel = std::move(kernel)](Stream& stream) { kernel.enqueue(stream); });
+                  [kernel = std::move(kernel)](Stream& stream, Writing& writing) {
+                    kernel.enqueue(stream, writing);
+                  });
   } else {
     run_on_device(device, queue, std::move(accesses),
                   [pitched = PitchedCopy(plan, to, from, device.state().context())](
-                      Stream& stream) { pitched.enqueue(stream); });
+                      Stream& stream, Writing& writing) { pitched.enqueue(stream, writing); });
   }
 }
 
@@ -72,34 +76,63 @@ Array set_aside(const Array& src, const std::optional<Queue>& queue) {
   return aside;
 }
 
-}  // namespace
-}  // namespace detail
-
-void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
-  using detail::Access;
-  const detail::Assignment assignment(dst, src);
+/// `is_essential` is as in `Access`.
+void assign(const Array& dst, const Array& src, const std::optional<Queue>& queue,
+            bool is_essential) {
+  const Assignment assignment(dst, src);
   if (assignment.is_empty()) return;
-  const detail::Memory& to = *dst.buffer().memory();
-  const detail::Memory& from = *src.buffer().memory();
+  const Memory& to = *dst.buffer().memory();
+  const Memory& from = *src.buffer().memory();
   to.device.state().check_usable();
   from.device.state().check_usable();
   if (assignment.overlaps()) {
-    copy(dst, detail::set_aside(src, queue), queue);
+    assign(dst, set_aside(src, queue), queue, is_essential);
+    return;
+  }
+  if (!queue && is_on_host(to) && is_on_host(from) && is_unhindered(dst, Mode::Write) &&
+      is_unhindered(src, Mode::Read)) {
+    assignment.for_each_plan([&](const CopyPlan& plan) {
+      hostcopy::run(plan, to.region.start.address, from.region.start.address);
+    });
     return;
   }
 
-  // A record's later fields build on the first, and must not clear the mark of its failure.
-  detail::Mode mode = detail::Mode::Write;
-  assignment.for_each_plan([&](const detail::CopyPlan& plan) {
-    if (!queue && is_on_host(to) && is_on_host(from) && detail::nothing_pending()) {
-      detail::hostcopy::run(plan, to.region.start.address, from.region.start.address);
-      return;
-    }
-    detail::run_plan(plan, to, from, queue,
-                     {Access::of(dst.buffer(), dst.layout(), mode),
-                      Access::of(src.buffer(), src.layout(), detail::Mode::Read)});
-    mode = detail::Mode::ReadWrite;
+  Access written = Access::of(dst.buffer(), dst.layout(), Mode::Write);
+  written.is_essential = is_essential;
+  const Access read = Access::of(src.buffer(), src.layout(), Mode::Read);
+  assignment.for_each_plan([&](const CopyPlan& plan) {
+    run_plan(plan, to, from, queue, {written, read});
+    // A record's later fields build on the first, and must not clear the mark of its failure.
+    written.mode = Mode::ReadWrite;
+    written.is_essential = true;
   });
+}
+
+}  // namespace
+
+bool is_unhindered(const Array& array, Mode mode) {
+  return is_unhindered(Footprint::of(array.buffer(), array.layout().span(), mode));
+}
+
+void wait_for_queues(const Array& array, Mode mode) {
+  array.device().state().check_usable();
+  if (!is_unhindered(array, mode)) prepare_export(Access::of(array.buffer(), array.layout(), mode));
+}
+
+void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue) {
+  const DType& dtype = fresh.dtype();
+  if (dtype.has_padding()) {
+    const DType bytes = DType::custom("bytes", dtype.itemsize(), {{0, dtype.itemsize()}});
+    assign(fresh.view(bytes), src.view(bytes), queue, true);
+    if (dtype == src.dtype()) return;
+  }
+  assign(fresh, src, queue, true);
+}
+
+}  // namespace detail
+
+void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
+  detail::assign(dst, src, queue, false);
 }
 
 void copy(const Buffer& dst, const Buffer& src, const std::optional<Queue>& queue) {
@@ -113,7 +146,7 @@ void copy(const Buffer& dst, const Buffer& src, const std::optional<Queue>& queu
 
 Buffer clone(const Buffer& src, const Placement& placement) {
   Buffer fresh = detail::allocate(src.nbytes(), src.alignment(), placement, &src);
-  copy(fresh, src, placement.queue);
+  detail::initialize(Array(fresh), Array(src), placement.queue);
   return fresh;
 }
 
@@ -125,9 +158,10 @@ void fill(const Buffer& dst, std::uint8_t value, const std::optional<Queue>& que
     copy(Array(dst), Array::wrap(std::span(byte.get(), 1), byte), queue);
     return;
   }
-  detail::run_on_device(dst.device(), queue, {detail::Access::whole(dst, detail::Mode::Write)},
-                        [start = dst.memory()->region.start, nbytes = dst.nbytes(),
-                         value](detail::Stream& stream) { stream.fill(start, nbytes, value); });
+  detail::run_on_device(
+      dst.device(), queue, {detail::Access::whole(dst, detail::Mode::Write)},
+      [start = dst.memory()->region.start, nbytes = dst.nbytes(), value](
+          detail::Stream& stream, detail::Writing&) { stream.fill(start, nbytes, value); });
 }
 
 void copy_ptr_to_host(const void* pointer, std::span<std::byte> out, const Device& device,

@@ -44,11 +44,11 @@ void KernelCopy::prepare(DeviceState& device) {
   }
 }
 
-void KernelCopy::enqueue(Stream& stream) const {
-  for (const Piece& piece : pieces_) enqueue(stream, piece);
+void KernelCopy::enqueue(Stream& stream, Writing& writing) const {
+  for (const Piece& piece : pieces_) enqueue(stream, piece, writing);
 }
 
-void KernelCopy::enqueue(Stream& stream, const Piece& piece) const {
+void KernelCopy::enqueue(Stream& stream, const Piece& piece, Writing& writing) const {
   const CopyKernelChoice& choice = piece.choice;
   CopyLoops loops = {.dst_step = choice.dst_step, .src_step = choice.src_step};
   for (const Axis& axis : choice.x) loops.loops.at(loops.end++) = to_loop(axis);
@@ -87,6 +87,7 @@ void KernelCopy::enqueue(Stream& stream, const Piece& piece) const {
     loops.dst_offset = piece.dst.offset + dst_offset;
     loops.src_offset = piece.src.offset + src_offset;
     stream.launch(*piece.function, launch);
+    writing.begin();
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "array/copy_kernel_choice.hpp"
 #include "layout/plan.hpp"
+#include "runtime/access.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/device_state.hpp"
 
@@ -23,7 +24,7 @@ class KernelCopy {
   void prepare(DeviceState& device);
 
   /// After `prepare`.
-  void enqueue(Stream& stream) const;
+  void enqueue(Stream& stream, Writing& writing) const;
 
  private:
   struct Piece {
@@ -33,7 +34,7 @@ class KernelCopy {
     std::shared_ptr<Function> function = nullptr;
   };
 
-  void enqueue(Stream& stream, const Piece& piece) const;
+  void enqueue(Stream& stream, const Piece& piece, Writing& writing) const;
 
   std::vector<Piece> pieces_;
   bool ordered_;

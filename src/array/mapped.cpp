@@ -23,7 +23,7 @@ void with_host_address(const Memory& memory, Location start, std::int64_t nbytes
 
 }  // namespace
 
-void copy_on_host(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+void copy_on_host(const CopyPlan& plan, const Memory& dst, const Memory& src, Writing& writing) {
   const ByteRange written = plan.dst_span();
   const ByteRange read = plan.src_span();
   const Location to = dst.region.start + written.begin;
@@ -31,6 +31,11 @@ void copy_on_host(const CopyPlan& plan, const Memory& dst, const Memory& src) {
   CopyPlan relative = plan;
   relative.dst_offset -= written.begin;
   relative.src_offset -= read.begin;
+
+  const auto run = [&](std::byte* out, const std::byte* in) {
+    hostcopy::run(relative, out, in);
+    writing.begin();
+  };
 
   // Bytes that are mapped for writing may not be mapped again, even to reach other elements that
   // lie between them. So threads take turns, and two sides in one buffer share a mapping.
@@ -42,14 +47,12 @@ void copy_on_host(const CopyPlan& plan, const Memory& dst, const Memory& src) {
     const Location first = to.offset < from.offset ? to : from;
     const std::int64_t end = std::max(to.offset + written.size(), from.offset + read.size());
     with_host_address(dst, first, end - first.offset, true, [&](std::byte* both) {
-      hostcopy::run(relative, both + (to.offset - first.offset),
-                    both + (from.offset - first.offset));
+      run(both + (to.offset - first.offset), both + (from.offset - first.offset));
     });
     return;
   }
   with_host_address(dst, to, written.size(), true, [&](std::byte* out) {
-    with_host_address(src, from, read.size(), false,
-                      [&](const std::byte* in) { hostcopy::run(relative, out, in); });
+    with_host_address(src, from, read.size(), false, [&](const std::byte* in) { run(out, in); });
   });
 }
 

@@ -62,12 +62,13 @@ bool PitchedCopy::is_efficient() const {
   return first_.width >= wide_row_ && rows * first_.width >= kLargeTransfer;
 }
 
-void PitchedCopy::enqueue(Stream& stream) const {
+void PitchedCopy::enqueue(Stream& stream, Writing& writing) const {
   for_each_index(loops_, [&](std::int64_t dst_offset, std::int64_t src_offset) {
     Transfer transfer = first_;
     transfer.dst.start = first_.dst.start + dst_offset;
     transfer.src.start = first_.src.start + src_offset;
     stream.transfer(transfer);
+    writing.begin();
   });
 }
 

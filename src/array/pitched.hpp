@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "layout/plan.hpp"
+#include "runtime/access.hpp"
 #include "runtime/backend.hpp"
 
 namespace devferry::detail {
@@ -18,7 +19,7 @@ class PitchedCopy {
   /// Whether packing the elements with a kernel first would gain little.
   bool is_efficient() const;
 
-  void enqueue(Stream& stream) const;
+  void enqueue(Stream& stream, Writing& writing) const;
 
  private:
   Transfer first_;

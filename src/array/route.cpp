@@ -15,7 +15,8 @@ constexpr std::int64_t kStagePageableFrom = 16 * kMiB;
 constexpr std::int64_t kFewGpuTransfers = 4;
 
 bool host_can_reach(const Memory& memory) {
-  return is_on_host(memory) || memory.device.state().info().shares_host_memory;
+  return is_on_host(memory) ||
+         (memory.region.host_transferable && memory.device.state().info().shares_host_memory);
 }
 
 /// Whether the host's side of a copy has to pass through `device`'s pinned staging to go fast.
@@ -59,6 +60,9 @@ Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src) {
     if (!one_context || (!small && !within_gpu)) return Route::Host;
   }
   if (!one_context) return are_peers(plan, dst, src) ? Route::Peer : Route::Staged;
+  if (!on_devices && !(dst.region.host_transferable && src.region.host_transferable)) {
+    return Route::Staged;
+  }
 
   const Location to = location_for(device, dst);
   const Location from = location_for(device, src);

@@ -90,12 +90,18 @@ class DeviceEnd {
   DeviceEnd(const Memory& memory, Lane& lane)
       : memory_(memory), device_(memory.device.state()), start_(memory.region.start), lane_(lane) {}
 
+  /// Takes the host staging for pieces of `nbytes` now, while a failure still damages nothing.
+  void reserve(std::int64_t nbytes) {
+    for (int slot = 0; slot < Lane::kSlots; ++slot) lane_.host_staging(slot, nbytes);
+  }
+
   /// Starts to bring `split.in` into a slot of host staging, whose address it returns.
   const std::byte* download(const Split& split, int slot) {
+    Writing staging;
     const Location host = lane_.host_staging(slot, split.nbytes);
-    if (!try_direct(split.in, host, start_)) {
+    if (!memory_.region.host_transferable || !try_transfers(split.in, host, start_, staging)) {
       const Location packed = lane_.device_staging(split.nbytes);
-      launch(split.in, packed, start_);
+      copy_within(split.in, packed, start_, staging);
       lane_.stream().transfer({{host}, {packed}, split.nbytes});
     }
     in_flight_.at(slot) = lane_.stream().record();
@@ -104,33 +110,35 @@ class DeviceEnd {
 
   /// Starts to write `piece`, whose source is on the host. `source` is free again on return.
   void upload(const CopyPlan& piece, const std::byte* source, int slot,
-              const hostcopy::Machine& machine) {
+              const hostcopy::Machine& machine, Writing& writing) {
     const bool host_broadcasts = !has_copy_kernels(memory_);
     const Split split = split_through(piece, staged_axes(piece, host_broadcasts), false);
     wait(slot);
     const Location host = lane_.host_staging(slot, split.nbytes);
     hostcopy::run(split.in, host.address, source, machine);
-    if (!try_direct(split.out, start_, host)) {
+    if (!memory_.region.host_transferable || !try_transfers(split.out, start_, host, writing)) {
       const Location packed = lane_.device_staging(split.nbytes);
       lane_.stream().transfer({{packed}, {host}, split.nbytes});
-      launch(split.out, start_, packed);
+      copy_within(split.out, start_, packed, writing);
     }
     in_flight_.at(slot) = lane_.stream().record();
   }
 
   /// Starts to bring `split` to a peer's memory.
-  void send(const Split& split, DeviceEnd& peer) {
+  void send(const Split& split, DeviceEnd& peer, Writing& writing) {
     const bool packs = !split.in.axes.empty();
     const bool unpacks = !split.out.axes.empty();
     const Location from = packs ? lane_.device_staging(split.nbytes) : start_ + split.in.src_offset;
     const Location to =
         unpacks ? peer.lane_.device_staging(split.nbytes) : peer.start_ + split.out.dst_offset;
-    if (packs) launch(split.in, from, start_);
+    Writing staging;
+    if (packs) launch(split.in, from, start_, staging);
     lane_.stream().wait(peer.lane_.stream().record());  // It may be unpacking the last piece.
     lane_.stream().transfer_between_peers(
         {{&peer.device_.context(), to}, {&device_.context(), from}, split.nbytes});
+    if (!unpacks) writing.begin();
     peer.lane_.stream().wait(lane_.stream().record());
-    if (unpacks) peer.launch(split.out, peer.start_, to);
+    if (unpacks) peer.launch(split.out, peer.start_, to, writing);
   }
 
   void wait(int slot) {
@@ -139,17 +147,24 @@ class DeviceEnd {
 
  private:
   /// Enqueues transfers, unless a kernel is available and would be better.
-  bool try_direct(const CopyPlan& plan, Location dst, Location src) {
+  bool try_transfers(const CopyPlan& plan, Location dst, Location src, Writing& writing) {
     const PitchedCopy pitched(plan, dst, src, device_.context());
     if (!pitched.is_efficient() && has_copy_kernels(memory_)) return false;
-    pitched.enqueue(lane_.stream());
+    pitched.enqueue(lane_.stream(), writing);
     return true;
   }
 
-  void launch(const CopyPlan& plan, Location dst, Location src) {
+  /// Between the memory and the device's staging.
+  void copy_within(const CopyPlan& plan, Location dst, Location src, Writing& writing) {
+    if (memory_.region.host_transferable || !try_transfers(plan, dst, src, writing)) {
+      launch(plan, dst, src, writing);
+    }
+  }
+
+  void launch(const CopyPlan& plan, Location dst, Location src, Writing& writing) {
     KernelCopy kernel(plan, dst, src);
     kernel.prepare(device_);
-    kernel.enqueue(lane_.stream());
+    kernel.enqueue(lane_.stream(), writing);
   }
 
   const Memory& memory_;
@@ -179,7 +194,11 @@ struct Fetched {
 };
 
 void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, const Memory& src,
-                  DeviceEnd* src_end) {
+                  DeviceEnd* src_end, Writing& writing) {
+  for (DeviceEnd* end : {dst_end, src_end}) {
+    // A single piece takes its staging before it writes anyway.
+    if (end != nullptr && plan.bytes() > piece_bytes(plan)) end->reserve(piece_bytes(plan));
+  }
   const hostcopy::Machine machine = machine_for_pieces(plan);
   const auto fetch = [&](const CopyPlan& piece, int slot) -> Fetched {
     if (src_end == nullptr) return {piece, src.region.start.address, slot};
@@ -189,9 +208,10 @@ void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, c
   const auto deliver = [&](const Fetched& piece) {
     if (src_end != nullptr) src_end->wait(piece.slot);
     if (dst_end != nullptr) {
-      dst_end->upload(piece.plan, piece.source, piece.slot, machine);
+      dst_end->upload(piece.plan, piece.source, piece.slot, machine, writing);
     } else {
       hostcopy::run(piece.plan, dst.region.start.address, piece.source, machine);
+      writing.begin();
     }
   };
 
@@ -207,17 +227,19 @@ void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, c
 
 }  // namespace
 
-void copy_staged(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+void copy_staged(const CopyPlan& plan, const Memory& dst, const Memory& src, Writing& writing) {
   with_end(dst, [&](DeviceEnd* dst_end) {
-    with_end(src, [&](DeviceEnd* src_end) { run_pipeline(plan, dst, dst_end, src, src_end); });
+    with_end(src,
+             [&](DeviceEnd* src_end) { run_pipeline(plan, dst, dst_end, src, src_end, writing); });
   });
 }
 
-void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src,
+                        Writing& writing) {
   with_end(dst, [&](DeviceEnd* dst_end) {
     with_end(src, [&](DeviceEnd* src_end) {
       for_each_piece(plan, piece_bytes(plan), [&](const CopyPlan& piece) {
-        src_end->send(split_through(piece, staged_axes(piece, false), false), *dst_end);
+        src_end->send(split_through(piece, staged_axes(piece, false), false), *dst_end, writing);
       });
     });
   });

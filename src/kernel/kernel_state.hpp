@@ -36,11 +36,14 @@ class KernelState {
   std::shared_ptr<Function> function(Specialization& specialization, const Device& device);
 
   std::string serialize();
+  /// The same without binaries, so that launches do not change it.
+  std::string serialize_sources();
   static std::shared_ptr<KernelState> deserialize(std::string_view bytes);
 
  private:
   std::shared_ptr<Function> build(Specialization& specialization, const Device& device);
   void improve_binaries();
+  std::string write_stored_form(bool with_binaries);
   void check_language(const Device& device) const;
 
   const std::string name_;

@@ -136,9 +136,10 @@ class PackedArguments {
   Accesses accesses_;
 };
 
-/// Throws `std::out_of_range` if `record` holds a fault: at once, or when `queue` gets here.
-void report_fault(const std::string& kernel_name, const Buffer& record,
-                  const std::optional<Queue>& queue) {
+/// Throws `std::out_of_range` if `record` holds a fault: at once, or when `queue` gets here. In a
+/// queue, what the kernel should have written is then damaged, since its caller has gone on.
+void report_fault(const std::string& kernel_name, const Buffer& record, const Signature& signature,
+                  Arguments arguments, const std::optional<Queue>& queue) {
   const auto fault = std::make_shared<Fault>();
   copy(Buffer::wrap(std::as_writable_bytes(std::span(fault.get(), 1)), fault), record, queue);
   auto check = [fault, kernel_name] {
@@ -147,24 +148,30 @@ void report_fault(const std::string& kernel_name, const Buffer& record,
                             fault->index, " is out of bounds for axis ", fault->axis, " with size ",
                             fault->extent);
   };
-  if (queue) {
-    queue->state().enqueue({}, [](Stream&) {}, {.check = std::move(check)});
-  } else {
+  if (!queue) {
     check();
+    return;
   }
+  Accesses written;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Array* array = arguments[i].array();
+    if (array == nullptr || signature.parameters[i].mode == Mode::Read) continue;
+    written.push_back(Access::of(array->buffer(), array->layout(), Mode::ReadWrite));
+  }
+  queue->state().enqueue_check(std::move(written), std::move(check));
 }
 
 void submit(const Device& device, const std::optional<Queue>& queue,
             const std::shared_ptr<Function>& function, Launch sizes, PackedArguments arguments) {
   sizes.arguments = arguments.packed();
   if (queue) {
-    const auto commands = [&](Stream& stream) { stream.launch(*function, sizes); };
+    const auto commands = [&](Stream& stream, Writing&) { stream.launch(*function, sizes); };
     queue->state().enqueue_launch(arguments.take_accesses(), commands, function);
     return;
   }
-  run_blocking(arguments.take_accesses(), [&] {
-    device.state().with_lane([&](Lane& lane) { lane.stream().launch_blocking(*function, sizes); });
-  });
+  const auto commands = [&](Stream& stream, Writing&) { stream.launch_blocking(*function, sizes); };
+  run_blocking(arguments.take_accesses(),
+               [&](Writing& writing) { run_on_lane(device.state(), commands, writing); });
 }
 
 }  // namespace
@@ -222,7 +229,7 @@ void launch(KernelState& kernel, Specialization& specialization, const LaunchCon
   submit(device, config.queue, function, sizes,
          {signature, stand_ins ? stand_ins->arguments() : arguments, fault ? &*fault : nullptr});
   if (stand_ins) stand_ins->copy_back(config.queue);
-  if (fault) report_fault(kernel.name(), *fault, config.queue);
+  if (fault) report_fault(kernel.name(), *fault, signature, arguments, config.queue);
 }
 
 }  // namespace devferry::detail

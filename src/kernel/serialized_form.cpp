@@ -92,6 +92,12 @@ Specialization read_specialization(Reader& index, Reader& payloads) {
 
 std::string KernelState::serialize() {
   improve_binaries();
+  return write_stored_form(true);
+}
+
+std::string KernelState::serialize_sources() { return write_stored_form(false); }
+
+std::string KernelState::write_stored_form(bool with_binaries) {
   std::string index;
   std::string payloads;
   put_string(index, name_);
@@ -106,7 +112,8 @@ std::string KernelState::serialize() {
     put_string(index, specialization.name);
     put_string(index, to_string(specialization.signature));
     put_string(index, specialization.source);
-    put_number(index, specialization.binaries.size());
+    put_number(index, with_binaries ? specialization.binaries.size() : 0);
+    if (!with_binaries) continue;
     for (const auto& [target, binary] : specialization.binaries) {
       put_string(index, target);
       put_string(index, binary.key);

@@ -87,13 +87,23 @@ StandIns::StandIns(const Signature& signature, Arguments originals, const Device
       continue;
     }
     const Array& first = original(group.front());
-    if (std::ranges::all_of(group, [&](std::size_t i) {
-          return original(i).dtype() == first.dtype() &&
-                 absolute_layout(original(i)) == absolute_layout(first);
-        })) {
+    const bool is_one_array = std::ranges::all_of(group, [&](std::size_t i) {
+      return original(i).dtype() == first.dtype() &&
+             absolute_layout(original(i)) == absolute_layout(first);
+    });
+    const bool is_written =
+        std::ranges::any_of(group, [&](std::size_t i) { return mode(i) != Mode::Read; });
+    // A compact copy would take the elements of a sliding window apart.
+    const bool shares_bytes =
+        !is_one_array || (is_written && may_overlap_itself(without_repeats(first).layout()));
+    if (!shares_bytes || !try_replacing_as_span(group)) {
+      if (!is_one_array) {
+        fail<std::invalid_argument>(
+            "arguments ", group[0] + 1, " and ", group[1] + 1,
+            " share memory that the kernel writes, and ", device_.spec(),
+            " cannot address both as they are laid out; pass a copy of one");
+      }
       replace_compactly(group);
-    } else {
-      replace_as_span(group);
     }
     replaced_.insert(replaced_.end(), group.begin(), group.end());
   }
@@ -130,7 +140,7 @@ void StandIns::replace_compactly(const Group& group) {
   for (const std::size_t i : group) arguments_[i] = stand_in;
 }
 
-void StandIns::replace_as_span(const Group& group) {
+bool StandIns::try_replacing_as_span(const Group& group) {
   ByteRange span{std::numeric_limits<std::int64_t>::max(),
                  std::numeric_limits<std::int64_t>::min()};
   for (const std::size_t i : group) {
@@ -149,12 +159,10 @@ void StandIns::replace_as_span(const Group& group) {
               dtype == first_type || (dtype.is_native() && first_type.is_native());
           return swaps_alike && is_directly_usable(moved, signature_.parameters[i], device_);
         })) {
-      return;
+      return true;
     }
   }
-  fail<std::invalid_argument>("arguments ", group[0] + 1, " and ", group[1] + 1,
-                              " share memory that the kernel writes, and ", device_.spec(),
-                              " cannot address both as they are laid out; pass a copy of one");
+  return false;
 }
 
 void StandIns::copy_in(const std::optional<Queue>& queue) const {

@@ -40,7 +40,7 @@ class StandIns {
   Mode mode(std::size_t position) const { return signature_.parameters[position].mode; }
   std::vector<Group> overlapping_groups() const;
   void replace_compactly(const Group& group);
-  void replace_as_span(const Group& group);
+  bool try_replacing_as_span(const Group& group);
 
   const Signature& signature_;
   Arguments originals_;

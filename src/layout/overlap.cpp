@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "layout/plan.hpp"
 #include "support/arithmetic.hpp"
 
 // The layouts share a byte when some index counted up from the start of `a` and some index counted
@@ -69,6 +70,12 @@ bool may_overlap(const Layout& a, const Layout& b) {
   }
   int steps_left = kMaxSteps;
   return can_sum_to(terms, b.span().end - 1 - a.span().begin, steps_left);
+}
+
+bool may_overlap_itself(const Layout& layout) {
+  // A plan leaves out the axes that only repeat.
+  const CopyPlan plan = plan_copy(layout, layout);
+  return plan.bytes() < layout.nbytes() || plan.is_ordered();
 }
 
 }  // namespace devferry::detail

@@ -2,12 +2,14 @@
 
 namespace devferry::detail {
 
-Access Access::of(const Buffer& buffer, const Layout& layout, Mode mode) {
+Footprint Footprint::of(const Buffer& buffer, ByteRange span, Mode mode) {
   const Position start = position_of(*buffer.memory());
-  const ByteRange span = layout.span();
-  Access access{
-      buffer.memory(), start.space, {start.offset + span.begin, start.offset + span.end}, mode};
-  if (span.size() != layout.nbytes()) {
+  return {start.space, {start.offset + span.begin, start.offset + span.end}, mode};
+}
+
+Access Access::of(const Buffer& buffer, const Layout& layout, Mode mode) {
+  Access access{Footprint::of(buffer, layout.span(), mode), buffer.memory()};
+  if (layout.span().size() != layout.nbytes()) {
     constexpr std::uint64_t kMixer = 0x9E3779B97F4A7C15;
     access.pattern = layout.itemsize();
     for (std::size_t i = 0; i < layout.rank(); ++i) {
@@ -20,8 +22,7 @@ Access Access::of(const Buffer& buffer, const Layout& layout, Mode mode) {
 }
 
 Access Access::whole(const Buffer& buffer, Mode mode) {
-  const Position start = position_of(*buffer.memory());
-  return {buffer.memory(), start.space, {start.offset, start.offset + buffer.nbytes()}, mode};
+  return {Footprint::of(buffer, {0, buffer.nbytes()}, mode), buffer.memory()};
 }
 
 }  // namespace devferry::detail

@@ -45,6 +45,7 @@ struct Region {
   Location start = {};
   bool host_accessible = false;   ///< The host may dereference `start.address` when work has ended.
   bool kernel_accessible = true;  ///< The context's kernels can take it as an argument.
+  bool host_transferable = true;  ///< If not, it is neither mapped nor sent to or from the host.
   bool zeroed = false;
   std::shared_ptr<const void> keeper = nullptr;  ///< Frees it. No work is pending by then.
 };
@@ -68,6 +69,7 @@ struct Transfer {
 };
 
 class Context;
+class DlpackRules;
 
 /// Contiguous bytes between the device memory of two contexts that `Context::connect` has joined.
 struct PeerTransfer {
@@ -120,7 +122,8 @@ struct Launch {
   std::span<const Argument> arguments = {};  ///< Valid during the call only.
 };
 
-/// An in-order sequence of commands. Only `synchronize` has to block.
+/// An in-order sequence of commands. Only `synchronize` has to block. A command that throws has not
+/// been enqueued, and writes nothing.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -221,6 +224,9 @@ class Context {
   virtual std::shared_ptr<std::byte> map(Stream& stream, Location start, std::int64_t nbytes,
                                          bool writable);
 
+  /// How its memory and streams are named in DLPack. By default only what the host can reach is.
+  virtual const DlpackRules& dlpack_rules() const;
+
   /// Whether `compile` is available on this machine. May open the compiler to find out.
   virtual bool can_compile() { return false; }
 
@@ -235,21 +241,14 @@ class Context {
   virtual std::shared_ptr<Program> load(const std::string& binary);
 };
 
-/// Memory that came as a vendor's handle, with the context that it belongs to.
-struct ImportedHandle {
-  std::shared_ptr<Context> context;
-  AdoptedRegion memory;
-  std::int64_t nbytes = 0;
-};
-
 /// One vendor API.
 struct Backend {
   std::string name;
   /// Opens the driver and returns a context for each device, in index order. Throws `DeviceError`
   /// with the reason and remedy if there is none. Called at most once.
   std::function<std::vector<std::shared_ptr<Context>>()> discover;
-  /// For a vendor whose memory has handles. Called after `discover`.
-  std::function<ImportedHandle(void* handle)> import_handle = nullptr;
+  /// The DLPack device types that it imports. Known here, so that no other driver has to be opened.
+  std::vector<std::int32_t> dlpack_types = {};
 };
 
 /// The back ends of this build, `cpu` first, then in the order in which a default GPU is chosen.

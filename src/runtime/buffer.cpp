@@ -25,7 +25,7 @@ void check_kind(const Device& device, MemoryKind kind) {
                               "'; it has", kinds);
 }
 
-Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind) {
+Region allocate_region_now(const Device& device, std::int64_t nbytes, MemoryKind kind) {
   check_kind(device, kind);
   Context& context = device.state().context();
   if (nbytes > context.info().max_allocation) {
@@ -34,28 +34,40 @@ Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kin
   }
   if (nbytes == 0)
     return {.host_accessible = device.state().is_cpu() || kind != MemoryKind::Device};
+  return context.allocate(nbytes, kind);
+}
+
+Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind) {
   try {
-    return context.allocate(nbytes, kind);
+    return allocate_region_now(device, nbytes, kind);
   } catch (const OutOfMemoryError&) {
-    // Dropped buffers may be waiting for their last work.
-    finish_all_queues();
-    return context.allocate(nbytes, kind);
+    if (nbytes > device.state().info().max_allocation) throw;
   }
+  // Dropped buffers may be waiting for their last work.
+  finish_all_queues();
+  return allocate_region_now(device, nbytes, kind);
 }
 
 Buffer allocate_buffer(const Device& device, std::int64_t nbytes, MemoryKind kind) {
   return adopt_region(device, {allocate_region(device, nbytes, kind), kind}, nbytes, nullptr);
 }
 
-Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes) {
+Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes,
+                  std::shared_ptr<const void> keeper) {
   auto part = std::make_shared<Memory>(*parent.memory());
   part->region.start = part->region.start + offset;
-  part->region.keeper = parent.memory();
+  part->region.keeper = keeper ? std::move(keeper) : parent.memory();
   if (part->whole.expired()) part->whole = parent.memory();
   part->region.zeroed = false;
   part->nbytes = nbytes;
   part->alignment = 0;
   return Buffer(std::move(part));
+}
+
+void make_read_only(const Buffer& imported) { imported.memory()->readonly = true; }
+
+void inherit_saved_placement(const Buffer& twin, const Buffer& original) {
+  twin.memory()->displaced_from = original.memory()->displaced_from;
 }
 
 void check_pointer(const void* pointer, std::int64_t nbytes) {
@@ -99,7 +111,7 @@ Buffer Buffer::wrap(std::span<std::byte> bytes, std::shared_ptr<const void> owne
 Buffer Buffer::wrap(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
   Buffer buffer =
       wrap(std::span(const_cast<std::byte*>(bytes.data()), bytes.size()), std::move(owner));
-  buffer.memory_->readonly = true;
+  detail::make_read_only(buffer);
   return buffer;
 }
 
@@ -126,9 +138,10 @@ void Buffer::prefetch(const std::optional<Device>& device,
   if (kind() != MemoryKind::Shared || nbytes() == 0 || this->device().state().is_cpu()) return;
 
   const Device& mover = to_host || target == this->device() ? this->device() : target;
-  detail::run_on_device(mover, queue, {detail::Access::whole(*this, detail::Mode::Read)},
-                        [start = memory_->region.start, size = nbytes(), to_host](
-                            detail::Stream& stream) { stream.prefetch(start, size, to_host); });
+  detail::run_on_device(
+      mover, queue, {detail::Access::whole(*this, detail::Mode::Read)},
+      [start = memory_->region.start, size = nbytes(), to_host](
+          detail::Stream& stream, detail::Writing&) { stream.prefetch(start, size, to_host); });
 }
 
 }  // namespace devferry

@@ -1,10 +1,14 @@
 #include "runtime/damage.hpp"
 
 #include <atomic>
+#include <map>
+#include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "devferry/error.hpp"
+#include "runtime/interval_tree.hpp"
 #include "support/fork.hpp"
 #include "support/text.hpp"
 
@@ -17,23 +21,120 @@ struct Mark {
   ByteRange range;
   std::uint64_t pattern;
   std::string cause;
-
-  bool touches(const Access& access) const {
-    return space == access.space && range.intersects(access.range) && !memory.expired();
-  }
+  const void* unreported_by;  ///< The queue whose report lifts the mark, if one does.
 };
-
-struct Marks {
-  Mutex mutex;
-  std::vector<Mark> all;
-};
-
-Marks& marks() {
-  static Marks& instance = *new Marks;
-  return instance;
-}
 
 std::atomic<bool> any_marks{false};
+
+/// Every mark, by the bytes that it covers. Not thread-safe.
+class Marks {
+ public:
+  /// Also drops the marks of freed memory, whenever the number of marks has doubled.
+  void add(const Mark& mark) {
+    if (all_.size() >= next_sweep_) {
+      for (auto next = all_.begin(); next != all_.end();) {
+        if (const Mark& old = (next++)->second; old.memory.expired()) erase(old);
+      }
+      next_sweep_ = (2 * all_.size()) + 16;
+    }
+    insert(mark);
+  }
+
+  /// The cause of a mark that `footprint` meets.
+  std::optional<std::string> find(const Footprint& footprint) {
+    const auto tree = by_range_.find(footprint.space);
+    if (tree == by_range_.end()) return std::nullopt;
+    std::optional<std::string> cause;
+    std::vector<const Mark*> expired;
+    tree->second.any_of(footprint.range, [&](const IntervalTree::Entry& entry) {
+      const Mark& mark = mark_of(entry);
+      if (mark.memory.expired()) {
+        expired.push_back(&mark);
+      } else {
+        cause = mark.cause;
+      }
+      return cause.has_value();
+    });
+    for (const Mark* mark : expired) erase(*mark);
+    return cause;
+  }
+
+  /// A strided write repairs only what the very same write has damaged.
+  void clear(const Access& written) {
+    if (written.pattern != 0) {
+      const Key key = key_of(written);
+      for (auto same = all_.find(key); same != all_.end(); same = all_.find(key)) {
+        erase(same->second);
+      }
+      return;
+    }
+    for (const IntervalTree::Entry& entry : meeting(written)) {
+      Mark rest = mark_of(entry);
+      erase(mark_of(entry));
+      rest.pattern = 0;
+      for (const ByteRange part : outside(entry.range, written.range)) {
+        rest.range = part;
+        insert(rest);
+      }
+    }
+  }
+
+  void lift(const Footprint& footprint, const void* queue) {
+    for (const IntervalTree::Entry& entry : meeting(footprint)) {
+      if (mark_of(entry).unreported_by == queue) erase(mark_of(entry));
+    }
+  }
+
+ private:
+  using Key = std::tuple<const void*, std::int64_t, std::int64_t, std::uint64_t>;
+
+  static Key key_of(const auto& bytes) {
+    return {bytes.space, bytes.range.begin, bytes.range.end, bytes.pattern};
+  }
+
+  static IntervalTree::Entry entry_of(const Mark& mark) {
+    return {mark.range, reinterpret_cast<std::uintptr_t>(&mark)};
+  }
+
+  static const Mark& mark_of(const IntervalTree::Entry& entry) {
+    return *reinterpret_cast<const Mark*>(entry.number);
+  }
+
+  std::vector<IntervalTree::Entry> meeting(const Footprint& footprint) const {
+    const auto tree = by_range_.find(footprint.space);
+    if (tree == by_range_.end()) return {};
+    return tree->second.meeting(footprint.range);
+  }
+
+  void insert(const Mark& mark) {
+    by_range_[mark.space].insert(entry_of(all_.emplace(key_of(mark), mark)->second));
+    any_marks = true;
+  }
+
+  void erase(const Mark& mark) {
+    const auto tree = by_range_.find(mark.space);
+    tree->second.erase(entry_of(mark));
+    if (tree->second.empty()) by_range_.erase(tree);
+    auto kept = all_.lower_bound(key_of(mark));
+    while (&kept->second != &mark) ++kept;
+    all_.erase(kept);
+    any_marks = !all_.empty();
+  }
+
+  std::multimap<Key, Mark> all_;
+  std::map<const void*, IntervalTree> by_range_;  // By space.
+  std::size_t next_sweep_ = 0;
+};
+
+struct Damage {
+  Mutex mutex;
+  Marks marks;
+};
+
+Damage& damage() {
+  static Damage& instance = *new Damage;
+  return instance;
+}
 
 /// Work that failed by reading marked bytes passes on the first cause, not a chain of them.
 class DamagedInput : public DeviceError {
@@ -60,53 +161,68 @@ std::string cause_of(const std::exception_ptr& failure) {
   }
 }
 
-void clear(std::vector<Mark>& all, const Access& written) {
-  std::vector<Mark> left;
-  for (const Mark& mark : all) {
-    if (mark.memory.expired()) continue;
-    if (mark.touches(written) && written.pattern == 0) {
-      for (const ByteRange rest : {ByteRange{mark.range.begin, written.range.begin},
-                                   ByteRange{written.range.end, mark.range.end}}) {
-        if (rest.size() > 0) left.push_back({mark.memory, mark.space, rest, 0, mark.cause});
-      }
-    } else if (!mark.touches(written) || mark.range != written.range ||
-               mark.pattern != written.pattern) {
-      left.push_back(mark);
-    }
-  }
-  all = std::move(left);
+bool writes_bytes(const Access& access) { return access.writes() && access.range.size() > 0; }
+
+Mark mark_for(const Access& access, const std::exception_ptr& failure,
+              const void* unreported_by = nullptr) {
+  const std::weak_ptr<Memory>& whole = access.memory->whole;
+  return {whole.expired() ? std::weak_ptr(access.memory) : whole,
+          access.space,
+          access.range,
+          access.pattern,
+          cause_of(failure),
+          unreported_by};
 }
 
 }  // namespace
 
-bool any_damage() { return any_marks.load(); }
+bool touches_damage(const Footprint& footprint) {
+  if (!any_marks.load()) return false;
+  const std::scoped_lock lock(damage().mutex);
+  return damage().marks.find(footprint).has_value();
+}
 
 std::exception_ptr find_damage(std::span<const Access> accesses) {
-  if (!any_damage()) return nullptr;
-  const std::scoped_lock lock(marks().mutex);
+  if (!any_marks.load()) return nullptr;
+  const std::scoped_lock lock(damage().mutex);
   for (const Access& access : accesses) {
-    for (const Mark& mark : marks().all) {
-      if (access.reads() && access.range.size() > 0 && mark.touches(access)) {
-        return std::make_exception_ptr(DamagedInput(access.memory->device.spec(), mark.cause));
-      }
+    if (!access.reads()) continue;
+    if (const std::optional<std::string> cause = damage().marks.find(access)) {
+      return std::make_exception_ptr(DamagedInput(access.memory->device.spec(), *cause));
     }
   }
   return nullptr;
 }
 
-void record_outcome(std::span<const Access> accesses, const std::exception_ptr& failure) {
-  if (!failure && !any_damage()) return;
-  const std::scoped_lock lock(marks().mutex);
+void record_success(std::span<const Access> accesses) {
+  if (!any_marks.load()) return;
+  const std::scoped_lock lock(damage().mutex);
   for (const Access& access : accesses) {
-    if (!access.writes() || access.range.size() == 0) continue;
-    clear(marks().all, access);
-    if (failure) {
-      const std::weak_ptr<Memory>& whole = access.memory->whole;
-      marks().all.push_back({whole.expired() ? std::weak_ptr(access.memory) : whole, access.space,
-                             access.range, access.pattern, cause_of(failure)});
-    }
+    if (writes_bytes(access)) damage().marks.clear(access);
   }
-  any_marks = !marks().all.empty();
+}
+
+void record_failure(std::span<const Access> accesses, const std::exception_ptr& failure) {
+  const std::scoped_lock lock(damage().mutex);
+  for (const Access& access : accesses) {
+    if (!writes_bytes(access)) continue;
+    damage().marks.clear(access);
+    damage().marks.add(mark_for(access, failure));
+  }
+}
+
+void record_refusal(std::span<const Access> accesses, const std::exception_ptr& failure,
+                    const void* queue) {
+  const std::scoped_lock lock(damage().mutex);
+  for (const Access& access : accesses) {
+    if (!writes_bytes(access) || (!access.is_essential && queue == nullptr)) continue;
+    damage().marks.add(mark_for(access, failure, access.is_essential ? nullptr : queue));
+  }
+}
+
+void lift_unreported(std::span<const Access> accesses, const void* queue) {
+  const std::scoped_lock lock(damage().mutex);
+  for (const Access& access : accesses) damage().marks.lift(access, queue);
 }
 
 }  // namespace devferry::detail

@@ -3,76 +3,94 @@
 #include <algorithm>
 
 namespace devferry::detail {
-namespace {
 
-using Key = std::pair<std::uintptr_t, std::int64_t>;
-
-Key first_key(const Access& access) {
-  return {reinterpret_cast<std::uintptr_t>(access.space), access.range.begin};
-}
-
-Key end_key(const Access& access) { return {first_key(access).first, access.range.end}; }
-
-/// The segment that covers `key`, or else the next one.
-auto segment_from(auto& segments, Key key) {
-  const auto next = segments.lower_bound(key);
-  if (next == segments.begin()) return next;
-  const auto before = std::prev(next);
-  return before->first.first == key.first && before->second.end > key.second ? before : next;
-}
-
-void add_once(Tasks& tasks, const std::shared_ptr<Task>& task) {
-  if (task && (tasks.empty() || tasks.back() != task)) tasks.push_back(task);
-}
-
-}  // namespace
-
-void Hazards::find(const Access& access, Tasks& found) const {
-  if (access.range.size() == 0) return;
-  for (auto it = segment_from(segments_, first_key(access));
-       it != segments_.end() && it->first < end_key(access); ++it) {
-    add_once(found, it->second.writer);
-    if (!access.writes()) continue;
-    for (const Reader& reader : it->second.readers) add_once(found, reader.task);
+void Hazards::Track::clear(ByteRange range) {
+  for (const IntervalTree::Entry& entry : latest.meeting(range)) {
+    latest.erase(entry);
+    for (const ByteRange rest : outside(entry.range, range)) latest.insert({rest, entry.number});
   }
 }
 
-void Hazards::add(const Access& access, const std::shared_ptr<Task>& task, const void* queue) {
-  if (access.range.size() == 0) return;
-  split_at(first_key(access));
-  split_at(end_key(access));
-  auto it = segments_.lower_bound(first_key(access));
-  if (access.writes()) {
-    it = segments_.erase(it, segments_.lower_bound(end_key(access)));
-    segments_.emplace_hint(it, first_key(access), Segment{access.range.end, task});
-    return;
+void Hazards::Track::sweep() {
+  // Waiting until the ranges have doubled spreads a sweep's cost over the calls that made them.
+  if (latest.size() <= (2 * size_after_sweep) + 16) return;
+  for (const IntervalTree::Entry& entry : latest.meeting(extent)) {
+    if (entry.number < first_number) latest.erase(entry);
   }
-  for (Key key = first_key(access); key < end_key(access); key.second = (it++)->second.end) {
-    if (it == segments_.end() || it->first != key) {
-      const Key gap_end =
-          it == segments_.end() ? end_key(access) : std::min(it->first, end_key(access));
-      it = segments_.emplace_hint(it, key, Segment{gap_end.second});
+  size_after_sweep = latest.size();
+}
+
+std::vector<Hazards::Track*> Hazards::tracks_meeting(Use use, ByteRange range) const {
+  std::vector<Track*> tracks;
+  const auto extents = extents_.find(use);
+  if (extents == extents_.end()) return tracks;
+  extents->second.any_of(range, [&](const IntervalTree::Entry& entry) {
+    tracks.push_back(reinterpret_cast<Track*>(entry.number));
+    return false;
+  });
+  return tracks;
+}
+
+void Hazards::set_extent(Use use, Track& track, ByteRange extent) {
+  if (extent == track.extent) return;
+  IntervalTree& extents = extents_[use];
+  const auto number = reinterpret_cast<std::uintptr_t>(&track);
+  if (track.extent.size() > 0) extents.erase({track.extent, number});
+  if (extent.size() > 0) extents.insert({extent, number});
+  track.extent = extent;
+  if (extents.empty()) extents_.erase(use);
+}
+
+void Hazards::find(const Footprint& footprint, Tasks& found) const {
+  for (const bool written : {true, false}) {
+    if (!written && !footprint.writes()) continue;
+    for (const Track* track : tracks_meeting({footprint.space, written}, footprint.range)) {
+      const std::uint64_t number = track->latest.highest_number(footprint.range);
+      if (number < track->first_number) continue;
+      const std::shared_ptr<Task>& task = track->tasks[number - track->first_number];
+      if (found.empty() || found.back() != task) found.push_back(task);
     }
-    std::erase_if(it->second.readers, [&](const Reader& reader) { return reader.queue == queue; });
-    it->second.readers.push_back({task, queue});
   }
 }
 
-void Hazards::remove(const Access& access, const Task* task) {
-  auto it = segment_from(segments_, first_key(access));
-  while (it != segments_.end() && it->first < end_key(access)) {
-    Segment& segment = it->second;
-    if (segment.writer.get() == task) segment.writer = nullptr;
-    std::erase_if(segment.readers, [&](const Reader& reader) { return reader.task.get() == task; });
-    it = !segment.writer && segment.readers.empty() ? segments_.erase(it) : std::next(it);
+void Hazards::add(const Footprint& footprint, const std::shared_ptr<Task>& task,
+                  const void* queue) {
+  const ByteRange range = footprint.range;
+  if (range.size() == 0) return;
+  const Use own_use{footprint.space, footprint.writes()};
+  Track& own = tracks_[{queue, own_use}];
+  // A write comes after every earlier use of its bytes, so it can stand for them from now on.
+  for (const bool written : {true, false}) {
+    if (!footprint.writes()) break;
+    const Use use{footprint.space, written};
+    for (Track* track : tracks_meeting(use, range)) {
+      if (track == &own) continue;
+      track->clear(range);
+      if (track->latest.empty()) set_extent(use, *track, {});
+    }
   }
+  own.clear(range);
+  own.latest.insert({range, own.first_number + own.tasks.size()});
+  own.tasks.push_back(task);
+  set_extent(own_use, own,
+             own.extent.size() == 0 ? range
+                                    : ByteRange{std::min(own.extent.begin, range.begin),
+                                                std::max(own.extent.end, range.end)});
 }
 
-void Hazards::split_at(Key key) {
-  const auto covering = segment_from(segments_, key);
-  if (covering == segments_.end() || covering->first >= key) return;
-  segments_.emplace(key, covering->second);
-  covering->second.end = key.second;
+void Hazards::remove(const Footprint& footprint, const void* queue) {
+  if (footprint.range.size() == 0) return;
+  const Use use{footprint.space, footprint.writes()};
+  const auto found = tracks_.find({queue, use});
+  Track& track = found->second;
+  track.tasks.pop_front();
+  ++track.first_number;
+  if (track.tasks.empty()) {
+    set_extent(use, track, {});
+    tracks_.erase(found);
+  } else {
+    track.sweep();
+  }
 }
 
 }  // namespace devferry::detail

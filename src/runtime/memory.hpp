@@ -1,14 +1,16 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "devferry/buffer.hpp"
 #include "runtime/backend.hpp"
 
 namespace devferry::detail {
+
+class Exporter;
 
 /// Where stored data was when it was saved. By name, since this process may know neither.
 struct SavedPlacement {
@@ -28,12 +30,8 @@ struct Memory {
   std::shared_ptr<const SavedPlacement> displaced_from = nullptr;
   /// The outermost memory that this is a part of, if any.
   std::weak_ptr<Memory> whole = {};
-  /// The stream that the memory's exporter uses it on, which has to wait for queued work on it.
-  std::shared_ptr<Stream> exporter_stream = nullptr;
-  /// The exporter has no stream to hold back, so queued work on it ends before the call returns.
-  bool exporter_needs_completion = false;
-  /// Called with no lock held, once `exporter_stream` has been held back for new work.
-  std::shared_ptr<const std::function<void()>> tell_exporter = nullptr;
+  /// What the library that exported it has to be asked and told. Empty for devferry's own memory.
+  std::vector<std::shared_ptr<const Exporter>> exporters = {};
 };
 
 /// Where memory starts, in a form that can be compared between buffers. Memory with an address is
@@ -53,14 +51,25 @@ inline Position position_of(const Memory& memory) {
 /// `OutOfMemoryError` once waiting for pending work has not helped.
 Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind);
 
-/// The same as a buffer, for temporaries, which no placement or allocator has a say in.
+/// The same without that wait.
+Region allocate_region_now(const Device& device, std::int64_t nbytes, MemoryKind kind);
+
+/// `allocate_region` as a buffer, for temporaries, which no placement or allocator has a say in.
 Buffer allocate_buffer(const Device& device, std::int64_t nbytes, MemoryKind kind);
 
 /// Throws `std::invalid_argument` unless `device` has `kind`.
 void check_kind(const Device& device, MemoryKind kind);
 
-/// A buffer over `nbytes` of `parent` from `offset`, which keeps `parent` alive.
-Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes);
+/// A buffer over `nbytes` of `parent` from `offset`. It keeps `parent` alive: directly, or through
+/// `keeper` if that is given.
+Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes,
+                  std::shared_ptr<const void> keeper = nullptr);
+
+/// `imported` is new, and has not been handed out yet.
+void make_read_only(const Buffer& imported);
+
+/// `twin` is a new copy of `original`, and is saved as if it were where that one is.
+void inherit_saved_placement(const Buffer& twin, const Buffer& original);
 
 /// Throws `std::invalid_argument` unless `nbytes` at `pointer` could be real memory.
 void check_pointer(const void* pointer, std::int64_t nbytes);

@@ -17,6 +17,8 @@ struct FailureLog {
   /// What the failed tasks wrote. A mark of damage ends with its memory, and that of an imported
   /// array would otherwise end with the task, before anybody has been told.
   std::vector<std::shared_ptr<Memory>> spoiled;
+  /// The operands of failed tasks that wrote nothing.
+  Accesses untouched;
 };
 
 namespace {
@@ -33,19 +35,21 @@ Schedule& schedule() {
 
 std::atomic<std::int64_t> unsettled_tasks{0};
 
+template <class Footprints>
+Tasks conflicts_with(const Footprints& footprints) {
+  Tasks conflicts;
+  if (unsettled_tasks.load() == 0) return conflicts;
+  const std::scoped_lock lock(schedule().mutex);
+  for (const Footprint& footprint : footprints) schedule().hazards.find(footprint, conflicts);
+  return conflicts;
+}
+
 void wait_for_conflicts(std::span<const Access> accesses, Stream* consumer = nullptr) {
   for (const Access& access : accesses) access.memory->device.state().check_usable();
-  if (unsettled_tasks.load() > 0) {
-    Tasks conflicts;
-    {
-      const std::scoped_lock lock(schedule().mutex);
-      for (const Access& access : accesses) schedule().hazards.find(access, conflicts);
-    }
-    for (const std::shared_ptr<Task>& task : conflicts) {
-      const bool delegated =
-          consumer != nullptr && task->is_usable() && consumer->wait(task->fence());
-      if (!delegated) task->finish_unless_interrupted();
-    }
+  for (const std::shared_ptr<Task>& task : conflicts_with(accesses)) {
+    const bool delegated =
+        consumer != nullptr && task->is_usable() && consumer->wait(task->fence());
+    if (!delegated) task->finish_unless_interrupted();
   }
   if (const std::exception_ptr damage = find_damage(accesses)) std::rethrow_exception(damage);
 }
@@ -66,10 +70,17 @@ bool has_passed(Fence& fence) {
 std::shared_ptr<FailureLog> Task::make_log() { return std::make_shared<FailureLog>(); }
 
 std::exception_ptr Task::take_failure(FailureLog& log) {
-  std::vector<std::shared_ptr<Memory>> spoiled;  // Released after the lock.
-  const std::scoped_lock lock(schedule().mutex);
-  spoiled.swap(log.spoiled);
-  return std::exchange(log.first, nullptr);
+  FailureLog taken;  // Released after the lock.
+  {
+    const std::scoped_lock lock(schedule().mutex);
+    std::swap(taken, log);
+  }
+  if (!taken.untouched.empty()) {
+    // Work that was queued before this report expects the new values, and has to fail too.
+    for (const std::shared_ptr<Task>& task : conflicts_with(taken.untouched)) task->finish();
+    lift_unreported(taken.untouched, &log);
+  }
+  return taken.first;
 }
 
 Task::Task(Device device, std::shared_ptr<FailureLog> log, Accesses accesses,
@@ -96,10 +107,12 @@ bool Task::extend(const Accesses& accesses, const void* keep_alive) {
     return std::ranges::find(accesses_, access) == accesses_.end();
   };
   const std::scoped_lock lock(schedule().mutex);
-  if (sealed_ || failure_ || any_damage() || attachments_.check ||
-      attachments_.keep_alive.get() != keep_alive) {
+  if (sealed_ || failure_ || attachments_.check || attachments_.keep_alive.get() != keep_alive ||
+      std::ranges::any_of(accesses, touches_damage) ||
+      std::ranges::any_of(accesses_, touches_damage)) {
     return false;
   }
+  first_new_access_ = accesses_.size();
   if (const std::size_t added = std::ranges::count_if(accesses, is_new); added > 0) {
     Tasks conflicts;
     for (const Access& access : accesses) schedule().hazards.find(access, conflicts);
@@ -117,22 +130,22 @@ bool Task::extend(const Accesses& accesses, const void* keep_alive) {
   return true;
 }
 
-void Task::hold_back_exporters(const std::shared_ptr<Fence>& fence) const {
-  for (const Access& access : accesses_) {
-    const std::shared_ptr<Stream>& stream = access.memory->exporter_stream;
-    if (stream && !stream->wait(fence)) fence->wait();
-  }
-}
-
 void Task::publish(std::shared_ptr<Fence> fence) {
   fence_ = std::move(fence);
   published_ = true;
   published_.notify_all();
 }
 
-void Task::fail(std::exception_ptr failure) {
+void Task::fail(std::exception_ptr failure, bool may_have_written) {
   const std::scoped_lock lock(schedule().mutex);
   if (!failure_) failure_ = std::move(failure);
+  may_have_written_ = may_have_written_ || may_have_written;
+}
+
+void Task::refuse(std::exception_ptr refusal) {
+  const std::scoped_lock lock(schedule().mutex);
+  refusal_ = std::move(refusal);
+  sealed_ = true;
 }
 
 const std::shared_ptr<Fence>& Task::fence() const {
@@ -223,7 +236,9 @@ void Task::conclude() {
   std::swap(attachments, attachments_);
   predecessors.swap(predecessors_);
 
-  if (!failure_) failure_ = find_damage(accesses);
+  const std::span ran = std::span(accesses).first(refusal_ ? first_new_access_ : accesses.size());
+  const bool wrote_nothing = failure_ && !may_have_written_;
+  if (!failure_) failure_ = find_damage(ran);
   if (!failure_ && attachments.check) {
     try {
       attachments.check();
@@ -231,28 +246,52 @@ void Task::conclude() {
       failure_ = std::current_exception();
     }
   }
-  record_outcome(accesses, failure_);
+  if (!failure_) {
+    record_success(ran);
+  } else if (wrote_nothing) {
+    record_refusal(ran, failure_, log_.get());
+  } else {
+    record_failure(ran, failure_);
+  }
+  if (refusal_) record_refusal(std::span(accesses).subspan(ran.size()), refusal_);
+
   if (!log_->first) log_->first = failure_;
   queue_failure_ = log_->first;
-  for (const Access& access : accesses) {
-    if (failure_ && access.writes()) log_->spoiled.push_back(access.memory);
-    schedule().hazards.remove(access, this);
+  for (const Access& access : ran) {
+    if (!failure_ || !access.writes()) continue;
+    log_->spoiled.push_back(access.memory);
+    if (wrote_nothing) log_->untouched.push_back(access);
   }
+  for (const Access& access : accesses) schedule().hazards.remove(access, log_.get());
   settled_ = true;
   --unsettled_tasks;
 }
 
-bool nothing_pending() { return unsettled_tasks.load() == 0 && !any_damage(); }
+bool is_unhindered(const Footprint& footprint) {
+  return conflicts_with(std::span(&footprint, 1)).empty() && !touches_damage(footprint);
+}
 
-void run_blocking(std::span<const Access> accesses, FunctionRef<void()> work) {
+void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> work) {
   wait_for_conflicts(accesses);
+  Writing writing;
   try {
-    work();
+    work(writing);
   } catch (const std::exception&) {
-    record_outcome(accesses, std::current_exception());
+    if (writing.has_begun()) {
+      record_failure(accesses, std::current_exception());
+    } else {
+      record_refusal(accesses, std::current_exception());
+    }
     throw;
   }
-  record_outcome(accesses, nullptr);
+  record_success(accesses);
+}
+
+void wait_for_writes_to_addresses() {
+  const Footprint everything{nullptr, kAllBytes, Mode::Read};
+  for (const std::shared_ptr<Task>& task : conflicts_with(std::span(&everything, 1))) {
+    task->finish_unless_interrupted();
+  }
 }
 
 void prepare_export(const Access& access) { wait_for_conflicts({&access, 1}); }

@@ -35,11 +35,15 @@ class Task : public std::enable_shared_from_this<Task> {
  public:
   static std::shared_ptr<FailureLog> make_log();
 
-  /// Gives the logged failure, if any, and forgets it.
+  /// Gives the logged failure, if any, and forgets it. Destinations that the queue's failed work
+  /// never touched become readable again, once other queues' work on them has ended.
   static std::exception_ptr take_failure(FailureLog& log);
 
   /// `log` stands for the queue.
   Task(Device device, std::shared_ptr<FailureLog> log, Accesses accesses, Attachments attachments);
+
+  /// Only before `enroll`.
+  const Accesses& accesses() const { return accesses_; }
 
   /// Makes the task visible to later work. It comes after `predecessors`, to which this adds the
   /// tasks that it conflicts with. `publish` must follow.
@@ -49,14 +53,15 @@ class Task : public std::enable_shared_from_this<Task> {
   /// depended on the task yet. Only for the newest task of a queue. `publish` must follow if true.
   bool extend(const Accesses& accesses, const void* keep_alive);
 
-  /// Makes each operand's `Memory::exporter_stream` wait for `fence`. Before `publish`.
-  void hold_back_exporters(const std::shared_ptr<Fence>& fence) const;
-
   /// `fence` is null if nothing was enqueued.
   void publish(std::shared_ptr<Fence> fence);
 
-  /// Any thread may call this before the fence is reached.
-  void fail(std::exception_ptr failure);
+  /// The queue will report `failure`. Any thread may call this before the fence is reached.
+  void fail(std::exception_ptr failure, bool may_have_written = true);
+
+  /// The latest work that the task took on has not been enqueued and never will be, and its caller
+  /// is told so at once. Before `publish`.
+  void refuse(std::exception_ptr refusal);
 
   /// Waits for `publish`. Null if there is nothing to wait for.
   const std::shared_ptr<Fence>& fence() const;
@@ -100,17 +105,24 @@ class Task : public std::enable_shared_from_this<Task> {
   Accesses accesses_;
   Attachments attachments_;
   Tasks predecessors_;
+  std::size_t first_new_access_ = 0;  ///< Where those of the latest work start.
+  std::exception_ptr refusal_;
   std::exception_ptr failure_;
+  bool may_have_written_ = false;  ///< Before `failure_`.
   std::exception_ptr queue_failure_;
 };
 
-/// Whether no work is pending and no write has failed anywhere, so that a blocking call that cannot
-/// fail halfway may skip `run_blocking`. Costs two atomic loads.
-bool nothing_pending();
+/// Whether these bytes conflict with no pending work and have no failed write, so that a blocking
+/// call that cannot fail halfway may skip `run_blocking`. In an idle process it costs two loads.
+bool is_unhindered(const Footprint& footprint);
 
 /// Runs `work` on this thread, after the tasks that it conflicts with. Throws first if it would
 /// read what a failed write left behind.
-void run_blocking(std::span<const Access> accesses, FunctionRef<void()> work);
+void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> work);
+
+/// Waits for every pending write to memory that has an address, before running code that may read
+/// any of it.
+void wait_for_writes_to_addresses();
 
 /// Waits until someone outside devferry may make `access`.
 void prepare_export(const Access& access);

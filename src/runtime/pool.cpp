@@ -1,5 +1,6 @@
 #include "devferry/pool.hpp"
 
+#include <array>
 #include <bit>
 #include <map>
 #include <stdexcept>
@@ -53,7 +54,7 @@ class Pool::Blocks {
       active_ += size;
     }
     try {
-      return detail::allocate_region(device, size, options.kind);
+      return detail::allocate_region_now(device, size, options.kind);
     } catch (...) {
       const std::scoped_lock lock(mutex_);
       active_ -= size;
@@ -110,15 +111,22 @@ Buffer Pool::allocate(std::int64_t nbytes) {
   if (nbytes < 0) detail::fail<std::invalid_argument>("a buffer cannot have ", nbytes, " bytes");
   if (nbytes == 0) return detail::allocate_buffer(device, 0, kind);
 
-  std::int64_t size = blocks_->block_size(nbytes);
+  // Each remedy costs more than the one before. Dropped buffers may be waiting for their last work,
+  // and what they give back may fit as it is.
+  const std::array<void (*)(Pool&), 3> remedies{[](Pool& pool) { pool.trim(); },
+                                                [](Pool&) { detail::finish_all_queues(); },
+                                                [](Pool& pool) { pool.trim(); }};
+  std::int64_t size = 0;
   Region block;
-  try {
-    block = blocks_->acquire(size);
-  } catch (const OutOfMemoryError&) {
-    detail::finish_all_queues();
-    trim();
-    size = blocks_->block_size(nbytes);
-    block = blocks_->acquire(size);
+  for (const auto* remedy = remedies.begin();; ++remedy) {
+    try {
+      size = blocks_->block_size(nbytes);
+      block = blocks_->acquire(size);
+      break;
+    } catch (const OutOfMemoryError&) {
+      if (remedy == remedies.end()) throw;
+    }
+    (*remedy)(*this);
   }
 
   Region lent = block;

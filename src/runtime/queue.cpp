@@ -5,6 +5,7 @@
 
 #include "devferry/error.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/exporter.hpp"
 #include "runtime/queue_state.hpp"
 
 namespace devferry {
@@ -14,6 +15,7 @@ namespace {
 struct LiveQueues {
   Mutex mutex;
   std::vector<std::weak_ptr<QueueState>> all;
+  std::size_t next_sweep = 0;
 };
 
 LiveQueues& live_queues() {
@@ -21,23 +23,19 @@ LiveQueues& live_queues() {
   return instance;
 }
 
-/// The operands whose exporters need more than their streams held back. Keeps them alive, since
-/// another thread may settle the task as soon as it is published.
-class Exporters {
+/// The operands that have exporters. Keeps them alive, since another thread may settle their task
+/// as soon as it is published.
+class Exported {
  public:
-  explicit Exporters(const Accesses& accesses) {
+  explicit Exported(const Accesses& accesses) {
     for (const Access& access : accesses) {
-      const Memory& memory = *access.memory;
-      if (memory.tell_exporter || memory.exporter_needs_completion) all_.push_back(access.memory);
+      if (!access.memory->exporters.empty()) all_.push_back(access.memory);
     }
   }
 
-  bool empty() const { return all_.empty(); }
-
-  void tell_of(Task& task) const {
+  void hold_back(const std::shared_ptr<Fence>& fence) const {
     for (const std::shared_ptr<Memory>& memory : all_) {
-      if (memory->exporter_needs_completion) task.finish();
-      if (memory->tell_exporter) (*memory->tell_exporter)();
+      for (const auto& exporter : memory->exporters) exporter->follow(fence);
     }
   }
 
@@ -45,13 +43,19 @@ class Exporters {
   std::vector<std::shared_ptr<Memory>> all_;
 };
 
+constexpr auto kNoCommands = [](Stream& /*stream*/, Writing& /*writing*/) {};
+
 }  // namespace
 
 Queue QueueState::create(const Device& device, std::unique_ptr<Stream> stream) {
   auto state = std::make_shared<QueueState>(device, std::move(stream));
-  const std::scoped_lock lock(live_queues().mutex);
-  std::erase_if(live_queues().all, [](const auto& queue) { return queue.expired(); });
-  live_queues().all.push_back(state);
+  LiveQueues& live = live_queues();
+  const std::scoped_lock lock(live.mutex);
+  if (live.all.size() >= live.next_sweep) {
+    std::erase_if(live.all, [](const auto& queue) { return queue.expired(); });
+    live.next_sweep = (2 * live.all.size()) + 16;
+  }
+  live.all.push_back(state);
   return Queue(std::move(state));
 }
 
@@ -60,96 +64,127 @@ QueueState::QueueState(Device device, std::unique_ptr<Stream> stream)
 
 QueueState::~QueueState() { finish(); }
 
-std::shared_ptr<Task> QueueState::enqueue(Accesses accesses, FunctionRef<void(Stream&)> commands,
-                                          Attachments attachments,
-                                          const std::shared_ptr<Task>& after) {
-  for (const Access& access : accesses) access.memory->device.state().check_usable();
-  const Exporters exporters(accesses);
-  std::shared_ptr<Task> task =
-      submit(std::make_shared<Task>(device_, log_, std::move(accesses), std::move(attachments)),
-             commands, after);
-  exporters.tell_of(*task);
-  return task;
+void QueueState::enqueue(Accesses accesses, Commands commands) {
+  submit(make_task(std::move(accesses)), commands);
 }
 
-void QueueState::enqueue_launch(Accesses accesses, FunctionRef<void(Stream&)> commands,
+void QueueState::enqueue_launch(Accesses accesses, Commands commands,
                                 const std::shared_ptr<Function>& function) {
   device_.state().check_usable();
+  const Exported exported(accesses);
   std::shared_ptr<Task> newest;  // Released after the locks.
-  if (Exporters(accesses).empty()) {
+  std::shared_ptr<Fence> fence;
+  {
     const std::scoped_lock lock(stream_mutex_);
     newest = newest_task();
     if (newest && newest->extend(accesses, function.get())) {
-      run_and_publish(*newest, commands);
-      return;
+      fence = run_and_publish(*newest, {}, commands);
     }
   }
-  enqueue(std::move(accesses), commands, {.keep_alive = function});
+  if (fence) {
+    exported.hold_back(fence);
+  } else {
+    submit(make_task(std::move(accesses), {.keep_alive = function}), commands);
+  }
 }
 
-void QueueState::enqueue_job(Accesses accesses, std::function<void()> job) {
+void QueueState::enqueue_job(Accesses accesses, Job job) {
   device_.state().check_usable();
   if (!stream_->can_call()) {
-    enqueue({}, [](Stream&) {})->finish_unless_interrupted();
+    enqueue_marker()->finish_unless_interrupted();
     run_blocking(accesses, job);
     return;
   }
-  for (const Access& access : accesses) access.memory->device.state().check_usable();
-  const Exporters exporters(accesses);
   // The task owns the job, so that what the job captured is not released on the stream's thread.
-  const auto kept = std::make_shared<std::function<void()>>(std::move(job));
-  const auto task = std::make_shared<Task>(device_, log_, std::move(accesses), Attachments{kept});
+  const auto kept = std::make_shared<Job>(std::move(job));
+  const std::shared_ptr<Task> task = make_task(std::move(accesses), {kept});
   const auto call = [job = kept.get(), task = task.get()] {
+    Writing writing;
     try {
-      (*job)();
+      (*job)(writing);
     } catch (const std::exception&) {
-      task->fail(std::current_exception());
+      task->fail(std::current_exception(), writing.has_begun());
     }
   };
-  submit(task, [&](Stream& stream) { stream.call(call); }, nullptr);
-  exporters.tell_of(*task);
+  submit(task, [&](Stream& stream, Writing&) { stream.call(call); });
 }
 
-std::shared_ptr<Task> QueueState::submit(std::shared_ptr<Task> task,
-                                         FunctionRef<void(Stream&)> commands,
-                                         const std::shared_ptr<Task>& after) {
-  device_.state().check_usable();
-  retire_ended_tasks();
-  Tasks predecessors;
-  if (after) predecessors.push_back(after);
-
-  const std::scoped_lock lock(stream_mutex_);
-  {
-    const std::scoped_lock tasks_lock(tasks_mutex_);
-    if (!tasks_.empty()) predecessors.push_back(tasks_.back());
-    task->enroll(predecessors);
-    tasks_.push_back(task);
-  }
-  run_and_publish(*task, [&](Stream& stream) {
-    for (const std::shared_ptr<Task>& earlier : predecessors) {
-      if (!earlier->shares_queue_with(*task)) hold_back_until(earlier);
-    }
-    commands(stream);
-  });
+std::shared_ptr<Task> QueueState::enqueue_marker(const std::shared_ptr<Task>& after) {
+  std::shared_ptr<Task> task = make_task({});
+  submit(task, kNoCommands, after);
   return task;
 }
 
-void QueueState::run_and_publish(Task& task, FunctionRef<void(Stream&)> commands) {
-  try {
-    commands(*stream_);
-    std::shared_ptr<Fence> fence = stream_->record();
-    task.hold_back_exporters(fence);
-    task.publish(std::move(fence));
-  } catch (...) {
-    // Some commands may be in the stream, and there is no fence to tell when they end.
-    try {
-      stream_->synchronize();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first failure says more.
+void QueueState::enqueue_check(Accesses accesses, std::function<void()> check) {
+  submit(make_task(std::move(accesses), {.check = std::move(check)}), kNoCommands);
+}
+
+std::shared_ptr<Task> QueueState::make_task(Accesses accesses, Attachments attachments) const {
+  device_.state().check_usable();
+  for (const Access& access : accesses) access.memory->device.state().check_usable();
+  return std::make_shared<Task>(device_, log_, std::move(accesses), std::move(attachments));
+}
+
+void QueueState::submit(const std::shared_ptr<Task>& task, Commands commands,
+                        const std::shared_ptr<Task>& after) {
+  retire_ended_tasks();
+  const Exported exported(task->accesses());
+  Tasks predecessors;
+  if (after) predecessors.push_back(after);
+  std::shared_ptr<Fence> fence;
+  {
+    const std::scoped_lock lock(stream_mutex_);
+    {
+      const std::scoped_lock tasks_lock(tasks_mutex_);
+      if (!tasks_.empty()) predecessors.push_back(tasks_.back());
+      task->enroll(predecessors);
+      tasks_.push_back(task);
     }
-    task.fail(std::current_exception());
-    task.publish(nullptr);
+    fence = run_and_publish(*task, predecessors, commands);
+  }
+  exported.hold_back(fence);
+}
+
+std::shared_ptr<Fence> QueueState::run_and_publish(Task& task, const Tasks& predecessors,
+                                                   Commands commands) {
+  Writing writing;
+  auto awaited = predecessors.begin();
+  try {
+    for (; awaited != predecessors.end(); ++awaited) {
+      if (!(*awaited)->shares_queue_with(task)) hold_back_until(*awaited);
+    }
+    commands(*stream_, writing);
+    writing.begin();
+    std::shared_ptr<Fence> fence = stream_->record();
+    task.publish(fence);
+    return fence;
+  } catch (...) {
+    // Later work waits for this task in place of its predecessors.
+    for (; awaited != predecessors.end(); ++awaited) {
+      if (!(*awaited)->shares_queue_with(task)) (*awaited)->await();
+    }
+    if (writing.has_begun()) {
+      task.fail(std::current_exception());
+    } else {
+      task.refuse(std::current_exception());
+    }
+    task.publish(fence_after_failure(writing));
     throw;
   }
+}
+
+// Null if the stream has been waited for instead, as it must be after half a write: no exporter is
+// held back for that. Failures here are dropped, since the first one says more.
+std::shared_ptr<Fence> QueueState::fence_after_failure(const Writing& writing) {
+  try {
+    if (!writing.has_begun()) return stream_->record();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  try {
+    stream_->synchronize();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  return nullptr;
 }
 
 void QueueState::hold_back_until(const std::shared_ptr<Task>& earlier) {
@@ -196,7 +231,7 @@ void QueueState::finish() {
 void QueueState::synchronize() {
   device_.state().check_usable();
   // Others may have put work of their own on a stream that they know the handle of.
-  if (native_handle() != nullptr) enqueue({}, [](Stream&) {});
+  if (native_handle() != nullptr) enqueue_marker();
   if (const std::shared_ptr<Task> newest = newest_task()) newest->finish_unless_interrupted();
   retire_ended_tasks();
   if (const std::exception_ptr failure = Task::take_failure(*log_)) std::rethrow_exception(failure);
@@ -213,7 +248,7 @@ void finish_all_queues() {
   }
 }
 
-void run_job(const std::optional<Queue>& queue, Accesses accesses, std::function<void()> job) {
+void run_job(const std::optional<Queue>& queue, Accesses accesses, Job job) {
   if (queue) {
     queue->state().enqueue_job(std::move(accesses), std::move(job));
   } else {
@@ -222,13 +257,20 @@ void run_job(const std::optional<Queue>& queue, Accesses accesses, std::function
 }
 
 void run_on_device(const Device& device, const std::optional<Queue>& queue, Accesses accesses,
-                   std::function<void(Stream&)> commands) {
+                   std::function<void(Stream&, Writing&)> commands) {
   if (queue && &queue->device().state() == &device.state()) {
     queue->state().enqueue(std::move(accesses), commands);
     return;
   }
-  run_job(queue, std::move(accesses), [device, commands = std::move(commands)] {
-    device.state().with_lane([&](Lane& lane) { commands(lane.stream()); });
+  run_job(queue, std::move(accesses), [device, commands = std::move(commands)](Writing& writing) {
+    run_on_lane(device.state(), commands, writing);
+  });
+}
+
+void run_on_lane(DeviceState& device, Commands commands, Writing& writing) {
+  device.with_lane([&](Lane& lane) {
+    commands(lane.stream(), writing);
+    writing.begin();
   });
 }
 
@@ -248,13 +290,9 @@ Queue::Queue(const Device& device)
 
 const Device& Queue::device() const { return state_->device(); }
 
-Event Queue::record() const {
-  return Event(state_->enqueue({}, [](detail::Stream&) {}));
-}
+Event Queue::record() const { return Event(state_->enqueue_marker()); }
 
-void Queue::wait(const Event& event) const {
-  state_->enqueue({}, [](detail::Stream&) {}, {}, event.task_);
-}
+void Queue::wait(const Event& event) const { state_->enqueue_marker(event.task_); }
 
 void Queue::synchronize() const { state_->synchronize(); }
 

@@ -13,6 +13,12 @@
 
 namespace devferry::detail {
 
+/// Puts work on a stream. It must not block or drop a buffer.
+using Commands = FunctionRef<void(Stream&, Writing&)>;
+
+/// Work for the host. It may block and use any device's lanes, but not `run_blocking`.
+using Job = std::function<void(Writing&)>;
+
 /// What a `Queue` handle points to.
 class QueueState {
  public:
@@ -27,20 +33,23 @@ class QueueState {
   const Device& device() const { return device_; }
   void* native_handle() const { return stream_->native_handle(); }
 
-  /// Has `commands` put work on the stream, now, behind the tasks that it conflicts with and
-  /// `after`. They must not block or drop a buffer.
-  std::shared_ptr<Task> enqueue(Accesses accesses, FunctionRef<void(Stream&)> commands,
-                                Attachments attachments = {},
-                                const std::shared_ptr<Task>& after = nullptr);
+  /// Has `commands` put work on the stream, now, behind the tasks that it conflicts with.
+  void enqueue(Accesses accesses, Commands commands);
 
   /// The same for a launch of `function`. A run of launches of one function becomes one task, which
   /// saves most of the cost of each; they then fail, and release their operands, together.
-  void enqueue_launch(Accesses accesses, FunctionRef<void(Stream&)> commands,
+  void enqueue_launch(Accesses accesses, Commands commands,
                       const std::shared_ptr<Function>& function);
 
-  /// Runs `job` in queue order. It may block and use any device's lanes, but not `run_blocking`.
-  /// Where the stream cannot call the host, this waits for the queue and runs it before returning.
-  void enqueue_job(Accesses accesses, std::function<void()> job);
+  /// Runs `job` in queue order. Where the stream cannot call the host, this waits for the queue and
+  /// runs it before returning.
+  void enqueue_job(Accesses accesses, Job job);
+
+  /// A task that does nothing, behind the work so far and `after`.
+  std::shared_ptr<Task> enqueue_marker(const std::shared_ptr<Task>& after = nullptr);
+
+  /// A task that fails if `check` throws, as `Attachments` describes it.
+  void enqueue_check(Accesses accesses, std::function<void()> check);
 
   void synchronize();
 
@@ -51,9 +60,11 @@ class QueueState {
   bool is_idle();
 
  private:
-  std::shared_ptr<Task> submit(std::shared_ptr<Task> task, FunctionRef<void(Stream&)> commands,
-                               const std::shared_ptr<Task>& after);
-  void run_and_publish(Task& task, FunctionRef<void(Stream&)> commands);
+  std::shared_ptr<Task> make_task(Accesses accesses, Attachments attachments = {}) const;
+  void submit(const std::shared_ptr<Task>& task, Commands commands,
+              const std::shared_ptr<Task>& after = nullptr);
+  std::shared_ptr<Fence> run_and_publish(Task& task, const Tasks& predecessors, Commands commands);
+  std::shared_ptr<Fence> fence_after_failure(const Writing& writing);
   void hold_back_until(const std::shared_ptr<Task>& earlier);
   void retire_ended_tasks();
   std::shared_ptr<Task> newest_task();
@@ -70,11 +81,14 @@ class QueueState {
 void finish_all_queues();
 
 /// Runs `job` after the work that it conflicts with: now, or as `QueueState::enqueue_job` does.
-void run_job(const std::optional<Queue>& queue, Accesses accesses, std::function<void()> job);
+void run_job(const std::optional<Queue>& queue, Accesses accesses, Job job);
 
 /// Puts `commands` on a stream of `device`, in order with `queue`, which may be another device's.
 /// Without a queue it waits for them. `commands` may be kept and called later.
 void run_on_device(const Device& device, const std::optional<Queue>& queue, Accesses accesses,
-                   std::function<void(Stream&)> commands);
+                   std::function<void(Stream&, Writing&)> commands);
+
+/// Puts `commands` on a lane of `device`, and waits for them.
+void run_on_lane(DeviceState& device, Commands commands, Writing& writing);
 
 }  // namespace devferry::detail

@@ -10,7 +10,6 @@
 
 #include "devferry/error.hpp"
 #include "runtime/device_state.hpp"
-#include "runtime/memory.hpp"
 #include "support/fork.hpp"
 #include "support/text.hpp"
 
@@ -134,13 +133,11 @@ Device first_gpu_or_cpu() {
   return cpu_device();
 }
 
-Buffer import_handle(std::string_view backend, void* handle, std::shared_ptr<const void> owner) {
-  find_device(backend);
-  const std::vector<Entry*> all_entries = entries();
-  const Entry* entry = *std::ranges::find(all_entries, backend, &Entry::name);
-  ImportedHandle imported = entry->backend().import_handle(handle);
-  return adopt_region(device_for(imported.context), std::move(imported.memory), imported.nbytes,
-                      std::move(owner));
+std::optional<std::string> backend_of_dlpack_type(std::int32_t type) {
+  for (const Entry* entry : entries()) {
+    if (std::ranges::count(entry->backend().dlpack_types, type) > 0) return entry->name();
+  }
+  return std::nullopt;
 }
 
 Device device_for(const std::shared_ptr<Context>& context) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 
-#include "devferry/buffer.hpp"
 #include "devferry/device.hpp"
 #include "runtime/backend.hpp"
 
@@ -17,8 +19,8 @@ const Device& cpu_device();
 /// The first usable GPU, else `cpu`. Opens drivers until it finds one.
 Device first_gpu_or_cpu();
 
-/// A buffer over all of a vendor's memory handle, which `owner` keeps valid.
-Buffer import_handle(std::string_view backend, void* handle, std::shared_ptr<const void> owner);
+/// The name of the back end that imports a DLPack device type. Opens no driver.
+std::optional<std::string> backend_of_dlpack_type(std::int32_t type);
 
 /// The handle for a context. A back end returns the same `Context` object for the same vendor
 /// context, so memory that was imported twice ends up on the same `DeviceState`.

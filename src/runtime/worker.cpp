@@ -2,10 +2,13 @@
 
 #include <condition_variable>
 #include <deque>
+#include <system_error>
 #include <thread>
 #include <utility>
 
+#include "devferry/error.hpp"
 #include "support/fork.hpp"
+#include "support/text.hpp"
 
 namespace devferry::detail {
 
@@ -17,7 +20,7 @@ class Worker::Thread {
 
   void post(std::function<void()> job) {
     const std::scoped_lock lock(mutex_);
-    if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+    if (!thread_.joinable()) start();
     jobs_.push_back(std::move(job));
     ++posted_;
     begin_background_job();
@@ -49,6 +52,15 @@ class Worker::Thread {
   }
 
  private:
+  void start() {
+    try {
+      thread_ = std::thread([this] { serve(); });
+    } catch (const std::system_error& error) {
+      fail<DeviceError>("a queue cannot start its thread: ", error.code().message(),
+                        "; the process is at its limit of threads or memory, so use fewer queues");
+    }
+  }
+
   void serve() {
     std::unique_lock lock(mutex_);
     while (true) {

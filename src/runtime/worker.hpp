@@ -16,7 +16,7 @@ class Worker {
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
-  /// `job` must not throw.
+  /// `job` must not throw. Throws `DeviceError` if the thread cannot be started.
   void post(std::function<void()> job);
 
   /// A fence behind the jobs posted so far.

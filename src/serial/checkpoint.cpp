@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "array/assignment.hpp"
+#include "array/copying.hpp"
 #include "devferry/copy.hpp"
 #include "devferry/error.hpp"
 #include "serial/chunks.hpp"

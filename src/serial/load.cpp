@@ -28,12 +28,14 @@ using Targets = std::vector<Target>;
 
 void read_chunk(const Shard& shard, const Targets& targets, const Chunk& chunk, Scratch& scratch) {
   const auto is_direct = [&](const Segment& segment) {
-    return is_on_host(*targets[segment.tensor].data->memory());
+    const Buffer& data = *targets[segment.tensor].data;
+    return is_on_host(*data.memory()) &&
+           is_unhindered(Footprint::of(data, segment.bytes, Mode::Write));
   };
   // A read of its own costs a tensor less than a second copy, unless it is small.
   constexpr std::int64_t kDirectFrom = 16 * kKiB;
   if (chunk.bytes.size() >= kDirectFrom * std::ssize(chunk.segments) &&
-      std::ranges::all_of(chunk.segments, is_direct) && nothing_pending()) {
+      std::ranges::all_of(chunk.segments, is_direct)) {
     for (const auto& [tensor, bytes] : chunk.segments) {
       shard.read(tensor, bytes,
                  static_cast<std::byte*>(targets[tensor].data->pointer()) + bytes.begin);

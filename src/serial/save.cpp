@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "array/copying.hpp"
 #include "array/route.hpp"
 #include "devferry/checkpoint.hpp"
 #include "serial/atomic_file.hpp"
@@ -60,6 +61,7 @@ void write_chunk(PlannedFile& plan, const AtomicFile& file, const Chunk& chunk, 
 void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions& options) {
   using namespace detail;
   PlannedFile plan = plan_file(tree, options.metadata);
+  // The pool's threads would wait too, but only the caller's own wait can be interrupted.
   for (const auto& tensor : plan.tensors) wait_for_queues(tensor.bytes, Mode::Read);
   std::int64_t position = std::ssize(plan.head);
   AtomicFile file(path, checked_add(position, plan.data_bytes));

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "devferry/copy.hpp"
+#include "array/copying.hpp"
 #include "devferry/error.hpp"
 #include "runtime/placing.hpp"
 #include "runtime/registry.hpp"
@@ -57,8 +57,10 @@ std::vector<Buffer> restore_snapshot(const Buffer& payload, std::span<const Stor
 
   std::vector<Buffer> buffers;
   std::vector<Piece> pieces;
-  std::int64_t offset = 0;
+  std::int64_t next_offset = 0;
   for (const StoredBuffer& one : stored) {
+    const std::int64_t offset = std::exchange(next_offset, next_offset + one.nbytes);
+    if (!one.is_wanted) continue;
     Restored restored =
         allocate_saved(checked_add(one.lead, one.nbytes), one.alignment, placement, one.place);
     if (restored.warning && std::ranges::count(warnings, *restored.warning) == 0) {
@@ -66,12 +68,11 @@ std::vector<Buffer> restore_snapshot(const Buffer& payload, std::span<const Stor
     }
     const Buffer target = after_lead(restored.buffer, one.lead);
     if (placement.queue) {
-      copy(target, sub_buffer(payload, offset, one.nbytes), placement.queue);
+      initialize(Array(target), Array(sub_buffer(payload, offset, one.nbytes)), placement.queue);
     } else {
       pieces.push_back({Array(target), static_cast<std::byte*>(payload.pointer()) + offset});
     }
     buffers.push_back(std::move(restored.buffer));
-    offset += one.nbytes;
   }
   upload(pieces);
   return buffers;

@@ -19,6 +19,7 @@ struct StoredBuffer {
   std::int64_t lead = 0;
   std::int64_t alignment = 0;
   SavedPlacement place;
+  bool is_wanted = true;  ///< `restore_snapshot` passes over the others.
 };
 
 struct Snapshot {

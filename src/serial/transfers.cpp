@@ -5,11 +5,12 @@
 #include <map>
 #include <utility>
 
+#include "array/copying.hpp"
 #include "array/route.hpp"
 #include "devferry/copy.hpp"
 #include "hostcopy/hostcopy.hpp"
 #include "hostcopy/pages.hpp"
-#include "runtime/ordering.hpp"
+#include "runtime/queue_state.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
@@ -43,7 +44,7 @@ Array host_side(const Piece& piece) {
 
 void move_alone(const Piece& piece, bool to_host) {
   if (size_of(piece) < kLargePiece && is_on_host(memory_of(piece)) && is_linear(piece) &&
-      nothing_pending()) {
+      is_unhindered(piece.bytes, to_host ? Mode::Read : Mode::Write)) {
     piece.bytes.device().state().check_usable();
     std::byte* own = start_of(piece).address;
     std::memcpy(to_host ? piece.host : own, to_host ? own : piece.host, size_of(piece));
@@ -59,7 +60,8 @@ Batches move_or_batch(std::span<const Piece> pieces, bool to_host) {
   Batches batches;
   for (const Piece& piece : pieces) {
     if (size_of(piece) == 0) continue;
-    if (size_of(piece) >= kLargePiece || is_on_host(memory_of(piece))) {
+    if (size_of(piece) >= kLargePiece || is_on_host(memory_of(piece)) ||
+        !memory_of(piece).region.host_transferable) {
       move_alone(piece, to_host);
     } else {
       batches[&piece.bytes.device().state()].push_back(&piece);
@@ -75,11 +77,13 @@ Access access_to(const Piece& piece, Mode mode) {
 void run_transfers(DeviceState& device, const Accesses& accesses,
                    const std::vector<Transfer>& transfers) {
   device.check_usable();
-  run_blocking(accesses, [&] {
-    device.with_lane([&](Lane& lane) {
-      for (const Transfer& transfer : transfers) lane.stream().transfer(transfer);
-    });
-  });
+  const auto commands = [&](Stream& stream, Writing& writing) {
+    for (const Transfer& transfer : transfers) {
+      stream.transfer(transfer);
+      writing.begin();
+    }
+  };
+  run_blocking(accesses, [&](Writing& writing) { run_on_lane(device, commands, writing); });
 }
 
 /// A piece by where it lies. Bytes between two pieces of one allocation are safe to read.
@@ -199,10 +203,6 @@ void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout
 }
 
 }  // namespace
-
-void wait_for_queues(const Array& array, Mode mode) {
-  if (!nothing_pending()) prepare_export(Access::of(array.buffer(), array.layout(), mode));
-}
 
 void download(std::span<const Piece> pieces) {
   for (const auto& [device, batch] : move_or_batch(pieces, true)) download_batch(*device, batch);

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "devferry/array.hpp"
-#include "runtime/access.hpp"
 
 namespace devferry::detail {
 
@@ -16,10 +15,6 @@ struct Piece {
   Array bytes;                ///< Of type `uint8`.
   std::byte* host = nullptr;  ///< The same bytes, side by side in C order.
 };
-
-/// Waits for the queued work that conflicts with `mode` on `array`. Threads of the pool would wait
-/// too, but only the caller's own wait can be interrupted.
-void wait_for_queues(const Array& array, Mode mode);
 
 void download(std::span<const Piece> pieces);
 

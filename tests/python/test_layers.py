@@ -6,12 +6,13 @@ import pytest
 
 from support import ROOT
 
-LAYERS = ["support", "layout", "hostcopy", "runtime", "array", "kernel", "serial"]
+LAYERS = ["support", "layout", "hostcopy", "runtime", "array", "exchange", "kernel", "serial"]
 PUBLIC_HEADERS = {
     "support": ["error", "detail/small_vector"],
     "layout": ["dtype", "layout"],
     "runtime": ["buffer", "device", "placement", "pool", "queue"],
     "array": ["array", "copy"],
+    "exchange": ["dlpack"],
     "kernel": ["kernel"],
     "serial": ["checkpoint", "devferry", "tree"],
 }

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "backends/cuda/compiler.hpp"
+#include "backends/cuda/dlpack.hpp"
 #include "backends/cuda/gpu.hpp"
 #include "backends/cuda/memory.hpp"
 #include "backends/cuda/program.hpp"
@@ -92,6 +93,8 @@ class CudaContext final : public Context {
     }
     return true;
   }
+
+  const DlpackRules& dlpack_rules() const override { return cuda::dlpack_rules(); }
 
   bool can_compile() override { return compiler().has_value(); }
 

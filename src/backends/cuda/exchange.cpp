@@ -9,7 +9,7 @@
 #include "backends/cuda/stream.hpp"
 #include "runtime/borrowed_queues.hpp"
 #include "runtime/device_state.hpp"
-#include "runtime/ordering.hpp"
+#include "runtime/exporter.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail::cuda {
@@ -56,9 +56,17 @@ Gpu& gpu_of_handle(std::uintptr_t stream) {
   return gpu;
 }
 
-/// The stream that another user of `buffer` means. Each GPU has its own default streams, and any of
-/// them reaches managed and pinned memory, so there the current context decides.
-std::unique_ptr<Stream> borrow(const Buffer& buffer, std::uintptr_t stream) {
+}  // namespace
+
+std::uintptr_t check_stream(std::int64_t stream, std::string_view protocol) {
+  if (stream <= 0) {
+    fail<std::invalid_argument>(protocol, ": stream must be None, 1 for the legacy stream, 2 for ",
+                                "the per-thread one, or a handle, not ", stream);
+  }
+  return stream;
+}
+
+std::unique_ptr<Stream> stream_for(const Buffer& buffer, std::uintptr_t stream) {
   Gpu* gpu = &gpu_of(buffer.device());
   if (stream > kPerThreadStream) {
     gpu = &gpu_of_handle(stream);
@@ -67,8 +75,6 @@ std::unique_ptr<Stream> borrow(const Buffer& buffer, std::uintptr_t stream) {
   }
   return wrap_stream(*gpu, handle_of(stream), nullptr);
 }
-
-}  // namespace
 
 Device device_holding(const void* address) {
   Gpu& first = first_gpu();
@@ -81,15 +87,11 @@ std::shared_ptr<const void> make_current(const Device& device) {
 
 void wait_for_stream(const Buffer& imported, std::uintptr_t stream) {
   // An event in the legacy stream follows the blocking streams; synchronizing has no such promise.
-  if (imported.nbytes() > 0) borrow(imported, stream)->record()->wait();
+  if (imported.nbytes() > 0) stream_for(imported, stream)->record()->wait();
 }
 
 void hold_back_for(const Buffer& imported, std::uintptr_t stream) {
-  imported.memory()->exporter_stream = borrow(imported, stream);
-}
-
-void order_stream_after(const Buffer& buffer, std::uintptr_t stream) {
-  prepare_export(Access::whole(buffer, Mode::ReadWrite), *borrow(buffer, stream));
+  add_exporter(imported, exporter_on(stream_for(imported, stream)));
 }
 
 Queue queue_over(std::uintptr_t stream, std::shared_ptr<const void> owner) {

@@ -67,6 +67,9 @@ using Size = std::size_t;
   X(Flags, kMemReadWrite, CL_MEM_READ_WRITE, 1 << 0) \
   X(Flags, kMemWriteOnly, CL_MEM_WRITE_ONLY, 1 << 1) \
   X(Flags, kMemReadOnly, CL_MEM_READ_ONLY, 1 << 2) \
+  X(Flags, kMemHostWriteOnly, CL_MEM_HOST_WRITE_ONLY, 1 << 7) \
+  X(Flags, kMemHostReadOnly, CL_MEM_HOST_READ_ONLY, 1 << 8) \
+  X(Flags, kMemHostNoAccess, CL_MEM_HOST_NO_ACCESS, 1 << 9) \
   X(Flags, kMemUseHostPtr, CL_MEM_USE_HOST_PTR, 1 << 3) \
   X(Flags, kMemAllocHostPtr, CL_MEM_ALLOC_HOST_PTR, 1 << 4) \
   X(Flags, kMemSvmFineGrain, CL_MEM_SVM_FINE_GRAIN_BUFFER, 1 << 10) \

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "backends/opencl/api.hpp"
+#include "backends/opencl/dlpack.hpp"
 #include "backends/opencl/stream.hpp"
 #include "runtime/backend.hpp"
 #include "support/fork.hpp"
@@ -38,6 +39,7 @@ class OpenClContext final : public Context {
   bool accepts(const Transfer& transfer) const override;
   std::shared_ptr<std::byte> map(Stream& stream, Location start, std::int64_t nbytes,
                                  bool writable) override;
+  const DlpackRules& dlpack_rules() const override { return opencl::dlpack_rules(); }
   bool can_compile() override { return has_compiler_; }
   std::string binary_key() override;
   std::string compile(const std::string& source, std::span<const std::string> options) override;

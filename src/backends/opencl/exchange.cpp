@@ -9,6 +9,7 @@
 #include "devferry/error.hpp"
 #include "runtime/borrowed_queues.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/exporter.hpp"
 #include "runtime/queue_state.hpp"
 #include "runtime/registry.hpp"
 #include "support/text.hpp"
@@ -67,8 +68,7 @@ Device device_of_context(void* context) {
 }
 
 Buffer import_memory(const Device& device, void* memory, std::shared_ptr<const void> owner) {
-  ImportedHandle imported =
-      import_buffer_on(static_cast<MemId>(memory), context_of(device).device());
+  ImportedBuffer imported = import_buffer(static_cast<MemId>(memory), context_of(device).device());
   if (imported.context.get() != &context_of(device)) {
     fail<std::invalid_argument>("the OpenCL buffer belongs to another context than its queue");
   }
@@ -100,19 +100,18 @@ void order_with_exporter(const Buffer& imported, const Layout& layout, void* que
     const Queue carrier = queue != nullptr ? queue_over(queue) : borrow_queue(device, nullptr, [&] {
       return context_of(device).create_stream();
     });
-    carrier.state().enqueue({stand_in(imported, layout)}, [&](Stream& stream) {
+    carrier.state().enqueue({stand_in(imported, layout)}, [&](Stream& stream, Writing&) {
       for (void* event : events) {
         static_cast<OpenClStream&>(stream).enqueue_barrier(static_cast<EventId>(event));
       }
     });
   }
-  Memory& memory = *imported.memory();
-  if (queue == nullptr) {
-    memory.exporter_needs_completion = true;
-    return;
+  std::shared_ptr<Stream> stream;
+  if (queue != nullptr) {
+    stream =
+        std::make_shared<ExporterStream>(context_of(device).context(), static_cast<QueueId>(queue));
   }
-  memory.exporter_stream =
-      std::make_shared<ExporterStream>(context_of(device).context(), static_cast<QueueId>(queue));
+  add_exporter(imported, exporter_on(std::move(stream)));
 }
 
 NativeDevice native_device(const Device& device) {

@@ -84,11 +84,7 @@ std::vector<std::shared_ptr<Context>> discover() {
   return found;
 }
 
-ImportedHandle import_buffer(void* handle) {
-  return import_buffer_on(static_cast<MemId>(handle), nullptr);
-}
-
-ImportedHandle import_buffer_on(MemId buffer, DeviceId device) {
+ImportedBuffer import_buffer(MemId buffer, DeviceId device) {
   const auto get = api().clGetMemObjectInfo;
   const auto nbytes = static_cast<std::int64_t>(query<Size>(get, buffer, kMemSize));
   // A sub-buffer is described by its parent, so that it is seen to alias its siblings.
@@ -102,11 +98,13 @@ ImportedHandle import_buffer_on(MemId buffer, DeviceId device) {
     addressed->region.start = addressed->region.start + offset;
     return {std::move(context), *std::move(addressed), nbytes};
   }
-  // These flags bind kernels only, and a copy kernel may both read and write.
-  const bool is_restricted =
-      (query<Flags>(get, root, kMemFlags) & (kMemReadOnly | kMemWriteOnly)) != 0;
+  // Commands name the parent, so its flags count. A copy may both read and write, on the device or
+  // from the host, so any restriction of one side rules that side out.
+  const auto flags = query<Flags>(get, root, kMemFlags);
   AdoptedRegion memory{{.start = {.handle = root, .residence = Residence::Device},
-                        .kernel_accessible = !is_restricted}};
+                        .kernel_accessible = (flags & (kMemReadOnly | kMemWriteOnly)) == 0,
+                        .host_transferable = (flags & (kMemHostReadOnly | kMemHostWriteOnly |
+                                                       kMemHostNoAccess)) == 0}};
   // Before OpenCL 2.0 this query fails, and the answer stays no.
   Uint uses_svm = 0;
   get(root, kMemUsesSvm, sizeof(uses_svm), &uses_svm, nullptr);

@@ -11,11 +11,15 @@ namespace devferry::detail::opencl {
 /// The devices of all platforms, in the loader's order.
 std::vector<std::shared_ptr<Context>> discover();
 
-/// A whole `cl_mem`, in the context that it was created in.
-ImportedHandle import_buffer(void* handle);
+/// A whole `cl_mem`, with the context that it was created in.
+struct ImportedBuffer {
+  std::shared_ptr<Context> context;
+  AdoptedRegion memory;
+  std::int64_t nbytes = 0;
+};
 
-/// The same for one device of that context. Null means its first.
-ImportedHandle import_buffer_on(MemId buffer, DeviceId device);
+/// For one device of the buffer's context, after `discover`. Null means its first.
+ImportedBuffer import_buffer(MemId buffer, DeviceId device);
 
 /// One device in anyone's context, after `discover`. Null means its first.
 std::shared_ptr<OpenClContext> context_for(ContextId native, DeviceId device);

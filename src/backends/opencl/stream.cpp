@@ -60,13 +60,13 @@ OpenClStream::OpenClStream(std::shared_ptr<_cl_context> context, QueueId borrowe
   queue_ = own(borrowed, api().clReleaseCommandQueue);
 }
 
+// On an out-of-order queue, the barrier behind a command is that of the next one or of the fence.
 template <class Enqueue, class... Arguments>
 void OpenClStream::enqueue(const char* name, Enqueue function, Arguments... arguments) {
   if (is_out_of_order_) enqueue_barrier(nullptr);
   EventId event = nullptr;
   check(function(queue_.get(), arguments..., 0, nullptr, &event), name);
   last_event_ = own(event, api().clReleaseEvent);
-  if (is_out_of_order_) enqueue_barrier(nullptr);
 }
 
 void OpenClStream::transfer(const Transfer& transfer) {

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "backends/sycl/api.hpp"
+#include "backends/sycl/dlpack.hpp"
 #include "runtime/backend.hpp"
 #include "support/fork.hpp"
 
@@ -30,6 +31,7 @@ class SyclContext final : public Context {
   AdoptedRegion adopt(std::byte* address, std::int64_t nbytes) override;
   std::unique_ptr<Stream> create_stream() override;
   bool accepts(const Transfer& /*transfer*/) const override { return false; }
+  const DlpackRules& dlpack_rules() const override { return sycl::dlpack_rules(); }
   bool can_compile() override { return info_.language != Language::None; }
   std::string compile(const std::string& source, std::span<const std::string> options) override;
   std::shared_ptr<Program> load(const std::string& binary) override;

@@ -8,7 +8,6 @@
 #include "devferry/error.hpp"
 #include "runtime/borrowed_queues.hpp"
 #include "runtime/device_state.hpp"
-#include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
 #include "support/text.hpp"
 
@@ -67,11 +66,10 @@ Device device_by_filter(const std::string& filter, const void* address) {
 
 void wait_for_queue(void* queue) { api().DPCTLQueue_Wait(static_cast<QueueRef>(queue)); }
 
-void hold_back_for(const Buffer& imported, void* queue) {
-  imported.memory()->exporter_stream =
-      wrap_exporter_queue(context_of(imported.device()).context(),
-                          own(api().DPCTLQueue_Copy(static_cast<QueueRef>(queue)),
-                              api().DPCTLQueue_Delete, "retaining a queue"));
+std::shared_ptr<Stream> foreign_stream(const Device& device, void* queue) {
+  return wrap_exporter_queue(context_of(device).context(),
+                             own(api().DPCTLQueue_Copy(static_cast<QueueRef>(queue)),
+                                 api().DPCTLQueue_Delete, "retaining a queue"));
 }
 
 Queue queue_over(void* queue, std::shared_ptr<const void> owner) {
@@ -85,20 +83,6 @@ void* exported_queue(const Device& device) { return context_of(device).idle_queu
 
 void* placeholder(const Device& device, MemoryKind kind) {
   return context_of(device).placeholder(kind);
-}
-
-std::optional<std::int32_t> dlpack_id(const Device& device) {
-  if (&Device(device.spec()).state() != &device.state()) return std::nullopt;
-  return context_of(device).position();
-}
-
-Device device_by_dlpack_id(std::int32_t id) {
-  require_runtime();
-  for (const Device& device : devices()) {
-    if (device.backend() == "sycl" && context_of(device).position() == id) return device;
-  }
-  fail<DeviceError>("DLPack names SYCL's device ", id,
-                    ", which is absent or has no unified shared memory");
 }
 
 }  // namespace devferry::detail::sycl

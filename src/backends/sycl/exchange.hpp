@@ -2,13 +2,11 @@
 
 // Other libraries' contexts and queues. They are passed as dpctl's references, in a `void*`.
 
-#include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 
-#include "devferry/buffer.hpp"
 #include "devferry/queue.hpp"
+#include "runtime/backend.hpp"
 
 namespace devferry::detail::sycl {
 
@@ -23,8 +21,8 @@ Device device_by_filter(const std::string& filter, const void* address);
 /// Blocks until the work that is on `queue` now has ended.
 void wait_for_queue(void* queue);
 
-/// From now on `queue`, which is in its context, waits for queued work on the new `imported`.
-void hold_back_for(const Buffer& imported, void* queue);
+/// Another library's `queue`, which is in the context of `device`, in order to hold it back.
+std::shared_ptr<Stream> foreign_stream(const Device& device, void* queue);
 
 /// A queue that enqueues on `queue`, as `borrow_queue` gives it. `owner` keeps the reference valid.
 Queue queue_over(void* queue, std::shared_ptr<const void> owner);
@@ -34,11 +32,5 @@ void* exported_queue(const Device& device);
 
 /// An address that SYCL knows as `kind`, for an empty export. Valid for as long as `device` is.
 void* placeholder(const Device& device, MemoryKind kind);
-
-/// DLPack's number for a device. Nothing outside its default context, which DLPack implies.
-std::optional<std::int32_t> dlpack_id(const Device& device);
-
-/// Throws `DeviceError` if there is no such device.
-Device device_by_dlpack_id(std::int32_t id);
 
 }  // namespace devferry::detail::sycl

@@ -70,7 +70,7 @@ class SyclStream : public Stream {
   }
 
   std::shared_ptr<Fence> record() override {
-    if (!last_event_) submit_barrier(nullptr);
+    if (!last_event_ || !is_in_order_) submit_barrier(nullptr);
     return std::make_shared<EventFence>(std::exchange(last_event_, nullptr), context_);
   }
 
@@ -83,11 +83,11 @@ class SyclStream : public Stream {
   void* native_handle() const override { return is_borrowed_ ? queue_.get() : nullptr; }
 
  private:
+  /// Out of order, the barrier behind a command is that of the next one or of the fence.
   template <class Command, class... Arguments>
   void submit(const char* action, Command command, Arguments... arguments) {
     if (!is_in_order_) submit_barrier(nullptr);
     last_event_ = own(command(queue_.get(), arguments...), api().DPCTLEvent_Delete, action);
-    if (!is_in_order_) submit_barrier(nullptr);
   }
 
   /// Later commands wait for all earlier ones, and for `event` unless it is null.

@@ -11,7 +11,7 @@ namespace devferry::detail::sycl {
 /// default, barriers surround each command. Only a borrowed queue is given as the native handle.
 std::unique_ptr<Stream> wrap_queue(ContextHandle context, QueueHandle queue, bool is_borrowed);
 
-/// The same for `Memory::exporter_stream`, on which any thread may call `wait`.
+/// The same for a queue that devferry only holds back, on which any thread may call `wait`.
 std::shared_ptr<Stream> wrap_exporter_queue(ContextHandle context, QueueHandle queue);
 
 }  // namespace devferry::detail::sycl

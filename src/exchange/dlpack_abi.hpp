@@ -1,32 +1,20 @@
 #pragma once
 
-// The binary layout of DLPack 1.1.
+// The binary layout of DLPack 1.x. Its devices are in `runtime/dlpack_rules.hpp`.
 
 #include <array>
 #include <cstdint>
 #include <string_view>
 
-namespace devferry::python::dlpack {
+#include "runtime/dlpack_rules.hpp"
+
+namespace devferry::detail::dlpack {
 
 inline constexpr std::uint32_t kMajorVersion = 1;
 inline constexpr std::uint32_t kMinorVersion = 1;
 
-inline constexpr std::int32_t kCpu = 1;
-inline constexpr std::int32_t kCuda = 2;
-inline constexpr std::int32_t kCudaHost = 3;
-inline constexpr std::int32_t kOpenCl = 4;
-inline constexpr std::int32_t kCudaManaged = 13;
-inline constexpr std::int32_t kOneApi = 14;
-
 inline constexpr std::uint64_t kReadOnly = 1;
 inline constexpr std::uint64_t kCopied = 2;
-
-struct DeviceId {
-  std::int32_t type = kCpu;
-  std::int32_t index = 0;
-
-  friend bool operator==(const DeviceId&, const DeviceId&) = default;
-};
 
 struct DataType {
   std::uint8_t code = 0;
@@ -67,6 +55,19 @@ struct VersionedTensor {
   Tensor tensor;
 };
 
+/// `DLPackExchangeAPI` of DLPack 1.3: functions that reach a Python library's arrays without a call
+/// into Python. Only one is used.
+struct ExchangeTable {
+  static constexpr const char* kName = "dlpack_exchange_api";
+
+  std::uint32_t major = 0;
+  std::uint32_t minor = 0;
+  const void* older_table = nullptr;
+  std::array<void (*)(), 3> unused = {};
+  /// Gives 0, or else sets a Python error. `out` is valid until the object changes. May be null.
+  int (*describe)(void* object, Tensor* out) = nullptr;
+};
+
 struct NamedType {
   std::string_view name;
   DataType type;
@@ -98,4 +99,4 @@ inline constexpr std::array kTypes = std::to_array<NamedType>({
     {"float8_e8m0fnu", {14, 8}},
 });
 
-}  // namespace devferry::python::dlpack
+}  // namespace devferry::detail::dlpack

@@ -1,0 +1,278 @@
+#include "torch.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "arguments.hpp"
+#include "dlpack.hpp"
+#include "exchange/borrowing.hpp"
+#include "exchange/dlpack.hpp"
+#include "exporting.hpp"
+#include "foreign.hpp"
+#include "runtime/exporter.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/registry.hpp"
+
+namespace devferry::python {
+namespace {
+
+namespace dlpack = detail::dlpack;
+
+nb::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
+
+const dlpack::ExchangeTable* exchange_table_of(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), dlpack::ExchangeTable::kName) == 0) return nullptr;
+  const auto* table = static_cast<const dlpack::ExchangeTable*>(
+      PyCapsule_GetPointer(capsule.ptr(), dlpack::ExchangeTable::kName));
+  return table->major == dlpack::kMajorVersion && table->describe != nullptr ? table : nullptr;
+}
+
+/// What every call needs of PyTorch, looked up once.
+struct Torch {
+  nb::object module;
+  nb::object tensor_type = module.attr("Tensor");
+  nb::object parameter_type = module.attr("nn").attr("Parameter");
+  nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
+  const dlpack::ExchangeTable* table = exchange_table_of(tensor_type);  ///< Null in older versions.
+
+  nb::object is_neg = interned("is_neg");
+  nb::object is_conj = interned("is_conj");
+  nb::object untyped_storage = interned("untyped_storage");
+  nb::object data_ptr = interned("data_ptr");
+  nb::object nbytes = interned("nbytes");
+};
+
+/// Set by `is_tensor`, under the GIL, when it first meets one. Never freed.
+const Torch* torch = nullptr;
+
+nb::object call(nb::handle object, nb::handle method) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+}
+
+/// Of a class that changes nothing about its methods.
+bool is_plain(nb::handle tensor) {
+  return tensor.type().is(torch->tensor_type) || tensor.type().is(torch->parameter_type);
+}
+
+/// While it lives, tensors of any subclass answer as plain ones do.
+class OverridesSuspended {
+ public:
+  explicit OverridesSuspended(nb::handle tensor) {
+    if (is_plain(tensor)) return;
+    guard_ = torch->module.attr("_C").attr("DisableTorchFunctionSubclass")();
+    guard_.attr("__enter__")();
+  }
+  ~OverridesSuspended() {
+    if (guard_)
+      Py_XDECREF(PyObject_CallMethod(guard_.ptr(), "__exit__", "sss", nullptr, nullptr, nullptr));
+  }
+  OverridesSuspended(const OverridesSuspended&) = delete;
+  OverridesSuspended& operator=(const OverridesSuspended&) = delete;
+
+ private:
+  nb::object guard_;
+};
+
+bool is_lazy(nb::handle tensor) {
+  const OverridesSuspended plain(tensor);
+  return call(tensor, torch->is_neg).is(Py_True) || call(tensor, torch->is_conj).is(Py_True);
+}
+
+/// Where the storage is now. Empty if it has been freed.
+ByteRange addresses_in(nb::handle storage) {
+  const std::int64_t begin = PyLong_AsLongLong(call(storage, torch->data_ptr).ptr());
+  const std::int64_t size = PyLong_AsLongLong(call(storage, torch->nbytes).ptr());
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return begin == 0 ? ByteRange{} : ByteRange{begin, begin + size};
+}
+
+bool contains(ByteRange whole, ByteRange part) {
+  return whole.begin <= part.begin && part.end <= whole.end;
+}
+
+/// A tensor, with the storage that it had when it was imported. Holding that keeps the memory
+/// through `.data =` and `set_`, but the storage itself can still be resized or moved.
+class TensorExporter final : public detail::Exporter {
+ public:
+  TensorExporter(nb::handle tensor, nb::handle storage, ByteRange addresses)
+      : tensor_(tensor), storage_(storage), addresses_(addresses) {
+    const nb::tuple both = nb::make_tuple(tensor, storage);
+    both_ = both;
+    keep_ = keep_alive(both);
+  }
+
+  /// The one object that this holds a reference to.
+  nb::handle kept() const { return both_; }
+
+  void check_present() const override {
+    const GilHeld gil;
+    if (addresses_in(storage_) == addresses_) return;
+    fail<std::invalid_argument>("PyTorch has resized, freed or moved the storage of the tensor ",
+                                "since this view of it was made; view the tensor again");
+  }
+
+  void note_write() const override {
+    const GilHeld gil;
+    raise_version(tensor_);
+  }
+
+ private:
+  nb::handle tensor_;
+  nb::handle storage_;
+  ByteRange addresses_;
+  nb::handle both_;
+  std::shared_ptr<const void> keep_;
+};
+
+/// The storage of a tensor that has elements at strides in real memory, or else the reason.
+nb::object require_storage(nb::handle tensor) {
+  const auto is = [&](const char* property) { return tensor.attr(property).is(Py_True); };
+  if (is("is_nested")) fail<TypeError>("a nested tensor is not one array; pass its .unbind()");
+  if (!tensor.attr("layout").is(torch->module.attr("strided"))) {
+    fail<TypeError>("a tensor of layout ", printed(tensor.attr("layout")),
+                    " is not strided; pass its .to_dense(), or its indices and values");
+  }
+  if (is("is_quantized")) {
+    fail<TypeError>(
+        "a quantized tensor would lose its scale; pass its .dequantize() or .int_repr()");
+  }
+  try {
+    nb::object storage = call(tensor, torch->untyped_storage);
+    if (to_text(storage.attr("device").attr("type"), "a device") != "meta") {
+      addresses_in(storage);
+      return storage;
+    }
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+  }
+  fail<TypeError>("this ", class_name(tensor),
+                  " has no storage with its elements: it is a meta or ",
+                  "fake tensor, or wraps others; pass a plain tensor that holds the values");
+}
+
+[[noreturn]] void report_outside_storage(ByteRange stored) {
+  fail<std::invalid_argument>("the tensor's elements are not in its storage, which has been freed ",
+                              "or resized to ", stored.size(), " bytes");
+}
+
+/// By PyTorch's own `__dlpack__`, which also orders its streams, or by the subclass's.
+Imported import_by_capsule(nb::handle tensor) {
+  nb::object bare = tensor.attr("detach")();
+  if (call(bare, torch->is_conj).is(Py_True)) bare = bare.attr("conj")();
+  if (call(bare, torch->is_neg).is(Py_True)) bare = torch->module.attr("_neg_view")(bare);
+  if (!tensor.type().attr("__dlpack__").is(torch->tensor_type.attr("__dlpack__"))) {
+    bare = bare.attr("as_subclass")(tensor.type());
+  }
+  return import_dlpack(bare, {.may_copy = false});
+}
+
+/// Through the exchange table. `storage` and `stored` are set if there is a result.
+std::optional<detail::HostView> describe_on_host(nb::handle tensor, nb::object& storage,
+                                                 ByteRange& stored) {
+  if (torch->table == nullptr || !is_plain(tensor)) return std::nullopt;
+  dlpack::Tensor described;
+  if (torch->table->describe(tensor.ptr(), &described) != 0) {
+    PyErr_Clear();  // The longer way finds the reason.
+    return std::nullopt;
+  }
+  const DType* dtype = dlpack::find_dtype(described.dtype);
+  if (described.device.type != dlpack::kCpu || dtype == nullptr) return std::nullopt;
+  const auto rank = static_cast<std::size_t>(described.ndim);
+  const detail::HostView view{static_cast<std::byte*>(described.data) + described.byte_offset,
+                              {described.shape, rank},
+                              {described.strides, rank},
+                              dtype,
+                              dtype->itemsize()};
+  const std::optional<ByteRange> addresses = detail::addresses_of(view);
+  if (!addresses || rank > kMaxRank) return std::nullopt;
+  try {
+    storage = call(tensor, torch->untyped_storage);
+    stored = addresses_in(storage);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return std::nullopt;
+  }
+  return contains(stored, *addresses) ? std::optional(view) : std::nullopt;
+}
+
+Imported import_view(const detail::HostView& view) {
+  Dims strides(view.strides);
+  for (std::int64_t& stride : strides) stride *= view.stride_unit;
+  const Layout layout(Dims(view.shape), std::move(strides), view.dtype->itemsize());
+  return {detail::array_at(view.first, layout, *view.dtype, detail::cpu_device(), false, nullptr),
+          ElementType::of(*view.dtype).numpy};
+}
+
+/// For tensors on other devices, empty ones, subclasses, and all that have to be refused.
+Imported import_carefully(nb::handle tensor, nb::object& storage, ByteRange& stored) {
+  {
+    const OverridesSuspended plain(tensor);
+    storage = require_storage(tensor);
+    stored = addresses_in(storage);
+  }
+  tensor.attr("__dlpack_device__")();  // A subclass may refuse here, as a lazy parameter does.
+  const OverridesSuspended plain(tensor);
+  const std::int64_t itemsize = to_integer(tensor.attr("element_size")(), "an element's size");
+  const Layout in_elements(to_dims(tensor.attr("shape"), "shape"),
+                           to_dims(tensor.attr("stride")(), "strides"), 1,
+                           to_integer(tensor.attr("storage_offset")(), "an offset"));
+  if (in_elements.size() > 0 && in_elements.span().end > stored.size() / itemsize) {
+    report_outside_storage(stored);
+  }
+  return import_by_capsule(tensor);
+}
+
+}  // namespace
+
+bool is_tensor(nb::handle object) {
+  if (torch == nullptr) {
+    if (!is_instance_of(object, "torch", "Tensor")) return false;
+    torch = new Torch{nb::module_::import_("torch")};
+  }
+  return PyObject_TypeCheck(object.ptr(),
+                            reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr()));
+}
+
+Imported import_unresolved_tensor(nb::handle tensor) {
+  nb::object storage;
+  ByteRange stored;
+  const std::optional<detail::HostView> view = describe_on_host(tensor, storage, stored);
+  Imported imported = view ? import_view(*view) : import_carefully(tensor, storage, stored);
+  if (imported.array.layout().size() == 0) return imported;
+  const auto exporter = std::make_shared<TensorExporter>(tensor, storage, stored);
+  detail::add_exporter(imported.array.buffer(), exporter);
+  imported.kept = exporter->kept();
+  return imported;
+}
+
+Imported import_tensor(nb::handle tensor) {
+  if (is_lazy(tensor)) {
+    fail<BufferError>("the tensor has a lazy sign or conjugate, so its memory does not hold its ",
+                      "values; pass its .resolve_conj().resolve_neg()");
+  }
+  return import_unresolved_tensor(tensor);
+}
+
+Imported import_tensor_values(nb::handle tensor) {
+  Imported memory = import_unresolved_tensor(tensor);
+  if (!is_lazy(tensor)) return memory;
+  wait_for_access(memory.array, detail::Mode::Read);  // PyTorch reads it at once.
+  const OverridesSuspended plain(tensor);
+  Imported resolved =
+      import_tensor(tensor.attr("detach")().attr("resolve_conj")().attr("resolve_neg")());
+  detail::make_read_only(resolved.array.buffer());
+  return resolved;
+}
+
+std::optional<detail::HostView> as_host_tensor(nb::handle tensor, nb::object& storage) {
+  ByteRange stored;
+  if (!is_plain(tensor) || is_lazy(tensor)) return std::nullopt;
+  return describe_on_host(tensor, storage, stored);
+}
+
+void raise_version(nb::handle tensor) {
+  checked(PyObject_CallOneArg(torch->increment_version.ptr(), tensor.ptr()));
+}
+
+}  // namespace devferry::python

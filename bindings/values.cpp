@@ -1,0 +1,135 @@
+#include "values.hpp"
+
+#include <exception>
+#include <stdexcept>
+#include <utility>
+
+#include "dlpack.hpp"
+#include "exporting.hpp"
+#include "foreign.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/ordering.hpp"
+#include "torch.hpp"
+
+namespace devferry::python {
+namespace {
+
+/// For before running an object's own code, which may read any memory that it knows of.
+void wait_for_any_write() {
+  if (!is_all_readable()) without_gil(detail::wait_for_writes_to_addresses);
+}
+
+std::optional<Imported> import_converted(nb::handle object) {
+  if (!find_attribute(object, "__array__")) return std::nullopt;
+  wait_for_any_write();
+  Imported converted = import_array(as_ndarray(object), "the result of __array__");
+  detail::make_read_only(converted.array.buffer());
+  return converted;
+}
+
+/// Gives the exception instead, if the object's library refuses.
+template <class Import>
+std::exception_ptr attempt(std::optional<Imported>& result, const Import& import) {
+  try {
+    result = import();
+    return nullptr;
+  } catch (const BufferError&) {
+    return std::current_exception();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    return std::current_exception();
+  }
+}
+
+/// Arrow's `__array__` would turn them into NaN, and the integers beside them into floats.
+void refuse_nulls(nb::handle object) {
+  if (is_instance_of(object, "pyarrow", "Array") && nb::bool_(object.attr("null_count"))) {
+    fail<TypeError>("this Arrow array has nulls, which would be lost; pass its .fill_null(value)");
+  }
+}
+
+bool is_scalar(PyObject* value) {
+  return PyArray_IsAnyScalar(value) || value == Py_None || PyRange_Check(value);
+}
+
+bool holds_objects(PyObject* ndarray) {
+  return PyDataType_REFCHK(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(ndarray)));
+}
+
+/// Whether NumPy would go through it item by item.
+bool is_plain_sequence(nb::handle value) {
+  PyObject* raw = value.ptr();
+  if (PyList_CheckExact(raw) || PyTuple_CheckExact(raw)) return true;
+  return PySequence_Check(raw) != 0 && PyObject_CheckBuffer(raw) == 0 &&
+         nb::hasattr(value, "__len__") && !nb::hasattr(value, "__array__") &&
+         !nb::hasattr(value, "__array_interface__");
+}
+
+/// PyTorch's own conversion refuses parameters, and leaves a storage unresizable for good.
+nb::object tensor_as_ndarray(nb::handle tensor) {
+  const nb::object view = to_view(tensor, import_tensor_values(tensor));
+  return export_ndarray(view, nb::none(), nb::none());
+}
+
+nb::object ready_at(nb::handle value, std::size_t depth) {
+  PyObject* raw = value.ptr();
+  if (is_scalar(raw)) return nb::borrow(value);
+  if (PyArray_Check(raw) && !holds_objects(raw)) {
+    refuse_masked_elements(value);
+    if (!is_all_readable()) {
+      wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
+    }
+    return nb::borrow(value);
+  }
+  if (is_tensor(value)) return tensor_as_ndarray(value);
+  if (!is_plain_sequence(value)) {
+    // Our own arrays wait as they are exported.
+    if (!is_own(value)) wait_for_any_write();
+    return nb::borrow(value);
+  }
+  if (depth > kMaxRank) {
+    fail<std::invalid_argument>("the value is nested more than 64 deep, or contains itself");
+  }
+  // A copy, since an item's code may change the original. NumPy takes a tuple as one record.
+  const nb::object items = checked(PySequence_List(raw));
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(items.ptr()); ++i) {
+    PyObject* item = PyList_GET_ITEM(items.ptr(), i);
+    if (!PyFloat_CheckExact(item) && !PyLong_CheckExact(item)) items[i] = ready_at(item, depth + 1);
+  }
+  return PyTuple_Check(raw) ? checked(PyList_AsTuple(items.ptr())) : items;
+}
+
+}  // namespace
+
+bool is_all_readable() {
+  return detail::is_unhindered({nullptr, detail::kAllBytes, detail::Mode::Read});
+}
+
+std::optional<Imported> try_import_values(nb::handle object) {
+  if (PyArray_Check(object.ptr()) || is_own(object)) return try_import(object);
+  if (is_tensor(object)) return import_tensor_values(object);
+
+  std::optional<Imported> values;
+  const std::exception_ptr refusal = attempt(values, [&] { return try_import(object); });
+  if (!refusal) return values ? values : import_converted(object);
+  refuse_nulls(object);
+  if (nb::hasattr(object, "__dlpack__")) {
+    attempt(values, [&] { return import_dlpack(object, {.may_copy = true}); });
+    if (values) detail::make_read_only(values->array.buffer());
+  }
+  if (!values) attempt(values, [&] { return import_converted(object); });
+  if (!values) std::rethrow_exception(refusal);
+  return values;
+}
+
+Imported import_values(nb::handle object, const char* what) {
+  return require_imported(try_import_values(object), object, what);
+}
+
+Buffer import_value_bytes(nb::handle object, const char* what) {
+  return contiguous_part(import_values(object, what).array, what);
+}
+
+nb::object ready_for_numpy(nb::handle value) { return ready_at(value, 0); }
+
+}  // namespace devferry::python

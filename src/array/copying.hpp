@@ -1,0 +1,23 @@
+#pragma once
+
+// What later layers need beside the public `copy`.
+
+#include <optional>
+
+#include "devferry/array.hpp"
+#include "runtime/access.hpp"
+
+namespace devferry::detail {
+
+/// Fills a new array of the same shape. Unlike `copy`, it may write the padding inside elements,
+/// which is faster and leaves no stale bytes there.
+void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue);
+
+/// Whether the host could use the array's bytes now: no pending work conflicts, and no write to
+/// them has failed.
+bool is_unhindered(const Array& array, Mode mode);
+
+/// Waits for the pending work that conflicts. Throws if `mode` reads what a failed write left.
+void wait_for_queues(const Array& array, Mode mode);
+
+}  // namespace devferry::detail

@@ -1,0 +1,159 @@
+#include <algorithm>
+#include <cstdlib>
+#include <type_traits>
+#include <utility>
+
+#include "array/copying.hpp"
+#include "devferry/error.hpp"
+#include "exchange/borrowing.hpp"
+#include "exchange/dlpack.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/ordering.hpp"
+#include "runtime/registry.hpp"
+#include "support/text.hpp"
+
+namespace devferry {
+namespace detail::dlpack {
+namespace {
+
+const DlpackRules& rules_of(const Device& device) {
+  return device.state().context().dlpack_rules();
+}
+
+DataType data_type(const DType& dtype) {
+  const auto* known = std::ranges::find(kTypes, dtype.name(), &NamedType::name);
+  if (known == kTypes.end()) fail<BufferError>("DLPack has no type for ", dtype.name());
+  return known->type;
+}
+
+/// Why consumers cannot be given the array as it is, or null if they can.
+const char* obstacle(const Array& array) {
+  if (!array.dtype().is_native()) return "its byte order is not the host's";
+  const Layout& layout = array.layout();
+  for (std::size_t i = 0; i < layout.rank() && layout.size() > 0; ++i) {
+    if (layout.shape()[i] == 1) continue;
+    if (layout.strides()[i] < 0) return "it has a negative stride, on which some consumers abort";
+    if (layout.strides()[i] % layout.itemsize() != 0) return "its strides are not whole elements";
+  }
+  return nullptr;
+}
+
+DeviceId choose_device(const Buffer& buffer, const std::optional<DeviceId>& wanted) {
+  if (!wanted) return devices_of(buffer).front();
+  const DeviceIds offered = rules_of(buffer.device()).devices_of(buffer);
+  if (*wanted != DeviceId{} && std::ranges::find(offered, *wanted) == offered.end()) {
+    fail<BufferError>("cannot export memory of ", buffer.device().spec(), " to DLPack device (",
+                      wanted->type, ", ", wanted->index, ")");
+  }
+  return *wanted;
+}
+
+Array native_copy(const Array& array, const Device& device, MemoryKind kind) {
+  const Layout layout = array.layout().compacted(Order::Keep);
+  Array fresh(allocate_buffer(device, layout.nbytes(), kind), array.dtype().native(), layout);
+  initialize(fresh, array, std::nullopt);
+  return fresh;
+}
+
+/// Everything that a tensor points to.
+template <class Managed>
+struct Export {
+  Buffer buffer;
+  Dims shape;
+  std::shared_ptr<const void> attachment;
+  Dims strides = {};
+  Managed managed = {};
+};
+
+template <class Managed>
+Managed* describe(const Array& array, DeviceId device, std::shared_ptr<const void> attachment) {
+  const Layout& layout = array.layout();
+  auto held = std::make_unique<Export<Managed>>(
+      Export<Managed>{array.buffer(), layout.shape(), std::move(attachment)});
+  for (const std::int64_t stride : layout.strides()) {
+    // A negative one can be left only on an axis where it is never used.
+    held->strides.push_back(std::abs(stride) / layout.itemsize());
+  }
+
+  Tensor& tensor = held->managed.tensor;
+  tensor = {nullptr,
+            device,
+            static_cast<std::int32_t>(layout.rank()),
+            data_type(array.dtype()),
+            held->shape.data(),
+            held->strides.data()};
+  if (layout.size() > 0) {
+    const Location first = array.buffer().memory()->region.start + layout.offset();
+    const bool by_handle = first.handle != nullptr && device.type != kCpu;
+    tensor.data = by_handle ? first.handle : first.address;
+    tensor.byte_offset = by_handle ? first.offset : 0;
+  }
+  held->managed.context = held.get();
+  held->managed.deleter = [](Managed* self) {
+    delete static_cast<Export<Managed>*>(self->context);
+  };
+  return &held.release()->managed;
+}
+
+}  // namespace
+
+DeviceIds devices_of(const Buffer& buffer) {
+  DeviceIds ids = rules_of(buffer.device()).devices_of(buffer);
+  if (ids.empty()) {
+    fail<BufferError>("DLPack cannot describe this memory of ", buffer.device().spec(),
+                      ": it has no name for the device, or for the context that the memory is in");
+  }
+  return ids;
+}
+
+template <class Managed>
+Managed* export_array(const Array& array, const ExportOptions& options) {
+  const Buffer& buffer = array.buffer();
+  const DeviceId device = choose_device(buffer, options.device);
+  const bool for_host = device.type == kCpu;
+  const bool download = for_host && !buffer.host_accessible();
+  data_type(array.dtype());
+  const Waiter waiter = options.stream && !for_host
+                            ? Waiter{.stream = options.stream}
+                            : rules_of(for_host ? cpu_device() : buffer.device())
+                                  .waiter_for(buffer, options.stream_number);
+
+  const char* reason = download ? "it is not in host memory" : obstacle(array);
+  if (reason != nullptr && options.copy == false) {
+    fail<BufferError>("DLPack: this array needs a copy, which copy=False forbids: ", reason);
+  }
+  const bool copies = options.copy == true || reason != nullptr;
+  const bool readonly = !copies && buffer.readonly();
+  if (readonly && std::is_same_v<Managed, LegacyTensor>) {
+    fail<BufferError>("DLPack: read-only memory needs max_version=(1, 0) or later");
+  }
+
+  const Array exported = !copies    ? array
+                         : download ? native_copy(array, cpu_device(), MemoryKind::Device)
+                                    : native_copy(array, array.device(), buffer.kind());
+  if (waiter.stream) {
+    prepare_export(Access::whole(exported.buffer(), Mode::ReadWrite), *waiter.stream);
+  } else if (waiter.is_needed) {
+    wait_for_queues(exported, consumer_mode(exported));
+  }
+
+  Managed* managed = describe<Managed>(exported, device, options.attachment);
+  if constexpr (std::is_same_v<Managed, VersionedTensor>) {
+    managed->flags = (readonly ? kReadOnly : 0) | (copies ? kCopied : 0);
+  }
+  return managed;
+}
+
+template VersionedTensor* export_array(const Array&, const ExportOptions&);
+template LegacyTensor* export_array(const Array&, const ExportOptions&);
+
+}  // namespace detail::dlpack
+
+DLManagedTensorVersioned* to_dlpack(const Array& array, const DlpackOptions& options) {
+  using namespace detail::dlpack;
+  const ExportOptions wanted{options.to_host ? std::optional(DeviceId{}) : std::nullopt,
+                             options.copy, options.stream};
+  return reinterpret_cast<DLManagedTensorVersioned*>(export_array<VersionedTensor>(array, wanted));
+}
+
+}  // namespace devferry
