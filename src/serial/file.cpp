@@ -15,10 +15,6 @@
 
 namespace devferry::detail {
 
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
-
 void fail_on_file(const char* action, const std::filesystem::path& path) {
   const std::error_code code(errno, std::generic_category());
   throw std::filesystem::filesystem_error(action, path, code);

@@ -8,27 +8,10 @@
 #include <filesystem>
 #include <span>
 #include <string>
-#include <utility>
+
+#include "support/files.hpp"
 
 namespace devferry::detail {
-
-/// Closes itself.
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor();
-
-  int number() const { return number_; }
-  explicit operator bool() const { return number_ >= 0; }
-
- private:
-  int number_;
-};
 
 /// Throws for `errno`.
 [[noreturn]] void fail_on_file(const char* action, const std::filesystem::path& path);

@@ -8,6 +8,10 @@
 
 namespace devferry::detail {
 
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
 std::optional<std::string> read_file(const std::filesystem::path& path) {
   const std::ifstream file(path, std::ios::binary);
   if (!file) return std::nullopt;
