@@ -2,20 +2,23 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/mman.h>
+#include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <iterator>
-#include <optional>
 #include <sstream>
+#include <string_view>
 #include <system_error>
 #include <vector>
 
 #include "devferry/error.hpp"
+#include "support/arithmetic.hpp"
 #include "support/files.hpp"
 #include "support/text.hpp"
 
@@ -81,14 +84,17 @@ Words find_compiler() {
   return {};
 }
 
+std::string last_error() { return std::generic_category().message(errno); }
+
+constexpr const char* kTemporaryRemedy = "set TMPDIR to a writable folder that has room";
+
 class TemporaryFolder {
  public:
   TemporaryFolder() {
     const std::string root = environment("TMPDIR");
     std::string pattern = (root.empty() ? "/tmp" : root) + "/devferry-XXXXXX";
     if (mkdtemp(pattern.data()) == nullptr) {
-      fail<CompileError>("cannot create ", pattern, ": ", std::generic_category().message(errno),
-                         "; set TMPDIR to a writable folder");
+      fail<CompileError>("cannot create ", pattern, ": ", last_error(), "; ", kTemporaryRemedy);
     }
     path_ = pattern;
   }
@@ -101,21 +107,56 @@ class TemporaryFolder {
 
   std::string file(const char* name) const { return path_ / name; }
 
+  /// Gives the new file's path.
+  std::string write(const char* name, std::string_view text) const {
+    std::string path = file(name);
+    const Descriptor output(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    // A network file system may report a failed write only when a descriptor is closed.
+    if (!output || !write_all(output.number(), text) ||
+        close(fcntl(output.number(), F_DUPFD_CLOEXEC, 0)) != 0) {
+      fail<CompileError>("cannot write ", path, ": ", last_error(), "; ", kTemporaryRemedy);
+    }
+    return path;
+  }
+
+  /// A line for an error, if there is little room. Not every tool says that it ran out, and each
+  /// removes what it had written, so the folder need not be quite full by now.
+  std::string shortage() const {
+    constexpr std::uint64_t kFewFiles = 8;
+    struct statvfs room{};
+    if (statvfs(path_.c_str(), &room) != 0) return "";
+    // A file system with no fixed size or number of files gives a total of 0.
+    const bool lacks_bytes = room.f_blocks != 0 && room.f_bavail * room.f_frsize < kMiB;
+    const bool lacks_files = room.f_files != 0 && room.f_favail < kFewFiles;
+    if (!lacks_bytes && !lacks_files) return "";
+    return concat('\n', path_.parent_path().native(), " is full, or nearly; ", kTemporaryRemedy);
+  }
+
  private:
   fs::path path_;
 };
 
-/// False if it failed. Where children are reaped automatically, only its output can tell.
-bool run(Words command, const std::string& log) {
+struct Outcome {
+  /// As from `waitpid`. Where children are reaped automatically it is 0, and only the output tells.
+  int status = 0;
+  std::string log;
+};
+
+Outcome run(Words command) {
+  // In memory, since the reason for a failure may be that the disk is full. A pipe would stay open
+  // in any child that another thread forks meanwhile.
+  const Descriptor log(memfd_create("devferry-log", MFD_CLOEXEC));
+  if (!log) fail<CompileError>("cannot create a log for the C compiler: ", last_error());
+
   std::vector<char*> arguments;
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
 
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, log.number(), STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, log.number(), STDERR_FILENO);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
-  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   pid_t child = 0;
   const int error =
       posix_spawnp(&child, arguments.front(), &actions, nullptr, arguments.data(), environ);
@@ -127,7 +168,19 @@ bool run(Words command, const std::string& log) {
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
-  return status == 0;
+  return {status, read_file(concat("/proc/self/fd/", log.number())).value_or("")};
+}
+
+/// What went wrong in a run that gave no library.
+std::string describe_failure(const Outcome& outcome) {
+  const auto& [status, log] = outcome;
+  if (WIFSIGNALED(status)) {
+    return concat(" it was killed by signal ", WTERMSIG(status), " (", strsignal(WTERMSIG(status)),
+                  ")", log.empty() ? "" : "\n", log);
+  }
+  if (!log.empty()) return concat('\n', log);
+  if (status == 0) return " it wrote no library, and printed nothing";
+  return concat(" it ended with status ", WEXITSTATUS(status), ", and printed nothing");
 }
 
 }  // namespace
@@ -146,13 +199,11 @@ std::string compile(const std::string& source, std::span<const std::string> opti
                        instruction_set());
   }
   const TemporaryFolder folder;
-  const std::string input = folder.file("kernel.c");
-  const std::string output = folder.file("kernel.so");
-  const std::string log = folder.file("log");
   // Clang ignores GCC's flag for making a large frame an error, and takes this instead.
-  std::ofstream(input) << "#ifdef __clang__\n"
-                          "#pragma clang diagnostic error \"-Wframe-larger-than\"\n#endif\n"
-                       << source;
+  constexpr const char* kPreamble =
+      "#ifdef __clang__\n#pragma clang diagnostic error \"-Wframe-larger-than\"\n#endif\n";
+  const std::string input = folder.write("kernel.c", kPreamble + source);
+  const std::string output = folder.file("kernel.so");
 
   const Words flags =
       split(concat(kFlags, ' ', target().flags, " -Wframe-larger-than=", kMaxFrameBytes,
@@ -160,12 +211,12 @@ std::string compile(const std::string& source, std::span<const std::string> opti
   command.insert(command.end(), flags.begin(), flags.end());
   command.insert(command.end(), options.begin(), options.end());
   command.insert(command.end(), {input, "-o", output, "-lm"});
-  const bool succeeded = run(command, log);
-  std::optional<std::string> binary = read_file(output);
-  if (!succeeded || !binary) {
-    fail<CompileError>(command.front(), " failed:\n", read_file(log).value_or(""));
+  const Outcome outcome = run(command);
+  std::string binary = read_file(output).value_or("");
+  if (outcome.status != 0 || binary.empty()) {
+    fail<CompileError>(command.front(), " failed:", describe_failure(outcome), folder.shortage());
   }
-  return *std::move(binary);
+  return binary;
 }
 
 }  // namespace devferry::detail::cpu

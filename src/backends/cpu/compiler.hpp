@@ -17,7 +17,7 @@ bool has_compiler();
 /// machine without one can still load them.
 std::string instruction_set();
 
-/// The bytes of a shared library. Throws `CompileError` with the log, or if there is no compiler.
+/// The bytes of a shared library. Throws `CompileError` with the log or whatever else stopped it.
 std::string compile(const std::string& source, std::span<const std::string> options);
 
 }  // namespace devferry::detail::cpu
