@@ -1,6 +1,7 @@
 target_sources(
   devferry
   PRIVATE axes.cpp
+          cpu_quota.cpp
           hostcopy.cpp
           loops.cpp
           machine.cpp

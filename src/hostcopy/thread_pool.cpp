@@ -18,6 +18,7 @@
 #include <thread>
 #include <vector>
 
+#include "hostcopy/cpu_quota.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail::hostcopy {
@@ -150,9 +151,12 @@ Pool& pool() {
 
 }  // namespace
 
-int choose_thread_count(const char* setting) {
+int choose_thread_count(const char* setting, const std::filesystem::path& root) {
   const std::string_view text = setting == nullptr ? "" : setting;
-  if (text.empty()) return allowed_cpus();
+  if (text.empty()) {
+    const std::int64_t cpus = allowed_cpus();
+    return static_cast<int>(std::min(cpus, cpu_quota(root).value_or(cpus)));
+  }
   int count = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), count);
   if (error != std::errc{} || end != text.end() || count < 1 || count > kMaxThreads) {
