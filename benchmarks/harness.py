@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from devferry._core import thread_count
+
 MIB = 1 << 20
 
 # Several times the last-level cache that one core of a current CPU can use.
@@ -80,8 +82,9 @@ def _limit_library() -> ctypes.CDLL:
         binary = Path(folder, "limit.so")
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", binary], check=True)
         library = ctypes.CDLL(str(binary))
-    library.copy_at_limit.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-    library.flush_caches.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    address, size, cores = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    library.copy_at_limit.argtypes = [address, address, size, cores]
+    library.flush_caches.argtypes = [address, size, cores]
     return library
 
 
@@ -92,12 +95,12 @@ def _junk() -> NDArray[np.uint8]:
 
 def flush_caches() -> None:
     """Push everything out of every core's caches."""
-    _limit_library().flush_caches(_junk().ctypes.data, FLUSH_BYTES)
+    _limit_library().flush_caches(_junk().ctypes.data, FLUSH_BYTES, thread_count())
 
 
 def copy_at_limit(dst: NDArray[np.uint8], src: NDArray[np.uint8]) -> None:
     """Copy contiguous bytes on all cores with streaming stores."""
-    _limit_library().copy_at_limit(dst.ctypes.data, src.ctypes.data, dst.nbytes)
+    _limit_library().copy_at_limit(dst.ctypes.data, src.ctypes.data, dst.nbytes, thread_count())
 
 
 def figure(value: float | None) -> str:

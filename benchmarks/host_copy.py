@@ -3,7 +3,6 @@
 import argparse
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -229,7 +228,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
 
     pytorch = "PyTorch is not installed" if torch is None else f"PyTorch {torch.__version__}"
-    print(f"{len(os.sched_getaffinity(0))} cores, NumPy {np.__version__}, {pytorch}")
+    print(f"{dv._core.thread_count()} cores, NumPy {np.__version__}, {pytorch}")
     for report in arguments.reports or reports.values():
         report(arguments.rounds)
 

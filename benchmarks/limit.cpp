@@ -1,7 +1,5 @@
 // What the memory system can do, measured without devferry. `harness.py` compiles and loads this.
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
@@ -20,9 +18,7 @@ constexpr std::size_t kLine = 64;
 constexpr std::size_t kChunk = std::size_t{1} << 20;
 
 template <class Work>
-void on_all_cores(const Work& work) {
-  cpu_set_t cpus;
-  const int cores = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
+void on_all_cores(int cores, const Work& work) {
   std::vector<std::jthread> others(static_cast<std::size_t>(cores) - 1);
   for (std::jthread& other : others) other = std::jthread(work);
   work();
@@ -50,13 +46,13 @@ void stream_lines(std::byte* dst, const std::byte* src, std::size_t nbytes) {
 }  // namespace
 
 /// Copies on all cores with streaming stores.
-extern "C" void copy_at_limit(std::byte* dst, const std::byte* src, std::size_t nbytes) {
+extern "C" void copy_at_limit(std::byte* dst, const std::byte* src, std::size_t nbytes, int cores) {
   const std::size_t head = std::min(nbytes, -reinterpret_cast<std::uintptr_t>(dst) % kLine);
   const std::size_t tail = nbytes - ((nbytes - head) % kLine);
   std::memcpy(dst, src, head);
   std::memcpy(dst + tail, src + tail, nbytes - tail);
   std::atomic<std::size_t> next = head;
-  on_all_cores([&] {
+  on_all_cores(cores, [&] {
     for (std::size_t at = next.fetch_add(kChunk); at < tail; at = next.fetch_add(kChunk)) {
       stream_lines(dst + at, src + at, std::min(kChunk, tail - at));
     }
@@ -64,8 +60,8 @@ extern "C" void copy_at_limit(std::byte* dst, const std::byte* src, std::size_t 
 }
 
 /// Reads `junk` on every core, which pushes all else out of the caches.
-extern "C" void flush_caches(const volatile std::uint8_t* junk, std::size_t nbytes) {
-  on_all_cores([&] {
+extern "C" void flush_caches(const volatile std::uint8_t* junk, std::size_t nbytes, int cores) {
+  on_all_cores(cores, [&] {
     for (std::size_t at = 0; at < nbytes; at += kLine) static_cast<void>(junk[at]);
   });
 }

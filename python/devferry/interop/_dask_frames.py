@@ -20,7 +20,6 @@ from __future__ import annotations
 
 import functools
 import io
-import os
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -233,7 +232,7 @@ def tokenize(subject: Array | Buffer | Packed) -> tuple[str, ...]:
 
 
 def _hash(frame: Any) -> str:
-    """On all cores, because hashing takes longer than anything else that `scatter` does here."""
+    """On as many threads as a copy, since hashing takes longer than all else in `scatter`."""
     from dask.hashing import hash_buffer, hash_buffer_hex
 
     data = memoryview(frame)
@@ -241,6 +240,6 @@ def _hash(frame: Any) -> str:
         from concurrent.futures import ThreadPoolExecutor
 
         pieces = [data[start : start + _HASH_PIECE] for start in range(0, len(data), _HASH_PIECE)]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        with ThreadPoolExecutor(_core.thread_count()) as threads:
             data = memoryview(b"".join(threads.map(hash_buffer, pieces)))
     return f"{len(frame)}:{hash_buffer_hex(data)}"
