@@ -1,6 +1,7 @@
 #include "serial/file.hpp"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -8,12 +9,27 @@
 #include <cerrno>
 #include <stdexcept>
 #include <system_error>
+#include <utility>
 
 #include "devferry/error.hpp"
 #include "serial/leaves.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
+namespace {
+
+/// Half of the process's descriptors are left to the rest of the program. The system gives out the
+/// lowest free number, so the number tells how many are taken.
+bool is_to_spare(const Descriptor& file) {
+  rlimit limit{};
+  return getrlimit(RLIMIT_NOFILE, &limit) == 0 && std::cmp_less(file.number(), limit.rlim_cur / 2);
+}
+
+bool is_same(const timespec& a, const timespec& b) {
+  return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+}
+
+}  // namespace
 
 void fail_on_file(const char* action, const std::filesystem::path& path) {
   const std::error_code code(errno, std::generic_category());
@@ -26,19 +42,70 @@ void check_path(const std::filesystem::path& path) {
   }
 }
 
-InputFile::InputFile(std::filesystem::path path)
+Descriptor open_folder_of(const std::filesystem::path& file) {
+  const std::filesystem::path folder = file.has_parent_path() ? file.parent_path() : ".";
+  return Descriptor(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+}
+
+InputFile::InputFile(std::filesystem::path path) : InputFile(std::move(path), nullptr, {}) {}
+
+InputFile::InputFile(std::filesystem::path path, std::shared_ptr<const Descriptor> folder,
+                     std::string name)
     : path_(std::move(path)),
-      // Opening a pipe would otherwise wait for its writer.
-      descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY)) {
+      folder_(std::move(folder)),
+      name_(std::move(name)),
+      descriptor_(open()),
+      status_(status_of(descriptor_)) {
+  if (!S_ISREG(status_.st_mode)) refuse("it is not a regular file");
+  if (folder_ && !is_to_spare(descriptor_)) descriptor_ = Descriptor();
+}
+
+Descriptor InputFile::open() const {
+  // Opening a pipe would otherwise wait for its writer.
+  constexpr int kFlags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
+  Descriptor file(folder_ ? openat(folder_->number(), name_.c_str(), kFlags)
+                          : ::open(path_.c_str(), kFlags));
+  if (!file) fail_on_file("cannot open", path_);
+  return file;
+}
+
+struct stat InputFile::status_of(const Descriptor& file) const {
   struct stat status{};
-  if (!descriptor_ || fstat(descriptor_.number(), &status) != 0) fail_on_file("cannot open", path_);
-  if (!S_ISREG(status.st_mode)) refuse("it is not a regular file");
-  size_ = status.st_size;
+  if (fstat(file.number(), &status) != 0) fail_on_file("cannot read", path_);
+  return status;
+}
+
+void InputFile::check_unchanged(const Descriptor& file) const {
+  const struct stat now = status_of(file);
+  // A new file can get the number of one that nobody holds open, and be given its `st_mtim` too.
+  const bool is_same_file =
+      descriptor_ || (now.st_ino == status_.st_ino && is_same(now.st_ctim, status_.st_ctim));
+  if (!is_same_file || now.st_size != size() || !is_same(now.st_mtim, status_.st_mtim)) {
+    refuse("it has been replaced or changed since its model was opened; open the model again");
+  }
 }
 
 void InputFile::read(std::int64_t offset, std::span<std::byte> out) const {
+  read(offset, out, std::ssize(out), [](std::int64_t, std::span<const std::byte>) {});
+}
+
+void InputFile::read(std::int64_t offset, std::span<std::byte> out, std::int64_t step,
+                     Step after_step) const {
+  const Descriptor reopened = descriptor_ ? Descriptor() : open();
+  const Descriptor& file = descriptor_ ? descriptor_ : reopened;
+  if (reopened) check_unchanged(file);
+  for (std::int64_t done = 0; done < std::ssize(out); done += step) {
+    const std::span part = out.subspan(done, std::min(step, std::ssize(out) - done));
+    fill(file, offset + done, part);
+    after_step(done, part);
+  }
+  // Afterwards, so that it shows a write that came during the read.
+  if (folder_) check_unchanged(file);
+}
+
+void InputFile::fill(const Descriptor& file, std::int64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
-    const ssize_t count = pread(descriptor_.number(), out.data(), out.size(), offset);
+    const ssize_t count = pread(file.number(), out.data(), out.size(), offset);
     if (count == 0) refuse(concat("it was truncated while open, before byte ", offset));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_on_file("cannot read", path_);
@@ -48,7 +115,7 @@ void InputFile::read(std::int64_t offset, std::span<std::byte> out) const {
 }
 
 std::string InputFile::read_start(std::int64_t nbytes) const {
-  std::string bytes(std::min(nbytes, size_), '\0');
+  std::string bytes(std::min(nbytes, size()), '\0');
   read(0, std::as_writable_bytes(std::span(bytes)));
   return bytes;
 }

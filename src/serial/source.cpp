@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <memory>
 #include <unordered_map>
 #include <utility>
 
@@ -111,6 +112,8 @@ fs::path find_in_folder(const fs::path& folder) {
 }
 
 Source open_shards(const InputFile& index) {
+  const auto folder = std::make_shared<const Descriptor>(open_folder_of(index.path()));
+  if (!*folder) fail_on_file("cannot open the folder of", index.path());
   Source source;
   std::map<fs::path, std::size_t> numbers;
   std::vector<std::unordered_map<std::string_view, const StoredLeaf*>> leaves;
@@ -119,7 +122,7 @@ Source open_shards(const InputFile& index) {
     const auto [known, is_new] = numbers.emplace(fs::path(file).lexically_normal(), numbers.size());
     const std::size_t shard = known->second;
     if (is_new) {
-      source.shards.push_back(open_shard(InputFile(index.path().parent_path() / file)));
+      source.shards.push_back(open_shard({index.path().parent_path() / file, folder, file}));
       Contents& own = source.shards.back().header.contents;
       source.contents.metadata.merge(own.metadata);
       auto& by_name = leaves.emplace_back();
@@ -168,11 +171,10 @@ void Shard::verify(std::size_t tensor, std::int64_t begin, std::span<const std::
 void Shard::read(std::size_t tensor, ByteRange blocks, std::byte* out) const {
   // In steps, so that each is verified while it is still in the cache.
   const std::int64_t step = std::max(header.block_bytes, 256 * kKiB);
-  for (std::int64_t begin = blocks.begin; begin < blocks.end; begin += step) {
-    const std::span part(out + (begin - blocks.begin), std::min(step, blocks.end - begin));
-    file.read(header.tensors[tensor].bytes.begin + begin, part);
-    verify(tensor, begin, part);
-  }
+  file.read(header.tensors[tensor].bytes.begin + blocks.begin, std::span(out, blocks.size()), step,
+            [&](std::int64_t done, std::span<const std::byte> part) {
+              verify(tensor, blocks.begin + done, part);
+            });
 }
 
 Buffer Shard::allocate(std::size_t tensor, std::int64_t nbytes, const Placement& placement,

@@ -1,12 +1,19 @@
 """Sharded models, their index files, and folders that stand for a model."""
 
+import contextlib
 import json
+import os
+import resource
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from checkpoint_files import flip
 
 import devferry as dv
+from devferry._command import main
 from support import assert_same, ramp
 
 
@@ -134,3 +141,123 @@ def test_an_index_that_was_edited_by_hand(tmp_path):
         index.write_text(edited, encoding)
         with pytest.raises(dv.FormatError, match=message):
             dv.load(index)
+
+
+def write_shards(folder, count):
+    """Shard `n` has the tensor `n`, which holds that number. None has checksums."""
+    folder.mkdir()
+    for n in range(count):
+        (folder / f"{n}.part").write_bytes(safetensors.numpy.save({str(n): np.array([n])}))
+        os.utime(folder / f"{n}.part", (0, 0))
+    write_index(folder, {str(n): f"{n}.part" for n in range(count)})
+    return folder
+
+
+@contextlib.contextmanager
+def descriptor_limit(count):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def test_more_shards_than_descriptors(tmp_path, capsys):
+    folder = write_shards(tmp_path / "model", 1100)
+    expected = list(range(1100))
+    with descriptor_limit(1024), contextlib.ExitStack() as stack:
+        assert [array.item() for array in dv.load(folder, device="cpu").values()] == expected
+        before = open_descriptors()
+        files = [stack.enter_context(dv.open(folder)) for _ in range(3)]
+        with ThreadPoolExecutor(4) as threads:
+            for file in files:
+                values = threads.map(lambda entry: entry.read(device="cpu").item(), file.values())
+                assert list(values) == expected
+        for verb in ("inspect", "verify"):
+            assert main([verb, "--json", str(folder)]) == 0
+            assert len(json.loads(capsys.readouterr().out)["files"]) == 1100
+        assert open_descriptors() < 600
+        stack.close()
+        assert open_descriptors() <= before
+
+
+def open_without_holding_shards(path):
+    """At least half of the descriptors are then taken."""
+    with contextlib.ExitStack() as stack:
+        taken = [stack.enter_context(open(os.devnull)) for _ in range(10)]
+        with descriptor_limit(2 * taken[-1].fileno()):
+            return dv.open(path)
+
+
+@pytest.mark.parametrize("open_model", [dv.open, open_without_holding_shards])
+def test_shards_are_found_after_a_chdir_and_a_renaming(open_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_shards(tmp_path / "model", 2))
+    with open_model("model.safetensors.index.json") as file:
+        os.rename(tmp_path / "model", tmp_path / "moved")
+        monkeypatch.chdir(write_shards(tmp_path / "model", 1))
+        assert file["1"].read(device="cpu").item() == 1
+
+
+def replace(shard, other):
+    os.utime(other, (0, 0))
+    other.replace(shard)
+
+
+def recreate(shard, other):
+    """A file system may give the new file the old one's number."""
+    shard.unlink()
+    shutil.copyfile(other, shard)
+    os.utime(shard, (0, 0))
+
+
+def make_pipe(shard, _):
+    shard.unlink()
+    os.mkfifo(shard)
+
+
+CHANGES = {
+    "replaced": replace,
+    "recreated": recreate,
+    "overwritten": lambda shard, other: shutil.copyfile(other, shard),
+    "removed": lambda shard, _: shard.unlink(),
+    "pipe": make_pipe,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("open_model", [dv.open, open_without_holding_shards])
+def test_a_shard_that_changes_gives_its_old_data_or_an_error(open_model, change, tmp_path):
+    folder, out = write_shards(tmp_path / "model", 2), np.array([7])
+    (tmp_path / "other").write_bytes(safetensors.numpy.save({"1": np.array([-1])}))
+    with open_model(folder) as file:
+        CHANGES[change](folder / "1.part", tmp_path / "other")
+        assert file["0"].read(device="cpu").item() == 0
+        if open_model is dv.open and change != "overwritten":
+            assert file["1"].read_into(out) == 1
+            return
+        error = FileNotFoundError if change == "removed" else dv.FormatError
+        with pytest.raises(error, match=r"1\.part'($|: it has been replaced or changed)"):
+            file["1"].read_into(out)
+        assert out == 7
+
+
+def test_a_shard_that_is_overwritten_during_a_load(tmp_path):
+    folder = write_shards(tmp_path / "model", 2)
+
+    def overwrite(*_):
+        (folder / "1.part").write_bytes(safetensors.numpy.save({"1": np.array([-1])}))
+
+    with pytest.raises(dv.FormatError, match="replaced or changed"):
+        dv.load(folder, progress=overwrite)
+
+
+def test_a_single_file_is_held_however_few_descriptors_are_left(tmp_path):
+    dv.save(tmp_path / "state", {"t": ramp(2)})
+    with open_without_holding_shards(tmp_path / "state") as file:
+        dv.save(tmp_path / "state", {"t": -ramp(2)})
+        assert_same(file["t"].read(), ramp(2))
