@@ -1,13 +1,17 @@
 #include "serial/atomic_file.hpp"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <optional>
 #include <stdexcept>
+#include <utility>
 
 #include "serial/leaves.hpp"
 #include "support/arithmetic.hpp"
@@ -29,12 +33,19 @@ constexpr std::int64_t kSweepFromBytes = 16 * kMiB;
 /// Another host's lock may not show here, so its file must also have lain untouched for this long.
 constexpr std::int64_t kStaleSeconds = 86'400;
 
-/// A link to a file that does not exist yet is followed too.
-fs::path follow_links(fs::path path) {
+bool is_in_proc(const fs::path& file) {
+  struct statfs system{};
+  return fstatfs(open_folder_of(file).number(), &system) == 0 && system.f_type == PROC_SUPER_MAGIC;
+}
+
+/// A link to a file that does not exist yet is followed too. Nothing if one of them is in /proc,
+/// where a link leads to an open file and its text only describes that.
+std::optional<fs::path> follow_links(fs::path path) {
   std::error_code no_link;
   for (int i = 0; i < kMaxLinks; ++i) {
     const fs::path target = fs::read_symlink(path, no_link);
     if (no_link) break;
+    if (is_in_proc(path)) return std::nullopt;
     path = path.parent_path() / target;
   }
   return path;
@@ -74,15 +85,21 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_namel
     fail<std::invalid_argument>(in_quotes(path.native()), " exists and is not a regular file");
   }
 
-  const fs::path target = follow_links(path);
-  final_name_ = target.filename();
-  const fs::path folder = target.has_parent_path() ? target.parent_path() : ".";
-  folder_ = Descriptor(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
-  if (!folder_) fail_here();
-  mode_ = replaces ? old.st_mode & kPermissions : 0666;
+  const std::optional<fs::path> target = follow_links(path);
   try {
+    if (!target) {
+      open_in_place();
+      reserve(nbytes);
+      return;
+    }
+    final_name_ = target->filename();
+    folder_ = open_folder_of(*target);
+    if (!folder_) fail_here();
+    mode_ = replaces ? old.st_mode & kPermissions : 0666;
     create(try_nameless);
-    if (!temporary_name_.empty() && nbytes >= kSweepFromBytes) remove_stale(folder);
+    if (!temporary_name_.empty() && nbytes >= kSweepFromBytes) {
+      remove_stale("." / target->parent_path());
+    }
     if (replaces) {
       // Only root may give a file away, but others can often keep its group.
       if (fchown(file_.number(), old.st_uid, old.st_gid) != 0) {
@@ -91,10 +108,7 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_namel
       // The umask has had its say in creating it. Some file systems have no modes at all.
       if (fchmod(file_.number(), mode_) != 0 && errno != EPERM && errno != ENOTSUP) fail_here();
     }
-    if (fallocate(file_.number(), 0, 0, nbytes) != 0 &&
-        (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
-      fail_here();
-    }
+    reserve(nbytes);
   } catch (...) {
     discard();
     throw;
@@ -102,6 +116,25 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_namel
 }
 
 AtomicFile::~AtomicFile() { discard(); }
+
+void AtomicFile::open_in_place() {
+  file_ = Descriptor(::open(path_.c_str(), O_WRONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+  struct stat status{};
+  if (!file_ || fstat(file_.number(), &status) != 0) fail_here();
+  if (status.st_size != 0) {
+    fail<std::invalid_argument>(in_quotes(path_.native()), " stands for an open file that is not ",
+                                "empty, which a failed save would destroy; truncate it first, or ",
+                                "save to the file's own name");
+  }
+  is_in_place_ = true;
+}
+
+void AtomicFile::reserve(std::int64_t nbytes) const {
+  if (fallocate(file_.number(), 0, 0, nbytes) != 0 &&
+      (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
+    fail_here();
+  }
+}
 
 void AtomicFile::create(bool try_nameless) {
   // Without /proc, a nameless file could never be given a name.
@@ -191,6 +224,7 @@ void AtomicFile::commit(bool durable) {
   // A network file system may report a failed write only when a descriptor is closed.
   const int twin = fcntl(file_.number(), F_DUPFD_CLOEXEC, 0);
   if (twin < 0 || (close(twin) != 0 && errno != EINTR)) fail_here();
+  if (std::exchange(is_in_place_, false)) return;
   if (temporary_name_.empty()) {
     const std::string nameless = concat("/proc/self/fd/", file_.number());
     claim_name([&](const char* name) {
@@ -212,6 +246,9 @@ void AtomicFile::commit(bool durable) {
 }
 
 void AtomicFile::discard() noexcept {
+  if (is_in_place_) {
+    [[maybe_unused]] const int emptied = ftruncate(file_.number(), 0);
+  }
   if (!temporary_name_.empty() && is_named(temporary_name_.c_str(), file_)) {
     unlinkat(folder_.number(), temporary_name_.c_str(), 0);
   }

@@ -17,6 +17,9 @@ namespace devferry::detail {
 /// temporary name is one of a few that all saves from this host into that folder share. A lock
 /// marks those in use, so the next save reclaims what a killed one left. A job that is restarted
 /// elsewhere never comes back to those names, so a large save also reclaims any host's old ones.
+///
+/// A path such as `/dev/fd/3` stands for an open file, whose place no other can take. That file is
+/// written itself. It must be empty, so that emptying it again undoes everything.
 class AtomicFile {
  public:
   /// A symbolic link is followed and kept. Reserves `nbytes`, so that a full disk shows at once.
@@ -36,6 +39,8 @@ class AtomicFile {
   void commit(bool durable);
 
  private:
+  void open_in_place();
+  void reserve(std::int64_t nbytes) const;
   void create(bool try_nameless);
   void claim_name(FunctionRef<bool(const char*)> try_name);
   bool is_named(const char* name, const Descriptor& file) const;
@@ -48,6 +53,7 @@ class AtomicFile {
   std::string final_name_;
   std::string temporary_name_;  ///< Empty while it has none.
   unsigned mode_ = 0;
+  bool is_in_place_ = false;  ///< Until `commit`.
   Descriptor folder_;
   Descriptor file_;
 };
