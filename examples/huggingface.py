@@ -33,7 +33,7 @@ def check(folder, device, expected):
     is_right = are_equal(weights, expected)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "model.safetensors")
-        dv.save(path, weights, metadata={"format": "pt"})
+        dv.save(path, weights)
         del weights
         is_right &= are_equal(dv.load(path), expected)
         is_right &= are_equal(safetensors.numpy.load_file(path), expected)

@@ -66,6 +66,19 @@ def test_safetensors_reads_ordinary_tensors(path, device):
             assert_same(file.get_tensor(name), host)
 
 
+@pytest.mark.parametrize("metadata", [None, {"run": "a"}, {"format": "pt"}, {"format": "flax"}])
+def test_a_framework_is_named_for_hugging_face_but_only_the_caller_s_is_shown(metadata, path):
+    """accelerate and huggingface_hub refuse a file whose metadata has no such "format"."""
+    dv.save(path, {"w": ramp(2)}, metadata=metadata)
+    with safetensors.safe_open(path, "np") as file:
+        assert file.metadata()["format"] == (metadata or {}).get("format", "pt")
+    index = path.with_name("model.safetensors.index.json")
+    index.write_text(json.dumps({"weight_map": {"w": path.name}}))
+    for given in (path, index):
+        with dv.open(given) as file:
+            assert file.metadata == (metadata or {})
+
+
 def test_safetensors_opens_whatever_we_write(path):
     host = ramp(10)
     odd = [noise(3, dtype) for dtype in [*DTYPES, *CODES.values()]]
