@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_FLEXIBLE = (np.dtypes.BytesDType, np.dtypes.StrDType, np.dtypes.VoidDType)
+
+# The types that NumPy cannot find by their names, by what each is called here.
+_labelled: dict[str, np.dtype[Any]] = {}
 
 
 class Part(NamedTuple):
@@ -19,7 +25,10 @@ class Part(NamedTuple):
 
 
 def describe(dtype: np.dtype[Any]) -> tuple[str, tuple[Part, ...]]:
-    """A name that tells the type apart from all others except by byte order, and its parts."""
+    """A name that tells the type apart from all others, and its parts.
+
+    Byte order and the titles of fields do not count, so types that differ only in those match.
+    """
     if dtype.hasobject:
         raise TypeError(f"dtype {dtype} holds references to Python objects, which cannot be moved")
     if dtype.itemsize == 0:
@@ -29,12 +38,12 @@ def describe(dtype: np.dtype[Any]) -> tuple[str, tuple[Part, ...]]:
 
 @functools.lru_cache(maxsize=256)
 def _describe(dtype: np.dtype[Any]) -> tuple[str, tuple[Part, ...]]:
-    return _name(dtype), tuple(_parts(dtype, 0))
+    return name_of(dtype), tuple(_parts(dtype, 0))
 
 
 def _is_record(dtype: np.dtype[Any]) -> bool:
     """A number may have fields too, as in `(np.uint32, rgba)`, but is copied as the number."""
-    return dtype.names is not None and issubclass(dtype.type, np.void)
+    return dtype.names is not None and isinstance(dtype, np.dtypes.VoidDType)
 
 
 def _fields(dtype: np.dtype[Any]) -> list[tuple[str, np.dtype[Any], int]]:
@@ -42,19 +51,53 @@ def _fields(dtype: np.dtype[Any]) -> list[tuple[str, np.dtype[Any], int]]:
     return [(name, fields[name][0], fields[name][1]) for name in dtype.names or ()]
 
 
-def _name(dtype: np.dtype[Any]) -> str:
+def title_of(record: np.dtype[Any], name: str) -> object:
+    """None for a field that has no title."""
+    fields: Any = record.fields
+    return fields[name][2] if len(fields[name]) > 2 else None
+
+
+def name_of(dtype: np.dtype[Any], *, stored: bool = False) -> str:
+    """The name by which types match, or the `stored` one, which has titles as in `('x', 's0')`."""
     if dtype.subdtype is not None:
-        return f"{_name(dtype.subdtype[0])}{list(dtype.shape)}"
+        return f"{name_of(dtype.subdtype[0], stored=stored)}{list(dtype.shape)}"
     if _is_record(dtype):
-        fields = ", ".join(
-            f"{str(name)!r}: {_name(t)} at {offset}" for name, t, offset in _fields(dtype)
-        )
-        return f"{{{fields}}} in {dtype.itemsize} bytes"
-    return dtype.str[1:] if issubclass(dtype.type, np.flexible) else dtype.name
+        fields = []
+        for name, field, offset in _fields(dtype):
+            title = title_of(dtype, name) if stored else None
+            key = (str(title), str(name)) if isinstance(title, str) else str(name)
+            fields.append(f"{key!r}: {name_of(field, stored=stored)} at {offset}")
+        return f"{{{', '.join(fields)}}} in {dtype.itemsize} bytes"
+    if isinstance(dtype, _FLEXIBLE):
+        return dtype.str[1:]
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return native.name if _is_known_by_name(native) else _label(native)
+
+
+def _is_known_by_name(dtype: np.dtype[Any]) -> bool:
+    """Another package's type may have parameters that its name omits, or the name of another."""
+    with contextlib.suppress(TypeError):
+        if np.dtype(dtype.name) == dtype:
+            return True
+    # The core knows these names, even if some package has since taken one over in NumPy.
+    return getattr(dtype.type, "__module__", None) == "ml_dtypes"
+
+
+def _label(dtype: np.dtype[Any]) -> str:
+    """Equal types share a label and others never do, whatever they print. It is of this process."""
+    for label, known in _labelled.copy().items():
+        if known == dtype:
+            return label
+    label, count = f"<{dtype!r}>", 1
+    # By identity too, since a type with a NaN for a parameter may not equal itself.
+    while (holder := _labelled.setdefault(label, dtype)) is not dtype and holder != dtype:
+        count += 1
+        label = f"<{dtype!r}, number {count}>"
+    return label
 
 
 def _word(dtype: np.dtype[Any]) -> int:
-    if issubclass(dtype.type, np.flexible):
+    if isinstance(dtype, _FLEXIBLE):
         return 4 if dtype.kind == "U" else 1
     return dtype.itemsize // 2 if "complex" in dtype.name else dtype.itemsize
 

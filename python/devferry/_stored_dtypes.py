@@ -1,4 +1,4 @@
-"""NumPy's dtypes from what a checkpoint stores: the name and parts of `_dtypes.describe`."""
+"""NumPy's dtypes from what a checkpoint stores: the name, with titles, and parts of `_dtypes`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from devferry import _core, _dtypes
 from devferry._errors import FormatError
 
 _SIMPLE = re.compile(r"(?:[a-z]{3}[a-z0-9_]*|[SUV]\d+)(?:\[\d*[A-Za-z]+\])?", re.ASCII)
-_FIELD = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"): """)
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_FIELD = re.compile(rf"({_STRING}|\({_STRING}, {_STRING}\)): ")
 _OFFSET = re.compile(r" at (\d+)(?:, )?")
 _SIZE = re.compile(r"\} in (\d+) bytes")
 _AXES = re.compile(r"\[(\d+(?:, \d+)*)\]")
@@ -36,6 +37,7 @@ class _NameReader:
     """Reads a name such as `{'id': int16 at 0, 'rgb': uint8[3] at 2} in 5 bytes`.
 
     A field's name is any string literal: which letters `repr` escapes depends on Python's version.
+    One with a title is a pair of them, the title first.
     """
 
     def __init__(self, name: str) -> None:
@@ -63,9 +65,12 @@ class _NameReader:
 
     def read_record(self) -> np.dtype[Any]:
         self.expect(re.compile(r"\{"))
-        fields: Any = {"names": [], "formats": [], "offsets": []}
+        fields: Any = {"names": [], "titles": [], "formats": [], "offsets": []}
         while field := self.take(_FIELD):
-            fields["names"].append(ast.literal_eval(field[1]))
+            key = ast.literal_eval(field[1])
+            title, name = key if isinstance(key, tuple) else (None, key)
+            fields["names"].append(name)
+            fields["titles"].append(title)
             fields["formats"].append(self.read_type())
             fields["offsets"].append(int(self.expect(_OFFSET)[1]))
         dtype: np.dtype[Any] = np.dtype(fields | {"itemsize": int(self.expect(_SIZE)[1])})
@@ -83,9 +88,10 @@ def _with_swaps(dtype: np.dtype[Any], offset: int, swapped: set[tuple[int, int]]
     members: Any = dtype.fields
     offsets = [members[name][1] for name in names]
     formats = [_with_swaps(members[n][0], offset + members[n][1], swapped) for n in names]
-    return np.dtype(
-        {"names": names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
-    )
+    titles = [_dtypes.title_of(dtype, name) for name in names]
+    fields: Any = {"names": names, "titles": titles, "formats": formats, "offsets": offsets}
+    record: np.dtype[Any] = np.dtype(fields | {"itemsize": dtype.itemsize})
+    return record
 
 
 def _count_parts(dtype: np.dtype[Any]) -> int:
@@ -125,7 +131,9 @@ def restore(name: str, itemsize: int, parts: _Parts) -> np.dtype[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def check_storable(dtype: np.dtype[Any]) -> None:
-    name, parts = _dtypes.describe(dtype)
+def stored_name(dtype: np.dtype[Any]) -> str:
+    """The name from which `restore` gives this very type. Raises `TypeError` if there is none."""
+    name, parts = _dtypes.name_of(dtype, stored=True), _dtypes.describe(dtype)[1]
     if (restored := restore(name, dtype.itemsize, parts)) != dtype:
         raise TypeError(f"dtype {dtype} would come back as {restored}; view the array as that")
+    return name

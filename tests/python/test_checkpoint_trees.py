@@ -162,7 +162,7 @@ def test_a_shared_span_takes_no_leaf_s_name(path):
         len,
         np.array([None]),
         np.ma.array([1], mask=[True]),
-        np.zeros(1, [(("title", "x"), "f4")]),
+        np.zeros(1, [((5, "x"), "f4")]),
         np.bytes_(b"a\0"),
         np.str_("a\0"),
         {1.5: 0},
