@@ -111,10 +111,15 @@ class TreeBuilder {
       fail<TypeError>("a leaf must be an array, a kernel, None, a bool, a number or a string, not ",
                       class_name(object));
     }
-    if (plain_number_type(imported->dtype) == nullptr) {
-      package_function("_stored_dtypes", "check_storable")(imported->dtype);
-    }
-    return std::move(imported->array);
+    if (plain_number_type(imported->dtype) != nullptr) return std::move(imported->array);
+    const DType& type = imported->array.dtype();
+    std::string name =
+        to_text(package_function("_stored_dtypes", "stored_name")(imported->dtype), "a dtype");
+    if (name == type.name()) return std::move(imported->array);
+    std::vector<DType::Part> parts(type.parts().begin(), type.parts().end());
+    return {imported->array.buffer(),
+            DType::custom(std::move(name), type.itemsize(), std::move(parts)),
+            imported->array.layout()};
   }
 
   template <class Build>
