@@ -215,10 +215,8 @@ def deserialize_packed(header: Mapping[str, Any], frames: Sequence[Any]) -> Any:
 
 
 def weigh(subject: Array | Buffer) -> int:
-    """A broadcast axis counts once."""
-    if isinstance(subject, Array) and 0 in subject.strides:
-        return _Elements(subject).source.nbytes
-    return subject.nbytes
+    """The bytes that would travel, which are fewer than `nbytes` where elements overlap."""
+    return _Elements(subject).source.nbytes if isinstance(subject, Array) else subject.nbytes
 
 
 def tokenize(subject: Array | Buffer | Packed) -> tuple[str, ...]:

@@ -62,8 +62,7 @@ def test_any_layout_arrives_in_no_more_bytes_than_it_has(device, axes):
         shape, "u2", buffer=dv.Buffer.to_device(host, device=device), offset=295, strides=strides
     )
     assert_same(round_trip(view), np.ndarray(shape, "u2", host, 295, strides))
-    assert sizeof(view) <= view.nbytes
-    assert frame_bytes(view) <= view.nbytes
+    assert sizeof(view) == frame_bytes(view) <= min(view.nbytes, host.nbytes)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, np.dtype(">i4")], ids=str)
@@ -85,6 +84,14 @@ def test_a_broadcast_axis_is_sent_once(device):
     view = dv.Array((1000, 5), "i4", buffer=buffer, strides=(0, 32))
     assert frame_bytes(view) == sizeof(view) == 20
     assert_same(round_trip(view), np.broadcast_to(host[:, 0], (1000, 5)))
+
+
+@pytest.mark.parametrize("strides", [(8, 8), (-8, 8), (8, -8), (-8, -8)])
+def test_a_sliding_window_weighs_what_it_holds(device, strides):
+    buffer = dv.zeros(1000, "f8", device=device).buffer
+    offset = (strides[0] < 0) * 4000 + (strides[1] < 0) * 3992
+    window = dv.Array((501, 500), "f8", buffer=buffer, offset=offset, strides=strides)
+    assert sizeof(window) == frame_bytes(window) == 8000
 
 
 def test_gaps_in_gathered_records_are_zero(device):
