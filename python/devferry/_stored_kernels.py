@@ -29,12 +29,13 @@ from devferry._jit import Defined, DeviceFunction, JitKernel
 from devferry._kernel import ConfiguredKernel, Kernel, Travelling
 from devferry._vectorize import Ufunc
 
-_MAGIC = b"DVPYKERN"
+MAGIC = b"DVPYKERN"
 _VERSION = 1
 _PREFIX = struct.Struct("<8sIQI")
 
 
-def to_bytes(subject: Travelling) -> bytes:
+def take_apart(subject: Travelling) -> tuple[dict[str, Any], list[_core.KernelState]]:
+    """The header without the states' lengths, and the states."""
     header: dict[str, Any] = {}
     if isinstance(subject, ConfiguredKernel):
         config = subject._config
@@ -47,20 +48,26 @@ def to_bytes(subject: Travelling) -> bytes:
     states = []
     if isinstance(subject, Kernel):
         header["kind"] = "jit" if isinstance(subject, JitKernel) else "kernel"
-        states = [subject._state.serialize()]
+        states = [subject._state]
     elif isinstance(subject, Ufunc):
         header |= {"kind": "ufunc", "target": subject._target}
-        states = [loop.state.serialize() for loop in subject._loops]
+        states = [loop.state for loop in subject._loops]
     else:
         header["kind"] = "device function"
+    return header, states
+
+
+def to_bytes(subject: Travelling) -> bytes:
+    header, live_states = take_apart(subject)
+    states = [state.serialize() for state in live_states]
     header["states"] = [len(state) for state in states]
     text = json.dumps(header, separators=(",", ":")).encode()
-    return b"".join([_PREFIX.pack(_MAGIC, _VERSION, len(text), zlib.crc32(text)), text, *states])
+    return b"".join([_PREFIX.pack(MAGIC, _VERSION, len(text), zlib.crc32(text)), text, *states])
 
 
 def from_bytes(data: bytes) -> Travelling:
     """Touches no device. Raises `FormatError` for damage anywhere but in a binary."""
-    if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
+    if len(data) < _PREFIX.size or not data.startswith(MAGIC):
         raise FormatError("these bytes are not a stored kernel")
     _, version, length, checksum = _PREFIX.unpack_from(data)
     if version != _VERSION:

@@ -27,9 +27,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from devferry import _core, _packing, _pickling
+from devferry import _core, _kernel_identity, _packing, _pickling
 from devferry._core import Array, Buffer
 from devferry._errors import FormatError
+from devferry._kernel import Travelling
 from devferry._packing import Packed
 
 _VERSION = 1
@@ -219,13 +220,17 @@ def weigh(subject: Array | Buffer) -> int:
     return _Elements(subject).source.nbytes if isinstance(subject, Array) else subject.nbytes
 
 
-def tokenize(subject: Array | Buffer | Packed) -> tuple[str, ...]:
-    """Two objects get one token only if the same thing would arrive for both."""
-    if isinstance(subject, Packed):
+def tokenize(subject: Array | Buffer | Packed | Travelling) -> tuple[str, ...]:
+    """Two objects get one token only if the same thing would arrive for both, binaries aside."""
+    frames: list[Any]
+    if isinstance(subject, Travelling):
+        frames = [_kernel_identity.identify(subject)]
+    elif isinstance(subject, Packed):
         _, frames = serialize_packed(subject)
+        frames[0] = _kernel_identity.identify_within(frames[0])
     else:
         header, frames = serialize_on_host(subject)
-        frames.append(header["pickle"])
+        frames.append(_kernel_identity.identify_within(header["pickle"]))
     return ("devferry", *map(_hash, frames))
 
 
