@@ -64,12 +64,12 @@ def send_and_recv(place):
         array.set(ramp(4, 6, dtype="f4"), queue=queue)
         WORLD.Send(array[1:3], dest=1)
         halves.fill(1.5)
-        WORLD.Send(halves.buffer, dest=1)
+        WORLD.Send(dv.Buffer(halves[:2]), dest=1)
     else:
         WORLD.Recv(array[2:].T, source=0)
-        WORLD.Recv(halves.buffer, source=0)
+        WORLD.Recv(dv.Buffer(halves[1:]), source=0)
         assert_same(array, np.vstack([np.zeros((2, 6), "f4"), ramp(4, 6, dtype="f4")[1:3]]))
-        assert_same(halves, np.full(3, 1.5, ml_dtypes.bfloat16))
+        assert_same(halves, np.array([0, 1.5, 1.5], ml_dtypes.bfloat16))
 
 
 def refusals(place):

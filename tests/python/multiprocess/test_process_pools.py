@@ -77,12 +77,14 @@ def test_views_packs_and_kernels_go_there_and_back(method, engines, tmp_path):
     ]
 
 
-def test_joblib_hashes_by_contents_and_stores(device, tmp_path):
+def test_joblib_hashes_the_whole_buffer_and_stores(device, tmp_path):
     array = dv.to_device(ramp(3, 4), device=device)
-    before = joblib.hash(array)
-    assert joblib.hash(array.copy()) == before
+    before = joblib.hash(array), joblib.hash(array[0]), joblib.hash(array[0].copy())
+    assert joblib.hash(array.copy()) == before[0]
     array[2, 3] = -1
-    assert joblib.hash(array) != before
+    assert joblib.hash(array) != before[0]
+    assert joblib.hash(array[0]) != before[1]
+    assert joblib.hash(array[0].copy()) == before[2]
 
     joblib.dump([array.T, dv.pack(array[:2])], tmp_path / "stored")
     transposed, packed = joblib.load(tmp_path / "stored")
