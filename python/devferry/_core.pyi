@@ -299,9 +299,9 @@ def pack_arrays(
 def unpack_buffers(
     payload: object,
     stored: list[_StoredBuffer],
-    classes: list[type[Buffer]],
+    classes: list[type[Buffer] | None],
     **placement: Unpack[_Placement],
-) -> list[Buffer]: ...
+) -> list[Any]: ...
 
 # A type's name, "number", "array" or "pointer", the rank, the order, and the mode.
 _Parameter: TypeAlias = tuple[str, str, int, str, str]

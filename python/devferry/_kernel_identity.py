@@ -6,11 +6,10 @@ Its stored form will not do, since that gains binaries and specializations as it
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import json
 
-from devferry import _core, _stored_kernels
+from devferry import _stored_kernels
 from devferry._errors import FormatError
 from devferry._kernel import Travelling
 
@@ -22,7 +21,7 @@ def identify(subject: Travelling) -> bytes:
         del function["filename"], function["line"]
     header["boundscheck"] = [state.boundscheck for state in states]
     if header["kind"] == "kernel":  # The others' specializations follow from their functions.
-        header["sources"] = _hand_written(*states)
+        header["sources"] = [state.serialize_sources().hex() for state in states]
     return json.dumps(header, sort_keys=True).encode()
 
 
@@ -41,22 +40,3 @@ def identify_within(pickled: bytes) -> bytes:
         if opcode.name != "FRAME":  # It holds a length.
             pieces.append(piece)
     return b"".join(pieces)
-
-
-def _hand_written(state: _core.KernelState) -> list[object]:
-    """The index of `src/kernel/serialized_form.cpp`, without its binaries."""
-    file = io.BytesIO(state.serialize())
-
-    def number() -> int:
-        return int.from_bytes(file.read(8), "little")
-
-    def string() -> str:
-        return file.read(number()).decode("latin-1")
-
-    file.seek(24)  # Past the magic, the version and the index's length.
-    facts: list[object] = [string(), string(), number(), [string() for _ in range(number())]]
-    for _ in range(number()):
-        facts.append([string(), string(), string()])
-        for _ in range(number()):
-            string(), string(), number(), number()
-    return facts

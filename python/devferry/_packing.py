@@ -7,12 +7,19 @@ array or buffer is the call `leaf(n)`. The table is a pickle of two lists:
     leaves   (subclass or None, dtype or None for a Buffer, buffer, shape, strides, offset)
 
 The other frames are the skeleton's out-of-band buffers, such as those of NumPy's arrays.
+
+Version 2 is written only where there are arrays of PyTorch or JAX. In place of a subclass, the leaf
+of such an array has its home: a tuple of the library's name and the device as that spells it.
 """
 
 from __future__ import annotations
 
+import array
+import importlib
 import io
+import itertools
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -28,6 +35,13 @@ if TYPE_CHECKING:
 
 _VERSION = 1
 _PROTOCOL = 5
+_LIBRARIES = ("torch", "jax")
+
+_Home = tuple[str, str]
+
+
+def _adapter(library: str) -> Any:
+    return importlib.import_module(f"devferry.interop._packed_{library}")
 
 
 def leaf(index: int) -> NoReturn:
@@ -43,16 +57,36 @@ class _Pickler(pickle.Pickler):
             file, _PROTOCOL, buffer_callback=lambda frame: frames.append(_frozen(frame.raw()))
         )
         self.leaves: list[Array | Buffer] = []
+        self.homes: dict[int, _Home] = {}  # By the identity of a leaf.
+        self._adapters = {name: _adapter(name) for name in _LIBRARIES if sys.modules.get(name)}
+
+    def _reduce_foreign(self, subject: object) -> Any:
+        for library, adapter in self._adapters.items():
+            if isinstance(subject, adapter.ARRAY_TYPE) and (parts := adapter.reduce(subject)):
+                view, device, reduced = parts
+                self.homes[id(view)] = (library, device)
+                return reduced
+        return NotImplemented
 
     def reducer_override(self, subject: Any) -> Any:
         cls = type(subject)
         if not issubclass(cls, (Array, Buffer)):
-            return NotImplemented
+            return self._reduce_foreign(subject)
         base: Any = Array if issubclass(cls, Array) else Buffer
         if cls.__reduce__ is not base.__reduce__ or cls.__reduce_ex__ is not base.__reduce_ex__:
             return NotImplemented
         self.leaves.append(subject)
         return leaf, (len(self.leaves) - 1,), None if cls is base else _pickling.get_state(subject)
+
+
+class _WaitingPickler(_Pickler):
+    """Also waits for queued writes to the host memory that `pickle` reads by itself."""
+
+    def persistent_id(self, subject: object) -> None:
+        if isinstance(subject, np.ndarray) and not subject.dtype.hasobject:
+            _core.ready_for_numpy(subject.view(np.ndarray))
+        elif isinstance(subject, bytearray | array.array):
+            _core.ready_for_numpy(np.frombuffer(subject, np.uint8))
 
 
 class _Unpickler(pickle.Unpickler):
@@ -85,8 +119,9 @@ class Packed:
     """A snapshot of an object in host memory, as `pack` gives it. It pickles without a device."""
 
     __module__ = "devferry"
-    __slots__ = ("__weakref__", "_frames", "_skeleton", "_table")
+    __slots__ = ("__weakref__", "_frames", "_skeleton", "_table", "_version")
 
+    _version: int
     _skeleton: bytes
     _table: bytes
     _frames: list[memoryview]
@@ -110,13 +145,15 @@ class Packed:
         """A new copy of the object, placed as loading a pickle would place it."""
         stored, leaves = pickle.loads(self._table)
         # A Buffer that is all of a stored one becomes it, and so the `.buffer` of its views.
-        classes = [Buffer] * len(stored)
+        classes: list[type[Buffer] | None] = [None] * len(stored)
         wholes: dict[int, int] = {}
         for index, (subclass, dtype, buffer, shape, _, _) in enumerate(leaves):
             nbytes, lead = stored[buffer][:2]
             if dtype is None and shape == (lead + nbytes,) and buffer not in wholes:
                 wholes[buffer] = index
                 classes[buffer] = subclass or Buffer
+            elif classes[buffer] is None and not isinstance(subclass, tuple):
+                classes[buffer] = Buffer
         buffers = _core.unpack_buffers(
             self._frames[0],
             stored,
@@ -126,6 +163,7 @@ class Packed:
             allocator=allocator,
             kind=kind,
         )
+        foreign = self._unpack_foreign_buffers(stored, leaves, buffers) if self._version > 1 else {}
 
         unpickler = _Unpickler(
             io.BytesIO(self._skeleton), buffers=map(_private_copy, self._frames[1:])
@@ -133,7 +171,10 @@ class Packed:
         unpickler.leaves = []
         for index, (subclass, dtype, buffer, shape, strides, offset) in enumerate(leaves):
             made: Array | Buffer = buffers[buffer]
-            if dtype is not None:
+            if isinstance(subclass, tuple):
+                memory = foreign[subclass, buffer]
+                made = _core.restore_array(None, memory, dtype, shape, strides, offset)
+            elif dtype is not None:
                 made = _core.restore_array(subclass, buffers[buffer], dtype, shape, strides, offset)
             elif wholes.get(buffer) != index:
                 made = _part_of(buffers[buffer], subclass or Buffer, offset, *shape)
@@ -143,10 +184,37 @@ class Packed:
         ):  # For what brings its own pickle hooks.
             return unpickler.load()
 
+    def _unpack_foreign_buffers(
+        self, stored: list[Any], leaves: list[Any], own: list[Buffer | None]
+    ) -> dict[tuple[_Home, int], Buffer]:
+        """Memory for other libraries' arrays, by their home and stored buffer.
+
+        The placement has no say in it, since a library can use only the devices that it knows.
+        """
+        widest: dict[tuple[_Home, int], tuple[int, int]] = {}  # An item size, and its offset.
+        for home, dtype, buffer, _, _, offset in leaves:
+            if isinstance(home, tuple):
+                found = (_core.parse_dtype(dtype).itemsize, offset)
+                widest[home, buffer] = max(found, widest.get((home, buffer), found))
+
+        starts = [0, *itertools.accumulate(one[0] for one in stored)]
+        buffers = {}
+        for (home, index), (itemsize, offset) in widest.items():
+            library, device = home
+            memory = None if own[index] is None else _adapter(library).share(own[index], device)
+            if memory is None:
+                nbytes, lead = stored[index][:2]
+                memory = _adapter(library).allocate(lead + nbytes, -offset % itemsize, device)
+                data = self._frames[0][starts[index] : starts[index + 1]]
+                _core.copy(_core.view(memory)[lead:], data)
+            buffers[home, index] = memory
+        return buffers
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         frames = map(pickle.PickleBuffer if protocol >= _PROTOCOL else bytes, self._frames)
         sizes = tuple(frame.nbytes for frame in self._frames)
-        return _pickling.rebuild, (_VERSION, "packed", self._skeleton, self._table, sizes, *frames)
+        fields = (self._skeleton, self._table, sizes, *frames)
+        return _pickling.rebuild, (self._version, "packed", *fields)
 
     def __copy__(self) -> Packed:
         return self
@@ -161,8 +229,9 @@ class Packed:
         return f"<devferry.Packed of {self.nbytes} bytes>"
 
 
-def _assemble(skeleton: bytes, table: bytes, frames: list[memoryview]) -> Packed:
+def _assemble(version: int, skeleton: bytes, table: bytes, frames: list[memoryview]) -> Packed:
     packed = Packed.__new__(Packed)
+    packed._version = version
     packed._skeleton, packed._table, packed._frames = skeleton, table, frames
     return packed
 
@@ -170,11 +239,12 @@ def _assemble(skeleton: bytes, table: bytes, frames: list[memoryview]) -> Packed
 def pack(obj: object) -> Packed:
     """Take a snapshot of any picklable object that stores only the bytes its arrays use.
 
-    Elements that share memory will share it again. Strides and offsets may change.
+    Elements that share memory will share it again. Strides and offsets may change. PyTorch's
+    tensors and JAX's arrays count as arrays, and come back in their own types.
     """
     skeleton = io.BytesIO()
     frames: list[memoryview] = []
-    pickler = _Pickler(skeleton, frames)
+    pickler = (_Pickler if _core.is_all_readable() else _WaitingPickler)(skeleton, frames)
     pickler.dump(obj)
     payload, stored, views = _core.pack_arrays(pickler.leaves)
 
@@ -182,12 +252,14 @@ def pack(obj: object) -> Packed:
     for subject, view in zip(pickler.leaves, views, strict=True):
         subclass = None if type(subject) in (Array, Buffer) else type(subject)
         dtype = _pickling.stored_dtype(subject.dtype) if isinstance(subject, Array) else None
-        leaves.append((subclass, dtype, *view))
+        leaves.append((pickler.homes.get(id(subject), subclass), dtype, *view))
     table = pickle.dumps((stored, leaves), _PROTOCOL)
-    return _assemble(skeleton.getvalue(), table, [np.asarray(payload).data.toreadonly(), *frames])
+    version = _pickling.FOREIGN_VERSION if pickler.homes else _VERSION
+    frames.insert(0, np.asarray(payload).data.toreadonly())
+    return _assemble(version, skeleton.getvalue(), table, frames)
 
 
-def read(skeleton: bytes, table: bytes, sizes: Sequence[int], *frames: Any) -> Packed:
+def read(version: int, skeleton: bytes, table: bytes, sizes: Sequence[int], *frames: Any) -> Packed:
     """A `Packed` from the fields of its pickle."""
     views = [pickle.PickleBuffer(frame).raw() for frame in frames]
     if (found := tuple(view.nbytes for view in views)) != tuple(sizes):
@@ -195,4 +267,4 @@ def read(skeleton: bytes, table: bytes, sizes: Sequence[int], *frames: Any) -> P
             f"a pickled Packed has frames of {tuple(sizes)} bytes, but got {found}; "
             "pass the out-of-band buffers whole and in order"
         )
-    return _assemble(skeleton, table, [_frozen(view) for view in views])
+    return _assemble(version, skeleton, table, [_frozen(view) for view in views])

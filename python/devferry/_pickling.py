@@ -7,6 +7,7 @@ change of format gets a new version, and the readers of the old ones stay.
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
 import pickle
 import types
@@ -22,6 +23,8 @@ from devferry._errors import FormatError, PlacementWarning
 from devferry._kernel import Travelling
 
 _VERSION = 1
+# A `Packed` that holds other libraries' arrays, and those arrays.
+FOREIGN_VERSION = 2
 _OUT_OF_BAND_PROTOCOL = 5
 
 # `dtype.str` formats the name anew each time, which shows in a small array's pickle.
@@ -50,11 +53,11 @@ def _read_buffer(
     return buffer
 
 
-def _pyopencl_reader(name: str) -> Callable[..., Any]:
-    """PyOpenCL is imported only by a pickle that needs it."""
+def _late_reader(module: str, name: str) -> Callable[..., Any]:
+    """Another library is imported only by a pickle that needs it."""
 
     def read(*fields: Any) -> Any:
-        return getattr(importlib.import_module("devferry.interop._pyopencl_loading"), name)(*fields)
+        return getattr(importlib.import_module(f"devferry.{module}"), name)(*fields)
 
     return read
 
@@ -62,12 +65,15 @@ def _pyopencl_reader(name: str) -> Callable[..., Any]:
 _READERS: dict[tuple[int, str], Callable[..., Any]] = {
     (1, "buffer"): _read_buffer,
     (1, "array"): _core.restore_array,
-    (1, "pyopencl storage"): _pyopencl_reader("read_storage"),
-    (1, "pyopencl bytes"): _pyopencl_reader("read_bytes"),
-    (1, "pyopencl buffer"): _pyopencl_reader("read_buffer"),
-    (1, "pyopencl array"): _pyopencl_reader("read_array"),
+    (1, "pyopencl storage"): _late_reader("interop._pyopencl_loading", "read_storage"),
+    (1, "pyopencl bytes"): _late_reader("interop._pyopencl_loading", "read_bytes"),
+    (1, "pyopencl buffer"): _late_reader("interop._pyopencl_loading", "read_buffer"),
+    (1, "pyopencl array"): _late_reader("interop._pyopencl_loading", "read_array"),
     (1, "kernel"): _stored_kernels.from_bytes,
-    (1, "packed"): lambda *fields: importlib.import_module("devferry._packing").read(*fields),
+    (1, "packed"): functools.partial(_late_reader("_packing", "read"), 1),
+    (2, "packed"): functools.partial(_late_reader("_packing", "read"), 2),
+    (2, "torch tensor"): _late_reader("interop._packed_torch", "read"),
+    (2, "jax array"): _late_reader("interop._packed_jax", "read"),
 }
 
 
@@ -111,9 +117,10 @@ def stored_dtype(dtype: np.dtype[Any]) -> object:
         return _BUILTIN_NAMES[dtype.char]
     if dtype.metadata is not None or dtype.names is not None:
         return dtype
-    if dtype.type.__module__ == "numpy":
+    package = getattr(dtype.type, "__module__", None)
+    if package == "numpy":
         return dtype.str
-    return dtype.name if dtype.type.__module__ == "ml_dtypes" and dtype.isnative else dtype
+    return dtype.name if package == "ml_dtypes" and dtype.isnative else dtype
 
 
 def get_state(instance: object) -> Any:

@@ -210,8 +210,9 @@ def deserialize_packed(header: Mapping[str, Any], frames: Sequence[Any]) -> Any:
     version, sizes = header["pickle version"], tuple(header["sizes"])
     skeleton, table = map(bytes, frames[:2])
     data = [pickle.PickleBuffer(frame).raw().toreadonly() for frame in frames[2:]]
-    if version == _PICKLE_VERSION and tuple(frame.nbytes for frame in data) == sizes:
-        return _packing._assemble(skeleton, table, data)
+    is_known = version in (_PICKLE_VERSION, _pickling.FOREIGN_VERSION)
+    if is_known and tuple(frame.nbytes for frame in data) == sizes:
+        return _packing._assemble(version, skeleton, table, data)
     return _pickling.rebuild(version, "packed", skeleton, table, sizes, *data)
 
 

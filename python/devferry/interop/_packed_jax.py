@@ -1,0 +1,45 @@
+"""JAX's arrays in a `Packed`. Imported only once JAX has been, or to unpack one of its arrays.
+
+A skeleton stores an array as the permanent call `rebuild(2, "jax array", its leaf, weak_type)`. As
+from JAX's own pickles, it comes back on the default device, uncommitted and unsharded.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from devferry import _core, _pickling
+from devferry._core import Array, Buffer
+
+ARRAY_TYPE = jax.Array
+
+# JAX copies host memory that is aligned to less.
+_ALIGNMENT = 64
+
+
+def reduce(array: jax.Array) -> tuple[Array, str, tuple[Any, ...]] | None:
+    """Its leaf, its device and what to pickle. None for an array that is left to its own hook."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(array.dtype, np.dtype):
+        return None  # The hook of a random key comes back here with its numbers.
+    leaf = _core.view_values(array)
+    arguments = (_pickling.FOREIGN_VERSION, "jax array", leaf, array.weak_type)
+    return leaf, "cpu", (_pickling.rebuild, arguments)
+
+
+def allocate(nbytes: int, lead: int, device: str) -> Buffer:
+    return Buffer(nbytes, alignment=_ALIGNMENT, device=device, kind="device")
+
+
+def share(buffer: Buffer, device: str) -> None:
+    """Never, since whoever has `buffer` could change an array that must stay as it is."""
+
+
+def read(leaf: Array, weak_type: bool) -> jax.Array:
+    array: Any = jax.device_put(np.asarray(leaf), may_alias=True)
+    if weak_type:
+        array.aval = array.aval.update(weak_type=True)
+    result: jax.Array = array
+    return result

@@ -1,0 +1,85 @@
+"""PyTorch's tensors in a `Packed`. Imported only once PyTorch has been, or to unpack a tensor.
+
+A skeleton stores a tensor as the permanent call
+
+    rebuild(2, "torch tensor", its leaf, dtype name, strides, requires_grad, is_conj, is_neg)
+
+The leaf has the tensor's memory, without a lazy sign or conjugate. Subclasses, parameters and
+attributes go around that call in the form that PyTorch's own pickles have.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from devferry import _core, _pickling
+from devferry._core import Array, Buffer
+
+ARRAY_TYPE = torch.Tensor
+
+
+def reduce(tensor: torch.Tensor) -> tuple[Array, str, tuple[Any, ...]] | None:
+    """Its leaf, its device and what to pickle. None for a tensor that is left to its own hook."""
+    cls = type(tensor)
+    if cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__:
+        return None  # A parameter's hook comes back here with the plain tensor.
+    try:
+        leaf = _core.view_unresolved_tensor(tensor)
+    except (TypeError, BufferError):
+        return None  # Sparse, quantized and so on.
+    with torch._C.DisableTorchFunctionSubclass():
+        name = str(tensor.dtype).removeprefix("torch.")
+        fields = (name, tensor.stride(), tensor.requires_grad, tensor.is_conj(), tensor.is_neg())
+        device = str(tensor.device)
+    arguments = (_pickling.FOREIGN_VERSION, "torch tensor", leaf, *fields)
+    state = _pickling.get_state(tensor)
+    if cls is torch.Tensor and not state:
+        return leaf, device, (_pickling.rebuild, arguments)
+    wrapper = torch._tensor._rebuild_from_type_v2
+    return leaf, device, (wrapper, (_pickling.rebuild, cls, arguments, state))
+
+
+def allocate(nbytes: int, lead: int, device: str) -> Buffer:
+    """PyTorch's own memory, so that it is resizable. Its storage starts `lead` bytes earlier."""
+    return Buffer(torch.empty(lead + nbytes, dtype=torch.uint8, device=device)[lead:])
+
+
+def share(buffer: Buffer, device: str) -> Buffer | None:
+    """As `allocate`, but over `buffer`. None if a tensor on `device` cannot be."""
+    if device == "cpu":
+        try:
+            return Buffer(torch.from_numpy(np.asarray(buffer)))
+        except TypeError:
+            return None
+    if (str(buffer.device), buffer.kind) != (device, "device"):
+        return None
+    return Buffer(torch.from_dlpack(buffer))
+
+
+def read(
+    leaf: Array,
+    dtype_name: str,
+    strides: tuple[int, ...],
+    requires_grad: bool,
+    is_conj: bool,
+    is_neg: bool,
+) -> torch.Tensor:
+    """`leaf` lies in a buffer from `allocate` or `share`."""
+    dtype, itemsize = getattr(torch, dtype_name), leaf.dtype.itemsize
+    whole: Any = leaf.buffer.owner
+    offset = whole.storage_offset() + leaf.offset
+    # A stride that is never used still decides the memory format of what is computed from it.
+    steps = [
+        own if extent == 1 or leaf.size == 0 else stride // itemsize
+        for extent, stride, own in zip(leaf.shape, leaf.strides, strides, strict=True)
+    ]
+    if offset % itemsize != 0:  # Only where it overlaps a tensor of another storage.
+        whole, offset = torch.from_dlpack(leaf), 0
+    tensor = torch.empty(0, dtype=dtype, device=whole.device)
+    tensor.set_(whole.untyped_storage(), offset // itemsize, leaf.shape, steps)
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+    return tensor.requires_grad_(requires_grad)
