@@ -132,7 +132,7 @@ Managed* export_array(const Array& array, const ExportOptions& options) {
                          : download ? native_copy(array, cpu_device(), MemoryKind::Device)
                                     : native_copy(array, array.device(), buffer.kind());
   if (waiter.stream) {
-    prepare_export(Access::whole(exported.buffer(), Mode::ReadWrite), *waiter.stream);
+    prepare_export(Access::whole(exported.buffer(), Mode::ReadWrite), waiter.stream.get());
   } else if (waiter.is_needed) {
     wait_for_queues(exported, consumer_mode(exported));
   }

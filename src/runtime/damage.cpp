@@ -15,13 +15,16 @@
 namespace devferry::detail {
 namespace {
 
+enum class Cause : std::uint8_t { Failure, Refusal, Fault, ReportedFault };
+
 struct Mark {
   std::weak_ptr<Memory> memory;
   const void* space;
   ByteRange range;
   std::uint64_t pattern;
-  std::string cause;
-  const void* unreported_by;  ///< The queue whose report lifts the mark, if one does.
+  std::string message;
+  Cause cause;
+  const void* queue;  ///< The one that has yet to report a `Refusal` or `Fault`.
 };
 
 std::atomic<bool> any_marks{false};
@@ -40,23 +43,23 @@ class Marks {
     insert(mark);
   }
 
-  /// The cause of a mark that `footprint` meets.
+  /// The message of a mark that stops `footprint`.
   std::optional<std::string> find(const Footprint& footprint) {
     const auto tree = by_range_.find(footprint.space);
     if (tree == by_range_.end()) return std::nullopt;
-    std::optional<std::string> cause;
+    std::optional<std::string> message;
     std::vector<const Mark*> expired;
     tree->second.any_of(footprint.range, [&](const IntervalTree::Entry& entry) {
       const Mark& mark = mark_of(entry);
       if (mark.memory.expired()) {
         expired.push_back(&mark);
-      } else {
-        cause = mark.cause;
+      } else if (mark.cause != Cause::ReportedFault || footprint.mode != Mode::ReadWrite) {
+        message = mark.message;
       }
-      return cause.has_value();
+      return message.has_value();
     });
     for (const Mark* mark : expired) erase(*mark);
-    return cause;
+    return message;
   }
 
   /// A strided write repairs only what the very same write has damaged.
@@ -79,9 +82,15 @@ class Marks {
     }
   }
 
-  void lift(const Footprint& footprint, const void* queue) {
+  void report(const Footprint& footprint, const void* queue) {
     for (const IntervalTree::Entry& entry : meeting(footprint)) {
-      if (mark_of(entry).unreported_by == queue) erase(mark_of(entry));
+      Mark mark = mark_of(entry);
+      if (mark.queue != queue) continue;
+      erase(mark_of(entry));
+      if (mark.cause == Cause::Refusal) continue;
+      mark.cause = Cause::ReportedFault;
+      mark.queue = nullptr;
+      insert(mark);
     }
   }
 
@@ -163,15 +172,16 @@ std::string cause_of(const std::exception_ptr& failure) {
 
 bool writes_bytes(const Access& access) { return access.writes() && access.range.size() > 0; }
 
-Mark mark_for(const Access& access, const std::exception_ptr& failure,
-              const void* unreported_by = nullptr) {
+Mark mark_for(const Access& access, const std::exception_ptr& failure, Cause cause = Cause::Failure,
+              const void* queue = nullptr) {
   const std::weak_ptr<Memory>& whole = access.memory->whole;
   return {whole.expired() ? std::weak_ptr(access.memory) : whole,
           access.space,
           access.range,
           access.pattern,
           cause_of(failure),
-          unreported_by};
+          cause,
+          queue};
 }
 
 }  // namespace
@@ -179,7 +189,7 @@ Mark mark_for(const Access& access, const std::exception_ptr& failure,
 bool touches_damage(const Footprint& footprint) {
   if (!any_marks.load()) return false;
   const std::scoped_lock lock(damage().mutex);
-  return damage().marks.find(footprint).has_value();
+  return damage().marks.find({footprint.space, footprint.range, Mode::Read}).has_value();
 }
 
 std::exception_ptr find_damage(std::span<const Access> accesses) {
@@ -216,13 +226,24 @@ void record_refusal(std::span<const Access> accesses, const std::exception_ptr& 
   const std::scoped_lock lock(damage().mutex);
   for (const Access& access : accesses) {
     if (!writes_bytes(access) || (!access.is_essential && queue == nullptr)) continue;
-    damage().marks.add(mark_for(access, failure, access.is_essential ? nullptr : queue));
+    damage().marks.add(access.is_essential ? mark_for(access, failure)
+                                           : mark_for(access, failure, Cause::Refusal, queue));
   }
 }
 
-void lift_unreported(std::span<const Access> accesses, const void* queue) {
+void record_fault(std::span<const Access> accesses, const std::exception_ptr& failure,
+                  const void* queue) {
   const std::scoped_lock lock(damage().mutex);
-  for (const Access& access : accesses) damage().marks.lift(access, queue);
+  for (const Access& access : accesses) {
+    if (!writes_bytes(access)) continue;
+    damage().marks.clear(access);
+    damage().marks.add(mark_for(access, failure, Cause::Fault, queue));
+  }
+}
+
+void record_report(std::span<const Access> accesses, const void* queue) {
+  const std::scoped_lock lock(damage().mutex);
+  for (const Access& access : accesses) damage().marks.report(access, queue);
 }
 
 }  // namespace devferry::detail

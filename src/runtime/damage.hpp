@@ -24,11 +24,17 @@ void record_failure(std::span<const Access> accesses, const std::exception_ptr& 
 
 /// For work that failed before it wrote anything. This marks only essential writes, unless the
 /// caller has yet to hear of the failure from `queue`. Then it marks the others too, until
-/// `lift_unreported`, so that their old values are not taken for new ones.
+/// `record_report`, so that their old values are not taken for new ones.
 void record_refusal(std::span<const Access> accesses, const std::exception_ptr& failure,
                     const void* queue = nullptr);
 
-/// `queue` has reported the refusal of `accesses`.
-void lift_unreported(std::span<const Access> accesses, const void* queue);
+/// For a kernel in `queue` that found a fault of its own, and left its results incomplete. Once
+/// that is reported, the marks no longer stop a kernel that writes there, so the launch can be
+/// repeated.
+void record_fault(std::span<const Access> accesses, const std::exception_ptr& failure,
+                  const void* queue);
+
+/// `queue` has reported the refusal or fault of `accesses`.
+void record_report(std::span<const Access> accesses, const void* queue);
 
 }  // namespace devferry::detail

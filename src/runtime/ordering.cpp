@@ -17,8 +17,8 @@ struct FailureLog {
   /// What the failed tasks wrote. A mark of damage ends with its memory, and that of an imported
   /// array would otherwise end with the task, before anybody has been told.
   std::vector<std::shared_ptr<Memory>> spoiled;
-  /// The operands of failed tasks that wrote nothing.
-  Accesses untouched;
+  /// The writes whose marks change once the failure has been reported.
+  Accesses awaiting_report;
 };
 
 namespace {
@@ -51,6 +51,9 @@ void wait_for_conflicts(std::span<const Access> accesses, Stream* consumer = nul
         consumer != nullptr && task->is_usable() && consumer->wait(task->fence());
     if (!delegated) task->finish_unless_interrupted();
   }
+}
+
+void throw_if_damaged(std::span<const Access> accesses) {
   if (const std::exception_ptr damage = find_damage(accesses)) std::rethrow_exception(damage);
 }
 
@@ -75,10 +78,10 @@ std::exception_ptr Task::take_failure(FailureLog& log) {
     const std::scoped_lock lock(schedule().mutex);
     std::swap(taken, log);
   }
-  if (!taken.untouched.empty()) {
+  if (!taken.awaiting_report.empty()) {
     // Work that was queued before this report expects the new values, and has to fail too.
-    for (const std::shared_ptr<Task>& task : conflicts_with(taken.untouched)) task->finish();
-    lift_unreported(taken.untouched, &log);
+    for (const std::shared_ptr<Task>& task : conflicts_with(taken.awaiting_report)) task->finish();
+    record_report(taken.awaiting_report, &log);
   }
   return taken.first;
 }
@@ -239,15 +242,19 @@ void Task::conclude() {
   const std::span ran = std::span(accesses).first(refusal_ ? first_new_access_ : accesses.size());
   const bool wrote_nothing = failure_ && !may_have_written_;
   if (!failure_) failure_ = find_damage(ran);
+  bool is_fault = false;
   if (!failure_ && attachments.check) {
     try {
       attachments.check();
     } catch (...) {
       failure_ = std::current_exception();
+      is_fault = true;
     }
   }
   if (!failure_) {
     record_success(ran);
+  } else if (is_fault) {
+    record_fault(ran, failure_, log_.get());
   } else if (wrote_nothing) {
     record_refusal(ran, failure_, log_.get());
   } else {
@@ -260,7 +267,7 @@ void Task::conclude() {
   for (const Access& access : ran) {
     if (!failure_ || !access.writes()) continue;
     log_->spoiled.push_back(access.memory);
-    if (wrote_nothing) log_->untouched.push_back(access);
+    if (wrote_nothing || is_fault) log_->awaiting_report.push_back(access);
   }
   for (const Access& access : accesses) schedule().hazards.remove(access, log_.get());
   settled_ = true;
@@ -273,6 +280,7 @@ bool is_unhindered(const Footprint& footprint) {
 
 void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> work) {
   wait_for_conflicts(accesses);
+  throw_if_damaged(accesses);
   Writing writing;
   try {
     work(writing);
@@ -294,10 +302,12 @@ void wait_for_writes_to_addresses() {
   }
 }
 
-void prepare_export(const Access& access) { wait_for_conflicts({&access, 1}); }
-
-void prepare_export(const Access& access, Stream& consumer) {
-  wait_for_conflicts({&access, 1}, &consumer);
+void prepare_export(const Access& access, Stream* consumer) {
+  wait_for_conflicts({&access, 1}, consumer);
+  if (!access.reads()) return;
+  Access read = access;
+  read.mode = Mode::Read;  // Whether it will also write is not known.
+  throw_if_damaged({&read, 1});
 }
 
 }  // namespace devferry::detail

@@ -124,10 +124,8 @@ void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> 
 /// any of it.
 void wait_for_writes_to_addresses();
 
-/// Waits until someone outside devferry may make `access`.
-void prepare_export(const Access& access);
-
-/// The same for work on the stream `consumer`, which waits instead of the caller where it can.
-void prepare_export(const Access& access, Stream& consumer);
+/// Waits until someone outside devferry may make `access`. If they will make it on the stream
+/// `consumer`, that waits in place of the caller where it can.
+void prepare_export(const Access& access, Stream* consumer = nullptr);
 
 }  // namespace devferry::detail
