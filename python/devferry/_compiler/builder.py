@@ -131,7 +131,7 @@ class Builder:
 
     def _merge(self, path: str, values: list[Value]) -> Value:
         first = values[0]
-        if all(value == first for value in values):
+        if all(value is first or value == first for value in values):
             return first
         for value in values:
             if isinstance(value, Conflict):

@@ -36,6 +36,10 @@ def assigned_names(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
+def mentioned_names(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
 def local_names(function: FunctionNode) -> set[str]:
     return set(parameter_names(function)) | assigned_names(body_of(function))
 

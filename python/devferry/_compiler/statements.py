@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from devferry._errors import CompileError
 
-from . import indexing, ir, operators, scopes
-from .builder import Edge, LoopEdges
-from .definition import Symbol
+from . import indexing, ir, operators
+from .builder import Builder, Edge, LoopEdges
+from .definition import Definition, Symbol
 from .expressions import ExpressionLowering, unsupported
+from .loop_heads import LoopHeads
 from .types import BOOL, FLOAT64, INT64, UINT64, ArrayType, Scalar
 from .values import (
     NONE,
@@ -54,6 +55,10 @@ def _check_stays_exact(name: str, old: Value | None, new: Value) -> None:
 class StatementLowering(ExpressionLowering):
     # What a signature declares: a type, or "void". Without one the result is inferred.
     declared_result: Scalar | ArrayType | str | None = None
+
+    def __init__(self, definition: Definition, local_names: set[str], builder: Builder) -> None:
+        super().__init__(definition, local_names, builder)
+        self._heads: dict[ast.While | ast.For, LoopHeads] = {}
 
     def block(self, nodes: list[ast.stmt]) -> None:
         for node in nodes:
@@ -218,10 +223,13 @@ class StatementLowering(ExpressionLowering):
     ) -> None:
         """Lowers the body again until the types at its start stop widening."""
         builder = self.builder
-        for name in sorted(scopes.assigned_names([node]) & builder.environment.keys()):
+        if node not in self._heads:
+            self._heads[node] = LoopHeads(node)
+        heads = self._heads[node]
+        for name in sorted(heads.assigned & builder.environment.keys()):
             builder.bind(name, builder.environment[name], keep_constants=False)
         entry = builder.edge()
-        head = entry.environment
+        head = heads.start(builder, entry.environment)
         returns, early_reads = len(builder.returns), len(self.early_reads)
         while True:
             del builder.returns[returns:], self.early_reads[early_reads:]
@@ -233,6 +241,7 @@ class StatementLowering(ExpressionLowering):
             if widened == head:
                 break
             head = widened
+        heads.settle(entry.environment, head)
         builder.connect([entry, *edges.continues], head)
 
         if node.orelse and exhausted:
