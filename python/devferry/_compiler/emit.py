@@ -26,6 +26,10 @@ _POSITIONS = {
 }
 # CUDA's limit for a block, and a size that fits the stack of a thread on `cpu`.
 _MAX_BYTES = {"shared": 48 * 1024, "local": 64 * 1024}
+# On `cpu` every call is inlined, so where each function calls the next twice, the C compiler's work
+# doubles at each level. A function that would take in more bodies than this is left out of line.
+_MAX_INLINED = 1024
+_OUT_OF_LINE = "#ifdef DV_ON_HOST\nstatic __attribute__((noinline))\n#else\nDV_FUNCTION\n#endif\n"
 
 
 def emit(kernel: ir.Function, *, boundscheck: bool) -> str:
@@ -53,6 +57,11 @@ class _Scope:
     variables: dict[ir.Var, None] = field(default_factory=dict)
     shared: dict[str, ir.Storage] = field(default_factory=dict)
     local: dict[str, ir.Storage] = field(default_factory=dict)
+    inlined_bodies: int = 0
+
+    @property
+    def is_inline(self) -> bool:
+        return self.inlined_bodies <= _MAX_INLINED
 
 
 def _storage_name(storage: ir.Storage) -> str:
@@ -154,7 +163,7 @@ class _Printer:
                 *(f"{kept}{self._type(var.type)} {var.name}" for var in function.parameters),
                 *(f"{self._type(var.type)}* {var.name}_out" for var in function.results),
             ]
-            head = f"DV_FUNCTION void {function.name}"
+            head = f"{'DV_FUNCTION ' if scope.is_inline else _OUT_OF_LINE}void {function.name}"
             self._functions.append(self._function(head, parameters, [], function))
         return self._scopes[function]
 
@@ -256,12 +265,14 @@ class _Printer:
         return [f"{guard}{name} = {row};", *([f"else {name}.shape0 = 0;"] if guard else [])]
 
     def _call(self, node: ir.Call) -> str:
-        shared = self._device_function(node.function).shared
-        self._scope.shared |= shared
+        callee = self._device_function(node.function)
+        self._scope.shared |= callee.shared
+        if callee.is_inline:
+            self._scope.inlined_bodies += 1 + callee.inlined_bodies
         arguments = [
             "dv_self",
             *(["dv_fault"] if self._boundscheck else []),
-            *shared,
+            *callee.shared,
             *map(self._expression, node.arguments),
             *(f"&{self._expression(target)}" for target in node.targets),
         ]

@@ -4,6 +4,9 @@ PoCL gives wrong results, or crashes, for barriers in branches and in loops with
 out, even if all threads agree. In this form a thread that comes to a barrier notes its number and
 goes to the end of the loop. On the next pass it skips ahead to where it stopped.
 
+A function with a barrier is copied into each call. Where calls within calls would make too many
+copies, it stands once after the kernel's own code, and the call and the return each take a pass.
+
 The threads must be in lockstep already.
 """
 
@@ -24,16 +27,25 @@ _RESUME = ir.Var(INT64, "resume", volatile=True)
 _IS_RUNNING = compare("equal", _RESUME, index(0))
 _WAIT = ir.Label("wait")
 
+_MAX_COPIES = 64
+# Functions are numbered from here, above every barrier, so that a thread skips all code before one.
+_FIRST_FUNCTION = 2**30
+
+_Verdicts = dict[tuple[ir.Function, bool], bool]
+
 
 def add_form_with_one_barrier(kernel: ir.Function, *, has_inert_threads: bool) -> None:
     """Leaves alone the usual shapes, which PoCL gets right and runs faster as they are."""
-    if _is_plain(kernel.body, allows_loops=not has_inert_threads):
+    if _is_plain(kernel.body, {}, allows_loops=not has_inert_threads):
         return
-    rewriter = _Rewriter()
+    apart = []
+    if _count_copies(kernel, {}) > _MAX_COPIES:
+        apart = [each for each in ir.functions(kernel)[1:] if analysis.has_barrier(each.body)]
+    rewriter = _Rewriter(apart)
     passes = ir.Loop(
         [
             *rewriter.resumable(rewriter.inlined(kernel, "")),
-            ir.Assign(_RESUME, index(-1)),
+            *rewriter.ending(),
             _WAIT,
             ir.Barrier(),
             ir.If(compare("less", _RESUME, index(0)), [ir.Jump("break")], []),
@@ -44,7 +56,7 @@ def add_form_with_one_barrier(kernel: ir.Function, *, has_inert_threads: bool) -
     kernel.body = [ir.If(ir.Defined("DV_WANTS_ONE_BARRIER"), form, kernel.body)]
 
 
-def _is_plain(body: list[ir.Statement], *, allows_loops: bool) -> bool:
+def _is_plain(body: list[ir.Statement], known: _Verdicts, *, allows_loops: bool) -> bool:
     """Whether every barrier is outside branches, and at most in a loop that only its test ends."""
     may_have_left = False
     for statement in ir.flattened(body):
@@ -53,11 +65,14 @@ def _is_plain(body: list[ir.Statement], *, allows_loops: bool) -> bool:
             continue
         match statement:
             case ir.Call(_, callee):
-                is_plain = _is_plain(callee.body, allows_loops=allows_loops)
+                if (key := (callee, allows_loops)) not in known:
+                    known[key] = _is_plain(callee.body, known, allows_loops=allows_loops)
+                is_plain = known[key]
             case ir.Loop(inner) if allows_loops and _count_exits(inner) == 1:
                 split = next(i for i, each in enumerate(inner, 1) if _count_exits([each]))
                 head, rest = inner[:split], inner[split:]
-                is_plain = not analysis.has_barrier(head) and _is_plain(rest, allows_loops=False)
+                is_plain = not analysis.has_barrier(head)
+                is_plain = is_plain and _is_plain(rest, known, allows_loops=False)
             case _:
                 is_plain = isinstance(statement, ir.Barrier)
         if may_have_left or not is_plain:
@@ -79,6 +94,29 @@ def _count_exits(body: list[ir.Statement]) -> int:
     return count
 
 
+def _count_copies(function: ir.Function, known: dict[ir.Function, int]) -> int:
+    """The bodies that inlining would add to `function`."""
+    if function not in known:
+        known[function] = 0
+        for statement in ir.walk(function.body):
+            if isinstance(statement, ir.Call) and analysis.has_barrier([statement]):
+                known[function] += 1 + _count_copies(statement.function, known)
+    return known[function]
+
+
+def _caller(function: ir.Function) -> ir.Var:
+    """The number of the call to which `function` returns. One is enough, as none recurses."""
+    return ir.Var(INT64, f"{function.name}_caller", volatile=True)
+
+
+def _leave_for(number: ir.Expr) -> list[ir.Statement]:
+    return [ir.Assign(_RESUME, number), ir.Goto(_WAIT)]
+
+
+def _resume_at(number: ir.Expr) -> ir.Statement:
+    return ir.If(compare("equal", _RESUME, number), [ir.Assign(_RESUME, index(0))], [])
+
+
 def _renamed(node: Any, prefix: str) -> Any:
     """A copy of a piece of the IR, with `prefix` before its variables' and labels' names."""
     if isinstance(node, ir.Var | ir.Label):
@@ -91,7 +129,9 @@ def _renamed(node: Any, prefix: str) -> Any:
 
 
 class _Rewriter:
-    def __init__(self) -> None:
+    def __init__(self, apart: list[ir.Function]) -> None:
+        """The functions in `apart` are not inlined."""
+        self._entries = {each: index(i) for i, each in enumerate(apart, _FIRST_FUNCTION)}
         self._calls = itertools.count()
         self._barriers = 0
 
@@ -100,14 +140,28 @@ class _Rewriter:
         end = ir.Label(f"{prefix}end")
         return [*self._without_calls(_renamed(function.body, prefix), end), end]
 
+    def ending(self) -> list[ir.Statement]:
+        """What follows the kernel's own code."""
+        if not self._entries:
+            return [ir.Assign(_RESUME, index(-1))]
+        ending: list[ir.Statement] = [ir.If(_IS_RUNNING, _leave_for(index(-1)), [])]
+        for function, entry in self._entries.items():
+            ending += [
+                _resume_at(entry),
+                *self.resumable(self.inlined(function, f"{function.name}_")),
+                ir.If(_IS_RUNNING, _leave_for(_caller(function)), []),
+            ]
+        return ending
+
     def _without_calls(self, body: list[ir.Statement], end: ir.Label) -> list[ir.Statement]:
         rewritten: list[ir.Statement] = []
         for statement in ir.flattened(body):
             match statement:
                 case ir.Call(targets, callee, arguments) if analysis.has_barrier(callee.body):
-                    prefix = f"call{next(self._calls)}_"
+                    is_apart = callee in self._entries
+                    prefix = f"{callee.name}_" if is_apart else f"call{next(self._calls)}_"
                     rewritten += map(ir.Assign, _renamed(callee.parameters, prefix), arguments)
-                    rewritten += self.inlined(callee, prefix)
+                    rewritten += [statement] if is_apart else self.inlined(callee, prefix)
                     rewritten += map(ir.Assign, targets, _renamed(callee.results, prefix))
                 case ir.If(condition, if_true, if_false):
                     sides = (self._without_calls(side, end) for side in (if_true, if_false))
@@ -133,15 +187,17 @@ class _Rewriter:
         return rewritten
 
     def _passable(self, statement: ir.Statement) -> list[ir.Statement]:
-        """Barriers are numbered in the order of the source."""
+        """Barriers, and the calls that are left, are numbered in the order of the source."""
         match statement:
             case ir.Barrier():
                 self._barriers += 1
                 own = index(self._barriers)
-                return [
-                    ir.If(_IS_RUNNING, [ir.Assign(_RESUME, own), ir.Goto(_WAIT)], []),
-                    ir.If(compare("equal", _RESUME, own), [ir.Assign(_RESUME, index(0))], []),
-                ]
+                return [ir.If(_IS_RUNNING, _leave_for(own), []), _resume_at(own)]
+            case ir.Call(_, callee):
+                self._barriers += 1
+                own = index(self._barriers)
+                call = [ir.Assign(_caller(callee), own), *_leave_for(self._entries[callee])]
+                return [ir.If(_IS_RUNNING, call, []), _resume_at(own)]
             case ir.If(condition, if_true, if_false):
                 if_true = self.resumable(if_true)
                 enters = ir.Select(BOOL, _IS_RUNNING, condition, self._resumes_by_now())

@@ -11,6 +11,7 @@ import pytest
 
 import devferry as dv
 from devferry import lang as cuda
+from devferry._compiler import emit, one_barrier
 from devferry._compiler.translate import translate
 
 WIDTH = 8
@@ -281,7 +282,46 @@ def simulate(template, out, flags, n):
     "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 22))]
 )
 def test_random_programs_equal_a_simulation(device, seed):
-    template = Writer(seed).program()
+    assert_equals_the_simulation(device, Writer(seed).program())
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+)
+def test_functions_that_are_not_inlined_equal_a_simulation(device, seed, monkeypatch):
+    monkeypatch.setattr(one_barrier, "_MAX_COPIES", 0)
+    writer = Writer(seed)
+    helper, kernel = "", ""
+    while "EXCHANGE" not in helper or kernel.count("CALL") < 2:
+        helper, start, kernel = writer.program().partition("def kernel")
+    assert_equals_the_simulation(device, helper + start + kernel)
+
+
+def test_calls_within_calls_reach_every_barrier(device, monkeypatch):
+    monkeypatch.setattr(emit, "_MAX_INLINED", 1)
+    monkeypatch.setattr(one_barrier, "_MAX_COPIES", 1)
+    source = """
+def level0(cells, t, v, n):
+    if t < n:
+        cells[t] = v
+        syncthreads()
+        v = (3 * v + cells[(t + 1) % n]) % 1009
+        syncthreads()
+    return v
+"""
+    for i in range(2):
+        inner = f"level{i}(cells, t, v, n)"
+        source += f"def level{i + 1}(cells, t, v, n): v = {inner}; return {inner}\n"
+    source += "def kernel(out, n): t = threadIdx.x; "
+    source += "out[t] = level2(shared.array(WIDTH, np.int64), t, t, n)"
+    out, expected = dv.zeros(WIDTH, "i8", device=device), np.arange(WIDTH)
+    dv.jit(source)[1, WIDTH](out, 5)
+    for _ in range(4):
+        expected[:5] = (3 * expected[:5] + np.roll(expected[:5], -1)) % 1009
+    np.testing.assert_array_equal(out.get(), expected)
+
+
+def assert_equals_the_simulation(device, template):
     exchange = "syncthreads(); cells[t] = v; syncthreads(); v += cells[t - 1]"
     kernel = dv.jit(expand(template, exchange, "v = helper(cells, flags, n, t, b, v, at)"))
     flags = np.array([0, 1, 2])
