@@ -6,6 +6,13 @@ from collections import Counter
 
 from . import ir
 
+# A function's parameters can follow the axes in exponentially many ways. The inner axis is a matter
+# of speed alone, so further calls count as the first did.
+_MAX_POLLS = 16
+
+# For each function, its votes by the axes that each of its arguments follows.
+_Polls = dict[ir.Function, dict[tuple[frozenset[int], ...], Counter[int]]]
+
 
 def written_parameters(kernel: ir.Function) -> frozenset[int]:
     return frozenset().union(
@@ -27,28 +34,36 @@ def inner_axis(kernel: ir.Function) -> int:
     A CPU runs a block's threads in nested loops, and wants this axis innermost.
     """
     votes: Counter[int] = Counter({0: 0})
-    _vote(kernel, {}, votes)
+    votes.update(_vote(kernel, (frozenset(),) * len(kernel.parameters), {}))
     return votes.most_common(1)[0][0]
 
 
-def _vote(function: ir.Function, axes: dict[ir.Expr, set[int]], votes: Counter[int]) -> None:
-    def axes_of(expression: ir.Expr) -> set[int]:
+def _vote(function: ir.Function, passed: tuple[frozenset[int], ...], polls: _Polls) -> Counter[int]:
+    known = polls.setdefault(function, {})
+    if passed in known:
+        return known[passed]
+    if len(known) == _MAX_POLLS:
+        return next(iter(known.values()))
+    axes = dict(zip(function.parameters, passed, strict=True))
+    votes = known[passed] = Counter()
+
+    def axes_of(expression: ir.Expr) -> frozenset[int]:
         found: set[int] = set()
         for part in ir.subexpressions(expression):
             if isinstance(part, ir.Position) and part.name in ("grid", "threadIdx"):
                 found.add(part.axis)
             elif isinstance(part, ir.Var):
-                found |= axes.get(part, set())
-        return found
+                found |= axes.get(part, frozenset())
+        return frozenset(found)
 
     for statement in ir.walk(function.body):
         match statement:
             case ir.Assign(target, value):
                 axes[target] = axes_of(value)
             case ir.Call(_, callee, arguments):
-                passed = zip(callee.parameters, map(axes_of, arguments), strict=True)
-                _vote(callee, dict(passed), votes)
+                votes.update(_vote(callee, tuple(map(axes_of, arguments)), polls))
             case ir.Load(_, place) | ir.Store(place, _):
                 type_ = ir.array_type(place.array)
                 if type_.space == "global" and 0 < type_.rank == len(place.indices):
                     votes.update(sorted(axes_of(place.indices[0 if type_.order == "F" else -1])))
+    return votes

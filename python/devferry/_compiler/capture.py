@@ -10,7 +10,7 @@ import sys
 import textwrap
 import types
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,27 @@ _TEXT_FILENAME = "<source text>"
 
 
 def capture_function(function: types.FunctionType) -> Definition:
+    code = function.__code__
+    with _refusing_depth(f"{code.co_filename}:{code.co_firstlineno}: in {function.__name__}"):
+        return _capture_function(function)
+
+
+def capture_text(text: str, namespace: Mapping[str, object]) -> Definition:
+    """The last function in `text`, which may follow imports, constants and other functions."""
+    with _refusing_depth(_TEXT_FILENAME):
+        return _capture_text(text, namespace)
+
+
+@contextlib.contextmanager
+def _refusing_depth(place: str) -> Iterator[None]:
+    """Python's parser reports the overflow of its own stack as `MemoryError`."""
+    try:
+        yield
+    except (RecursionError, MemoryError):
+        raise CompileError(f"{place}: an expression or constant is nested too deeply") from None
+
+
+def _capture_function(function: types.FunctionType) -> Definition:
     code = function.__code__
     try:
         if not was_compiled_from(code, "".join(inspect.findsource(code)[0])):
@@ -64,8 +85,7 @@ def capture_function(function: types.FunctionType) -> Definition:
     return Definition(function.__name__, source, code.co_filename, line, constants)
 
 
-def capture_text(text: str, namespace: Mapping[str, object]) -> Definition:
-    """The last function in `text`, which may follow imports, constants and other functions."""
+def _capture_text(text: str, namespace: Mapping[str, object]) -> Definition:
     text = textwrap.dedent(text)
     try:
         module = ast.parse(text)

@@ -20,6 +20,7 @@ from .values import (
     Refusal,
     Static,
     Value,
+    count_items,
     describe,
     literal,
     map_leaves,
@@ -76,6 +77,8 @@ _CONSTRUCTS = {
     "AsyncFunctionDef": "`async`",
 }
 _CHOICE = "<choice>"
+# Each item becomes a variable, and each `t = (t, t)` doubles their number.
+_MAX_ITEMS = 2**14
 
 
 def unsupported(node: ast.AST) -> Refusal:
@@ -120,7 +123,11 @@ class ExpressionLowering(abc.ABC):
 
     @abc.abstractmethod
     def call_function(
-        self, callee: Definition | InnerFunction, values: list[Value], named: dict[str, Value]
+        self,
+        call: ast.Call,
+        callee: Definition | InnerFunction,
+        values: list[Value],
+        named: dict[str, Value],
     ) -> Value: ...
 
     def error(self, node: ast.AST, reason: str) -> CompileError:
@@ -171,7 +178,10 @@ class ExpressionLowering(abc.ABC):
             case ast.Name():
                 return self._variable(node)
             case ast.Tuple(items):
-                return tuple(self.value(item) for item in items)
+                values = tuple(self.value(item) for item in items)
+                if (count := count_items(values)) > max(_MAX_ITEMS, len(values)):
+                    raise Refusal(f"nested tuples hold {count} items, over {_MAX_ITEMS}")
+                return values
             case ast.Attribute(base, name):
                 return indexing.attribute(self.value(base), name)
             case ast.Subscript(base, subscript):
@@ -280,6 +290,8 @@ class ExpressionLowering(abc.ABC):
         elif isinstance(op, ast.Eq | ast.NotEq) and Static is type(left) is type(right):
             result = ir.Const(BOOL, (left == right) == isinstance(op, ast.Eq))
         else:
+            if operators.repeats_operand(left, right):
+                left, right = (map_leaves(each, self._without_choices) for each in (left, right))
             result = operators.compare(_COMPARISONS[type(op)], left, right)
         if len(ops) == 1:
             return result
@@ -288,6 +300,11 @@ class ExpressionLowering(abc.ABC):
             lambda: self._comparison(right, ops[1:], nodes[1:]),
             lambda: ir.Const(BOOL, False),
         )
+
+    def _without_choices(self, operand: ir.Expr) -> ir.Expr:
+        """A choice may be a comparison that repeats its own operand, and so on at every level."""
+        has_choice = any(isinstance(part, ir.Select) for part in ir.subexpressions(operand))
+        return self.builder.snapshot(operand) if has_choice else operand
 
     def _call(self, node: ast.Call) -> Value:
         callee = self.value(node.func)
@@ -300,7 +317,7 @@ class ExpressionLowering(abc.ABC):
 
         match callee:
             case Static(Definition() | InnerFunction() as function):
-                return self.call_function(function, values, named)
+                return self.call_function(node, function, values, named)
             case Static(Symbol(symbol)) if symbol.startswith("lang."):
                 name = symbol.removeprefix("lang.")
                 values = bind_arguments(name, intrinsics.parameter_names(name), values, named, {})

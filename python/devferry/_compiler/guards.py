@@ -6,6 +6,8 @@ of its loops instead, which leaves a loop body without branches for the C compil
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from . import analysis, ir
@@ -51,11 +53,11 @@ def find_active_range(kernel: ir.Function) -> ActiveRange:
     finder = _Finder(kernel.parameters)
     # Every thread of a block must run if they meet at barriers.
     if not analysis.has_barrier(kernel.body):
-        finder.scan(list(ir.flattened(kernel.body)))
+        finder.scan(deque(ir.flattened(kernel.body)))
     return finder.range
 
 
-def _is_idle(statements: list[ir.Statement]) -> bool:
+def _is_idle(statements: Iterable[ir.Statement]) -> bool:
     """Whether a thread gets from here to its end without any effect."""
     for statement in statements:
         if not isinstance(statement, ir.Assign):
@@ -69,9 +71,9 @@ class _Finder:
         # What variables hold, in terms of parameters and coordinates.
         self._values: dict[ir.Expr, ir.Expr] = {parameter: parameter for parameter in parameters}
 
-    def scan(self, statements: list[ir.Statement]) -> None:
+    def scan(self, statements: deque[ir.Statement]) -> None:
         while statements:
-            first, *statements = statements
+            first = statements.popleft()
             if isinstance(first, ir.Assign):
                 self._values[first.target] = self._resolved(first.value)
                 continue
@@ -83,7 +85,7 @@ class _Finder:
                 return
             holds = _is_idle(if_false)
             first.condition = self._narrow(first.condition, holds)
-            statements = if_true if holds else if_false
+            statements = deque(if_true if holds else if_false)
 
     def _resolved(self, expression: ir.Expr) -> ir.Expr:
         match expression:

@@ -33,6 +33,16 @@ from .values import (
     strong,
 )
 
+# Where each function calls the next with two constants, the versions double at each level. If one
+# call needs more than `_MAX_VERSIONS`, the kernel is lowered again, and each call passes its
+# integers at run time once it has `_FEW_VERSIONS`.
+_MAX_VERSIONS = 1024
+_FEW_VERSIONS = 4
+
+
+class _TooManyVersions(Exception):
+    """Its argument is the call."""
+
 
 @dataclass
 class _Instance:
@@ -50,11 +60,23 @@ def lower_kernel(definition: Definition, parameters: tuple[Type, ...]) -> ir.Fun
         if isinstance(type_, ArrayType):
             type_ = replace(type_, parameters=frozenset([position]))
         arguments[name] = ir.Var(type_, "")
-    return _Program().instance(definition, definition.tree, arguments, "kernel").function
+    root = definition, definition.tree, arguments, "kernel"
+    try:
+        return _Program(folds_all=True).instance(*root).function
+    except _TooManyVersions as excess:
+        reason = f"`{ast.unparse(excess.args[0])}` needs over {_MAX_VERSIONS} compiled versions"
+    try:
+        return _Program(folds_all=False).instance(*root).function
+    except _TooManyVersions:
+        raise Refusal(f"{reason}; call it with fewer combinations of types") from None
+    except CompileError as error:
+        raise CompileError(f"{error}\n  with integers passed at run time, as {reason}") from None
 
 
 class _Program:
-    def __init__(self) -> None:
+    def __init__(self, *, folds_all: bool) -> None:
+        self._folds_all = folds_all
+        self._versions: dict[ast.Call, set[object]] = {}
         self._instances: dict[object, _Instance | None] = {}
         self._names: dict[object, str] = {}
         self._tables: dict[int, ir.Storage] = {}
@@ -64,6 +86,18 @@ class _Program:
         if key not in self._names:
             self._names[key] = f"{prefix}{next(self._numbers)}"
         return self._names[key]
+
+    def patterns(self, call: ast.Call, arguments: dict[str, Value]) -> dict[str, Value]:
+        """What the callee is compiled for: the constants that it takes in, and the other types."""
+        versions = self._versions.setdefault(call, set())
+        patterns = {name: map_leaves(value, _pattern) for name, value in arguments.items()}
+        is_full = not self._folds_all and len(versions) >= _FEW_VERSIONS
+        if is_full and tuple(patterns.items()) not in versions:
+            patterns = {name: map_leaves(value, _unknown) for name, value in arguments.items()}
+        versions.add(tuple(patterns.items()))
+        if len(versions) > _MAX_VERSIONS:
+            raise _TooManyVersions(call)
+        return patterns
 
     def instance(
         self,
@@ -156,7 +190,11 @@ class _FunctionLowering(StatementLowering):
         return self._program.name_for((self.definition, node), "array")
 
     def call_function(
-        self, callee: Definition | InnerFunction, values: list[Value], named: dict[str, Value]
+        self,
+        call: ast.Call,
+        callee: Definition | InnerFunction,
+        values: list[Value],
+        named: dict[str, Value],
     ) -> Value:
         if any(map(_is_inner_function, [*values, *named.values()])):
             raise Refusal("an inner function cannot be an argument; use a device function")
@@ -179,7 +217,7 @@ class _FunctionLowering(StatementLowering):
             label = getattr(node, "name", "lambda")
             values = bind_arguments(label, names, values, named, dict(callee.defaults))
             arguments = dict(zip(names, values, strict=True)) | self._enclosed(callee)
-        return self._call_instance(definition, node, arguments, result)
+        return self._call_instance(call, definition, node, arguments, result)
 
     def _enclosed(self, callee: InnerFunction) -> dict[str, Value]:
         """The variables that an inner function reads, which become further arguments."""
@@ -200,19 +238,21 @@ class _FunctionLowering(StatementLowering):
 
     def _call_instance(
         self,
+        call: ast.Call,
         definition: Definition,
         node: scopes.FunctionNode,
         arguments: dict[str, Value],
         result: Type | str | None,
     ) -> Value:
         arguments = {name: map_leaves(value, strong) for name, value in arguments.items()}
-        patterns = {name: map_leaves(value, _pattern) for name, value in arguments.items()}
+        patterns = self._program.patterns(call, arguments)
         try:
             instance = self._program.instance(definition, node, patterns, result)
         except CompileError as error:
             raise CompileError(f"{error}\n  called from {self.definition.name}") from None
         targets = {var: self.builder.temporary(var.type) for var in instance.function.results}
-        passed = [leaf for leaf in leaves(tuple(arguments.values())) if not _is_folded(leaf)]
+        pairs = zip(*(leaves(tuple(each.values())) for each in (arguments, patterns)), strict=True)
+        passed = [leaf for leaf, pattern in pairs if not _is_folded(pattern)]
         self.builder.emit(ir.Call(tuple(targets.values()), instance.function, tuple(passed)))
         return map_leaves(
             instance.result, lambda leaf: targets[leaf] if isinstance(leaf, ir.Var) else leaf
@@ -239,7 +279,11 @@ def _is_folded(argument: ir.Expr) -> bool:
 
 
 def _pattern(argument: ir.Expr) -> ir.Expr:
-    return argument if _is_folded(argument) else ir.Var(argument.type, "")
+    return argument if _is_folded(argument) else _unknown(argument)
+
+
+def _unknown(argument: ir.Expr) -> ir.Expr:
+    return ir.Var(argument.type, "")
 
 
 def _apply_signature(

@@ -45,8 +45,9 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], str, str]] = {
 # NumPy has no boolean loop for these, and takes its smallest integer one.
 _BOOL_AS_INT8 = ("floor_divide", "remainder", "power", "left_shift", "right_shift")
 
-# Python would spend unbounded time and memory on a larger exponent or shift.
+# Python would spend unbounded time and memory on a larger exponent, shift or power.
 _MAX_FOLDED_EXPONENT = 2048
+_MAX_FOLDED_BITS = 2**23
 
 
 def common_type(operands: list[ir.Expr]) -> Scalar:
@@ -106,6 +107,13 @@ def compare(name: str, *values: Value) -> ir.Expr:
     return _operation(BOOL, name, [convert(left, common), convert(right, common)])
 
 
+def repeats_operand(left: Value, right: Value) -> bool:
+    """Whether a comparison of the two may mention one of them twice."""
+    types = [each.type for each in (left, right) if isinstance(each, ir.Expr)]
+    numbers = [each.strong for each in types if isinstance(each, Scalar)]
+    return len(numbers) == 2 and mixes_signs(*numbers)
+
+
 def truth(value: Value) -> ir.Expr:
     if not isinstance(value, ir.Expr) or not isinstance(value.type, Scalar):
         raise Refusal(f"{describe(value)} has no truth value")
@@ -153,7 +161,10 @@ def _fold_literals(name: str, operands: list[ir.Expr]) -> ir.Const | None:
         return None
     if name in ("power", "left_shift") and abs(values[1]) > _MAX_FOLDED_EXPONENT:
         return None
-    if name == "invert":
+    if name == "power" and isinstance(base := values[0], int):
+        if base.bit_length() * values[1].real > _MAX_FOLDED_BITS:
+            return None
+    elif name == "invert":
         values = [int(value) if isinstance(value, bool) else value for value in values]
     with contextlib.suppress(ArithmeticError, TypeError, ValueError):
         return literal(_OPERATORS[name][0](*values))

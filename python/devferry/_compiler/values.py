@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,7 +27,8 @@ class InnerFunction:
     """A `def` or `lambda` inside the function being compiled."""
 
     node: FunctionNode
-    defaults: tuple[tuple[str, Value], ...]
+    # These may be inner functions in turn, which a hash would visit once for each path to them.
+    defaults: tuple[tuple[str, Value], ...] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,11 @@ def leaves(value: Value) -> Iterator[ir.Expr]:
             yield from leaves(item)
     elif isinstance(value, ir.Expr):
         yield value
+
+
+def count_items(value: Value) -> int:
+    """The items of a tuple, and those of the tuples among them."""
+    return len(value) + sum(map(count_items, value)) if isinstance(value, tuple) else 0
 
 
 def map_leaves(value: Value, function: Callable[[ir.Expr], ir.Expr]) -> Value:
@@ -189,7 +195,9 @@ def _convert_constant(constant: ir.Const, target: Scalar) -> ir.Const | None:
         if isinstance(value, float) and not (math.isfinite(value) and target.holds(int(value))):
             return None
         if constant.type.weak and isinstance(value, int) and not target.holds(value):
-            raise Refusal(f"the Python integer {value} is out of bounds for {target}")
+            # Python refuses to print a very long one.
+            shown = value if value.bit_length() <= 256 else f"of {value.bit_length()} bits"
+            raise Refusal(f"the Python integer {shown} is out of bounds for {target}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
