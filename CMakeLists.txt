@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(devferry VERSION 0.1.0 LANGUAGES CXX)
+project(devferry VERSION 0.2.0 LANGUAGES CXX)
 
 option(DEVFERRY_PYTHON "Build the Python extension" OFF)
 option(DEVFERRY_TESTS "Build the C++ tests, and link the test back end into the extension" OFF)
