@@ -1,43 +1,27 @@
-"""The code in the README and docs/ runs, and what they name exists."""
+"""The code in the README and docs/ runs, as does each release's, and what they name exists."""
 
 import re
-import sys
 
 import pytest
-from raw_cuda import DOUBLE_FOLDER
+from manual import PAGES, blocks, programs
 
 import devferry as dv
-from support import ROOT, run
-
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
-
+from support import ROOT
 
 # The tests in sycl_backend run that page, because it needs Intel's packages.
-@pytest.mark.parametrize("page", [each for each in pages_with("python") if each.id != "sycl.md"])
-def test_python_blocks_run_and_print_the_text_blocks(page, tmp_path):
-    """A page's blocks make one script. A `text` block right after one is what that one prints."""
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks(page, "python")))
-    env = {"LD_LIBRARY_PATH": str(DOUBLE_FOLDER)} if page.name == "cuda.md" else {}
-    printed = run(sys.executable, "-W", "error", script, cwd=tmp_path, env=env)
-    pairs = r"^```python\n[^`]*^```\n\n```text\n([^`]*)^```$"
-    for shown in re.findall(pairs, page.read_text(), re.MULTILINE):
-        assert shown in printed
+PROGRAMS = {program: label for program, label in programs().items() if program.page != "sycl.md"}
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=PROGRAMS.values())
+def test_python_blocks_run_and_print_the_text_blocks(program, tmp_path):
+    program.check(tmp_path)
 
 
 @pytest.mark.parametrize(("language", "pattern"), [("cpp", "*.cpp"), ("cmake", "CMakeLists.txt")])
 def test_cpp_blocks_quote_the_examples_that_are_built(language, pattern):
     files = (ROOT / "examples" / "cpp").glob(pattern)
     source = " ".join(word for file in files for word in file.read_text().split())
-    quoted = blocks(ROOT / "docs" / "cpp.md", language)
+    quoted = blocks((ROOT / "docs" / "cpp.md").read_text(), language)
     assert quoted
     for block in quoted:
         assert " ".join(block.split()) in source

@@ -1,4 +1,4 @@
-"""The programs under examples/."""
+"""The programs under examples/, and the C++ programs of each release."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from releases import RELEASES, read_files
 
 import devferry as dv
 from support import (
@@ -44,20 +45,60 @@ def test_handoff_takes_unusual_arrays(host, tmp_path):
     assert_handoff_passed(run(sys.executable, HANDOFF, tmp_path / "input.npy"))
 
 
-@pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    """The folder of the C++ examples, built against an installed library."""
-    tmp_path = tmp_path_factory.mktemp("cpp")
+def cmake(*arguments):
     # The development environment has its own CMake and Ninja.
-    env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    staged, prefix, build = tmp_path / "staged", tmp_path / "prefix", tmp_path / "build"
-    library = ROOT / "build" / "dev"
-    run("cmake", "--install", library, "--component", "library", "--prefix", staged, env=env)
-    staged.rename(prefix)  # An installation may be moved.
-    source = ROOT / "examples" / "cpp"
-    run("cmake", "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}", env=env)
-    run("cmake", "--build", build, env=env)
-    return build
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    run("cmake", *arguments, env={"PATH": path})
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """Where the library is installed."""
+    folder = tmp_path_factory.mktemp("library")
+    library, staged = ROOT / "build" / "dev", folder / "staged"
+    cmake("--install", library, "--component", "library", "--prefix", staged)
+    return staged.rename(folder / "prefix")  # An installation may be moved.
+
+
+def build_project(files, prefix, folder):
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    cmake("-S", folder, "-B", folder / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    cmake("--build", folder / "build")
+    return folder / "build"
+
+
+def distinct_examples():
+    """The C++ examples as they are now, and as each release had them if that differs."""
+    editions = {"current": read_files(ROOT / "examples" / "cpp")}
+    for release in RELEASES:
+        if (files := read_files(release / "examples")) not in editions.values():
+            editions[release.name] = files
+    return [pytest.param(files, id=name) for name, files in editions.items()]
+
+
+@pytest.fixture(scope="module", params=distinct_examples())
+def build(request, prefix, tmp_path_factory):
+    """The folder of the C++ examples, built against the installed library."""
+    return build_project(request.param, prefix, tmp_path_factory.mktemp("cpp"))
+
+
+DECLARATIONS_PROJECT = """
+cmake_minimum_required(VERSION 3.22)
+project(declarations LANGUAGES CXX)
+find_package(devferry {version} REQUIRED)
+add_executable(declarations declarations.cpp)
+target_link_libraries(declarations PRIVATE devferry::devferry)
+"""
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_every_released_cpp_declaration_compiles_and_links(release, prefix, tmp_path):
+    files = {
+        "CMakeLists.txt": DECLARATIONS_PROJECT.format(version=release.name),
+        "declarations.cpp": read_files(release)["declarations.cpp"],
+    }
+    assert run(build_project(files, prefix, tmp_path) / "declarations") == ""
 
 
 def test_cpp_example_runs_on_each_target(build, targets):

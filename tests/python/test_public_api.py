@@ -9,6 +9,7 @@ from importlib import import_module
 
 import cloudpickle
 import pytest
+from public_surface import sample_objects
 
 import devferry as dv
 from devferry.interop.dask import DevicePlugin
@@ -164,28 +165,8 @@ def assert_surface(subject, expected):
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
-    path = tmp_path_factory.mktemp("api") / "file"
-    array, kernel = dv.zeros(1, "i4", device="cpu"), dv.jit("def f(a): pass")
-    dv.save(path, {"a": array})
-    with dv.open(path) as file:
-        yield {
-            "Array": array,
-            "Buffer": array.buffer,
-            "Device": array.device,
-            "Event": dv.Queue("cpu").record(),
-            "Packed": dv.pack(array),
-            "Pool": dv.Pool("cpu"),
-            "Queue": dv.Queue("cpu"),
-            "Kernel": dv.Kernel("DV_KERNEL void f() {}", "f", "void()", language="portable"),
-            "jit kernel": kernel,
-            "configured kernel": kernel[1, 1],
-            "device function": dv.jit("def f(a): return a", device=True),
-            "ufunc": dv.vectorize("f8(f8)")("def f(a): return a"),
-            "cache info": kernel.cache_info(),
-            "open file": file,
-            "entry": file["a"],
-            **{f"lang.{name}": getattr(dv.lang, name) for name in dv.lang.__all__},
-        }
+    with sample_objects(tmp_path_factory.mktemp("api")) as objects:
+        yield objects
 
 
 def test_the_public_modules():

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 import dpctl
+import manual
 import numpy as np
 import pytest
-import test_docs
 
 import devferry as dv
 from support import ROOT, run, run_python
@@ -115,5 +115,9 @@ def test_declarations_match_dpctls_headers():
     )
 
 
-def test_the_page_of_the_docs_runs(tmp_path):
-    test_docs.test_python_blocks_run_and_print_the_text_blocks(ROOT / "docs" / "sycl.md", tmp_path)
+PROGRAMS = {each: label for each, label in manual.programs().items() if each.page == "sycl.md"}
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=PROGRAMS.values())
+def test_the_page_of_the_docs_runs(program, tmp_path):
+    program.check(tmp_path)
