@@ -23,8 +23,8 @@ inline constexpr std::string_view kMetadataKey = "__metadata__";
 inline constexpr std::string_view kReservedPrefix = "devferry.";
 inline constexpr std::string_view kBlocksKey = "devferry.blocks";
 inline constexpr std::string_view kManifestKey = "devferry.manifest";
-/// Its value is the key that the writer added to the caller's metadata, which readers hide.
-inline constexpr std::string_view kAddedKey = "devferry.added";
+/// With an empty value. Says that the writer added the key "format", which readers then hide.
+inline constexpr std::string_view kAddedFormatKey = "devferry.format";
 
 /// A header starts with these three in turn, and then the digits of its checksum.
 inline constexpr std::string_view kBeforeVersion = R"({"__metadata__":{"devferry.version":")";

@@ -223,7 +223,7 @@ Header parse_header(std::string_view head, std::int64_t file_size) {
   });
   check_coverage(header.tensors, std::ssize(head), file_size);
 
-  std::optional<std::string> added;
+  bool has_added_format = false;
   const auto read_metadata = [&](std::string_view key, Json value) {
     if (!key.starts_with(kReservedPrefix)) {
       header.contents.metadata.insert_or_assign(std::string(key), std::string(value.string()));
@@ -231,15 +231,15 @@ Header parse_header(std::string_view head, std::int64_t file_size) {
       // Each of several keys marks the file as ours, so no one damaged byte hides them all.
       fail<FormatError>("this is a devferry checkpoint whose header is damaged, or was rewritten ",
                         "by another program");
-    } else if (key == kAddedKey) {
-      added = value.string();
+    } else if (key == kAddedFormatKey) {
+      has_added_format = true;
     }
   };
   within([] { return "its metadata"; },
          [&] {
            if (metadata) metadata->for_each_member(read_metadata);
            if (!is_sealed) return;
-           if (added) header.contents.metadata.erase(*added);
+           if (has_added_format) header.contents.metadata.erase("format");
            header.checksums = metadata->at(kBlocksKey).string();
            read_manifest(metadata->at(kManifestKey).string(), header);
          });

@@ -322,7 +322,7 @@ void put_metadata(std::string& json, const Metadata& metadata) {
     append_json_string(json, value);
   }
   // Hugging Face's loaders refuse a file that has metadata but names no framework in it.
-  if (!metadata.contains("format")) put(json, R"(,"format":"pt",")", kAddedKey, R"(":"format")");
+  if (!metadata.contains("format")) put(json, R"(,"format":"pt",")", kAddedFormatKey, R"(":"")");
 }
 
 void check_header_size(std::int64_t nbytes) {

@@ -40,7 +40,7 @@ MODULES = {
         "devices": "()",
         "empty": f"(shape, dtype=None, *, {PLACEMENT})",
         "explain": "(dst, src)",
-        "from_dlpack": "(x)",
+        "from_dlpack": "(x, *, device=None, copy=None)",
         "interop": NAME,
         "jit": "(subject=None, /, *, device=False, boundscheck=False)",
         "lang": NAME,
@@ -123,8 +123,9 @@ HEADERS = {
     "copy.hpp": "clone copy copy_host_to_ptr copy_ptr_to_host explain fill",
     "devferry.hpp": "",
     "device.hpp": "Device MemoryKind devices parse_memory_kind to_string",
+    "dlpack.hpp": "DlpackOptions from_dlpack to_dlpack",
     "dtype.hpp": "DType",
-    "error.hpp": "CompileError DeviceError Error FormatError OutOfMemoryError TypeError",
+    "error.hpp": "BufferError CompileError DeviceError Error FormatError OutOfMemoryError TypeError",
     "kernel.hpp": "Kernel LaunchConfig",
     "layout.hpp": "ByteRange Dims Ellipsis Index Layout NewAxis Order Slice kMaxRank",
     "placement.hpp": "Allocator Placement set_default",
@@ -244,7 +245,7 @@ def test_functions_and_methods_can_be_sent_to_a_worker(pickler):
 def test_the_names_in_the_cpp_headers():
     declaration = re.compile(
         r"^(?:(?:class|struct|enum class|using) (\w+) [^;]"
-        r"|inline constexpr \S+ (\w+)|\w[\w:<>]* (\w+)\()",
+        r"|inline constexpr \S+ (\w+)|\w[\w:<>*]* (\w+)\()",
         re.MULTILINE,
     )
     found = {

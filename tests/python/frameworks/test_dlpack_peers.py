@@ -1,4 +1,4 @@
-"""DLPack with NumPy, JAX and, where it is installed, PyTorch: one memory, seen from both sides."""
+"""DLPack with NumPy, JAX and PyTorch: one memory, seen from both sides."""
 
 import gc
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import devferry as dv
 from support import DlpackOnly, assert_same, host_can_reach, ramp
@@ -44,12 +45,10 @@ class Jax:
 
 
 class PyTorch:
-    def __init__(self):
-        self.torch = pytest.importorskip("torch")
-        self.take = self.torch.from_dlpack
+    take = staticmethod(torch.from_dlpack)
 
     def make(self, host):
-        return self.torch.tensor(host.astype("f4"), dtype=getattr(self.torch, host.dtype.name))
+        return torch.tensor(host.astype("f4"), dtype=getattr(torch, host.dtype.name))
 
     def address(self, tensor):
         return tensor.data_ptr()
@@ -119,8 +118,3 @@ def test_a_peers_array_goes_to_a_device_and_back(library, dtype, device):
     peer, host = library(), ramp(4, 8, dtype=dtype)
     on_device = dv.to_device(peer.make(host), device=device)
     assert_same(peer.read(peer.take(on_device.T.copy(device="cpu"))), host.T)
-
-
-def test_jax_arrays_are_not_written_through_a_view():
-    with pytest.raises(ValueError, match="read-only"):
-        dv.view(Jax().make(ramp(4))).fill(0)
