@@ -6,7 +6,9 @@ Copies       copy, explain, copy_ptr_to_host, copy_host_to_ptr
 Kernels      jit, vectorize, Kernel, lang
 Storage      pack, save, load, open; arrays and kernels also pickle
 
-A call with no `queue=` argument is complete when it returns. A call with one only enqueues.
+A call with no `queue=` argument is complete when it returns. A call with one enqueues its work,
+and host results are valid after `queue.synchronize()`. Some calls block even with a queue: `load`,
+and on CUDA and SYCL any copy that has steps on the host.
 """
 
 from devferry import _native_functions, _pickling, lang
