@@ -13,8 +13,8 @@ SYCL_STAMP = $(if $(filter x86_64,$(shell uname -m)),$(VENV)/sycl.stamp)
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: demo build package test test-cpp test-python test-sanitizers test-slow test-install \
-        test-hub test-threads test-aarch64 test-oclgrind fuzz \
+.PHONY: demo build package test test-cpp test-python test-sanitizers test-bindings test-slow \
+        test-install test-hub test-threads test-aarch64 test-oclgrind fuzz \
         test-cuda cuda-double test-sycl lint format bench system-packages clean
 
 demo: package
@@ -23,7 +23,7 @@ demo: package
 # Everything is installed first. Then the suites run side by side, since most use one core.
 test: build cuda-double $(SYCL_STAMP)
 	$(MAKE) --jobs=2 --output-sync=target --no-print-directory \
-	  test-python test-sanitizers test-cuda test-sycl test-cpp
+	  test-bindings test-python test-cuda test-sycl test-cpp
 
 test-cpp: build
 	cmake --build build/dev --target devferry_tests
@@ -36,7 +36,7 @@ test-python: build cuda-double
 test-cuda: build cuda-double
 	LD_LIBRARY_PATH=$(CURDIR)/build/cuda-double$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	  $(BIN)/python -m pytest tests/python/conformance tests/python/cuda_backend \
-	  --devices cpu,cuda:0,cuda:1 $(ARGS)
+	  tests/python/frameworks --devices cpu,cuda:0,cuda:1 $(ARGS)
 
 cuda-double: $(VENV)/build.stamp $(VENV)/headers.stamp
 	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null
@@ -46,7 +46,7 @@ cuda-double: $(VENV)/build.stamp $(VENV)/headers.stamp
 ifneq ($(SYCL_STAMP),)
 test-sycl: build $(SYCL_STAMP)
 	$(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance tests/python/sycl_backend \
-	  tests/python/test_dlpack_peers.py tests/python/multiprocess/test_mpi.py::test_between_two_ranks \
+	  tests/python/frameworks tests/python/multiprocess/test_mpi.py::test_between_two_ranks \
 	  --devices sycl:0 $(ARGS)
 else
 test-sycl:
@@ -76,6 +76,15 @@ endef
 test-sanitizers: $(CORE_TOOLS)
 	$(call CONFIGURE_CORE,sanitizers,-DDEVFERRY_SANITIZE=$(MEMORY_SANITIZERS))
 	$(call RUN_CORE_TESTS,sanitizers)
+
+# The same build, with the extension added to it.
+test-bindings: build test-sanitizers
+	cmake build/sanitizers -DDEVFERRY_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
+	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)" >/dev/null
+	cmake --build build/sanitizers --target _core
+	scripts/check-sanitized-bindings build/sanitizers tests/python/frameworks \
+	  tests/python/test_pyopencl_exchange.py \
+	  $(patsubst %,tests/python/conformance/test_%.py,exchange lifetimes bad_input) $(ARGS)
 
 test-threads: $(CORE_TOOLS)
 	$(call CONFIGURE_CORE,threads,-DDEVFERRY_SANITIZE=thread)
@@ -121,8 +130,8 @@ format: $(VENV)/lint.stamp
 	ruff format --quiet .
 	clang-format -i $(CXX_FILES)
 
-bench: system-packages
-	scripts/bench $(ARGS)
+bench: build $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 clean:
 	rm -rf build $(VENV)

@@ -63,15 +63,19 @@ def race(
     return best
 
 
-def import_torch() -> ModuleType | None:
-    """Return PyTorch if it is installed, with idle threads that sleep."""
+def import_torch() -> ModuleType:
+    """Return PyTorch, with idle threads that sleep."""
     # By default they spin after each operation, and take cores from the next contender.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    try:
-        import torch
-    except ImportError:
-        return None
+    import torch
+
     return torch
+
+
+def resident_bytes(field: str) -> int:
+    """Return one of the kernel's counters for this process, such as `VmRSS`."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
 
 
 @functools.cache

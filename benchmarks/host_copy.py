@@ -123,7 +123,7 @@ def contenders(view: View) -> dict[str, Contender]:
         "devferry": functools.partial(dv.copy, out, view),
         "NumPy": functools.partial(np.copyto, out, view),
     }
-    if torch is not None and min(view.strides) >= 0:  # PyTorch has no negative strides.
+    if min(view.strides) >= 0:  # PyTorch has no negative strides.
         runs["PyTorch"] = functools.partial(torch.from_numpy(out).copy_, torch.from_numpy(view))
     expected = np.ascontiguousarray(view)
     return {name: writer(run, flat, expected) for name, run in runs.items()}
@@ -227,8 +227,7 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    pytorch = "PyTorch is not installed" if torch is None else f"PyTorch {torch.__version__}"
-    print(f"{dv._core.thread_count()} cores, NumPy {np.__version__}, {pytorch}")
+    print(f"{dv._core.thread_count()} cores, NumPy {np.__version__}, PyTorch {torch.__version__}")
     for report in arguments.reports or reports.values():
         report(arguments.rounds)
 

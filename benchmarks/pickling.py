@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from harness import MIB, Contender, figure, print_table, producer, race
+from harness import MIB, Contender, figure, print_table, producer, race, resident_bytes
 
 import devferry as dv
 
@@ -35,12 +35,6 @@ def tiny(rounds: int) -> None:
         rows.append([str(protocol), figure(ours * 1e6), figure(numpy * 1e6), figure(numpy / ours)])
     header = ["Protocol", "devferry", "NumPy", "speed-up"]
     print_table("Pickle round trip of 16 bytes on cpu, microseconds", header, rows)
-
-
-def resident_bytes(field: str) -> int:
-    """One of the kernel's counters for this process."""
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
 
 
 def measure_growth(work: str, count: int, nbytes: int, rounds: int) -> None:

@@ -41,7 +41,8 @@ nb::object request_capsule(nb::handle object, DlpackWishes wishes) {
   try {
     return object.attr("__dlpack__")(**later, **original);
   } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_TypeError)) throw;
+    // Arrow refuses an array with a subclass of this.
+    if (!error.type().is(PyExc_TypeError)) throw;
   }
   return object.attr("__dlpack__")(**original);  // It predates the later keywords.
 }

@@ -46,6 +46,7 @@ nb::object create(nb::handle shape, nb::handle dtype, DEVFERRY_PLACEMENT_PARAMET
 
 Imported import_for_dlpack(nb::handle x, DlpackWishes wishes) {
   if (is_own(x)) return import_array(x, "x");
+  if (PyArray_Check(x.ptr())) refuse_masked_elements(x);
   if (is_tensor(x)) return wishes.may_copy ? import_tensor_values(x) : import_tensor(x);
   return import_dlpack(x, wishes);
 }

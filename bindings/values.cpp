@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "arguments.hpp"
 #include "dlpack.hpp"
 #include "exporting.hpp"
 #include "foreign.hpp"
@@ -17,6 +18,17 @@ namespace {
 /// For before running an object's own code, which may read any memory that it knows of.
 void wait_for_any_write() {
   if (!is_all_readable()) without_gil(detail::wait_for_writes_to_addresses);
+}
+
+/// Arrow's `__array__` would turn them into NaN, and the integers beside them into floats.
+void refuse_nulls(nb::handle object) {
+  const auto is = [&](const char* name) { return is_instance_of(object, "pyarrow", name); };
+  if (is("Table") || is("RecordBatch")) {
+    for (const nb::handle column : object.attr("columns")) refuse_nulls(column);
+  } else if ((is("Array") || is("ChunkedArray")) &&
+             to_integer(object.attr("null_count"), "null_count") > 0) {
+    fail<TypeError>("this Arrow array has nulls, which would be lost; pass its .fill_null(value)");
+  }
 }
 
 std::optional<Imported> import_converted(nb::handle object) {
@@ -38,13 +50,6 @@ std::exception_ptr attempt(std::optional<Imported>& result, const Import& import
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
     return std::current_exception();
-  }
-}
-
-/// Arrow's `__array__` would turn them into NaN, and the integers beside them into floats.
-void refuse_nulls(nb::handle object) {
-  if (is_instance_of(object, "pyarrow", "Array") && nb::bool_(object.attr("null_count"))) {
-    fail<TypeError>("this Arrow array has nulls, which would be lost; pass its .fill_null(value)");
   }
 }
 
@@ -83,6 +88,7 @@ nb::object ready_at(nb::handle value, std::size_t depth) {
   }
   if (is_tensor(value)) return tensor_as_ndarray(value);
   if (!is_plain_sequence(value)) {
+    refuse_nulls(value);
     // Our own arrays wait as they are exported.
     if (!is_own(value)) wait_for_any_write();
     return nb::borrow(value);
@@ -111,8 +117,9 @@ std::optional<Imported> try_import_values(nb::handle object) {
 
   std::optional<Imported> values;
   const std::exception_ptr refusal = attempt(values, [&] { return try_import(object); });
-  if (!refusal) return values ? values : import_converted(object);
+  if (values) return values;
   refuse_nulls(object);
+  if (!refusal) return import_converted(object);
   if (nb::hasattr(object, "__dlpack__")) {
     attempt(values, [&] { return import_dlpack(object, {.may_copy = true}); });
     if (values) detail::make_read_only(values->array.buffer());

@@ -29,6 +29,7 @@ else()
   find_package(GTest REQUIRED)
 endif()
 include(${PROJECT_SOURCE_DIR}/cmake/CudaHeaders.cmake)
+include(${PROJECT_SOURCE_DIR}/cmake/DlpackHeader.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS cpp/*_test.cpp)
 add_executable(devferry_tests EXCLUDE_FROM_ALL ${sources})
@@ -37,7 +38,8 @@ devferry_internal(devferry_tests)
 target_compile_options(devferry_tests PRIVATE -O1)
 target_compile_definitions(devferry_tests PRIVATE
   DEVFERRY_FUZZ_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/inputs")
-target_link_libraries(devferry_tests PRIVATE devferry delayed_backend cuda_headers GTest::gmock_main)
+target_link_libraries(devferry_tests PRIVATE
+  devferry delayed_backend cuda_headers dlpack_header GTest::gmock_main)
 
 # One process for all cases, so that drivers start once.
 add_test(NAME devferry_tests COMMAND devferry_tests --gtest_brief=1)

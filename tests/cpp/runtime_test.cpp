@@ -1,12 +1,15 @@
 #include <gmock/gmock.h>
 
+#include <array>
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <thread>
 
+#include "array/host_shortcut.hpp"
 #include "random_layouts.hpp"
 #include "runtime/memory.hpp"
+#include "runtime/queue_state.hpp"
 #include "test_devices.hpp"
 
 namespace devferry::testing {
@@ -75,6 +78,26 @@ TEST(Ordering, OtherBytesOfABufferDoNotWait) {
   EXPECT_EQ(seen, Bytes(4, 1));
   // A separate wrapping of the same memory is ordered too.
   EXPECT_EQ(download(wrap(host)), (Bytes{7, 7, 7, 7, 1, 1, 1, 1}));
+}
+
+TEST(Ordering, OnlyWorkOnTheSameBytesStopsTheHostShortcut) {
+  const DType byte("uint8");
+  const std::array<std::int64_t, 1> shape{4};
+  const std::array<std::int64_t, 1> strides{1};
+  Bytes host(12);
+  const auto may_copy = [&](std::size_t to, std::size_t from) {
+    auto* start = reinterpret_cast<std::byte*>(host.data());
+    return detail::plan_host_shortcut({start + to, shape, strides, &byte},
+                                      {start + from, shape, strides, &byte})
+        .has_value();
+  };
+  const Queue queue(Device("cpu"));
+  copy(part(wrap(host), 0, 4), Array(upload(Bytes(4, 7), {queue.device()})), queue);
+  EXPECT_TRUE(may_copy(4, 8));
+  EXPECT_FALSE(may_copy(4, 0));
+  EXPECT_FALSE(may_copy(0, 4));
+  queue.synchronize();
+  EXPECT_TRUE(may_copy(0, 4));
 }
 
 TEST(Ordering, AQueueKeepsItsOperandsUntilTheyAreDone) {
@@ -167,6 +190,48 @@ TEST(Failures, DamageOutlivesThePartThatWasWrittenThrough) {
   delayed_controls().fail_next_transfer = true;
   EXPECT_THROW(copy(detail::sub_buffer(whole, 2, 4), wrap(source)), DeviceError);
   EXPECT_THROW(download(whole), DeviceError);
+}
+
+/// Work on all of `target` that fails, perhaps after it has begun to write.
+void run_failing_job(const Buffer& target, const std::optional<Queue>& queue, bool writes) {
+  detail::run_job(queue, {detail::Access::whole(target, detail::Mode::Write)},
+                  [writes](detail::Writing& writing) {
+                    if (writes) writing.begin();
+                    throw OutOfMemoryError("no staging");
+                  });
+}
+
+TEST(Failures, OnlyWorkThatBeganToWriteSpoilsAnything) {
+  const Buffer target = upload(Bytes(4, 1), {Device("cpu")});
+  EXPECT_THROW(run_failing_job(target, std::nullopt, false), OutOfMemoryError);
+  EXPECT_EQ(download(target), Bytes(4, 1));
+  EXPECT_THROW(run_failing_job(target, std::nullopt, true), OutOfMemoryError);
+  EXPECT_THROW(download(target), DeviceError);
+}
+
+TEST(Failures, ALateRefusalHidesTheOldValuesUntilItIsReported) {
+  const Queue queue(Device("cpu"));
+  const Queue other(Device("cpu"));
+  const Buffer target = upload(Bytes(4, 1), {queue.device()});
+  const Buffer downstream(4, {queue.device()});
+  run_failing_job(target, queue, false);
+  copy(downstream, target, other);
+  EXPECT_THAT([&] { download(target); }, ThrowsMessage<DeviceError>(HasSubstr("no staging")));
+  EXPECT_THROW(queue.synchronize(), OutOfMemoryError);
+  EXPECT_EQ(download(target), Bytes(4, 1));
+  EXPECT_THROW(download(downstream), DeviceError);
+}
+
+TEST(Pool, TrimsBeforeItWaitsForQueues) {
+  const Device device("delayed:0");
+  const auto pool = std::make_shared<Pool>(device, PoolOptions{.limit = 2048});
+  const Queue busy(device);
+  const Buffer unrelated(8, {device});
+  pool->allocate(1024);
+  const Pause pause;
+  fill(unrelated, 0, busy);
+  EXPECT_EQ(pool->allocate(2048).nbytes(), 2048);
+  EXPECT_FALSE(busy.record().done());
 }
 
 TEST(Pool, ReusesBlocksAndTrimsAtItsLimit) {

@@ -1,6 +1,7 @@
 """Zero-copy exchange of memory, queues and allocators with PyOpenCL."""
 
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -351,3 +352,20 @@ def test_a_view_does_not_leak_its_array(cl_queue):
 def test_devferry_imports_pyopencl_only_on_request():
     printed = run_python("dv.view(b'x'); print('pyopencl' in sys.modules)")
     assert printed == "False"
+
+
+@pytest.mark.parametrize("flag", ["HOST_NO_ACCESS", "HOST_READ_ONLY", "HOST_WRITE_ONLY"])
+def test_a_buffer_that_the_host_may_not_touch_goes_through_the_device(cl_queue, flag, tmp_path):
+    flags = cl.mem_flags.COPY_HOST_PTR | getattr(cl.mem_flags, flag)
+    expected = ramp(4, 5, 6)
+    buffer = dv.Buffer(cl.Buffer(cl_queue.context, flags, hostbuf=expected))
+    ours = dv.Array(expected.shape, expected.dtype, buffer=buffer)
+    assert buffer.tobytes() == expected.tobytes()
+    for take in VIEWS.values():
+        take(expected)[...] -= 1000
+        take(ours).set(take(expected))
+        assert_same(take(ours), take(expected))
+    dv.save(tmp_path / "state", {"x": ours}, durable=False)
+    ours.fill(0)
+    dv.open(tmp_path / "state")["x"].read_into(ours)
+    assert_same(pickle.loads(pickle.dumps(ours)), expected)

@@ -292,3 +292,59 @@ def test_a_dlpack_round_trip_is_seen_to_alias(place):
 def test_to_device_takes_a_producer_that_has_to_copy(device):
     producer = DlpackOnly(dv.view(ramp(4)[::-1]))
     assert_same(dv.to_device(producer, device=device), ramp(4)[::-1])
+
+
+@pytest.mark.parametrize("wrap", [dv.view, DlpackOnly, lambda x: x])
+def test_from_dlpack_copies_and_moves_as_the_array_api_says(device, wrap):
+    host = ramp(3, 4).T
+    for options in ({"device": device}, {"device": device, "copy": True}):
+        array = dv.from_dlpack(wrap(host), **options)
+        assert_same(array, host)
+        assert array.device == device
+        is_shared = str(device) == "cpu" and "copy" not in options
+        assert (array.buffer.ptr == host.ctypes.data) == is_shared
+    if str(device) == "cpu":
+        assert dv.from_dlpack(wrap(host), device=device, copy=False).buffer.ptr == host.ctypes.data
+    else:
+        with pytest.raises(BufferError, match="copy=False"):
+            dv.from_dlpack(wrap(host), device=device, copy=False)
+
+
+def test_from_dlpack_reaches_the_host_without_a_copy_where_it_can(place):
+    array = dv.to_device(ramp(4), **place)
+    host = dv.from_dlpack(array, device="cpu")
+    assert_same(host, ramp(4))
+    assert str(host.device) == "cpu"
+    assert (host.buffer.ptr == array.buffer.ptr) == host_can_reach(**place)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x], lambda x: ([x, x],)])
+def test_a_mask_is_never_dropped(device, wrap):
+    masked = np.ma.array([4.0, -9999.0], mask=[0, 1])
+    out = dv.zeros(np.shape(wrap(masked.data)), "f8", device=device)
+    for read in (dv.to_device, out.set):
+        with pytest.raises(TypeError, match="mask"):
+            read(wrap(masked))
+    masked.mask = False
+    assert_same(dv.to_device(wrap(masked), device=device), np.array(wrap(masked.data)))
+
+
+def test_masked_elements_are_refused_by_every_call(tmp_path):
+    masked = np.ma.array([4.0, -9999.0], mask=[0, 1])
+    for call in (
+        dv.view,
+        dv.from_dlpack,
+        dv.Buffer.to_device,
+        lambda x: dv.copy(np.zeros(2), x),
+        lambda x: dv.copy(x, np.zeros(2)),
+        lambda x: dv.to_device([1.0, x[1]]),
+        lambda x: dv.save(tmp_path / "state", {"x": x}),
+    ):
+        with pytest.raises(TypeError, match="mask"):
+            call(masked)
+
+
+@pytest.mark.parametrize("item", [ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int)])
+def test_an_array_of_pointers_gives_its_bytes(device, item):
+    pointers = (item * 3).from_buffer_copy(noise(24))
+    assert dv.Buffer.to_device(pointers, device=device).tobytes() == bytes(pointers)

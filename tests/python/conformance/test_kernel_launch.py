@@ -1,5 +1,6 @@
 """Arguments, sizes, queues and bounds checks of a launch, and hand-written kernels."""
 
+import contextlib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -248,6 +249,36 @@ def test_boundscheck_raises_index_error(device, queue, threads, indices, message
         queue.synchronize()
     checked[2, 1](whole[:2], matrix, -2, -1, 0)
     assert whole.get().tolist() == [3, 3, 0, 0]
+
+
+def test_the_results_of_a_failed_queued_launch_cannot_be_read(device, queue, tmp_path):
+    whole, matrix = dv.zeros(4, "i4", device=device), dv.to_device(ramp(2, 3), device=device)
+    out = whole[:2]
+    checked[2, 1, queue](out, matrix, 2, 0, 0)
+    for _ in range(2):
+        for read in (out.get, out.copy, lambda: dv.save(tmp_path / "state", out)):
+            with pytest.raises(dv.DeviceError, match="index 2 is out of bounds"):
+                read()
+        with contextlib.suppress(IndexError):
+            queue.synchronize()
+    assert list(tmp_path.iterdir()) == []
+    assert_same(matrix, ramp(2, 3))
+    out.fill(5)
+    assert whole.get().tolist() == [5, 5, 0, 0]
+
+
+@dv.jit
+def accumulate(windows):
+    for i in range(windows.shape[0]):
+        windows[i, 1] += windows[i, 0]
+
+
+def test_a_sliding_window_on_the_host_keeps_its_shared_elements(device):
+    values = np.ones(5, "i4")
+    windows = np.lib.stride_tricks.sliding_window_view(values, 2, writeable=True)
+    with dv.using(device=device):
+        accumulate[1, 1](windows)
+    assert values.tolist() == [1, 2, 3, 4, 5]
 
 
 def test_portable_source_takes_any_view(device):

@@ -1,5 +1,6 @@
 """Queues, events, and the ordering that callers get without asking."""
 
+import collections
 import pickle
 import sys
 import threading
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import devferry as dv
-from support import assert_same, noise, ramp, stall
+from support import assert_same, noise, ramp, run_python, stall
 
 
 def test_idle_queue(device):
@@ -253,3 +254,95 @@ def test_a_cast_waits_for_a_queued_write_of_its_source(device, queue):
     source.get(host, queue=queue)
     target.set(host, queue=queue)
     assert_same(target, ramp(9, dtype="f8"))
+
+
+class Lazy:
+    """Gives its array only when NumPy asks."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array.copy()
+
+
+def set_from(value, queue):
+    out = dv.zeros((1, 4), "f4", device=queue.device)
+    out.set(value, queue=queue)
+    return out
+
+
+@dv.vectorize("float32(float32)")
+def negate(x):
+    return -x
+
+
+WRAPPINGS = {
+    "list": lambda host: [host],
+    "tuple": lambda host: (host,),
+    "deque": lambda host: [collections.deque(host[i, ...] for i in range(4))],
+    "elements": lambda host: [[host[i, ...] for i in range(4)]],
+    "memoryview": lambda host: [memoryview(host)],
+    "view": lambda host: [dv.view(host)],
+    "__array__": lambda host: Lazy(host[None]),
+    "__array__ in a list": lambda host: [Lazy(host)],
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPINGS.values(), ids=WRAPPINGS)
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda value, queue: dv.to_device(value, queue=queue),
+        lambda value, queue: negate(negate(value, device=queue.device), queue=queue),
+        set_from,
+    ],
+    ids=["to_device", "ufunc", "set"],
+)
+def test_a_pending_download_is_waited_for_however_it_is_wrapped(device, queue, wrap, read):
+    ones, host = dv.to_device(np.ones(4, "f4"), device=device), np.zeros(4, "f4")
+    read(wrap(host), queue)  # Compiling would outlast the stall.
+    stall(queue)
+    ones.get(host, queue=queue)
+    assert_same(read(wrap(host), queue), np.ones((1, 4), "f4"))
+
+
+def test_pack_waits_for_a_pending_download(device, queue):
+    ones, host = dv.to_device(np.ones(4, "f4"), device=device), np.zeros(4, "f4")
+    stall(queue)
+    ones.get(host, queue=queue)
+    assert_same(dv.pack({"host": [host]}).unpack()["host"][0], np.ones(4, "f4"))
+
+
+def test_rows_and_columns_on_two_queues_keep_their_order(device, queue):
+    size, second = 24, dv.Queue(device)
+    source = dv.to_device(ramp(size, size), device=device)
+    middle, out = (dv.zeros((size, size), "i4", device=device) for _ in range(2))
+    stall(queue)
+    for row in range(size):
+        dv.copy(middle[row], source[row], queue=queue)
+    for column in range(size):
+        dv.copy(out[column], middle[:, column], queue=second)
+        middle[:, column].set(-1, queue=queue)
+    assert_same(out, ramp(size, size).T)
+    assert_same(middle, np.full((size, size), -1, "i4"))
+
+
+def test_a_queue_that_cannot_start_its_thread_loses_nothing():
+    code = """
+        import resource
+        queue, array = dv.Queue("cpu"), dv.to_device([1, 2], device="cpu")
+        pages = int(open("/proc/self/statm").read().split()[0])
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        # There is no room for a thread's stack.
+        resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize(), limits[1]))
+        try:
+            dv.copy(array, array[::-1], queue=queue)
+        except dv.DeviceError as error:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+            print("cannot start its thread" in str(error), array.get())
+        array.set(8, queue=queue)
+        queue.synchronize()
+        print(array.get())
+    """
+    assert run_python(code) == "True [1 2]\n[8 8]"

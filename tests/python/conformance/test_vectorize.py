@@ -157,3 +157,17 @@ def test_target_names_the_device_for_numpy_inputs():
 def test_bad_calls(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@dv.vectorize("int64(int64, int64)")
+def add(a, b):
+    return a + b
+
+
+def test_an_output_that_overlaps_itself_gets_numpys_values(device):
+    cell, expected = dv.to_device([100], device=device), np.array([100])
+    out = dv.Array(4, "i8", buffer=cell.buffer, strides=(0,))
+    add(np.arange(4), out, out=out)
+    repeated = np.lib.stride_tricks.as_strided(expected, (4,), (0,))
+    np.add(np.arange(4), repeated, out=repeated)
+    assert cell.get().tolist() == expected.tolist() == [103]

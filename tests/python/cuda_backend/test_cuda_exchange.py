@@ -325,3 +325,21 @@ def test_a_foreign_stream_is_let_go_once_it_is_idle(cuda):
 def test_a_bad_foreign_stream_is_refused(stream, error):
     with pytest.raises(error, match="__cuda_stream__"):
         dv.Buffer(8, queue=stream)
+
+
+class Growing:
+    """Moves its memory when it is resized, as RMM's `DeviceBuffer` does."""
+
+    def resize(self, nbytes):
+        self.array = dv.zeros(nbytes, "u1", device=GPU)
+        self.__cuda_array_interface__ = self.array.__cuda_array_interface__
+
+
+def test_a_view_of_memory_that_has_been_resized_raises():
+    producer = Growing()
+    producer.resize(64)
+    array = dv.view(producer)
+    assert_same(array, np.zeros(64, "u1"))
+    producer.resize(1 << 16)
+    with pytest.raises(ValueError, match="view it again"):
+        array.get()

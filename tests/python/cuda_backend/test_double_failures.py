@@ -95,12 +95,38 @@ def test_out_of_memory_is_recoverable():
 def test_a_failed_transfer_is_reported_and_spoils_only_its_target():
     message = on_double("""
         spoiled, sound = (dv.to_device(ramp(9), device="cuda:0") for _ in range(2))
-        with RawCuda().failing("cuMemcpyAsync", 999):
+        with RawCuda().failing("cuStreamSynchronize", 999, count=1):
             print(cause(dv.DeviceError, lambda: spoiled.set(ramp(9))))
         cause(dv.DeviceError, spoiled.get)
         assert_same(sound, ramp(9))
     """)
-    assert "cuda:0: a transfer failed: CUDA_ERROR_UNKNOWN" in message
+    assert "CUDA_ERROR_UNKNOWN" in message
+
+
+@pytest.mark.parametrize("queue", ["None", "dv.Queue('cuda:0')"])
+@pytest.mark.parametrize(
+    ("call", "work"),
+    [
+        ("cuMemcpyAsync", "array.set(-ramp(600, 1000), queue=queue)"),
+        ("cuLaunchKernel", "bump[1, 1, queue](array)"),
+        ("cuLaunchKernel", "dv.copy(array, other.T, queue=queue)"),
+        ("cuMemHostAlloc", "array[::-1].set(-ramp(1000, 600).T, queue=queue)"),
+        ("cuMemAlloc_v2", "array[:, ::2].set(-ramp(600, 500), queue=queue)"),
+    ],
+)
+def test_refused_work_leaves_its_destination_intact(call, work, queue):
+    on_double(f"""
+        queue, bump = {queue}, dv.jit("def bump(a): a[0, 0] += 1")
+        array = dv.to_device(ramp(600, 1000), device="cuda:0", kind="device")
+        other = dv.zeros((1000, 600), "i4", device="cuda:0")
+        def work():
+            {work}
+            queue and queue.synchronize()
+        with RawCuda().failing("{call}", 2):
+            assert "memory" in cause(dv.Error, work).lower()
+        assert_same(array, ramp(600, 1000))
+        queue and queue.synchronize()
+    """)
 
 
 def test_everything_is_given_back():

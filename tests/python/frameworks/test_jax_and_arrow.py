@@ -95,9 +95,13 @@ def test_packed_bits_are_copied_but_not_viewed(array, device):
         dv.view(array)
 
 
-def test_arrows_nulls_are_refused():
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: [x], pa.chunked_array, lambda x: pa.table({"x": x})]
+)
+def test_arrows_nulls_are_refused(wrap):
     with pytest.raises(TypeError, match="nulls"):
-        dv.to_device(pa.array([1, None]))
+        dv.to_device(wrap(pa.array([1, None])))
+    assert dv.to_device(wrap(pa.array([1, 2]))).get().ravel().tolist() == [1, 2]
 
 
 def test_a_sharded_array_is_gathered():

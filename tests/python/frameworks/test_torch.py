@@ -58,7 +58,7 @@ class Wrapper(torch.Tensor):
     """A subclass that holds another tensor in place of storage, as `DTensor` does."""
 
     def __new__(cls, inner):
-        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, storage_offset=3)
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, (1,), storage_offset=3)
         wrapper.inner = inner
         return wrapper
 

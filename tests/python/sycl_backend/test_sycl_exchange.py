@@ -361,6 +361,41 @@ def test_dlpack_to_dpnp(usm_device, kind):
     assert_same(dpnp.asnumpy(theirs), -ramp(4, 6)[1:])
 
 
+@each_kind
+def test_dpnp_and_numpy_each_get_their_own_kind_of_array(kind):
+    ours = dv.to_device(ramp(4, 6), device=SYCL, kind=kind)
+    theirs = dpnp.from_dlpack(ours)
+    assert isinstance(theirs, dpnp.ndarray)
+    assert (theirs.usm_type, address_of(theirs)) == (kind, ours.buffer.ptr)
+    assert_same(dpnp.asnumpy(theirs + 1), ramp(4, 6) + 1)
+    if kind != "device":
+        assert np.from_dlpack(ours).ctypes.data == ours.buffer.ptr
+
+
+@each_kind
+def test_dlpack_takes_a_sycl_queue_as_its_stream(default_queue, kind):
+    ours, queue = dv.zeros(16, "u1", device=SYCL, kind=kind), dv.Queue(SYCL)
+    sevens = dv.to_device(np.full(16, 7, "u1"), device=SYCL)
+    consumer, seen = in_order(default_queue), MEMORIES["shared"](16, queue=default_queue)
+    memory = dpctl.memory.as_usm_memory(ours)
+    stall(queue)
+    ours.set(sevens, queue=queue)
+    capsule = ours.__dlpack__(stream=consumer, max_version=(1, 0))
+    consumer.memcpy(seen, memory, 16)
+    assert bytes(seen) == b"\x07" * 16
+    assert_placed(dv.from_dlpack(capsule), SYCL, kind)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, "M8[s]"])
+def test_dpctl_borrows_types_that_it_has_no_name_for(dtype):
+    expected = noise(6, dtype)
+    ours = dv.to_device(expected, device=SYCL)
+    assert dpctl.memory.as_usm_memory(ours).tobytes() == expected.tobytes()
+    assert_same(dv.view(altered(ours)), expected)
+    with pytest.raises((TypeError, ValueError)):
+        dpnp.asarray(ours)  # It must not compute with the bits as integers.
+
+
 def test_dlpack_carries_bfloat16_in_device_memory():
     ours = dv.to_device(ramp(6, dtype=ml_dtypes.bfloat16), device=SYCL)
     again = dv.from_dlpack(DlpackOnly(ours))
