@@ -32,11 +32,12 @@ test-cpp: build
 test-python: build cuda-double
 	$(BIN)/python -m pytest $(ARGS)
 
-# A run of its own, because the double makes cuda:0 the default device.
+# A run of its own, because the double makes cuda:0 the default device. PyTorch and JAX cannot take
+# the double's memory.
 test-cuda: build cuda-double
 	LD_LIBRARY_PATH=$(CURDIR)/build/cuda-double$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	  $(BIN)/python -m pytest tests/python/conformance tests/python/cuda_backend \
-	  tests/python/frameworks --devices cpu,cuda:0,cuda:1 $(ARGS)
+	  tests/python/frameworks --ignore tests/python/frameworks/test_dlpack_peers.py --devices cpu,cuda:0,cuda:1 $(ARGS)
 
 cuda-double: $(VENV)/build.stamp $(VENV)/headers.stamp
 	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null

@@ -11,9 +11,18 @@ namespace {
 
 namespace dlpack = detail::dlpack;
 
+nb::object ask_for_device(nb::handle object) {
+  try {
+    return object.attr("__dlpack_device__")();
+  } catch (const nb::python_error&) {
+    refuse_deleted(object);
+    throw;
+  }
+}
+
 dlpack::DeviceId device_of(nb::handle object) {
   if (!nb::hasattr(object, "__dlpack_device__") || PyType_Check(object.ptr())) return {};
-  const nb::object pair = object.attr("__dlpack_device__")();
+  const nb::object pair = ask_for_device(object);
   const auto type = static_cast<std::int32_t>(to_integer(pair[0], "a DLPack device type"));
   if (type == dlpack::kCpu) return {};
   return {type, static_cast<std::int32_t>(to_integer(pair[1], "a DLPack device"))};

@@ -45,8 +45,8 @@ nb::object create(nb::handle shape, nb::handle dtype, DEVFERRY_PLACEMENT_PARAMET
 }
 
 Imported import_for_dlpack(nb::handle x, DlpackWishes wishes) {
-  if (is_own(x)) return import_array(x, "x");
-  if (PyArray_Check(x.ptr())) refuse_masked_elements(x);
+  // A capsule would hide a mask, and the array that may be resized.
+  if (is_own(x) || PyArray_Check(x.ptr())) return import_array(x, "x");
   if (is_tensor(x)) return wishes.may_copy ? import_tensor_values(x) : import_tensor(x);
   return import_dlpack(x, wishes);
 }
@@ -140,7 +140,7 @@ void bind_functions(nb::module_& module) {
       "to_device", to_device, required("x"), nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
       "A new `Array` with a copy of `x`: an array on any device, a list or a number.\n\n"
       "It is compact and in native byte order, with its axes in the same order in memory.\n"
-      "The keywords place it, as those of `using` do. With `queue=` the copy is only enqueued.");
+      "The keywords place it, as those of `using` do. With `queue=` the copy goes in that queue.");
   scope.def("empty", create<Array::empty>, required("shape"), optional("dtype"), nb::kw_only(),
             DEVFERRY_PLACEMENT_KEYWORDS,
             "A new, uninitialized array in C order, by default of float64.");
@@ -166,8 +166,8 @@ void bind_functions(nb::module_& module) {
       },
       required("dst"), required("src"), nb::kw_only(), optional("queue"),
       "NumPy's `dst[...] = src`, between any two devices and layouts.\n\n"
-      "Each is anything that `view` accepts. It broadcasts, and allows overlap, but never casts.\n"
-      "With `queue=` the copy is only enqueued.");
+      "Each is anything that `view` accepts, and `src` may also be anything with `__array__`.\n"
+      "It broadcasts, and allows overlap, but never casts. With `queue=` it goes in that queue.");
   scope.def(
       "explain",
       [](nb::handle dst, nb::handle src) {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <stdexcept>
 #include <unordered_map>
 
 #include "foreign.hpp"
@@ -11,6 +12,13 @@ namespace devferry::python {
 
 bool is_immutable(nb::handle object) {
   return is_instance_of(object, "jax", "Array") || is_instance_of(object, "pyarrow", "Array");
+}
+
+void refuse_deleted(nb::handle object) {
+  if (is_instance_of(object, "jax", "Array") && !is_instance_of(object, "jax.core", "Tracer") &&
+      object.attr("is_deleted")().is(Py_True)) {
+    fail<std::invalid_argument>("this JAX array has been deleted, or donated to a computation");
+  }
 }
 
 bool is_deleter_of_jax(const void* deleter) {

@@ -106,7 +106,7 @@ void refuse_masked_elements(nb::handle ndarray) {
   if (!PyArray_Check(mask.ptr()) && !PyArray_IsScalar(mask.ptr(), Generic)) return;
   if (nb::bool_(nb::module_::import_("numpy").attr("count_nonzero")(mask))) {
     fail<TypeError>("the array has masked elements, and the mask would be lost; pass its ",
-                    "`.filled(value)`, or its `.data` and `.mask`");
+                    "`.data` and `.mask`, or as a source its `.filled(value)`");
   }
 }
 

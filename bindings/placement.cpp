@@ -9,6 +9,7 @@
 #include "objects.hpp"
 #include "public_scope.hpp"
 #include "pyopencl.hpp"
+#include "resizable.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/interruption.hpp"
 #include "runtime/placing.hpp"
@@ -49,7 +50,10 @@ class CallableAllocator final : public Allocator {
   Buffer allocate(std::int64_t nbytes) override {
     const GilHeld gil;
     // PyOpenCL's and dpctl's allocators have no empty block to tell their device by.
-    return import_bytes(callable_(std::max<std::int64_t>(nbytes, 1)), "the allocator's result");
+    const nb::object block = callable_(std::max<std::int64_t>(nbytes, 1));
+    const Imported imported = import_array(block, "the allocator's result");
+    watch_for_resizing(block, imported);
+    return contiguous_part(imported.array, "the allocator's result");
   }
 
  private:
@@ -141,8 +145,8 @@ void bind_queue(nb::module_& module) {
 
   PublicScope(nb::class_<PyQueue>(module, "Queue",
                                   "Runs work in order, while the caller goes on.\n\n"
-                                  "A call that is given one as `queue=` only enqueues its "
-                                  "work.\nIts host results are valid after `synchronize`."))
+                                  "A call that is given one as `queue=` enqueues its work, and "
+                                  "seldom waits.\nIts host results are valid after `synchronize`."))
       .def(
           "__init__",
           [](PyQueue* self, nb::handle device) {

@@ -18,8 +18,6 @@ namespace {
 
 namespace dlpack = detail::dlpack;
 
-nb::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
-
 const dlpack::ExchangeTable* exchange_table_of(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), dlpack::ExchangeTable::kName) == 0) return nullptr;
@@ -33,21 +31,24 @@ struct Torch {
   nb::object module;
   nb::object tensor_type = module.attr("Tensor");
   nb::object parameter_type = module.attr("nn").attr("Parameter");
-  nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
   const dlpack::ExchangeTable* table = exchange_table_of(tensor_type);  ///< Null in older versions.
+  nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
+  /// What that wraps, for a tuple of tensors in versions that have the table. It is twice as fast.
+  nb::object increment_versions = module.attr("_C").attr("_increment_version");
 
-  nb::object is_neg = interned("is_neg");
-  nb::object is_conj = interned("is_conj");
-  nb::object untyped_storage = interned("untyped_storage");
-  nb::object data_ptr = interned("data_ptr");
-  nb::object nbytes = interned("nbytes");
+  // Methods, for `call`.
+  nb::object is_neg = tensor_type.attr("is_neg");
+  nb::object is_conj = tensor_type.attr("is_conj");
+  nb::object untyped_storage = tensor_type.attr("untyped_storage");
+  nb::object data_ptr = module.attr("UntypedStorage").attr("data_ptr");
+  nb::object nbytes = module.attr("UntypedStorage").attr("nbytes");
 };
 
 /// Set by `is_tensor`, under the GIL, when it first meets one. Never freed.
 const Torch* torch = nullptr;
 
 nb::object call(nb::handle object, nb::handle method) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+  return checked(PyObject_CallOneArg(method.ptr(), object.ptr()));
 }
 
 /// Of a class that changes nothing about its methods.
@@ -81,8 +82,8 @@ bool is_lazy(nb::handle tensor) {
 
 /// Where the storage is now. Empty if it has been freed.
 ByteRange addresses_in(nb::handle storage) {
-  const std::int64_t begin = PyLong_AsLongLong(call(storage, torch->data_ptr).ptr());
-  const std::int64_t size = PyLong_AsLongLong(call(storage, torch->nbytes).ptr());
+  const std::int64_t begin = PyLong_AsLong(call(storage, torch->data_ptr).ptr());
+  const std::int64_t size = PyLong_AsLong(call(storage, torch->nbytes).ptr());
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return begin == 0 ? ByteRange{} : ByteRange{begin, begin + size};
 }
@@ -151,20 +152,29 @@ nb::object require_storage(nb::handle tensor) {
                   "fake tensor, or wraps others; pass a plain tensor that holds the values");
 }
 
-[[noreturn]] void report_outside_storage(ByteRange stored) {
+void check_within_storage(nb::handle tensor, ByteRange stored) {
+  const OverridesSuspended plain(tensor);
+  const std::int64_t itemsize = to_integer(tensor.attr("element_size")(), "an element's size");
+  const Layout in_elements(to_dims(tensor.attr("shape"), "shape"),
+                           to_dims(tensor.attr("stride")(), "strides"), 1,
+                           to_integer(tensor.attr("storage_offset")(), "an offset"));
+  if (in_elements.size() == 0 || in_elements.span().end <= stored.size() / itemsize) return;
   fail<std::invalid_argument>("the tensor's elements are not in its storage, which has been freed ",
                               "or resized to ", stored.size(), " bytes");
 }
 
-/// By PyTorch's own `__dlpack__`, which also orders its streams, or by the subclass's.
-Imported import_by_capsule(nb::handle tensor) {
+/// The same memory, without what PyTorch's `__dlpack__` refuses or drops: a gradient and lazy bits.
+nb::object exportable(nb::handle tensor) {
+  const OverridesSuspended plain(tensor);
+  if (!tensor.attr("requires_grad").is(Py_True) && !is_lazy(tensor)) return nb::borrow(tensor);
   nb::object bare = tensor.attr("detach")();
   if (call(bare, torch->is_conj).is(Py_True)) bare = bare.attr("conj")();
   if (call(bare, torch->is_neg).is(Py_True)) bare = torch->module.attr("_neg_view")(bare);
-  if (!tensor.type().attr("__dlpack__").is(torch->tensor_type.attr("__dlpack__"))) {
-    bare = bare.attr("as_subclass")(tensor.type());
-  }
-  return import_dlpack(bare, {.may_copy = false});
+  if (is_plain(tensor)) return bare;
+  // A subclass keeps its say in the export.
+  bare = bare.attr("as_subclass")(tensor.type());
+  bare.attr("__dict__").attr("update")(tensor.attr("__dict__"));
+  return bare;
 }
 
 /// Through the exchange table. `storage` and `stored` are set if there is a result.
@@ -212,15 +222,9 @@ Imported import_carefully(nb::handle tensor, nb::object& storage, ByteRange& sto
     stored = addresses_in(storage);
   }
   tensor.attr("__dlpack_device__")();  // A subclass may refuse here, as a lazy parameter does.
-  const OverridesSuspended plain(tensor);
-  const std::int64_t itemsize = to_integer(tensor.attr("element_size")(), "an element's size");
-  const Layout in_elements(to_dims(tensor.attr("shape"), "shape"),
-                           to_dims(tensor.attr("stride")(), "strides"), 1,
-                           to_integer(tensor.attr("storage_offset")(), "an offset"));
-  if (in_elements.size() > 0 && in_elements.span().end > stored.size() / itemsize) {
-    report_outside_storage(stored);
-  }
-  return import_by_capsule(tensor);
+  check_within_storage(tensor, stored);
+  // Its own `__dlpack__` also orders its streams.
+  return import_dlpack(exportable(tensor), {.may_copy = false});
 }
 
 }  // namespace
@@ -267,12 +271,18 @@ Imported import_tensor_values(nb::handle tensor) {
 
 std::optional<detail::HostView> as_host_tensor(nb::handle tensor, nb::object& storage) {
   ByteRange stored;
-  if (!is_plain(tensor) || is_lazy(tensor)) return std::nullopt;
-  return describe_on_host(tensor, storage, stored);
+  const std::optional<detail::HostView> view = describe_on_host(tensor, storage, stored);
+  if (!view || call(tensor, torch->is_neg).is(Py_True)) return std::nullopt;
+  const bool is_complex = view->dtype->name().starts_with("complex");
+  return is_complex && call(tensor, torch->is_conj).is(Py_True) ? std::nullopt : view;
 }
 
 void raise_version(nb::handle tensor) {
-  checked(PyObject_CallOneArg(torch->increment_version.ptr(), tensor.ptr()));
+  if (torch->table == nullptr) {
+    torch->increment_version(tensor);
+    return;
+  }
+  checked(PyObject_CallOneArg(torch->increment_versions.ptr(), nb::make_tuple(tensor).ptr()));
 }
 
 }  // namespace devferry::python

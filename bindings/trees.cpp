@@ -91,6 +91,9 @@ class TreeBuilder {
     if (PyArray_Check(raw) && nb::hasattr(object, "_mask")) {
       fail<TypeError>("a masked array would lose its mask; save its data and mask as two leaves");
     }
+    if (nb::hasattr(object, "__array__") && nb::hasattr(object, "columns")) {
+      fail<TypeError>("a table would lose its columns' names and types; save a dict of them");
+    }
     return build_array(object);
   }
 

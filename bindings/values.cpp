@@ -17,7 +17,8 @@ namespace {
 
 /// For before running an object's own code, which may read any memory that it knows of.
 void wait_for_any_write() {
-  if (!is_all_readable()) without_gil(detail::wait_for_writes_to_addresses);
+  if (detail::is_unhindered(detail::kReadOfAllAddresses)) return;
+  without_gil([] { detail::finish_conflicts(detail::kReadOfAllAddresses); });
 }
 
 /// Arrow's `__array__` would turn them into NaN, and the integers beside them into floats.
@@ -54,6 +55,7 @@ std::exception_ptr attempt(std::optional<Imported>& result, const Import& import
 }
 
 bool is_scalar(PyObject* value) {
+  if (PyArray_IsScalar(value, Void)) return false;  // A record is a view of its array.
   return PyArray_IsAnyScalar(value) || value == Py_None || PyRange_Check(value);
 }
 
@@ -81,7 +83,8 @@ nb::object ready_at(nb::handle value, std::size_t depth) {
   if (is_scalar(raw)) return nb::borrow(value);
   if (PyArray_Check(raw) && !holds_objects(raw)) {
     refuse_masked_elements(value);
-    if (!is_all_readable()) {
+    if (PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(raw)) > 0 &&
+        !detail::is_unhindered(detail::kReadOfAllAddresses)) {
       wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
     }
     return nb::borrow(value);
@@ -90,12 +93,13 @@ nb::object ready_at(nb::handle value, std::size_t depth) {
   if (!is_plain_sequence(value)) {
     refuse_nulls(value);
     // Our own arrays wait as they are exported.
-    if (!is_own(value)) wait_for_any_write();
+    if (!is_own(value) && !is_instance_of(value, "numbers", "Number")) wait_for_any_write();
     return nb::borrow(value);
   }
   if (depth > kMaxRank) {
     fail<std::invalid_argument>("the value is nested more than 64 deep, or contains itself");
   }
+  if (!PyList_CheckExact(raw) && !PyTuple_CheckExact(raw)) wait_for_any_write();
   // A copy, since an item's code may change the original. NumPy takes a tuple as one record.
   const nb::object items = checked(PySequence_List(raw));
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(items.ptr()); ++i) {
@@ -108,7 +112,10 @@ nb::object ready_at(nb::handle value, std::size_t depth) {
 }  // namespace
 
 bool is_all_readable() {
-  return detail::is_unhindered({nullptr, detail::kAllBytes, detail::Mode::Read});
+  const auto is_so = [] { return detail::is_unhindered(detail::kReadOfAllAddresses); };
+  if (is_so()) return true;
+  without_gil([] { detail::settle_ended_conflicts(detail::kReadOfAllAddresses); });
+  return is_so();
 }
 
 std::optional<Imported> try_import_values(nb::handle object) {

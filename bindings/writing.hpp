@@ -5,13 +5,14 @@
 #include <span>
 #include <stdexcept>
 
+#include "array/copying.hpp"
 #include "devferry/error.hpp"
 #include "runtime/exporter.hpp"
 
 namespace devferry::python {
 
-/// Calls `write`, and then tells the exporters of `destinations`, unless the call was refused for
-/// its arguments. `write` may add to `destinations`.
+/// Calls `write`, and then tells the exporters of `destinations`, unless the call was refused.
+/// `write` may add to `destinations`.
 template <class Buffers, class Write>
 void write_to_each(const Buffers& destinations, const Write& write) {
   const auto tell = [&] {
@@ -19,12 +20,16 @@ void write_to_each(const Buffers& destinations, const Write& write) {
   };
   try {
     write();
-  } catch (const std::invalid_argument&) {
+  } catch (const std::out_of_range&) {
+    tell();  // A kernel has run up to a bad index.
     throw;
-  } catch (const CompileError&) {
-    throw;
-  } catch (const std::exception&) {
-    tell();
+  } catch (const Error&) {
+    // Work that failed halfway has left damage, or a task that will.
+    for (const Buffer& destination : destinations) {
+      if (!detail::is_unhindered(Array(destination), detail::Mode::Read)) {
+        detail::note_write(destination);
+      }
+    }
     throw;
   }
   tell();

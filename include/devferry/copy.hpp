@@ -10,9 +10,10 @@
 #include "devferry/buffer.hpp"
 #include "devferry/queue.hpp"
 
-// Without a queue, each of these is complete when it returns. With one it is only enqueued: host
+// Without a queue, each of these is complete when it returns. With one it is enqueued: host
 // results are valid after `Queue::synchronize`, and host memory that has no owner must last until
-// then. Bad arguments throw before anything is written.
+// then. On CUDA and SYCL, a copy that needs steps on the host still blocks. Bad arguments throw
+// before anything is written.
 
 namespace devferry {
 

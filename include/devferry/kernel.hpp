@@ -27,7 +27,7 @@ class KernelState;
 struct LaunchConfig {
   Dims grid = {1};   ///< Blocks along one to three axes.
   Dims block = {1};  ///< Threads of each block along one to three axes.
-  /// With a queue the launch is only enqueued, and the queue's device runs it.
+  /// With a queue the launch is enqueued, and the queue's device runs it.
   std::optional<Queue> queue = std::nullopt;
   /// Where to run if no array or queue says so. By default, the default device.
   std::optional<Device> device = std::nullopt;

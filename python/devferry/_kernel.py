@@ -56,7 +56,7 @@ class Kernel(Travelling):
     def __getitem__(self, configuration: Configuration) -> ConfiguredKernel:
         """`kernel[grid, block]` runs `grid` blocks of `block` threads when it is called.
 
-        Each has one to three extents. With a queue as a third item, the call only enqueues.
+        Each has one to three extents. With a queue as a third item, the launch goes in it.
         """
         return ConfiguredKernel(self, configuration)
 

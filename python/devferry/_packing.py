@@ -35,9 +35,14 @@ if TYPE_CHECKING:
 
 _VERSION = 1
 _PROTOCOL = 5
-_LIBRARIES = ("torch", "jax")
+_LIBRARIES = {"torch": "Tensor", "jax": "Array"}  # With the class of their arrays.
 
 _Home = tuple[str, str]
+
+
+def _is_imported(library: str) -> bool:
+    """False for a mock that stands in for it, as in builds of documentation."""
+    return isinstance(getattr(sys.modules.get(library), _LIBRARIES[library], None), type)
 
 
 def _adapter(library: str) -> Any:
@@ -58,7 +63,7 @@ class _Pickler(pickle.Pickler):
         )
         self.leaves: list[Array | Buffer] = []
         self.homes: dict[int, _Home] = {}  # By the identity of a leaf.
-        self._adapters = {name: _adapter(name) for name in _LIBRARIES if sys.modules.get(name)}
+        self._adapters = {name: _adapter(name) for name in _LIBRARIES if _is_imported(name)}
 
     def _reduce_foreign(self, subject: object) -> Any:
         for library, adapter in self._adapters.items():

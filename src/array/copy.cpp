@@ -67,6 +67,15 @@ void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
   }
 }
 
+/// Builds the kernels that `assignment` needs, so that none can fail to build halfway through it.
+void build_kernels(const Assignment& assignment, const Memory& dst, const Memory& src) {
+  assignment.for_each_plan([&](const CopyPlan& plan) {
+    if (choose_route(plan, dst, src) != Route::Kernel) return;
+    DeviceState& device = moving_device(dst, src).state();
+    KernelCopy(plan, location_for(device, dst), location_for(device, src)).prepare(device);
+  });
+}
+
 /// A compact copy beside `src`, straight from its device.
 Array set_aside(const Array& src, const std::optional<Queue>& queue) {
   const Layout layout = src.layout().compacted(Order::Keep);
@@ -97,6 +106,7 @@ void assign(const Array& dst, const Array& src, const std::optional<Queue>& queu
     return;
   }
 
+  if (dst.dtype().parts().size() > 1) build_kernels(assignment, to, from);
   Access written = Access::of(dst.buffer(), dst.layout(), Mode::Write);
   written.is_essential = is_essential;
   const Access read = Access::of(src.buffer(), src.layout(), Mode::Read);

@@ -101,7 +101,7 @@ DeviceIds devices_of(const Buffer& buffer) {
   DeviceIds ids = rules_of(buffer.device()).devices_of(buffer);
   if (ids.empty()) {
     fail<BufferError>("DLPack cannot describe this memory of ", buffer.device().spec(),
-                      ": it has no name for the device, or for the context that the memory is in");
+                      ": it has no name for the device, or for any but its default context");
   }
   return ids;
 }

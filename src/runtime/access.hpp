@@ -32,6 +32,9 @@ struct Footprint {
   bool writes() const { return mode != Mode::Read; }
 };
 
+/// What code may do that devferry cannot see into.
+inline constexpr Footprint kReadOfAllAddresses{nullptr, kAllBytes, Mode::Read};
+
 /// One operand of some work. It keeps the memory alive.
 struct Access : Footprint {
   std::shared_ptr<Memory> memory;

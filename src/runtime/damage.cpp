@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <map>
-#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -15,6 +14,7 @@
 namespace devferry::detail {
 namespace {
 
+/// From the most lasting to the least.
 enum class Cause : std::uint8_t { Failure, Refusal, Fault, ReportedFault };
 
 struct Mark {
@@ -43,23 +43,23 @@ class Marks {
     insert(mark);
   }
 
-  /// The message of a mark that stops `footprint`.
-  std::optional<std::string> find(const Footprint& footprint) {
+  /// The most lasting mark that stops `footprint`, or null. It is valid until the next change.
+  const Mark* find(const Footprint& footprint) {
     const auto tree = by_range_.find(footprint.space);
-    if (tree == by_range_.end()) return std::nullopt;
-    std::optional<std::string> message;
+    if (tree == by_range_.end()) return nullptr;
+    const Mark* found = nullptr;
     std::vector<const Mark*> expired;
     tree->second.any_of(footprint.range, [&](const IntervalTree::Entry& entry) {
       const Mark& mark = mark_of(entry);
       if (mark.memory.expired()) {
         expired.push_back(&mark);
       } else if (mark.cause != Cause::ReportedFault || footprint.mode != Mode::ReadWrite) {
-        message = mark.message;
+        if (found == nullptr || mark.cause < found->cause) found = &mark;
       }
-      return message.has_value();
+      return found != nullptr && found->cause == Cause::Failure;
     });
     for (const Mark* mark : expired) erase(*mark);
-    return message;
+    return found;
   }
 
   /// A strided write repairs only what the very same write has damaged.
@@ -71,14 +71,21 @@ class Marks {
       }
       return;
     }
+    // What is left on one side of the write starts at its edge, so the widest part covers the rest.
+    using ByMemory = std::map<std::weak_ptr<Memory>, Mark, std::owner_less<>>;
+    std::map<std::tuple<bool, Cause, const void*>, ByMemory> widest;
     for (const IntervalTree::Entry& entry : meeting(written)) {
-      Mark rest = mark_of(entry);
-      erase(mark_of(entry));
-      rest.pattern = 0;
+      const Mark& mark = mark_of(entry);
       for (const ByteRange part : outside(entry.range, written.range)) {
-        rest.range = part;
-        insert(rest);
+        ByMemory& alike = widest[{part.begin < written.range.begin, mark.cause, mark.queue}];
+        const auto [kept, is_first] = alike.try_emplace(mark.memory, mark);
+        if (is_first || part.size() > kept->second.range.size()) kept->second.range = part;
+        kept->second.pattern = 0;
       }
+      erase(mark);
+    }
+    for (const auto& [kind, alike] : widest) {
+      for (const auto& [memory, rest] : alike) insert(rest);
     }
   }
 
@@ -148,16 +155,22 @@ Damage& damage() {
 /// Work that failed by reading marked bytes passes on the first cause, not a chain of them.
 class DamagedInput : public DeviceError {
  public:
-  DamagedInput(const std::string& device, const std::string& cause)
-      : DeviceError(concat("cannot read memory on ", device,
-                           " that a failed write left undefined; overwrite it first. The write ",
-                           "failed with: ", cause)),
-        cause_(cause) {}
+  DamagedInput(const std::string& device, const Mark& mark)
+      : DeviceError(concat("cannot read memory on ", device, " that ",
+                           mark.cause == Cause::Refusal
+                               ? "a queue has failed to write; it has its old values once that "
+                                 "queue's synchronize has reported the failure"
+                               : "a failed write left undefined; overwrite it first",
+                           ". The write failed with: ", mark.message)),
+        cause_(mark.message),
+        is_fault_(mark.cause >= Cause::Fault) {}
 
   const char* cause() const { return cause_.what(); }
+  bool is_fault() const { return is_fault_; }
 
  private:
   std::runtime_error cause_;
+  bool is_fault_;
 };
 
 std::string cause_of(const std::exception_ptr& failure) {
@@ -189,19 +202,28 @@ Mark mark_for(const Access& access, const std::exception_ptr& failure, Cause cau
 bool touches_damage(const Footprint& footprint) {
   if (!any_marks.load()) return false;
   const std::scoped_lock lock(damage().mutex);
-  return damage().marks.find({footprint.space, footprint.range, Mode::Read}).has_value();
+  return damage().marks.find({footprint.space, footprint.range, Mode::Read}) != nullptr;
 }
 
 std::exception_ptr find_damage(std::span<const Access> accesses) {
   if (!any_marks.load()) return nullptr;
   const std::scoped_lock lock(damage().mutex);
+  std::exception_ptr found;
   for (const Access& access : accesses) {
     if (!access.reads()) continue;
-    if (const std::optional<std::string> cause = damage().marks.find(access)) {
-      return std::make_exception_ptr(DamagedInput(access.memory->device.spec(), *cause));
-    }
+    const Mark* mark = damage().marks.find(access);
+    if (mark == nullptr || (found && mark->cause >= Cause::Fault)) continue;
+    found = std::make_exception_ptr(DamagedInput(access.memory->device.spec(), *mark));
   }
-  return nullptr;
+  return found;
+}
+
+bool stems_from_fault(const std::exception_ptr& damage) {
+  try {
+    std::rethrow_exception(damage);
+  } catch (const DamagedInput& error) {
+    return error.is_fault();
+  }
 }
 
 void record_success(std::span<const Access> accesses) {
@@ -225,9 +247,14 @@ void record_refusal(std::span<const Access> accesses, const std::exception_ptr& 
                     const void* queue) {
   const std::scoped_lock lock(damage().mutex);
   for (const Access& access : accesses) {
-    if (!writes_bytes(access) || (!access.is_essential && queue == nullptr)) continue;
-    damage().marks.add(access.is_essential ? mark_for(access, failure)
-                                           : mark_for(access, failure, Cause::Refusal, queue));
+    if (!writes_bytes(access)) continue;
+    // A later part of a write, whose earlier parts were refused too, has left nothing half done.
+    const Mark* earlier = access.is_essential ? damage().marks.find(access) : nullptr;
+    if (access.is_essential && (earlier == nullptr || earlier->cause != Cause::Refusal)) {
+      damage().marks.add(mark_for(access, failure));
+    } else if (queue != nullptr) {
+      damage().marks.add(mark_for(access, failure, Cause::Refusal, queue));
+    }
   }
 }
 

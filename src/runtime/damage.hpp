@@ -16,6 +16,9 @@ bool touches_damage(const Footprint& footprint);
 /// A `DeviceError` if one of `accesses` reads marked bytes, else null.
 std::exception_ptr find_damage(std::span<const Access> accesses);
 
+/// Whether what `find_damage` gave comes only from the faults of kernels.
+bool stems_from_fault(const std::exception_ptr& damage);
+
 /// Clears the marks of the bytes that `accesses` write.
 void record_success(std::span<const Access> accesses);
 
@@ -28,9 +31,9 @@ void record_failure(std::span<const Access> accesses, const std::exception_ptr& 
 void record_refusal(std::span<const Access> accesses, const std::exception_ptr& failure,
                     const void* queue = nullptr);
 
-/// For a kernel in `queue` that found a fault of its own, and left its results incomplete. Once
-/// that is reported, the marks no longer stop a kernel that writes there, so the launch can be
-/// repeated.
+/// For a kernel in `queue` that found a fault of its own and left its results incomplete, and for
+/// work that read those. Once that is reported, the marks no longer stop a kernel that writes
+/// there, so the launches can be repeated.
 void record_fault(std::span<const Access> accesses, const std::exception_ptr& failure,
                   const void* queue);
 

@@ -19,6 +19,7 @@ using Tasks = std::vector<std::shared_ptr<Task>>;
 ///
 /// A queue runs in order, so waiting for its latest task that conflicts is as good as waiting for
 /// all of them. That keeps each call logarithmic in the number of tasks, however their ranges lie.
+/// It is linear in the number of queues that have work around those bytes.
 class Hazards {
  public:
   /// Adds to `found` the tasks that `footprint` must wait for. Those wait for any earlier ones.

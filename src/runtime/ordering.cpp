@@ -57,6 +57,14 @@ void throw_if_damaged(std::span<const Access> accesses) {
   if (const std::exception_ptr damage = find_damage(accesses)) std::rethrow_exception(damage);
 }
 
+/// The failure of `writes` in the queue of `log` is about to reach its caller.
+void announce(const Accesses& writes, const FailureLog& log) {
+  if (writes.empty()) return;
+  // Work that was queued before this report expects the new values, and has to fail too.
+  for (const std::shared_ptr<Task>& task : conflicts_with(writes)) task->finish();
+  record_report(writes, &log);
+}
+
 /// A query may fail while the work goes on, and only a wait can tell that from a failure of the
 /// work.
 bool has_passed(Fence& fence) {
@@ -78,11 +86,7 @@ std::exception_ptr Task::take_failure(FailureLog& log) {
     const std::scoped_lock lock(schedule().mutex);
     std::swap(taken, log);
   }
-  if (!taken.awaiting_report.empty()) {
-    // Work that was queued before this report expects the new values, and has to fail too.
-    for (const std::shared_ptr<Task>& task : conflicts_with(taken.awaiting_report)) task->finish();
-    record_report(taken.awaiting_report, &log);
-  }
+  announce(taken.awaiting_report, log);
   return taken.first;
 }
 
@@ -183,11 +187,15 @@ void Task::finish_unless_interrupted() {
 }
 
 std::exception_ptr Task::unreported_failure() const {
-  std::vector<std::shared_ptr<Memory>> spoiled;  // Released after the lock.
-  const std::scoped_lock lock(schedule().mutex);
-  if (!queue_failure_ || queue_failure_ != log_->first) return nullptr;
-  spoiled.swap(log_->spoiled);
-  return queue_failure_;
+  FailureLog taken;  // Released after the lock.
+  {
+    const std::scoped_lock lock(schedule().mutex);
+    if (!queue_failure_ || queue_failure_ != log_->first) return nullptr;
+    std::swap(taken, *log_);
+    log_->first = taken.first;
+  }
+  announce(taken.awaiting_report, *log_);
+  return taken.first;
 }
 
 bool Task::reach_fence(bool blocking) {
@@ -241,8 +249,11 @@ void Task::conclude() {
 
   const std::span ran = std::span(accesses).first(refusal_ ? first_new_access_ : accesses.size());
   const bool wrote_nothing = failure_ && !may_have_written_;
-  if (!failure_) failure_ = find_damage(ran);
   bool is_fault = false;
+  if (!failure_) {
+    failure_ = find_damage(ran);
+    is_fault = failure_ && stems_from_fault(failure_);
+  }
   if (!failure_ && attachments.check) {
     try {
       attachments.check();
@@ -295,11 +306,14 @@ void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> 
   record_success(accesses);
 }
 
-void wait_for_writes_to_addresses() {
-  const Footprint everything{nullptr, kAllBytes, Mode::Read};
-  for (const std::shared_ptr<Task>& task : conflicts_with(std::span(&everything, 1))) {
+void finish_conflicts(const Footprint& footprint) {
+  for (const std::shared_ptr<Task>& task : conflicts_with(std::span(&footprint, 1))) {
     task->finish_unless_interrupted();
   }
+}
+
+void settle_ended_conflicts(const Footprint& footprint) {
+  for (const std::shared_ptr<Task>& task : conflicts_with(std::span(&footprint, 1))) task->poll();
 }
 
 void prepare_export(const Access& access, Stream* consumer) {

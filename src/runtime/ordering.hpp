@@ -84,7 +84,8 @@ class Task : public std::enable_shared_from_this<Task> {
   /// The same, but throws what the interruption check throws. The task then goes on.
   void finish_unless_interrupted();
 
-  /// After settling: the logged failure, if it was this task's or an earlier one's.
+  /// After settling: the logged failure, if it was this task's or an earlier one's. It stays in the
+  /// log, but otherwise this counts as `take_failure` does.
   std::exception_ptr unreported_failure() const;
 
  private:
@@ -120,9 +121,11 @@ bool is_unhindered(const Footprint& footprint);
 /// read what a failed write left behind.
 void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> work);
 
-/// Waits for every pending write to memory that has an address, before running code that may read
-/// any of it.
-void wait_for_writes_to_addresses();
+/// Waits for the tasks that `footprint` conflicts with.
+void finish_conflicts(const Footprint& footprint);
+
+/// Settles those of them that have ended, without waiting.
+void settle_ended_conflicts(const Footprint& footprint);
 
 /// Waits until someone outside devferry may make `access`. If they will make it on the stream
 /// `consumer`, that waits in place of the caller where it can.

@@ -222,6 +222,23 @@ TEST(Failures, ALateRefusalHidesTheOldValuesUntilItIsReported) {
   EXPECT_THROW(download(downstream), DeviceError);
 }
 
+TEST(Failures, RowsRepairTheDamageOfColumns) {
+  constexpr std::int64_t kSide = 4;
+  const Buffer target = upload(Bytes(kSide * kSide, 1), {Device("delayed:0")});
+  const Array matrix = Array(target).reshape({kSide, kSide});
+  Bytes source(kSide, 2);
+  for (std::int64_t column = 0; column < kSide; ++column) {
+    delayed_controls().fail_next_transfer = true;
+    EXPECT_THROW(copy(matrix.transpose().index({column}), Array(wrap(source))), DeviceError);
+  }
+  for (const std::int64_t row : {1, 0, 2, 3}) {
+    EXPECT_THROW(matrix.index({row, kSide - 1}).copy(), DeviceError);
+    EXPECT_THROW(matrix.index({row, 0}).copy(), DeviceError);
+    copy(matrix.index({row}), Array(wrap(source)));
+  }
+  EXPECT_EQ(download(target), Bytes(kSide * kSide, 2));
+}
+
 TEST(Pool, TrimsBeforeItWaitsForQueues) {
   const Device device("delayed:0");
   const auto pool = std::make_shared<Pool>(device, PoolOptions{.limit = 2048});

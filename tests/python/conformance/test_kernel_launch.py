@@ -267,6 +267,16 @@ def test_the_results_of_a_failed_queued_launch_cannot_be_read(device, queue, tmp
     assert whole.get().tolist() == [5, 5, 0, 0]
 
 
+def test_a_loop_of_failed_launches_can_be_repeated(device, queue):
+    out, matrix = dv.zeros(2, "i4", device=device), dv.to_device(ramp(2, 3), device=device)
+    for _ in range(3):
+        checked[2, 1, queue](out, matrix, 2, 0, 0)
+    with pytest.raises(IndexError):
+        queue.synchronize()
+    checked[2, 1, queue](out, matrix, 1, 1, 0)
+    assert out.get().tolist() == [4, 4]
+
+
 @dv.jit
 def accumulate(windows):
     for i in range(windows.shape[0]):

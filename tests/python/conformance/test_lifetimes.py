@@ -322,10 +322,19 @@ def test_a_cycle_through_a_buffer_exporter_is_collected():
     assert is_freed(reference)
 
 
-@pytest.mark.parametrize("take", [lambda x: x, lambda x: x[2:]], ids=["whole", "slice"])
-def test_a_view_of_a_numpy_array_that_was_resized_by_force_raises(take):
+@pytest.mark.parametrize(
+    "share",
+    [
+        dv.view,
+        dv.from_dlpack,
+        lambda x: dv.view(x[2:]),
+        lambda x: dv.view(dv.Buffer(x)),
+        lambda x: dv.empty(4, "u1", allocator=lambda _: x),
+    ],
+)
+def test_a_view_of_a_numpy_array_that_was_resized_by_force_raises(share):
     host = np.arange(4)
-    array = dv.view(take(host))
+    array = share(host)
     host.resize(1 << 20, refcheck=False)
     for use in (array.get, lambda: array.fill(0), lambda: np.asarray(array)):
         with pytest.raises((ValueError, BufferError), match="view it again"):

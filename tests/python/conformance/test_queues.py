@@ -266,6 +266,17 @@ class Lazy:
         return self.array.copy()
 
 
+class Forwarding:
+    def __init__(self, array):
+        self.array = array
+
+    def __len__(self):
+        return len(self.array)
+
+    def __getitem__(self, index):
+        return self.array[index]
+
+
 def set_from(value, queue):
     out = dv.zeros((1, 4), "f4", device=queue.device)
     out.set(value, queue=queue)
@@ -282,6 +293,7 @@ WRAPPINGS = {
     "tuple": lambda host: (host,),
     "deque": lambda host: [collections.deque(host[i, ...] for i in range(4))],
     "elements": lambda host: [[host[i, ...] for i in range(4)]],
+    "sequence": lambda host: [Forwarding(host)],
     "memoryview": lambda host: [memoryview(host)],
     "view": lambda host: [dv.view(host)],
     "__array__": lambda host: Lazy(host[None]),
@@ -307,11 +319,19 @@ def test_a_pending_download_is_waited_for_however_it_is_wrapped(device, queue, w
     assert_same(read(wrap(host), queue), np.ones((1, 4), "f4"))
 
 
+def test_a_record_is_a_view_that_a_pending_download_changes(device, queue):
+    host = np.zeros(1, "i4, f4")
+    ones = dv.to_device(np.ones_like(host), device=device)
+    stall(queue)
+    ones.get(host, queue=queue)
+    assert dv.to_device([host[0]], device=device).get().tolist() == [(1, 1.0)]
+
+
 def test_pack_waits_for_a_pending_download(device, queue):
     ones, host = dv.to_device(np.ones(4, "f4"), device=device), np.zeros(4, "f4")
     stall(queue)
     ones.get(host, queue=queue)
-    assert_same(dv.pack({"host": [host]}).unpack()["host"][0], np.ones(4, "f4"))
+    assert_same(dv.pack([np.zeros(3, "V0"), [host]]).unpack()[1][0], np.ones(4, "f4"))
 
 
 def test_rows_and_columns_on_two_queues_keep_their_order(device, queue):
@@ -346,3 +366,27 @@ def test_a_queue_that_cannot_start_its_thread_loses_nothing():
         print(array.get())
     """
     assert run_python(code) == "True [1 2]\n[8 8]"
+
+
+@pytest.mark.parametrize("report", ["queue", "queue.record()"])
+@pytest.mark.parametrize("dtype", ["i4", {"a": ("i4", 0), "b": ("i4", 8)}], ids=["plain", "padded"])
+def test_a_queued_copy_that_gets_no_staging_loses_nothing(dtype, report):
+    code = f"""
+        import resource
+        dtype = np.dtype({dtype!r})
+        queue, source = dv.Queue("cpu"), np.ones(1 << 23, dtype)[::2]
+        array = dv.zeros(source.shape, dtype, device="delayed:0")
+        dv.copy(np.zeros(1), np.ones(1), queue=queue)
+        queue.synchronize()
+        pages = int(open("/proc/self/statm").read().split()[0])
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, ((pages + 50) * resource.getpagesize(), limits[1]))
+        dv.copy(array, source, queue=queue)
+        try:
+            {report}.synchronize()
+        except dv.OutOfMemoryError:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+            print(np.count_nonzero(array.get()))
+    """
+    # A thread's own arena would have room in reserve.
+    assert run_python(code, env={"MALLOC_ARENA_MAX": "1"}) == "0"

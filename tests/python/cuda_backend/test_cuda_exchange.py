@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 from raw_cuda import LEGACY_STREAM, PER_THREAD_STREAM
@@ -343,3 +344,12 @@ def test_a_view_of_memory_that_has_been_resized_raises():
     producer.resize(1 << 16)
     with pytest.raises(ValueError, match="view it again"):
         array.get()
+
+
+def test_a_type_that_the_interface_cannot_name_keeps_its_bytes():
+    expected = ramp(6, dtype=ml_dtypes.bfloat16)
+    ours = dv.to_device(expected, device=GPU)
+    again = dv.view(Exporter(ours.__cuda_array_interface__, ours))
+    out = np.zeros(6, "V2")
+    dv.copy(out, again)
+    assert out.tobytes() == expected.tobytes()

@@ -161,3 +161,12 @@ def test_what_was_stored_still_loads(path):
     loaded["column"].fill_(-1)
     assert loaded["parameter"][:, 1].tolist() == loaded["array"][:, 1].get().tolist() == [-1, -1]
     assert (loaded["jax"].tolist(), loaded["weak"].weak_type) == ([0, 1, 2], True)
+
+
+def test_a_mock_of_a_library_is_not_taken_for_it():
+    code = """
+        from unittest import mock
+        sys.modules["torch"] = sys.modules["jax"] = mock.MagicMock()
+        print(dv.pack([range(2), dv.to_device([1], device="cpu")]).unpack()[1].get())
+    """
+    assert run_python(code) == "[1]"

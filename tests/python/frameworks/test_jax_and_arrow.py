@@ -80,6 +80,9 @@ def test_what_cannot_be_read_is_named(tmp_path):
     for leaf in (deleted, jax.random.key(0)):
         with pytest.raises((TypeError, ValueError), match=r"'state\.0'"):
             dv.save(tmp_path / "state", {"state": [leaf]})
+    for use in (dv.view, dv.to_device, dv.from_dlpack, dv.pack):
+        with pytest.raises(ValueError, match="deleted"):
+            use(deleted)
     with pytest.raises(TypeError):
         jax.jit(dv.to_device)(jnp.ones(4))
 
@@ -102,6 +105,11 @@ def test_arrows_nulls_are_refused(wrap):
     with pytest.raises(TypeError, match="nulls"):
         dv.to_device(wrap(pa.array([1, None])))
     assert dv.to_device(wrap(pa.array([1, 2]))).get().ravel().tolist() == [1, 2]
+
+
+def test_a_table_is_not_saved_as_one_matrix(tmp_path):
+    with pytest.raises(TypeError, match="'rows': a table"):
+        dv.save(tmp_path / "state", {"rows": pa.table({"a": [2**60 + 1], "b": [0.5]})})
 
 
 def test_a_sharded_array_is_gathered():

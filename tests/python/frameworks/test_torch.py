@@ -137,6 +137,22 @@ def test_lazy_and_read_only_tensors_are_no_destinations(write, name, device):
     assert_same(dv.to_device(tensor), ramp(4, dtype="f4"))
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_subclass_has_its_say_in_the_export(requires_grad):
+    class Locking(torch.Tensor):
+        def __dlpack__(self, **options):
+            if self.is_locked:
+                raise BufferError("locked")
+            return super().__dlpack__(**options)
+
+    tensor = torch.arange(4.0, requires_grad=requires_grad).as_subclass(Locking)
+    tensor.is_locked = False
+    assert_same(dv.view(tensor), ramp(4, dtype="f4"))
+    tensor.is_locked = True
+    with pytest.raises(BufferError, match="locked"):
+        dv.to_device(tensor)
+
+
 def test_a_read_only_wrapper_gives_a_read_only_view():
     tensor = torch.arange(4.0)
     array = dv.view(ReadOnlyTensorWrapper(tensor))
