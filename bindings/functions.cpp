@@ -101,10 +101,11 @@ struct HostOperand {
       own_buffer = &nb::inst_ptr<PyBuffer>(array->buffer)->usable();
       const detail::Memory& memory = *own_buffer->memory();
       if (!memory.device.state().is_cpu() || (for_writing && memory.readonly)) return;
+      if (for_writing) detail::check_writable(*own_buffer);
       view = {memory.region.start.address + array->layout.offset(), array->layout.shape(),
               array->layout.strides(), &array->type.core};
     } else if (is_tensor(object)) {
-      view = as_host_tensor(object, tensor_storage);
+      view = as_host_tensor(object, for_writing, tensor_storage);
     }
   }
 };

@@ -4,12 +4,18 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "torch.hpp"
 
 namespace devferry::python {
 namespace {
 
 bool is_integer(nb::handle item) {
   PyObject* raw = item.ptr();
+  // PyTorch lets any tensor of one element pass for an integer, a mask or an index array too.
+  if (!PyLong_Check(raw) && is_tensor(item) &&
+      (to_integer(item.attr("ndim"), "ndim") != 0 || printed(item.attr("dtype")) == "torch.bool")) {
+    return false;
+  }
   return PyIndex_Check(raw) != 0 && !PyBool_Check(raw) && !PyArray_Check(raw) &&
          !PyArray_IsScalar(raw, Bool);
 }

@@ -84,7 +84,7 @@ Kernel::Argument to_argument(nb::handle value, std::size_t position) {
                                 : std::move(imported->array);
 }
 
-/// The other libraries' memory that a launch may write.
+/// The other libraries' memory that a launch may write. Throws if it must not.
 std::vector<Buffer> exported_destinations(const detail::Signature& signature,
                                           detail::Arguments arguments) {
   std::vector<Buffer> destinations;
@@ -92,6 +92,7 @@ std::vector<Buffer> exported_destinations(const detail::Signature& signature,
     const Array* array = arguments[i].array();
     if (array != nullptr && signature.parameters[i].mode != detail::Mode::Read &&
         !array->buffer().memory()->exporters.empty()) {
+      detail::check_writable(array->buffer());
       destinations.push_back(array->buffer());
     }
   }

@@ -9,6 +9,8 @@
 #include "exchange/dlpack.hpp"
 #include "exporting.hpp"
 #include "foreign.hpp"
+#include "hostcopy/pages.hpp"
+#include "runtime/device_state.hpp"
 #include "runtime/exporter.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
@@ -41,6 +43,7 @@ struct Torch {
   nb::object is_conj = tensor_type.attr("is_conj");
   nb::object untyped_storage = tensor_type.attr("untyped_storage");
   nb::object data_ptr = module.attr("UntypedStorage").attr("data_ptr");
+  nb::object resizable = module.attr("UntypedStorage").attr("resizable");
   nb::object nbytes = module.attr("UntypedStorage").attr("nbytes");
 };
 
@@ -92,6 +95,12 @@ bool contains(ByteRange whole, ByteRange part) {
   return whole.begin <= part.begin && part.end <= whole.end;
 }
 
+/// PyTorch forgets that memory which it borrowed is read-only, such as a mapped file's. `first` is
+/// on the host, and about to be written.
+bool is_writable(nb::handle storage, void* first) {
+  return call(storage, torch->resizable).is(Py_True) || detail::hostcopy::is_writable(first);
+}
+
 /// A tensor, with the storage that it had when it was imported. Holding that keeps the memory
 /// through `.data =` and `set_`, but the storage itself can still be resized or moved.
 class TensorExporter final : public detail::Exporter {
@@ -111,6 +120,14 @@ class TensorExporter final : public detail::Exporter {
     if (addresses_in(storage_) == addresses_) return;
     fail<std::invalid_argument>("PyTorch has resized, freed or moved the storage of the tensor ",
                                 "since this view of it was made; view the tensor again");
+  }
+
+  void check_writable(const Buffer& buffer) const override {
+    if (!buffer.device().state().is_cpu()) return;
+    const GilHeld gil;
+    if (is_writable(storage_, buffer.pointer())) return;
+    fail<std::invalid_argument>("the tensor's memory is read-only, as that of a file mapped for ",
+                                "reading is; write to its .clone()");
   }
 
   void note_write() const override {
@@ -221,10 +238,14 @@ Imported import_carefully(nb::handle tensor, nb::object& storage, ByteRange& sto
     storage = require_storage(tensor);
     stored = addresses_in(storage);
   }
-  tensor.attr("__dlpack_device__")();  // A subclass may refuse here, as a lazy parameter does.
+  // First, since even asking for the device of a lazy tensor makes PyTorch read its elements.
   check_within_storage(tensor, stored);
-  // Its own `__dlpack__` also orders its streams.
-  return import_dlpack(exportable(tensor), {.may_copy = false});
+  try {
+    return import_dlpack(exportable(tensor), {.may_copy = false});  // This orders its streams too.
+  } catch (const BufferError& error) {
+    fail<BufferError>("cannot take a tensor of ", printed(tensor.attr("dtype")), " on ",
+                      printed(tensor.attr("device")), ": ", error.what());
+  }
 }
 
 }  // namespace
@@ -269,10 +290,12 @@ Imported import_tensor_values(nb::handle tensor) {
   return resolved;
 }
 
-std::optional<detail::HostView> as_host_tensor(nb::handle tensor, nb::object& storage) {
+std::optional<detail::HostView> as_host_tensor(nb::handle tensor, bool for_writing,
+                                               nb::object& storage) {
   ByteRange stored;
   const std::optional<detail::HostView> view = describe_on_host(tensor, storage, stored);
   if (!view || call(tensor, torch->is_neg).is(Py_True)) return std::nullopt;
+  if (for_writing && !is_writable(storage, view->first)) return std::nullopt;
   const bool is_complex = view->dtype->name().starts_with("complex");
   return is_complex && call(tensor, torch->is_conj).is(Py_True) ? std::nullopt : view;
 }

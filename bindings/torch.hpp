@@ -27,7 +27,8 @@ Imported import_tensor_values(nb::handle tensor);
 
 /// A tensor on the host for one blocking copy, at a fraction of the cost of an import. Nothing
 /// where `import_tensor` has more to do or to refuse. `storage` is set to what keeps it valid.
-std::optional<detail::HostView> as_host_tensor(nb::handle tensor, nb::object& storage);
+std::optional<detail::HostView> as_host_tensor(nb::handle tensor, bool for_writing,
+                                               nb::object& storage);
 
 /// Lets autograd know that the tensor has been written.
 void raise_version(nb::handle tensor);

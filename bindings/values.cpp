@@ -23,11 +23,15 @@ void wait_for_any_write() {
 
 /// Arrow's `__array__` would turn them into NaN, and the integers beside them into floats.
 void refuse_nulls(nb::handle object) {
+  if (!find_module("pyarrow")) return;
   const auto is = [&](const char* name) { return is_instance_of(object, "pyarrow", name); };
   if (is("Table") || is("RecordBatch")) {
     for (const nb::handle column : object.attr("columns")) refuse_nulls(column);
-  } else if ((is("Array") || is("ChunkedArray")) &&
-             to_integer(object.attr("null_count"), "null_count") > 0) {
+  } else if (is("ChunkedArray")) {
+    for (const nb::handle chunk : object.attr("chunks")) refuse_nulls(chunk);
+  } else if (is("DictionaryArray")) {
+    refuse_nulls(object.attr("dictionary_decode")());
+  } else if (is("Array") && to_integer(object.attr("null_count"), "null_count") > 0) {
     fail<TypeError>("this Arrow array has nulls, which would be lost; pass its .fill_null(value)");
   }
 }

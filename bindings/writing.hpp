@@ -12,7 +12,7 @@
 namespace devferry::python {
 
 /// Calls `write`, and then tells the exporters of `destinations`, unless the call was refused.
-/// `write` may add to `destinations`.
+/// `write` may add to `destinations`, and calls `check_writable` for them.
 template <class Buffers, class Write>
 void write_to_each(const Buffers& destinations, const Write& write) {
   const auto tell = [&] {
@@ -37,6 +37,7 @@ void write_to_each(const Buffers& destinations, const Write& write) {
 
 template <class Write>
 void write_to(const Buffer& destination, const Write& write) {
+  detail::check_writable(destination);
   write_to_each(std::span(&destination, 1), write);
 }
 

@@ -1,5 +1,6 @@
 #include "array/pitched.hpp"
 
+#include "runtime/queue_state.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
@@ -67,8 +68,7 @@ void PitchedCopy::enqueue(Stream& stream, Writing& writing) const {
     Transfer transfer = first_;
     transfer.dst.start = first_.dst.start + dst_offset;
     transfer.src.start = first_.src.start + src_offset;
-    stream.transfer(transfer);
-    writing.begin();
+    enqueue_transfer(stream, transfer, writing);
   });
 }
 

@@ -1,7 +1,11 @@
 #include "hostcopy/pages.hpp"
 
+#include <linux/futex.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <cerrno>
 #include <cstdlib>
 #include <limits>
 
@@ -66,6 +70,15 @@ void prefer_huge_pages(std::byte* address, std::int64_t nbytes) {
   const std::int64_t length = (nbytes - lead) / kHugePage * kHugePage;
   // This is only advice: a kernel without huge pages refuses it, and the memory works as before.
   madvise(address + lead, static_cast<std::size_t>(length), MADV_HUGEPAGE);
+}
+
+// The kernel does an atomic `word |= 0` for us, and reports a fault where we would get a signal.
+bool is_writable(void* address) {
+  const std::uintptr_t word = reinterpret_cast<std::uintptr_t>(address) & ~std::uintptr_t{3};
+  std::uint32_t unused = 0;
+  return syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, nullptr, word,
+                 FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 0)) >= 0 ||
+         errno != EFAULT;
 }
 
 }  // namespace devferry::detail::hostcopy

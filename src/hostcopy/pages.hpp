@@ -20,4 +20,8 @@ HostBlock allocate_host(std::int64_t nbytes);
 /// Asks for huge pages under a large block that someone else allocated and has not yet touched.
 void prefer_huge_pages(std::byte* address, std::int64_t nbytes);
 
+/// Whether the process may write to the page that holds `address`. This changes no value, but
+/// counts as a write: it makes the page of a mapped file dirty.
+bool is_writable(void* address);
+
 }  // namespace devferry::detail::hostcopy

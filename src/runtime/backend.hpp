@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "devferry/device.hpp"
+#include "devferry/error.hpp"
 
 namespace devferry::detail {
 
@@ -122,8 +123,14 @@ struct Launch {
   std::span<const Argument> arguments = {};  ///< Valid during the call only.
 };
 
+/// From a driver that does part of a transfer within the call, and cannot say how far it got.
+class PartialTransfer : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
+
 /// An in-order sequence of commands. Only `synchronize` has to block. A command that throws has not
-/// been enqueued, and writes nothing.
+/// been enqueued, and writes nothing, unless it throws `PartialTransfer`.
 class Stream {
  public:
   virtual ~Stream() = default;

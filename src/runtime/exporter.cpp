@@ -46,6 +46,11 @@ void check_present(const Buffer& buffer) {
   for (const auto& exporter : buffer.memory()->exporters) exporter->check_present();
 }
 
+void check_writable(const Buffer& buffer) {
+  if (buffer.readonly() || buffer.nbytes() == 0) return;  // The write will be refused, or is none.
+  for (const auto& exporter : buffer.memory()->exporters) exporter->check_writable(buffer);
+}
+
 void note_write(const Buffer& buffer) {
   for (const auto& exporter : buffer.memory()->exporters) exporter->note_write();
 }

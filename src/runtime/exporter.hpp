@@ -18,6 +18,10 @@ class Exporter {
   /// Throws `std::invalid_argument` if the library has moved or freed the memory.
   virtual void check_present() const {}
 
+  /// Throws `std::invalid_argument` if `buffer`, which is about to be written, is read-only though
+  /// the library did not say so.
+  virtual void check_writable(const Buffer& /*buffer*/) const {}
+
   /// The memory has been written, or a write to it has been enqueued.
   virtual void note_write() const {}
 
@@ -33,9 +37,10 @@ std::shared_ptr<const Exporter> exporter_on(std::shared_ptr<Stream> stream);
 /// things after those that were added before it.
 void add_exporter(const Buffer& imported, std::shared_ptr<const Exporter> exporter);
 
-/// For code that takes a buffer from its user: the first before each use, the second after a write.
+/// For code that takes a buffer from its user: before each use, before a write, and after one.
 /// The core does not make these calls itself, since it also copies on threads of its own.
 void check_present(const Buffer& buffer);
+void check_writable(const Buffer& buffer);
 void note_write(const Buffer& buffer);
 
 }  // namespace devferry::detail

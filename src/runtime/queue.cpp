@@ -267,6 +267,16 @@ void run_on_device(const Device& device, const std::optional<Queue>& queue, Acce
   });
 }
 
+void enqueue_transfer(Stream& stream, const Transfer& transfer, Writing& writing) {
+  try {
+    stream.transfer(transfer);
+  } catch (const PartialTransfer&) {
+    writing.begin();
+    throw;
+  }
+  writing.begin();
+}
+
 void run_on_lane(DeviceState& device, Commands commands, Writing& writing) {
   device.with_lane([&](Lane& lane) {
     commands(lane.stream(), writing);

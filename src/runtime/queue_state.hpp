@@ -88,6 +88,9 @@ void run_job(const std::optional<Queue>& queue, Accesses accesses, Job job);
 void run_on_device(const Device& device, const std::optional<Queue>& queue, Accesses accesses,
                    std::function<void(Stream&, Writing&)> commands);
 
+/// Puts `transfer` on `stream`, and notes in `writing` if that may write anything.
+void enqueue_transfer(Stream& stream, const Transfer& transfer, Writing& writing);
+
 /// Puts `commands` on a lane of `device`, and waits for them.
 void run_on_lane(DeviceState& device, Commands commands, Writing& writing);
 

@@ -78,10 +78,7 @@ void run_transfers(DeviceState& device, const Accesses& accesses,
                    const std::vector<Transfer>& transfers) {
   device.check_usable();
   const auto commands = [&](Stream& stream, Writing& writing) {
-    for (const Transfer& transfer : transfers) {
-      stream.transfer(transfer);
-      writing.begin();
-    }
+    for (const Transfer& transfer : transfers) enqueue_transfer(stream, transfer, writing);
   };
   run_blocking(accesses, [&](Writing& writing) { run_on_lane(device, commands, writing); });
 }

@@ -6,6 +6,7 @@ from JAX's own pickles, it comes back on the default device, uncommitted and uns
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import jax
@@ -38,7 +39,10 @@ def share(buffer: Buffer, device: str) -> None:
 
 
 def read(leaf: Array, weak_type: bool) -> jax.Array:
-    array: Any = jax.device_put(np.asarray(leaf), may_alias=True)
+    # Without its 64-bit mode, JAX would narrow the values in silence.
+    would_narrow = jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype
+    with jax.enable_x64(True) if would_narrow else contextlib.nullcontext():
+        array: Any = jax.device_put(np.asarray(leaf), may_alias=True)
     if weak_type:
         array.aval = array.aval.update(weak_type=True)
     result: jax.Array = array

@@ -20,6 +20,20 @@ from devferry._core import Array, Buffer
 
 ARRAY_TYPE = torch.Tensor
 
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _memory_of(tensor: torch.Tensor) -> Array:
+    """As integers if NumPy lacks its dtype, such as complex32. PyTorch cannot unpickle those."""
+    try:
+        return _core.view_unresolved_tensor(tensor)
+    except BufferError:
+        if type(tensor) is not torch.Tensor or tensor.itemsize not in _WORDS:
+            raise
+    words = torch.empty(0, dtype=_WORDS[tensor.itemsize], device=tensor.device)
+    words.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _core.view_unresolved_tensor(words)
+
 
 def reduce(tensor: torch.Tensor) -> tuple[Array, str, tuple[Any, ...]] | None:
     """Its leaf, its device and what to pickle. None for a tensor that is left to its own hook."""
@@ -27,7 +41,7 @@ def reduce(tensor: torch.Tensor) -> tuple[Array, str, tuple[Any, ...]] | None:
     if cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__:
         return None  # A parameter's hook comes back here with the plain tensor.
     try:
-        leaf = _core.view_unresolved_tensor(tensor)
+        leaf = _memory_of(tensor)
     except (TypeError, BufferError):
         return None  # Sparse, quantized and so on.
     with torch._C.DisableTorchFunctionSubclass():

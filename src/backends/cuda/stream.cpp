@@ -80,7 +80,11 @@ class CudaStream final : public Stream {
                            describe<Copy3D::Side>(transfer.dst, transfer), width, height, depth};
       result = driver().cuMemcpy3DAsync_v2(&copy, handle_);
     }
-    gpu_.check(result, "a transfer");
+    try {
+      gpu_.check(result, "a transfer");
+    } catch (const DeviceError& error) {
+      throw PartialTransfer(error.what());  // The driver may stage a transfer piece by piece.
+    }
   }
 
   void transfer_between_peers(const PeerTransfer& transfer) override {

@@ -95,12 +95,12 @@ def test_out_of_memory_is_recoverable():
 def test_a_failed_transfer_is_reported_and_spoils_only_its_target():
     message = on_double("""
         spoiled, sound = (dv.to_device(ramp(9), device="cuda:0") for _ in range(2))
-        with RawCuda().failing("cuStreamSynchronize", 999, count=1):
+        with RawCuda().failing("cuMemcpyAsync", 999):
             print(cause(dv.DeviceError, lambda: spoiled.set(ramp(9))))
         cause(dv.DeviceError, spoiled.get)
         assert_same(sound, ramp(9))
     """)
-    assert "CUDA_ERROR_UNKNOWN" in message
+    assert "cuda:0: a transfer failed: CUDA_ERROR_UNKNOWN" in message
 
 
 @pytest.mark.parametrize("queue", ["None", "dv.Queue('cuda:0')"])

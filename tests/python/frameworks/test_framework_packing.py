@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import test_stored_pickles
 import torch
+from distributed.protocol import deserialize, serialize
 from framework_samples import assert_same_tensor
 from torch import nn
 
@@ -170,3 +171,27 @@ def test_a_mock_of_a_library_is_not_taken_for_it():
         print(dv.pack([range(2), dv.to_device([1], device="cpu")]).unpack()[1].get())
     """
     assert run_python(code) == "[1]"
+
+
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.float4_e2m1fn_x2, torch.bits8], ids=str)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_dtypes_that_numpy_lacks_come_back(dtype):
+    raw = torch.arange(64, dtype=torch.uint8)
+    rows = raw.view(dtype).reshape(4, -1)[1:3]
+    packed = dv.pack(rows)
+    back = packed.unpack()
+    assert (packed.nbytes, back.dtype, back.shape) == (32, dtype, rows.shape)
+    assert back.view(torch.uint8).flatten().tolist() == raw[16:48].tolist()
+
+
+def test_a_64_bit_jax_array_is_not_narrowed():
+    with jax.enable_x64(True):
+        packed = dv.pack(jnp.array([2**40 + 1, 3]))
+    assert packed.unpack().tolist() == [2**40 + 1, 3]
+
+
+def test_tensors_travel_in_dasks_frames():
+    weights = torch.arange(6.0)
+    whole, part = deserialize(*serialize(dv.pack([weights, weights[2:]]), ["dask"])).unpack()
+    part.zero_()
+    assert whole.tolist() == [0, 1, 0, 0, 0, 0]

@@ -99,7 +99,14 @@ def test_packed_bits_are_copied_but_not_viewed(array, device):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda x: x, lambda x: [x], pa.chunked_array, lambda x: pa.table({"x": x})]
+    "wrap",
+    [
+        lambda x: x,
+        lambda x: [x],
+        pa.chunked_array,
+        lambda x: pa.table({"x": x}),
+        lambda x: pa.DictionaryArray.from_arrays([0, 1], x),
+    ],
 )
 def test_arrows_nulls_are_refused(wrap):
     with pytest.raises(TypeError, match="nulls"):

@@ -153,6 +153,30 @@ def test_a_subclass_has_its_say_in_the_export(requires_grad):
         dv.to_device(tensor)
 
 
+@each_writer
+def test_a_tensor_over_a_read_only_mapping_is_no_destination(write, tmp_path):
+    np.save(tmp_path / "values.npy", ramp(4, dtype="f4"))
+    ones = dv.to_device(np.ones(4, "f4"), device="cpu")
+    locked, private = (torch.from_numpy(np.load(tmp_path / "values.npy", mode)) for mode in "rc")
+    with pytest.raises(ValueError, match="read-only"):
+        write(locked, ones)
+    write(private, ones)
+    assert (locked.tolist(), private.tolist()) == ([0, 1, 2, 3], [1] * 4)
+
+
+@pytest.mark.parametrize("index", [[False], True, [1]])
+def test_a_mask_or_index_array_of_one_element_is_no_integer(index):
+    array = dv.to_device(ramp(3))
+    with pytest.raises(IndexError, match="Tensor"):
+        array[torch.tensor(index)] = 9
+    assert array[torch.tensor(2)].item() == 2
+
+
+def test_a_dtype_that_numpy_lacks_is_named():
+    with pytest.raises(BufferError, match=r"torch\.complex32"):
+        dv.to_device(torch.ones(2, dtype=torch.complex32))
+
+
 def test_a_read_only_wrapper_gives_a_read_only_view():
     tensor = torch.arange(4.0)
     array = dv.view(ReadOnlyTensorWrapper(tensor))
@@ -281,9 +305,9 @@ def test_a_view_survives_a_resize_within_its_storage():
     assert_same(array, ramp(4, dtype="f4"))
 
 
-def outside_storage(nbytes):
+def outside_storage(nbytes, take=lambda x: x):
     whole = torch.arange(100.0)
-    part = whole[10:14]
+    part = take(whole[10:14])
     whole.untyped_storage().resize_(nbytes)
     return part
 
@@ -303,6 +327,7 @@ def inside_vmap():
 UNREADABLE = {
     "freed": (lambda: outside_storage(0), ValueError, "storage"),
     "shrunk": (lambda: outside_storage(48), ValueError, "storage"),
+    "freed and lazy": (lambda: outside_storage(0, torch._neg_view), ValueError, "storage"),
     "freed subclass": (lambda: outside_storage(0).as_subclass(Tagged), ValueError, "storage"),
     "meta": (lambda: torch.ones(8, device="meta")[4:], TypeError, "storage"),
     "fake": (fake, TypeError, "storage"),

@@ -221,7 +221,7 @@ def test_a_packed_is_neither_split_nor_copied(device):
 
     with pytest.raises(dv.FormatError, match="whole and in order"):
         deserialize(header, [*frames[:-1], frames[-1][1:]])
-    header["sub-header"]["pickle version"] = 2
+    header["sub-header"]["pickle version"] = 99
     with pytest.raises(dv.FormatError, match="upgrading"):
         deserialize(header, frames)
 
