@@ -118,7 +118,7 @@ fuzz: $(CORE_TOOLS)
 	    build/fuzz/corpus/$$parser tests/fuzz/inputs/$$parser || exit; \
 	done
 
-lint: configure cuda-double $(VENV)/lint.stamp
+lint: configure cuda-double $(VENV)/test.stamp $(VENV)/lint.stamp
 	ruff check .
 	ruff format --check .
 	mypy

@@ -172,7 +172,7 @@ nb::object require_storage(nb::handle tensor) {
 void check_within_storage(nb::handle tensor, ByteRange stored) {
   const OverridesSuspended plain(tensor);
   const std::int64_t itemsize = to_integer(tensor.attr("element_size")(), "an element's size");
-  const Layout in_elements(to_dims(tensor.attr("shape"), "shape"),
+  const Layout in_elements(to_dims(tensor.attr("size")(), "shape"),
                            to_dims(tensor.attr("stride")(), "strides"), 1,
                            to_integer(tensor.attr("storage_offset")(), "an offset"));
   if (in_elements.size() == 0 || in_elements.span().end <= stored.size() / itemsize) return;
@@ -272,11 +272,12 @@ Imported import_unresolved_tensor(nb::handle tensor) {
 }
 
 Imported import_tensor(nb::handle tensor) {
+  Imported memory = import_unresolved_tensor(tensor);
   if (is_lazy(tensor)) {
     fail<BufferError>("the tensor has a lazy sign or conjugate, so its memory does not hold its ",
                       "values; pass its .resolve_conj().resolve_neg()");
   }
-  return import_unresolved_tensor(tensor);
+  return memory;
 }
 
 Imported import_tensor_values(nb::handle tensor) {

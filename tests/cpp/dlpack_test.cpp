@@ -11,6 +11,7 @@
 #include <map>
 #include <stdexcept>
 #include <string_view>
+#include <utility>
 
 #include "exchange/dlpack_abi.hpp"
 #include "test_devices.hpp"
@@ -22,7 +23,7 @@ namespace ours = detail::dlpack;
 
 #define EXPECT_SAME_FIELD(Ours, field, Official, official_field)              \
   EXPECT_EQ(offsetof(ours::Ours, field), offsetof(Official, official_field)); \
-  EXPECT_EQ(sizeof(ours::Ours{}.field), sizeof(Official{}.official_field))
+  EXPECT_EQ(sizeof(ours::Ours{}.field), sizeof(std::declval<Official>().official_field))
 
 TEST(DlpackAbi, TensorsHaveTheOfficialLayout) {
   EXPECT_EQ(sizeof(ours::Tensor), sizeof(DLTensor));
@@ -113,7 +114,7 @@ struct Producer {
   Bytes bytes{9, 0, 1, 2, 3, 4, 5};
   std::array<std::int64_t, 2> shape{3, 2};
   std::array<std::int64_t, 2> strides{1, 3};
-  Managed managed{};
+  Managed managed{};  // NOLINT(bugprone-invalid-enum-default-initialization): it is set above.
   int deletions = 0;
 };
 

@@ -125,7 +125,9 @@ HEADERS = {
     "device.hpp": "Device MemoryKind devices parse_memory_kind to_string",
     "dlpack.hpp": "DlpackOptions from_dlpack to_dlpack",
     "dtype.hpp": "DType",
-    "error.hpp": "BufferError CompileError DeviceError Error FormatError OutOfMemoryError TypeError",
+    "error.hpp": (
+        "BufferError CompileError DeviceError Error FormatError OutOfMemoryError TypeError"
+    ),
     "kernel.hpp": "Kernel LaunchConfig",
     "layout.hpp": "ByteRange Dims Ellipsis Index Layout NewAxis Order Slice kMaxRank",
     "placement.hpp": "Allocator Placement set_default",

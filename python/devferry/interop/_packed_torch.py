@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from devferry import _core, _pickling
 from devferry._core import Array, Buffer
@@ -70,7 +71,7 @@ def share(buffer: Buffer, device: str) -> Buffer | None:
             return None
     if (str(buffer.device), buffer.kind) != (device, "device"):
         return None
-    return Buffer(torch.from_dlpack(buffer))
+    return Buffer(from_dlpack(buffer))
 
 
 def read(
@@ -91,7 +92,7 @@ def read(
         for extent, stride, own in zip(leaf.shape, leaf.strides, strides, strict=True)
     ]
     if offset % itemsize != 0:  # Only where it overlaps a tensor of another storage.
-        whole, offset = torch.from_dlpack(leaf), 0
+        whole, offset = from_dlpack(leaf), 0
     tensor = torch.empty(0, dtype=dtype, device=whole.device)
     tensor.set_(whole.untyped_storage(), offset // itemsize, leaf.shape, steps)
     torch._C._set_conj(tensor, is_conj)
