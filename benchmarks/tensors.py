@@ -29,6 +29,7 @@ def small_copies(rounds: int) -> None:
         "float32 16x16 .T": (matrix(16), matrix(16).T),
         "bfloat16 16x16": (matrix(16, torch.bfloat16), matrix(16, torch.bfloat16)),
         "float32 16x16 parameters": [torch.nn.Parameter(matrix(16)) for _ in range(2)],
+        "float32 2x2 from NumPy": [torch.from_numpy(matrix(2).numpy()) for _ in range(2)],
         "float32 64x64 .T": (matrix(64), matrix(64).T),
     }
     rows = []

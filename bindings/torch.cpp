@@ -1,5 +1,7 @@
 #include "torch.hpp"
 
+#include <array>
+#include <functional>
 #include <stdexcept>
 #include <utility>
 
@@ -98,7 +100,14 @@ bool contains(ByteRange whole, ByteRange part) {
 /// PyTorch forgets that memory which it borrowed is read-only, such as a mapped file's. `first` is
 /// on the host, and about to be written.
 bool is_writable(nb::handle storage, void* first) {
-  return call(storage, torch->resizable).is(Py_True) || detail::hostcopy::is_writable(first);
+  if (call(storage, torch->resizable).is(Py_True)) return true;
+  // Weak references to storages that have passed, since the check costs as much as a small copy.
+  static auto& passed = *new std::array<nb::object, 251>;
+  nb::object& slot = passed[std::hash<PyObject*>{}(storage.ptr()) % passed.size()];
+  if (slot && slot().is(storage)) return true;
+  if (!detail::hostcopy::is_writable(first)) return false;
+  slot = nb::weakref(storage);
+  return true;
 }
 
 /// A tensor, with the storage that it had when it was imported. Holding that keeps the memory
