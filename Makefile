@@ -85,7 +85,8 @@ test-bindings: build test-sanitizers
 	cmake --build build/sanitizers --target _core
 	scripts/check-sanitized-bindings build/sanitizers tests/python/frameworks \
 	  tests/python/test_pyopencl_exchange.py \
-	  $(patsubst %,tests/python/conformance/test_%.py,exchange lifetimes bad_input) $(ARGS)
+	  $(patsubst %,tests/python/conformance/test_%.py,exchange lifetimes bad_input) \
+	  --devices cpu,opencl:1,delayed:0 $(ARGS)
 
 test-threads: $(CORE_TOOLS)
 	$(call CONFIGURE_CORE,threads,-DDEVFERRY_SANITIZE=thread)
