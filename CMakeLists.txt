@@ -21,9 +21,16 @@ if(DEVFERRY_SANITIZE)
 endif()
 
 # For targets that are part of the project: they see the private headers and get its warnings.
+# Further arguments are large headers that most of the target's files include.
 function(devferry_internal target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${DEVFERRY_WERROR}>:-Werror>)
+  # Only where it helps most, since clang-tidy and ccache cannot use a precompiled header.
+  if(DEVFERRY_SANITIZE)
+    target_precompile_headers(${target} PRIVATE
+      ${ARGN} <algorithm> <atomic> <chrono> <filesystem> <functional> <map> <mutex> <sstream>
+      <thread> <unordered_map> <devferry/array.hpp>)
+  endif()
 endfunction()
 
 include(GNUInstallDirs)

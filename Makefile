@@ -20,10 +20,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 demo: package
 	$(BIN)/python examples/handoff.py $(ARGS)
 
-# Everything is installed first. Then the suites run side by side, since most use one core.
-test: build cuda-double $(SYCL_STAMP)
-	$(MAKE) --jobs=2 --output-sync=target --no-print-directory \
-	  test-bindings test-python test-cuda test-sycl test-cpp
+# Installing uses one core, as most suites do, so two things run side by side throughout.
+SIDE_BY_SIDE = --jobs=2 --output-sync=target --no-print-directory
+test: configure
+	$(MAKE) $(SIDE_BY_SIDE) build cuda-double test-sanitizers $(SYCL_STAMP)
+	$(MAKE) $(SIDE_BY_SIDE) test-python test-bindings test-cuda test-sycl test-cpp
 
 test-cpp: build
 	cmake --build build/dev --target devferry_tests
@@ -67,6 +68,7 @@ test-hub: build $(VENV)/hub.stamp
 CONFIGURE_CORE = cmake -S . -B build/$(1) -G Ninja $(LAUNCHER) -DDEVFERRY_TESTS=ON \
   -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 $(2)
 MEMORY_SANITIZERS = address,undefined
+CONFIGURE_SANITIZERS = $(call CONFIGURE_CORE,sanitizers,-DDEVFERRY_SANITIZE=$(MEMORY_SANITIZERS))
 CORE_TOOLS = system-packages $(VENV)/build.stamp $(VENV)/headers.stamp
 
 define RUN_CORE_TESTS
@@ -75,12 +77,12 @@ ctest --test-dir build/$(1) --verbose
 endef
 
 test-sanitizers: $(CORE_TOOLS)
-	$(call CONFIGURE_CORE,sanitizers,-DDEVFERRY_SANITIZE=$(MEMORY_SANITIZERS))
+	$(CONFIGURE_SANITIZERS)
 	$(call RUN_CORE_TESTS,sanitizers)
 
 # The same build, with the extension added to it.
-test-bindings: build test-sanitizers
-	cmake build/sanitizers -DDEVFERRY_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
+test-bindings: $(CORE_TOOLS) $(VENV)/test.stamp
+	$(CONFIGURE_SANITIZERS) -DDEVFERRY_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)" >/dev/null
 	cmake --build build/sanitizers --target _core
 	scripts/check-sanitized-bindings build/sanitizers tests/python/frameworks \
@@ -170,7 +172,7 @@ $(VENV)/package.stamp: $(VENV)/build.stamp
 	$(PIP) --no-build-isolation --editable . -Cbuild-dir=build/dev -Ccmake.args=$(LAUNCHER) $(STRICT)
 	@touch $@
 
-$(VENV)/sycl.stamp: pyproject.toml | $(VENV)/package.stamp
+$(VENV)/sycl.stamp: pyproject.toml | $(VENV)/package.stamp $(VENV)/test.stamp
 	$(WITH_SYCL) $(PIP) --group sycl --prefix $(VENV)/sycl --no-warn-script-location
 	@touch $@
 

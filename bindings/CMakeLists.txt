@@ -3,7 +3,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN devferry ${sources})
-devferry_internal(_core)
+devferry_internal(_core <nanobind/nanobind.h>)
 # nanobind optimizes for size, but this code is most of a small copy, launch or pickle.
 target_compile_options(_core PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(_core PRIVATE devferry Python::NumPy)

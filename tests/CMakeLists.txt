@@ -33,9 +33,9 @@ include(${PROJECT_SOURCE_DIR}/cmake/DlpackHeader.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS cpp/*_test.cpp)
 add_executable(devferry_tests EXCLUDE_FROM_ALL ${sources})
-devferry_internal(devferry_tests)
+devferry_internal(devferry_tests <gmock/gmock.h>)
 # The tests spend their time in the library, and optimizing them only slows the build.
-target_compile_options(devferry_tests PRIVATE -O1)
+target_compile_options(devferry_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_definitions(devferry_tests PRIVATE
   DEVFERRY_FUZZ_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/inputs")
 target_link_libraries(devferry_tests PRIVATE
