@@ -1,10 +1,12 @@
 """How time and memory grow with the number of pending operations, and of queues."""
 
 import argparse
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 from harness import MIB, figure, print_table, resident_bytes
@@ -74,6 +76,13 @@ CASES: dict[str, Case] = {
 }
 
 
+def pin_threads_to_one_core() -> None:
+    """Waking a thread on another core costs more, and only short runs escape that by luck."""
+    core = min(os.sched_getaffinity(0))
+    for thread in Path("/proc/self/task").iterdir():
+        os.sched_setaffinity(int(thread.name), {core})
+
+
 def measure(case: Case, count: int) -> None:
     """Runs in a new process. Prints the seconds and the peak extra bytes, from start to finish."""
     dv.set_default(device="cpu")
@@ -83,6 +92,7 @@ def measure(case: Case, count: int) -> None:
     queues[1].wait(queues[0].record())
     before, start = resident_bytes("VmRSS"), time.perf_counter()
     enqueue()
+    pin_threads_to_one_core()
     is_open[0] = 1
     for queue in queues:
         queue.synchronize()
