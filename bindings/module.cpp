@@ -5,11 +5,11 @@
 #include <filesystem>
 
 #include "devferry/error.hpp"
-#include "hostcopy/thread_pool.hpp"
 #include "numpy.hpp"
 #include "pyopencl.hpp"
 #include "python.hpp"
 #include "serial.hpp"
+#include "threads/thread_pool.hpp"
 
 namespace devferry::python {
 namespace {
@@ -86,7 +86,7 @@ NB_MODULE(_core, module) {
   bind_checkpoint(module);
   bind_cuda(module);
   bind_pyopencl(module);
-  module.def("thread_count", devferry::detail::hostcopy::thread_count);
+  module.def("thread_count", devferry::detail::thread_count);
   publish_metaclass(module);
   // The name that users know, and that pickles of subclasses and devices record.
   for (const char* name : {"Array", "Buffer", "Device", "Event", "Pool", "Queue"}) {

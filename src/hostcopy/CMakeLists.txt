@@ -1,13 +1,11 @@
 target_sources(
   devferry
   PRIVATE axes.cpp
-          cpu_quota.cpp
           hostcopy.cpp
           loops.cpp
           machine.cpp
           pages.cpp
           shuffle_tile.cpp
-          thread_pool.cpp
           tiled_copy.cpp
           tiling.cpp
           transpose_tile.cpp

@@ -7,11 +7,11 @@
 #include "hostcopy/axes.hpp"
 #include "hostcopy/loops.hpp"
 #include "hostcopy/pages.hpp"
-#include "hostcopy/thread_pool.hpp"
 #include "hostcopy/tiled_copy.hpp"
 #include "hostcopy/tiling.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
+#include "threads/thread_pool.hpp"
 
 namespace devferry::detail::hostcopy {
 namespace {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "hostcopy/pages.hpp"
-#include "hostcopy/thread_pool.hpp"
+#include "threads/thread_pool.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -28,9 +28,7 @@ std::byte* Scratch::reserve(std::int64_t nbytes) {
 }
 
 ChunkRunner::ChunkRunner(std::int64_t total, const Progress& progress)
-    : progress_(progress),
-      total_(total),
-      scratches_(std::min(hostcopy::thread_count(), kMaxThreads)) {
+    : progress_(progress), total_(total), scratches_(std::min(thread_count(), kMaxThreads)) {
   report();
 }
 
@@ -47,17 +45,16 @@ void ChunkRunner::finish() {
   const std::size_t count = waiting_.size();
   std::vector<std::exception_ptr> failures(count);
   std::atomic<std::size_t> next = 0;
-  hostcopy::parallel_for(std::min(std::ssize(scratches_), std::ssize(waiting_)),
-                         [&](std::int64_t thread) {
-                           for (std::size_t i = next++; i < count; i = next++) {
-                             try {
-                               waiting_[i](scratches_[thread]);
-                             } catch (...) {
-                               failures[i] = std::current_exception();
-                               next = count;
-                             }
-                           }
-                         });
+  parallel_for(std::min(std::ssize(scratches_), std::ssize(waiting_)), [&](std::int64_t thread) {
+    for (std::size_t i = next++; i < count; i = next++) {
+      try {
+        waiting_[i](scratches_[thread]);
+      } catch (...) {
+        failures[i] = std::current_exception();
+        next = count;
+      }
+    }
+  });
   waiting_.clear();
   done_ += std::exchange(waiting_bytes_, 0);
   for (const std::exception_ptr& failure : failures) {

@@ -1,4 +1,4 @@
-#include "hostcopy/cpu_quota.hpp"
+#include "threads/cpu_quota.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -7,9 +7,9 @@
 #include <fstream>
 #include <string>
 
-#include "hostcopy/thread_pool.hpp"
+#include "threads/thread_pool.hpp"
 
-namespace devferry::detail::hostcopy {
+namespace devferry::detail {
 namespace {
 
 namespace fs = std::filesystem;
@@ -108,4 +108,4 @@ TEST_F(CpuQuota, LimitsTheThreadsUnlessTheirCountIsGiven) {
 }
 
 }  // namespace
-}  // namespace devferry::detail::hostcopy
+}  // namespace devferry::detail

@@ -6,7 +6,17 @@ import pytest
 
 from support import ROOT
 
-LAYERS = ["support", "layout", "hostcopy", "runtime", "array", "exchange", "kernel", "serial"]
+LAYERS = [
+    "support",
+    "threads",
+    "layout",
+    "hostcopy",
+    "runtime",
+    "array",
+    "exchange",
+    "kernel",
+    "serial",
+]
 PUBLIC_HEADERS = {
     "support": ["error", "detail/small_vector"],
     "layout": ["dtype", "layout"],

@@ -16,11 +16,11 @@
 #include "backends/cpu/compiler.hpp"
 #include "devferry/error.hpp"
 #include "devferry/layout.hpp"
-#include "hostcopy/thread_pool.hpp"
 #include "runtime/host_abi.hpp"
 #include "support/arithmetic.hpp"
 #include "support/files.hpp"
 #include "support/text.hpp"
+#include "threads/thread_pool.hpp"
 
 namespace devferry::detail::cpu {
 namespace {
@@ -89,7 +89,7 @@ class Job {
     }
     blocks_ = launch.grid[0] * launch.grid[1] * launch.grid[2];
     launch_ = {launch.grid, launch.block, addresses_.data(), kStackBytes,
-               std::min<std::int64_t>(hostcopy::thread_count(), blocks_)};
+               std::min<std::int64_t>(thread_count(), blocks_)};
   }
 
   std::int64_t stack_bytes() const {
@@ -100,7 +100,7 @@ class Job {
   void run(std::byte* stacks) const {
     const std::int64_t piece = ceil_div(blocks_, launch_.workers * kPiecesPerWorker);
     std::atomic<std::int64_t> next = 0;
-    hostcopy::parallel_for(launch_.workers, [&](std::int64_t worker) {
+    parallel_for(launch_.workers, [&](std::int64_t worker) {
       std::byte* own = stacks + (worker * (stack_bytes() / launch_.workers));
       for (std::int64_t first = next.fetch_add(piece); first < blocks_;
            first = next.fetch_add(piece)) {

@@ -1,4 +1,4 @@
-#include "hostcopy/cpu_quota.hpp"
+#include "threads/cpu_quota.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -8,7 +8,7 @@
 
 #include "support/files.hpp"
 
-namespace devferry::detail::hostcopy {
+namespace devferry::detail {
 namespace {
 
 namespace fs = std::filesystem;
@@ -90,4 +90,4 @@ std::optional<std::int64_t> cpu_quota(const fs::path& root) {
   return least;
 }
 
-}  // namespace devferry::detail::hostcopy
+}  // namespace devferry::detail

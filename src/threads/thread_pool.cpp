@@ -1,4 +1,4 @@
-#include "hostcopy/thread_pool.hpp"
+#include "threads/thread_pool.hpp"
 
 #include <pthread.h>
 #include <sched.h>
@@ -18,10 +18,10 @@
 #include <thread>
 #include <vector>
 
-#include "hostcopy/cpu_quota.hpp"
 #include "support/text.hpp"
+#include "threads/cpu_quota.hpp"
 
-namespace devferry::detail::hostcopy {
+namespace devferry::detail {
 namespace {
 
 /// Far more than any memory system can feed; a larger request is a typing mistake.
@@ -177,4 +177,4 @@ void parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task) {
   }
 }
 
-}  // namespace devferry::detail::hostcopy
+}  // namespace devferry::detail

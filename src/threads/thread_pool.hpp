@@ -5,7 +5,7 @@
 
 #include "support/function_ref.hpp"
 
-namespace devferry::detail::hostcopy {
+namespace devferry::detail {
 
 /// How many threads share large work, the caller included: `DEVFERRY_NUM_THREADS` if it is set,
 /// else the number of CPUs that the process may run on, or its `cpu_quota` if that is less. It is
@@ -22,4 +22,4 @@ int choose_thread_count(const char* setting, const std::filesystem::path& root =
 /// once, from inside a task, and after `fork`.
 void parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task);
 
-}  // namespace devferry::detail::hostcopy
+}  // namespace devferry::detail

@@ -11,9 +11,9 @@
 #include <thread>
 #include <vector>
 
-#include "hostcopy/thread_pool.hpp"
+#include "threads/thread_pool.hpp"
 
-namespace devferry::detail::hostcopy {
+namespace devferry::detail {
 namespace {
 
 #ifdef __SANITIZE_THREAD__
@@ -88,4 +88,4 @@ TEST(ThreadPool, RefusesASettingThatIsNoCount) {
 }
 
 }  // namespace
-}  // namespace devferry::detail::hostcopy
+}  // namespace devferry::detail
