@@ -9,8 +9,8 @@
 #include "indexing.hpp"
 #include "public_scope.hpp"
 #include "serial.hpp"
-#include "serial/leaves.hpp"
-#include "serial/source.hpp"
+#include "serial/format/leaves.hpp"
+#include "serial/io/source.hpp"
 #include "trees.hpp"
 #include "writing.hpp"
 

@@ -4,7 +4,7 @@
 #include "arguments.hpp"
 #include "importing.hpp"
 #include "serial.hpp"
-#include "serial/snapshot.hpp"
+#include "serial/packing/snapshot.hpp"
 #include "torch.hpp"
 
 namespace devferry::python {

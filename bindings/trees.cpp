@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "serial/leaves.hpp"
+#include "serial/format/leaves.hpp"
 #include "values.hpp"
 
 namespace devferry::python {

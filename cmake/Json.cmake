@@ -16,6 +16,6 @@ if(NOT NLOHMANN_JSON_INCLUDE_DIR)
 endif()
 
 if(NOT NLOHMANN_JSON_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
-  set_source_files_properties(src/serial/json.cpp PROPERTIES
+  set_source_files_properties(src/serial/format/json.cpp PROPERTIES
     COMPILE_OPTIONS "-isystem;${NLOHMANN_JSON_INCLUDE_DIR}")
 endif()

@@ -10,10 +10,10 @@
 #include "array/copying.hpp"
 #include "devferry/copy.hpp"
 #include "devferry/error.hpp"
-#include "serial/chunks.hpp"
-#include "serial/leaves.hpp"
-#include "serial/source.hpp"
-#include "serial/transfers.hpp"
+#include "serial/format/leaves.hpp"
+#include "serial/io/chunks.hpp"
+#include "serial/io/source.hpp"
+#include "serial/packing/transfers.hpp"
 #include "support/fork.hpp"
 
 namespace devferry {

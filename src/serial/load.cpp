@@ -6,11 +6,11 @@
 #include "array/route.hpp"
 #include "devferry/checkpoint.hpp"
 #include "runtime/ordering.hpp"
-#include "serial/chunks.hpp"
-#include "serial/leaves.hpp"
-#include "serial/packer.hpp"
-#include "serial/source.hpp"
-#include "serial/transfers.hpp"
+#include "serial/format/leaves.hpp"
+#include "serial/io/chunks.hpp"
+#include "serial/io/source.hpp"
+#include "serial/packing/packer.hpp"
+#include "serial/packing/transfers.hpp"
 
 namespace devferry {
 namespace detail {

@@ -3,11 +3,11 @@
 #include "array/copying.hpp"
 #include "array/route.hpp"
 #include "devferry/checkpoint.hpp"
-#include "serial/atomic_file.hpp"
-#include "serial/chunks.hpp"
-#include "serial/format.hpp"
-#include "serial/header_writer.hpp"
-#include "serial/transfers.hpp"
+#include "serial/format/format.hpp"
+#include "serial/format/header_writer.hpp"
+#include "serial/io/atomic_file.hpp"
+#include "serial/io/chunks.hpp"
+#include "serial/packing/transfers.hpp"
 #include "support/crc32c.hpp"
 
 namespace devferry {

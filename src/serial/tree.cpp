@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "devferry/error.hpp"
-#include "serial/leaves.hpp"
+#include "serial/format/leaves.hpp"
 #include "support/text.hpp"
 
 namespace devferry {

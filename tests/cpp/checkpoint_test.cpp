@@ -12,9 +12,9 @@
 #include <limits>
 #include <random>
 
-#include "serial/atomic_file.hpp"
-#include "serial/header.hpp"
-#include "serial/snapshot.hpp"
+#include "serial/format/header.hpp"
+#include "serial/io/atomic_file.hpp"
+#include "serial/packing/snapshot.hpp"
 #include "support/files.hpp"
 #include "test_devices.hpp"
 

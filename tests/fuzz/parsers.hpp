@@ -12,7 +12,7 @@
 #include "devferry/error.hpp"
 #include "devferry/kernel.hpp"
 #include "kernel/signature.hpp"
-#include "serial/header.hpp"
+#include "serial/format/header.hpp"
 #include "support/crc32c.hpp"
 
 namespace devferry::testing {

@@ -36,7 +36,9 @@ def includes(path):
 
 
 def layer_of(header):
-    return LAYER_OF_HEADER.get(header) or header.rsplit("/", 1)[0].removesuffix("/simd")
+    return LAYER_OF_HEADER.get(header) or header.rsplit("/", 1)[0].removesuffix(
+        "/simd"
+    ).removesuffix("/packing").removesuffix("/format").removesuffix("/io")
 
 
 def strays(folder, allowed):

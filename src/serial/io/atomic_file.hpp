@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "serial/file.hpp"
+#include "serial/io/file.hpp"
 #include "support/function_ref.hpp"
 
 namespace devferry::detail {

@@ -1,4 +1,4 @@
-#include "serial/aliasing.hpp"
+#include "serial/packing/aliasing.hpp"
 
 #include <algorithm>
 #include <cstdint>

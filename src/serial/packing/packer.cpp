@@ -1,4 +1,4 @@
-#include "serial/packer.hpp"
+#include "serial/packing/packer.hpp"
 
 #include <algorithm>
 #include <cstdlib>
@@ -9,7 +9,7 @@
 #include "layout/plan.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
-#include "serial/aliasing.hpp"
+#include "serial/packing/aliasing.hpp"
 
 namespace devferry::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <string_view>
 
-#include "serial/header.hpp"
-#include "serial/json.hpp"
+#include "serial/format/header.hpp"
+#include "serial/format/json.hpp"
 
 namespace devferry::detail {
 

@@ -1,4 +1,4 @@
-#include "serial/chunks.hpp"
+#include "serial/io/chunks.hpp"
 
 #include <algorithm>
 #include <atomic>

@@ -1,4 +1,4 @@
-#include "serial/atomic_file.hpp"
+#include "serial/io/atomic_file.hpp"
 
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "serial/leaves.hpp"
+#include "serial/format/leaves.hpp"
 #include "support/arithmetic.hpp"
 #include "support/crc32c.hpp"
 #include "support/text.hpp"

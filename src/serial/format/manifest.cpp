@@ -1,4 +1,4 @@
-#include "serial/manifest.hpp"
+#include "serial/format/manifest.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "devferry/error.hpp"
-#include "serial/leaves.hpp"
+#include "serial/format/leaves.hpp"
 
 namespace devferry::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "serial/header_writer.hpp"
+#include "serial/format/header_writer.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "runtime/placing.hpp"
-#include "serial/format.hpp"
-#include "serial/json.hpp"
-#include "serial/leaves.hpp"
-#include "serial/packer.hpp"
+#include "serial/format/format.hpp"
+#include "serial/format/json.hpp"
+#include "serial/format/leaves.hpp"
+#include "serial/packing/packer.hpp"
 
 namespace devferry::detail {
 namespace {

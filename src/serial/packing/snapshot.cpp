@@ -1,4 +1,4 @@
-#include "serial/snapshot.hpp"
+#include "serial/packing/snapshot.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -7,7 +7,7 @@
 #include "devferry/error.hpp"
 #include "runtime/placing.hpp"
 #include "runtime/registry.hpp"
-#include "serial/transfers.hpp"
+#include "serial/packing/transfers.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {

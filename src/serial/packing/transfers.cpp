@@ -1,4 +1,4 @@
-#include "serial/transfers.hpp"
+#include "serial/packing/transfers.hpp"
 
 #include <algorithm>
 #include <cstring>

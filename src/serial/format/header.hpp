@@ -13,7 +13,7 @@
 
 #include "devferry/checkpoint.hpp"
 #include "runtime/memory.hpp"
-#include "serial/format.hpp"
+#include "serial/format/format.hpp"
 
 namespace devferry::detail {
 

@@ -1,4 +1,4 @@
-#include "serial/format.hpp"
+#include "serial/format/format.hpp"
 
 #include <algorithm>
 #include <limits>

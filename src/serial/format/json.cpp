@@ -1,6 +1,6 @@
 // The only file that includes nlohmann's header, which is slow to compile.
 
-#include "serial/json.hpp"
+#include "serial/format/json.hpp"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "devferry/error.hpp"
-#include "serial/leaves.hpp"
+#include "serial/format/leaves.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {

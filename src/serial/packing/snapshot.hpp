@@ -9,7 +9,7 @@
 
 #include "devferry/array.hpp"
 #include "runtime/memory.hpp"
-#include "serial/packer.hpp"
+#include "serial/packing/packer.hpp"
 
 namespace devferry::detail {
 

@@ -1,4 +1,4 @@
-#include "serial/source.hpp"
+#include "serial/io/source.hpp"
 
 #include <algorithm>
 #include <array>
@@ -9,8 +9,8 @@
 
 #include "devferry/error.hpp"
 #include "runtime/placing.hpp"
-#include "serial/chunks.hpp"
-#include "serial/leaves.hpp"
+#include "serial/format/leaves.hpp"
+#include "serial/io/chunks.hpp"
 #include "support/crc32c.hpp"
 
 namespace devferry::detail {

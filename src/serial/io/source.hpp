@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "serial/file.hpp"
-#include "serial/header.hpp"
+#include "serial/format/header.hpp"
+#include "serial/io/file.hpp"
 
 namespace devferry::detail {
 

@@ -1,4 +1,4 @@
-#include "serial/header.hpp"
+#include "serial/format/header.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,9 +7,9 @@
 #include <stdexcept>
 
 #include "devferry/error.hpp"
-#include "serial/json.hpp"
-#include "serial/leaves.hpp"
-#include "serial/manifest.hpp"
+#include "serial/format/json.hpp"
+#include "serial/format/leaves.hpp"
+#include "serial/format/manifest.hpp"
 
 namespace devferry::detail {
 namespace {

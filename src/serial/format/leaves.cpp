@@ -1,4 +1,4 @@
-#include "serial/leaves.hpp"
+#include "serial/format/leaves.hpp"
 
 #include <algorithm>
 #include <set>

@@ -1,4 +1,4 @@
-#include "serial/file.hpp"
+#include "serial/io/file.hpp"
 
 #include <fcntl.h>
 #include <sys/resource.h>
@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "devferry/error.hpp"
-#include "serial/leaves.hpp"
+#include "serial/format/leaves.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
