@@ -4,11 +4,11 @@
 #include <exception>
 #include <filesystem>
 
+#include "bindings/common/numpy.hpp"
+#include "bindings/common/python.hpp"
+#include "bindings/exchange/libraries/pyopencl.hpp"
+#include "bindings/storage/serial.hpp"
 #include "devferry/error.hpp"
-#include "numpy.hpp"
-#include "pyopencl.hpp"
-#include "python.hpp"
-#include "serial.hpp"
 #include "threads/thread_pool.hpp"
 
 namespace devferry::python {

@@ -79,6 +79,6 @@ def test_public_headers_include_only_public_ones_of_earlier_layers():
 def test_the_bindings_write_no_field_of_the_cores_memory():
     write = re.compile(r"memory(?:\(\))?(?:->|\.)[\w.]+(?: [|&+-]?= |\.(?:push|emplace)_back)")
     assert write.search("buffer.memory()->region.keeper = owner;")
-    files = sorted((ROOT / "bindings").glob("*.[ch]pp"))
+    files = sorted((ROOT / "bindings").rglob("*.[ch]pp"))
     assert files
     assert [path.name for path in files if write.search(path.read_text())] == []

@@ -1,0 +1,58 @@
+#pragma once
+
+// NumPy's C API, and the mapping between its dtypes and the core's.
+
+#include "bindings/common/python.hpp"
+#include "devferry/dtype.hpp"
+#include "devferry/layout.hpp"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL devferry_numpy_api
+#ifndef DEVFERRY_DEFINES_NUMPY_API
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#undef import_array  // The name of one of our functions.
+
+namespace devferry::python {
+
+/// One element type, as both sides know it.
+struct ElementType {
+  nb::object numpy;
+  DType core;
+
+  /// `dtype` is a NumPy dtype. Throws `TypeError` for objects and other types of no fixed size.
+  static ElementType of(nb::handle dtype);
+
+  /// From anything that `np.dtype` accepts. The axes of a subarray type are appended to `shape`.
+  static ElementType parse(nb::handle spec, Dims* shape = nullptr);
+
+  /// `type` is a standard type.
+  static ElementType of(const DType& type);
+};
+
+/// The core's type for one of NumPy's own numbers in native byte order, else null. These are known
+/// without a trip through Python.
+const DType* plain_number_type(nb::handle dtype);
+
+/// A new, uninitialized NumPy array in C order.
+nb::object new_ndarray(const Dims& shape, nb::handle dtype);
+
+/// A NumPy array over `buffer`, which `base` keeps valid.
+nb::object ndarray_over(void* buffer, const Layout& layout, nb::handle dtype, bool readonly,
+                        nb::handle base);
+
+/// `np.asarray(value)`.
+nb::object as_ndarray(nb::handle value);
+
+/// Throws `TypeError` if it is a masked array in which anything is masked.
+void refuse_masked_elements(nb::handle ndarray);
+
+/// Whether `value` is a NumPy array of `type`, byte order aside.
+bool is_ndarray_of(nb::handle value, const ElementType& type);
+
+/// A NumPy array of `type` with the values that NumPy's assignment would take from `value`.
+nb::object cast_for_assignment(nb::handle value, const ElementType& type);
+
+}  // namespace devferry::python

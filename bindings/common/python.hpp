@@ -1,0 +1,37 @@
+#pragma once
+
+// What every file of the bindings uses.
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+#include <string>
+
+#include "bindings/common/gil.hpp"
+#include "devferry/error.hpp"
+#include "support/text.hpp"
+
+namespace devferry::python {
+
+namespace nb = nanobind;
+using detail::concat;
+using detail::fail;
+
+/// Takes over the new reference that a C API call returned, or throws its error.
+nb::object checked(PyObject* result);
+
+/// For messages.
+std::string class_name(nb::handle object);
+std::string printed(nb::handle object);
+
+/// A function of one of the package's Python modules, such as ("_dtypes", "describe").
+nb::object package_function(const char* module, const char* name);
+
+void bind_placement(nb::module_& module);
+void bind_buffer(nb::module_& module);
+void bind_array(nb::module_& module);
+void bind_functions(nb::module_& module);
+void bind_kernel(nb::module_& module);
+void bind_cuda(nb::module_& module);
+
+}  // namespace devferry::python

@@ -1,0 +1,130 @@
+#include "bindings/exchange/protocols/cuda.hpp"
+
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "backends/cuda/exchange.hpp"
+#include "bindings/common/arguments.hpp"
+#include "bindings/common/foreign.hpp"
+#include "bindings/exchange/exporting.hpp"
+#include "bindings/exchange/protocols/array_interface.hpp"
+#include "exchange/borrowing.hpp"
+#include "runtime/queue_state.hpp"
+#include "support/package_roots.hpp"
+
+namespace devferry::python {
+namespace {
+
+namespace cuda = detail::cuda;
+
+constexpr const char* kInterface = "__cuda_array_interface__";
+constexpr const char* kStream = "__cuda_stream__";
+constexpr std::int64_t kInterfaceVersion = 3;
+
+void require_cuda(const Device& device, const char* attribute) {
+  if (is_cuda(device)) return;
+  throw nb::attribute_error(concat(attribute, " exists on cuda, not on ", device.spec()).c_str());
+}
+
+void set_package_roots(nb::handle folders) {
+  std::vector<std::string> roots;
+  for (const nb::handle folder : folders) {
+    if (!PyUnicode_Check(folder.ptr())) continue;
+    std::string root = PyBytes_AsString(checked(PyUnicode_EncodeFSDefault(folder.ptr())).ptr());
+    if (root.starts_with('/')) roots.push_back(std::move(root));
+  }
+  detail::set_package_roots(std::move(roots));
+}
+
+}  // namespace
+
+std::optional<Imported> import_cuda_array(nb::handle object) {
+  nb::object fields = find_attribute(object, kInterface);
+  if (!fields) return std::nullopt;
+  const ArrayInterface interface(kInterface, std::move(fields));
+  if (const std::int64_t version = interface.version();
+      version < 0 || version > kInterfaceVersion) {
+    fail<std::invalid_argument>(kInterface, " has version ", version, "; 0 to 3 are supported");
+  }
+  ElementType type = interface.element_type();
+  const Layout layout = interface.layout(type.core.itemsize(), 1);
+  const nb::object data = interface.data();
+  void* first = to_pointer(data[0], layout.nbytes());
+  const nb::object flag = data[1];
+  std::optional<std::uintptr_t> stream;
+  if (const nb::object given = interface.optional("stream"); !given.is_none()) {
+    stream =
+        cuda::check_stream(to_integer(given, concat(kInterface, ": stream").c_str()), kInterface);
+  }
+
+  // Before version 2, an empty array could have any address.
+  const bool is_empty = layout.nbytes() == 0;
+  const Device device =
+      without_gil([&] { return cuda::device_holding(is_empty ? nullptr : first); });
+  Array array =
+      detail::array_at(first, layout, type.core, device,
+                       static_cast<bool>(nb::bool_(nb::handle(flag))), keep_alive(object));
+  without_gil([&] {
+    // Versions before 3 cannot name a stream, and Numba names none for the default one.
+    cuda::wait_for_stream(array.buffer(), stream.value_or(cuda::kLegacyStream));
+    if (stream && !is_empty) cuda::hold_back_for(array.buffer(), *stream);
+  });
+  return Imported{std::move(array), std::move(type.numpy), object};
+}
+
+ByteRange cuda_array_addresses(nb::handle object) {
+  nb::object fields = find_attribute(object, kInterface);
+  if (!fields) return {};
+  const ArrayInterface interface(kInterface, std::move(fields));
+  const Layout layout = interface.layout(interface.element_type().core.itemsize(), 1);
+  void* first = to_pointer(interface.data()[0], layout.nbytes());
+  return layout.shifted(reinterpret_cast<std::intptr_t>(first)).span();
+}
+
+nb::object export_cuda_array(const Imported& own) {
+  const Array& array = own.array;
+  const Layout& layout = array.layout();
+  require_cuda(array.device(), kInterface);
+  // Several consumers ignore the stream, so none is given and nothing is left pending.
+  wait_for_export(array);
+  const auto start = reinterpret_cast<std::intptr_t>(array.buffer().pointer());
+  nb::dict fields;
+  fields["version"] = kInterfaceVersion;
+  fields["shape"] = to_tuple(layout.shape());
+  fields["typestr"] = own.dtype.attr("str");
+  fields["descr"] = own.dtype.attr("descr");
+  fields["strides"] = layout.is_contiguous() ? nb::none() : nb::object(to_tuple(layout.strides()));
+  fields["data"] =
+      nb::make_tuple(layout.nbytes() > 0 ? start + layout.offset() : 0, array.buffer().readonly());
+  fields["stream"] = nb::none();
+  return fields;
+}
+
+std::optional<Queue> import_cuda_stream(nb::handle object) {
+  const nb::object offered = find_attribute(object, kStream);
+  if (!offered) return std::nullopt;
+  // The protocol began as a plain attribute.
+  const nb::object pair =
+      require_pair(PyCallable_Check(offered.ptr()) ? offered() : offered, kStream);
+  const std::int64_t version = to_integer(pair[0], "__cuda_stream__'s version");
+  const std::int64_t handle = to_integer(pair[1], "__cuda_stream__'s handle");
+  if (version != 0 || handle < 0) {
+    fail<std::invalid_argument>(kStream, " must give version 0 and a handle, not ", printed(pair));
+  }
+  const std::shared_ptr<const void> owner = keep_alive(object);
+  return without_gil([&] { return cuda::queue_over(handle, owner); });
+}
+
+nb::object export_cuda_stream(const Queue& queue) {
+  require_cuda(queue.device(), kStream);
+  const auto handle = reinterpret_cast<std::uintptr_t>(queue.state().native_handle());
+  return nb::cpp_function([handle] { return nb::make_tuple(0, handle); });
+}
+
+void bind_cuda(nb::module_& module) {
+  set_package_roots(nb::module_::import_("sys").attr("path"));
+  module.def("set_package_roots", set_package_roots);
+}
+
+}  // namespace devferry::python

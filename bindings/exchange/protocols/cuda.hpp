@@ -1,0 +1,29 @@
+#pragma once
+
+// CUDA's exchange protocols: `__cuda_array_interface__` and `__cuda_stream__`.
+
+#include <optional>
+
+#include "bindings/exchange/importing.hpp"
+#include "devferry/queue.hpp"
+
+namespace devferry::python {
+
+inline bool is_cuda(const Device& device) { return device.backend() == "cuda"; }
+
+/// Nothing if `object` has no `__cuda_array_interface__`.
+std::optional<Imported> import_cuda_array(nb::handle object);
+
+/// The addresses that `object`'s interface names now. Empty if it has none.
+ByteRange cuda_array_addresses(nb::handle object);
+
+/// `__cuda_array_interface__`. Raises `AttributeError` on other back ends.
+nb::object export_cuda_array(const Imported& own);
+
+/// Nothing if `object` has no `__cuda_stream__`.
+std::optional<Queue> import_cuda_stream(nb::handle object);
+
+/// The bound method `__cuda_stream__`. Raises `AttributeError` on other back ends.
+nb::object export_cuda_stream(const Queue& queue);
+
+}  // namespace devferry::python

@@ -1,0 +1,27 @@
+#pragma once
+
+// DLPack's Python protocol: its methods and capsules. The core handles the tensors.
+
+#include "bindings/exchange/importing.hpp"
+
+namespace devferry::python {
+
+/// Whether `object` exports DLPack for something other than plain host memory.
+bool is_dlpack_on_device(nb::handle object);
+
+struct DlpackWishes {
+  bool may_copy = false;
+  /// The values are wanted on the host, so a producer on a device that we lack may bring them
+  /// there.
+  bool host_will_do = false;
+};
+
+/// `object` has `__dlpack__`, or is an unused capsule.
+Imported import_dlpack(nb::handle object, DlpackWishes wishes);
+
+/// `__dlpack_device__` and `__dlpack__`.
+nb::tuple dlpack_device(const Buffer& buffer);
+nb::object export_dlpack(const Array& array, nb::handle stream, nb::handle max_version,
+                         nb::handle dl_device, nb::handle copy);
+
+}  // namespace devferry::python

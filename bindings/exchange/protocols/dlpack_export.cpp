@@ -1,0 +1,111 @@
+#include <unordered_set>
+#include <utility>
+
+#include "bindings/common/arguments.hpp"
+#include "bindings/exchange/protocols/dlpack.hpp"
+#include "bindings/exchange/protocols/sycl.hpp"
+#include "exchange/dlpack.hpp"
+#include "support/fork.hpp"
+
+namespace devferry::python {
+namespace {
+
+namespace dlpack = detail::dlpack;
+
+/// Numbers an export, and tells by that number whether it still exists. When PyTorch fails to make
+/// a tensor, it calls the deleter but leaves the capsule unused, which would call it again.
+class Ticket {
+ public:
+  Ticket() {
+    const std::scoped_lock lock(live().mutex);
+    number_ = ++live().last;
+    live().numbers.insert(number_);
+  }
+  ~Ticket() {
+    const std::scoped_lock lock(live().mutex);
+    live().numbers.erase(number_);
+  }
+  Ticket(const Ticket&) = delete;
+  Ticket& operator=(const Ticket&) = delete;
+
+  void* number() const { return reinterpret_cast<void*>(number_); }
+
+  static bool exists(void* number) {
+    const std::scoped_lock lock(live().mutex);
+    return live().numbers.contains(reinterpret_cast<std::uintptr_t>(number));
+  }
+
+ private:
+  struct Live {
+    detail::Mutex mutex;
+    std::uintptr_t last = 0;
+    std::unordered_set<std::uintptr_t> numbers;
+  };
+
+  static Live& live() {
+    static Live& instance = *new Live;
+    return instance;
+  }
+
+  std::uintptr_t number_ = 0;
+};
+
+/// The tensor holds no Python object, so any thread may delete it.
+template <class Managed>
+nb::object make_capsule(const Array& array, dlpack::ExportOptions options) {
+  const auto ticket = std::make_shared<Ticket>();
+  options.attachment = ticket;
+  Managed* managed = without_gil([&] { return dlpack::export_array<Managed>(array, options); });
+  PyObject* capsule = PyCapsule_New(managed, Managed::kName, [](PyObject* self) {
+    if (PyCapsule_IsValid(self, Managed::kName) == 0) return;  // A consumer has taken it.
+    if (!Ticket::exists(PyCapsule_GetContext(self))) return;
+    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(self, Managed::kName));
+    unused->deleter(unused);
+  });
+  if (capsule == nullptr) {
+    managed->deleter(managed);
+    throw nb::python_error();
+  }
+  PyCapsule_SetContext(capsule, ticket->number());
+  return nb::steal(capsule);
+}
+
+Dims to_pair(nb::handle value, const char* what) {
+  Dims pair = to_dims(value, what);
+  if (pair.size() != 2) fail<TypeError>(what, " must be a pair of integers, not ", printed(value));
+  return pair;
+}
+
+dlpack::DeviceId to_device_id(nb::handle dl_device) {
+  const Dims pair = to_pair(dl_device, "dl_device");
+  if (!std::in_range<std::int32_t>(pair[0]) || !std::in_range<std::int32_t>(pair[1])) {
+    fail<BufferError>("there is no DLPack device ", pair);
+  }
+  return {static_cast<std::int32_t>(pair[0]), static_cast<std::int32_t>(pair[1])};
+}
+
+}  // namespace
+
+nb::tuple dlpack_device(const Buffer& buffer) {
+  const dlpack::DeviceId id = dlpack::devices_of(buffer).front();
+  return nb::make_tuple(id.type, id.index);
+}
+
+nb::object export_dlpack(const Array& array, nb::handle stream, nb::handle max_version,
+                         nb::handle dl_device, nb::handle copy) {
+  const bool versioned = !max_version.is_none() && to_pair(max_version, "max_version")[0] >= 1;
+  dlpack::ExportOptions options{.copy = to_optional_bool(copy)};
+  if (!stream.is_none()) {
+    options.stream = import_sycl_stream(stream, array.device());
+    if (!options.stream) options.stream_number = to_integer(stream, "__dlpack__: stream");
+  }
+  if (!dl_device.is_none()) {
+    options.device = to_device_id(dl_device);
+  } else if (options.stream || is_called_by_dpnp(array.device())) {
+    options.device = dlpack::devices_of(array.buffer()).back();  // The device, and not the host.
+  }
+  return versioned ? make_capsule<dlpack::VersionedTensor>(array, std::move(options))
+                   : make_capsule<dlpack::LegacyTensor>(array, std::move(options));
+}
+
+}  // namespace devferry::python

@@ -1,0 +1,153 @@
+#include "bindings/exchange/values.hpp"
+
+#include <exception>
+#include <stdexcept>
+#include <utility>
+
+#include "bindings/common/arguments.hpp"
+#include "bindings/common/foreign.hpp"
+#include "bindings/exchange/exporting.hpp"
+#include "bindings/exchange/libraries/torch.hpp"
+#include "bindings/exchange/protocols/dlpack.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/ordering.hpp"
+
+namespace devferry::python {
+namespace {
+
+/// For before running an object's own code, which may read any memory that it knows of.
+void wait_for_any_write() {
+  if (detail::is_unhindered(detail::kReadOfAllAddresses)) return;
+  without_gil([] { detail::finish_conflicts(detail::kReadOfAllAddresses); });
+}
+
+/// Arrow's `__array__` would turn them into NaN, and the integers beside them into floats.
+void refuse_nulls(nb::handle object) {
+  if (!find_module("pyarrow")) return;
+  const auto is = [&](const char* name) { return is_instance_of(object, "pyarrow", name); };
+  if (is("Table") || is("RecordBatch")) {
+    for (const nb::handle column : object.attr("columns")) refuse_nulls(column);
+  } else if (is("ChunkedArray")) {
+    for (const nb::handle chunk : object.attr("chunks")) refuse_nulls(chunk);
+  } else if (is("DictionaryArray")) {
+    refuse_nulls(object.attr("dictionary_decode")());
+  } else if (is("Array") && to_integer(object.attr("null_count"), "null_count") > 0) {
+    fail<TypeError>("this Arrow array has nulls, which would be lost; pass its .fill_null(value)");
+  }
+}
+
+std::optional<Imported> import_converted(nb::handle object) {
+  if (!find_attribute(object, "__array__")) return std::nullopt;
+  wait_for_any_write();
+  Imported converted = import_array(as_ndarray(object), "the result of __array__");
+  detail::make_read_only(converted.array.buffer());
+  return converted;
+}
+
+/// Gives the exception instead, if the object's library refuses.
+template <class Import>
+std::exception_ptr attempt(std::optional<Imported>& result, const Import& import) {
+  try {
+    result = import();
+    return nullptr;
+  } catch (const BufferError&) {
+    return std::current_exception();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    return std::current_exception();
+  }
+}
+
+bool is_scalar(PyObject* value) {
+  if (PyArray_IsScalar(value, Void)) return false;  // A record is a view of its array.
+  return PyArray_IsAnyScalar(value) || value == Py_None || PyRange_Check(value);
+}
+
+bool holds_objects(PyObject* ndarray) {
+  return PyDataType_REFCHK(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(ndarray)));
+}
+
+/// Whether NumPy would go through it item by item.
+bool is_plain_sequence(nb::handle value) {
+  PyObject* raw = value.ptr();
+  if (PyList_CheckExact(raw) || PyTuple_CheckExact(raw)) return true;
+  return PySequence_Check(raw) != 0 && PyObject_CheckBuffer(raw) == 0 &&
+         nb::hasattr(value, "__len__") && !nb::hasattr(value, "__array__") &&
+         !nb::hasattr(value, "__array_interface__");
+}
+
+/// PyTorch's own conversion refuses parameters, and leaves a storage unresizable for good.
+nb::object tensor_as_ndarray(nb::handle tensor) {
+  const nb::object view = to_view(tensor, import_tensor_values(tensor));
+  return export_ndarray(view, nb::none(), nb::none());
+}
+
+nb::object ready_at(nb::handle value, std::size_t depth) {
+  PyObject* raw = value.ptr();
+  if (is_scalar(raw)) return nb::borrow(value);
+  if (PyArray_Check(raw) && !holds_objects(raw)) {
+    refuse_masked_elements(value);
+    if (PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(raw)) > 0 &&
+        !detail::is_unhindered(detail::kReadOfAllAddresses)) {
+      wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
+    }
+    return nb::borrow(value);
+  }
+  if (is_tensor(value)) return tensor_as_ndarray(value);
+  if (!is_plain_sequence(value)) {
+    refuse_nulls(value);
+    // Our own arrays wait as they are exported.
+    if (!is_own(value) && !is_instance_of(value, "numbers", "Number")) wait_for_any_write();
+    return nb::borrow(value);
+  }
+  if (depth > kMaxRank) {
+    fail<std::invalid_argument>("the value is nested more than 64 deep, or contains itself");
+  }
+  if (!PyList_CheckExact(raw) && !PyTuple_CheckExact(raw)) wait_for_any_write();
+  // A copy, since an item's code may change the original. NumPy takes a tuple as one record.
+  const nb::object items = checked(PySequence_List(raw));
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(items.ptr()); ++i) {
+    PyObject* item = PyList_GET_ITEM(items.ptr(), i);
+    if (!PyFloat_CheckExact(item) && !PyLong_CheckExact(item)) items[i] = ready_at(item, depth + 1);
+  }
+  return PyTuple_Check(raw) ? checked(PyList_AsTuple(items.ptr())) : items;
+}
+
+}  // namespace
+
+bool is_all_readable() {
+  const auto is_so = [] { return detail::is_unhindered(detail::kReadOfAllAddresses); };
+  if (is_so()) return true;
+  without_gil([] { detail::settle_ended_conflicts(detail::kReadOfAllAddresses); });
+  return is_so();
+}
+
+std::optional<Imported> try_import_values(nb::handle object) {
+  if (PyArray_Check(object.ptr()) || is_own(object)) return try_import(object);
+  if (is_tensor(object)) return import_tensor_values(object);
+
+  std::optional<Imported> values;
+  const std::exception_ptr refusal = attempt(values, [&] { return try_import(object); });
+  if (values) return values;
+  refuse_nulls(object);
+  if (!refusal) return import_converted(object);
+  if (nb::hasattr(object, "__dlpack__")) {
+    attempt(values, [&] { return import_dlpack(object, {.may_copy = true}); });
+    if (values) detail::make_read_only(values->array.buffer());
+  }
+  if (!values) attempt(values, [&] { return import_converted(object); });
+  if (!values) std::rethrow_exception(refusal);
+  return values;
+}
+
+Imported import_values(nb::handle object, const char* what) {
+  return require_imported(try_import_values(object), object, what);
+}
+
+Buffer import_value_bytes(nb::handle object, const char* what) {
+  return contiguous_part(import_values(object, what).array, what);
+}
+
+nb::object ready_for_numpy(nb::handle value) { return ready_at(value, 0); }
+
+}  // namespace devferry::python

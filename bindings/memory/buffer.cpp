@@ -1,0 +1,224 @@
+#include <array>
+#include <stdexcept>
+
+#include "bindings/common/arguments.hpp"
+#include "bindings/common/objects.hpp"
+#include "bindings/common/public_scope.hpp"
+#include "bindings/exchange/exporting.hpp"
+#include "bindings/exchange/importing.hpp"
+#include "bindings/exchange/values.hpp"
+#include "bindings/exchange/writing.hpp"
+#include "devferry/copy.hpp"
+#include "runtime/placing.hpp"
+
+namespace devferry::python {
+namespace {
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  const PyBuffer& contents = *nb::inst_ptr<PyBuffer>(self);
+  Py_VISIT(contents.owner.ptr());
+  // While pending work or an export shares the memory, that reference is not ours to report.
+  if (contents.buffer.memory().use_count() == 1) Py_VISIT(contents.kept.ptr());
+  return 0;
+}
+
+const std::array<PyType_Slot, 3> kSlots{{{Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+                                         {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+                                         {0, nullptr}}};
+
+void construct(PyBuffer* self, nb::handle source, nb::handle alignment,
+               DEVFERRY_PLACEMENT_PARAMETERS) {
+  const std::int64_t aligned_to = to_integer(alignment, "alignment");
+  // NumPy's scalars export their bytes too, which is never what is meant.
+  if (PyNumber_Check(source.ptr()) != 0 && PyArray_IsAnyScalar(source.ptr())) {
+    const std::int64_t nbytes = to_size(source, "nbytes");
+    const Placement placement = to_placement(device, queue, allocator, kind);
+    new (self) PyBuffer{without_gil([&] { return Buffer(nbytes, placement, aligned_to); })};
+    return;
+  }
+  if (aligned_to > 0 || !device.is_none() || !queue.is_none() || !allocator.is_none() ||
+      !kind.is_none()) {
+    fail<std::invalid_argument>("Buffer(exporter) shares memory where it is, so it takes no ",
+                                "alignment or placement; Buffer.to_device makes a copy");
+  }
+  new (self) PyBuffer(import_buffer(source));
+}
+
+nb::object to_device(nb::handle type, nb::handle data, DEVFERRY_PLACEMENT_PARAMETERS) {
+  const Buffer source = import_value_bytes(data, "data");
+  const Placement placement = to_placement(device, queue, allocator, kind);
+  return make_instance(type, PyBuffer{without_gil([&] {
+                                        return devferry::to_device(Array(source), placement);
+                                      }).buffer()});
+}
+
+nb::object from_pointer(nb::handle type, nb::handle ptr, nb::handle nbytes, nb::handle device,
+                        nb::handle owner) {
+  const std::int64_t size = to_integer(nbytes, "nbytes");
+  const Buffer buffer = Buffer::from_pointer(to_pointer(ptr, size), size,
+                                             to_required_device(device), keep_alive(owner));
+  return make_instance(type, PyBuffer{buffer, nb::borrow(owner), owner});
+}
+
+void copy_bytes(const Buffer& dst, const Buffer& src, nb::handle queue) {
+  const std::optional<Queue> target = to_queue(queue);
+  write_to(dst, [&] { without_gil([&] { copy(dst, src, target); }); });
+}
+
+nb::object copy_to_host(const PyBuffer& self, nb::handle out, nb::handle queue) {
+  nb::object result = nb::borrow(out);
+  if (out.is_none()) {
+    result = new_ndarray({self.buffer.nbytes()},
+                         checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8))));
+  }
+  copy_bytes(import_bytes(result, "out"), self.usable(), queue);
+  return result;
+}
+
+void fill_bytes(const PyBuffer& self, nb::handle byte) {
+  const std::int64_t value = to_integer(byte, "byte");
+  if (value < 0 || value > UINT8_MAX)
+    fail<std::invalid_argument>("fill: ", value, " is not 0 to 255");
+  const Buffer& dst = self.usable();
+  write_to(dst, [&] { without_gil([&] { fill(dst, static_cast<std::uint8_t>(value)); }); });
+}
+
+/// A buffer for a pickle's bytes, and the warning to give if it is not where it was saved.
+nb::tuple restore(nb::handle type, nb::handle data, nb::handle nbytes, nb::handle device,
+                  nb::handle kind, nb::handle alignment) {
+  // The caller keeps `data` alive, and `bytes` cannot change, so those need no import.
+  const Buffer frame = PyBytes_CheckExact(data.ptr())
+                           ? Buffer::wrap(std::as_bytes(std::span(PyBytes_AS_STRING(data.ptr()),
+                                                                  PyBytes_GET_SIZE(data.ptr()))))
+                           : import_bytes(data, "a pickle's frame");
+  if (frame.nbytes() != to_integer(nbytes, "nbytes")) {
+    fail<FormatError>("the pickle holds a buffer of ", printed(nbytes),
+                      " bytes, but its frame has ", frame.nbytes(),
+                      "; pass the out-of-band buffers whole and in order");
+  }
+  const detail::SavedPlacement saved{to_text(device, "device"), to_text(kind, "kind")};
+  const std::int64_t aligned_to = to_integer(alignment, "alignment");
+  const Placement placement = ambient_placement();
+  const detail::Restored restored = without_gil([&] {
+    detail::Restored fresh = detail::allocate_saved(frame.nbytes(), aligned_to, placement, saved);
+    copy(fresh.buffer, frame);
+    return fresh;
+  });
+  return nb::make_tuple(make_instance(type, PyBuffer{restored.buffer}),
+                        nb::str(restored.warning.value_or("").c_str()));
+}
+
+void bind_pickling_support(nb::module_& module) {
+  module.def("restore_buffer", restore, required("cls"), required("data"), required("nbytes"),
+             required("device"), required("kind"), required("alignment"));
+  module.def("saved_placement", [](const PyBuffer& self) {
+    const detail::SavedPlacement saved = detail::saved_placement(self.buffer);
+    return nb::make_tuple(saved.device.c_str(), saved.kind.c_str());
+  });
+  module.def("duplicate_buffer", [](nb::handle_t<PyBuffer> self) {
+    const Buffer& original = instance<PyBuffer>(self)->usable();
+    const Placement placement = ambient_placement();
+    const Buffer twin = without_gil([&] { return clone(original, placement); });
+    detail::inherit_saved_placement(twin, original);
+    return make_instance(self.type(), PyBuffer{twin});
+  });
+}
+
+template <class Function, class... Extra>
+void def_classmethod(nb::handle type, const char* name, Function function, const Extra&... extra) {
+  const nb::object bound =
+      nb::cpp_function(function, nb::scope(type), nb::name(name), nb::arg("cls"), extra...,
+                       nb::sig(plain_signature(name, "cls", extra...).c_str()));
+  type.attr(name) = checked(PyClassMethod_New(bound.ptr()));
+}
+
+}  // namespace
+
+void bind_buffer(nb::module_& module) {
+  nb::class_<PyBuffer> type(module, "Buffer", "A run of bytes on a device.",
+                            nb::type_slots(kSlots.data()), nb::is_weak_referenceable());
+  PublicScope(type)
+      .def("__init__", construct, required("nbytes"), nb::kw_only(), required("alignment") = 0,
+           DEVFERRY_PLACEMENT_KEYWORDS,
+           "Allocate `nbytes`, or given a contiguous object in its place, share that one's memory.")
+      .def_prop_ro(
+          "nbytes", [](const PyBuffer& self) { return self.buffer.nbytes(); }, "The size.")
+      .def("__len__", [](const PyBuffer& self) { return self.buffer.nbytes(); })
+      .def_prop_ro(
+          "ptr",
+          [](const PyBuffer& self) -> nb::object {
+            const Buffer& buffer = self.usable();
+            if (buffer.pointer() == nullptr && !buffer.host_accessible()) return nb::none();
+            return nb::int_(reinterpret_cast<std::uintptr_t>(buffer.pointer()));
+          },
+          "The address, or None where the memory has none.")
+      .def_prop_ro(
+          "kind", [](const PyBuffer& self) { return kind_name(self.buffer.kind()); },
+          "'device', 'shared' or 'host'.")
+      .def_prop_ro(
+          "alignment", [](const PyBuffer& self) { return self.buffer.alignment(); },
+          "The alignment that was asked for, or 0.")
+      .def_prop_ro(
+          "device", [](const PyBuffer& self) { return Device(self.buffer.device()); },
+          "Where the memory is.")
+      .def_prop_ro(
+          "readonly", [](const PyBuffer& self) { return self.buffer.readonly(); },
+          "Whether its exporter was read-only.")
+      .def_prop_ro(
+          "owner", [](const PyBuffer& self) { return self.owner; },
+          "None if it owns its memory, else the original exporter.")
+      .def("copy_to_host", copy_to_host, optional("out"), nb::kw_only(), optional("queue"),
+           "Copy to the start of `out` and return it, or to a new NumPy uint8 array.")
+      .def(
+          "copy_from_host",
+          [](const PyBuffer& self, nb::handle data, nb::handle queue) {
+            copy_bytes(self.usable(), import_value_bytes(data, "data"), queue);
+          },
+          required("data"), nb::kw_only(), optional("queue"),
+          "Write contiguous `data`, in memory order, to the start.")
+      .def(
+          "copy_from_device",
+          [](const PyBuffer& self, nb::handle obj, nb::handle queue) {
+            copy_bytes(self.usable(), import_value_bytes(obj, "obj"), queue);
+          },
+          required("obj"), nb::kw_only(), optional("queue"),
+          "Write a contiguous object, on any device, to the start.")
+      .def(
+          "copy",
+          [](const PyBuffer& self, DEVFERRY_PLACEMENT_PARAMETERS) {
+            const Placement placement = to_placement(device, queue, allocator, kind);
+            const Buffer& source = self.usable();
+            return wrap(without_gil([&] { return clone(source, placement); }));
+          },
+          nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
+          "A copy, on the same device and of the same kind unless the arguments say otherwise.")
+      .def("fill", fill_bytes, required("byte"), "Set every byte.")
+      .def(
+          "prefetch",
+          [](const PyBuffer& self, nb::handle device, nb::handle queue) {
+            const std::optional<Device> target = to_device_argument(device);
+            const std::optional<Queue> carrier = to_queue(queue);
+            const Buffer& buffer = self.usable();
+            without_gil([&] { buffer.prefetch(target, carrier); });
+          },
+          optional("device"), nb::kw_only(), optional("queue"),
+          "Hint that shared memory is about to be used on `device`, by default its own.")
+      .def("__repr__", [](nb::handle_t<PyBuffer> self) {
+        const Buffer& buffer = instance<PyBuffer>(self)->buffer;
+        return nb::str("{}({}, device='{}', kind='{}')")
+            .format(self.type().attr("__name__"), buffer.nbytes(), buffer.device().spec().c_str(),
+                    kind_name(buffer.kind()));
+      });
+  def_classmethod(type, "to_device", to_device, required("data"), nb::kw_only(),
+                  DEVFERRY_PLACEMENT_KEYWORDS,
+                  "A new buffer with a copy of contiguous `data`, in memory order.");
+  def_classmethod(type, "from_pointer", from_pointer, required("ptr"), required("nbytes"),
+                  nb::kw_only(), required("device"), optional("owner"),
+                  "Share the memory at a raw address, and keep `owner` alive.");
+  bind_exports(type);
+  bind_pickling_support(module);
+}
+
+}  // namespace devferry::python

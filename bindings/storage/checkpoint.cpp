@@ -1,0 +1,256 @@
+#include "devferry/checkpoint.hpp"
+
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "bindings/common/arguments.hpp"
+#include "bindings/common/public_scope.hpp"
+#include "bindings/exchange/importing.hpp"
+#include "bindings/exchange/writing.hpp"
+#include "bindings/memory/indexing.hpp"
+#include "bindings/storage/serial.hpp"
+#include "bindings/storage/trees.hpp"
+#include "serial/format/leaves.hpp"
+#include "serial/io/source.hpp"
+
+namespace devferry::python {
+namespace {
+
+std::filesystem::path to_path(nb::handle value) {
+  if (!PyUnicode_Check(value.ptr()) && !PyBytes_Check(value.ptr()) &&
+      !nb::hasattr(value, "__fspath__")) {
+    fail<TypeError>("a checkpoint's path comes first, and must be a str or os.PathLike, not ",
+                    class_name(value));
+  }
+  PyObject* encoded = nullptr;
+  if (PyUnicode_FSConverter(value.ptr(), static_cast<void*>(&encoded)) == 0) {
+    throw nb::python_error();
+  }
+  return nb::steal<nb::bytes>(encoded).c_str();
+}
+
+/// Also lets Ctrl-C in. The caller keeps `callback` alive.
+Progress to_progress(nb::handle callback) {
+  if (!callback.is_none() && PyCallable_Check(callback.ptr()) == 0) {
+    fail<TypeError>("progress must be a callable that takes (done, total), not ",
+                    class_name(callback));
+  }
+  return [callback](std::int64_t done, std::int64_t total) {
+    const GilHeld gil;
+    if (PyErr_CheckSignals() < 0) throw nb::python_error();
+    if (!callback.is_none()) callback(done, total);
+  };
+}
+
+/// For a read that takes less time than winning the GIL back might, nothing.
+Progress interruption_for(const Checkpoint::Entry& entry) {
+  return entry.layout().span().size() > 16 * detail::kMiB ? to_progress(nb::none()) : nullptr;
+}
+
+/// Collected without the GIL, and given once it is held again.
+class Warnings {
+ public:
+  std::function<void(const std::string&)> collector() {
+    return [this](const std::string& warning) { texts_.push_back(warning); };
+  }
+
+  void give(int stack_level) const {
+    for (const std::string& text : texts_) warn_of_placement(text, stack_level);
+  }
+
+ private:
+  std::vector<std::string> texts_;
+};
+
+nb::dict to_dict(const Metadata& metadata) {
+  nb::dict dict;
+  for (const auto& [key, value] : metadata) dict[to_str(key)] = to_str(value);
+  return dict;
+}
+
+void save_tree(nb::handle path, nb::handle tree, nb::handle metadata, bool durable,
+               nb::handle progress) {
+  SaveOptions options{.durable = durable, .progress = to_progress(progress)};
+  if (!metadata.is_none()) {
+    if (!nb::hasattr(metadata, "items")) {
+      fail<TypeError>("metadata must map strings to strings, not be a ", class_name(metadata));
+    }
+    for (const nb::handle item : metadata.attr("items")()) {
+      const std::string key = to_text(item[0], "a metadata key");
+      options.metadata[key] = to_text(item[1], ("metadata " + detail::in_quotes(key)).c_str());
+    }
+  }
+  const std::filesystem::path target = to_path(path);
+  const Tree contents = to_tree(tree);
+  without_gil([&] { save(target, contents, options); });
+}
+
+nb::object load_tree(nb::handle path, bool trust_code, nb::handle progress,
+                     DEVFERRY_PLACEMENT_PARAMETERS) {
+  Warnings warnings;
+  const LoadOptions options{to_placement(device, queue, allocator, kind), trust_code,
+                            to_progress(progress), warnings.collector()};
+  const std::filesystem::path source = to_path(path);
+  const Tree tree = without_gil([&] { return load(source, options); });
+  warnings.give(2);
+  return from_tree(tree);
+}
+
+struct PyEntry {
+  Checkpoint::Entry entry;
+  ElementType type;
+};
+
+PyEntry entry_of(const Checkpoint& checkpoint, nb::handle name) {
+  const Checkpoint::Entry entry = checkpoint.at(to_text(name, "a name"));
+  const ElementType type = StoredTypes().of(entry.dtype());
+  return {entry.with(type.core, entry.layout()), type};
+}
+
+PyEntry index_entry(const PyEntry& self, nb::handle key) {
+  PyArray part = index_array({nb::none(), self.type, self.entry.layout()}, key);
+  return {self.entry.with(part.type.core, std::move(part.layout)), std::move(part.type)};
+}
+
+nb::object read_entry(const PyEntry& self, DEVFERRY_PLACEMENT_PARAMETERS) {
+  const Placement placement = to_placement(device, queue, allocator, kind);
+  const Progress progress = interruption_for(self.entry);
+  Warnings warnings;
+  const Array array =
+      without_gil([&] { return self.entry.read(placement, warnings.collector(), progress); });
+  warnings.give(1);
+  return wrap(array, self.type.numpy);
+}
+
+nb::object read_entry_into(const PyEntry& self, nb::handle dst) {
+  const Array target = import_array(dst, "dst").array;
+  const Progress progress = interruption_for(self.entry);
+  write_to(target.buffer(), [&] { without_gil([&] { self.entry.read_into(target, progress); }); });
+  return nb::borrow(dst);
+}
+
+nb::dict describe_file(const detail::Shard& shard) {
+  const detail::Header& header = shard.header;
+  nb::list tensors;
+  for (const detail::StoredTensor& tensor : header.tensors) {
+    nb::dict facts;
+    facts["name"] = to_str(tensor.name);
+    facts["dtype"] = to_str(tensor.type->code);
+    facts["shape"] = to_tuple(tensor.shape);
+    facts["nbytes"] = tensor.bytes.size();
+    if (!header.places.empty()) {
+      facts["device"] = to_str(header.places[tensor.place].device);
+      facts["kind"] = to_str(header.places[tensor.place].kind);
+    }
+    tensors.append(facts);
+  }
+  nb::dict file;
+  file["path"] = to_str(shard.file.path().native());
+  file["nbytes"] = shard.file.size();
+  file["checksums"] = header.block_bytes > 0;
+  file["tensors"] = tensors;
+  return file;
+}
+
+/// The files, the metadata, the tree with None for each array or kernel, and those in order.
+nb::tuple describe(const detail::Source& source) {
+  constexpr std::array kRoles{"array", "kernel", "sub-byte"};
+  nb::list files;
+  for (const detail::Shard& shard : source.shards) files.append(describe_file(shard));
+  nb::list leaves;
+  StoredTypes types;
+  for (const detail::StoredLeaf& leaf : source.contents.leaves) {
+    leaves.append(nb::make_tuple(leaf.ordinal, kRoles.at(static_cast<std::size_t>(leaf.role)),
+                                 leaf.shard, leaf.tensor, types.of(leaf.dtype).numpy,
+                                 to_tuple(leaf.layout.shape()), to_tuple(leaf.layout.strides()),
+                                 leaf.layout.offset()));
+  }
+  return nb::make_tuple(files, to_dict(source.contents.metadata), from_tree(source.contents.tree),
+                        leaves);
+}
+
+void bind_lazy_reading(nb::module_& module) {
+  PublicScope(nb::class_<PyEntry>(module, "Entry",
+                                  "An array in a checkpoint, or a slice of one, not yet read."))
+      .def_prop_ro(
+          "shape", [](const PyEntry& self) { return to_tuple(self.entry.shape()); },
+          "The extent of each axis.")
+      .def_prop_ro(
+          "dtype", [](const PyEntry& self) { return self.type.numpy; },
+          "The NumPy type of the elements.")
+      .def("__getitem__", index_entry, required("key"))
+      .def("read", read_entry, nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
+           "Read into a new array in C order, placed as `load` would place it.")
+      .def("read_into", read_entry_into, required("dst"),
+           "Read into `dst`, which has the same shape and dtype, and return it.")
+      .def("__array__",
+           [](const PyEntry& /*self*/, const nb::args& /*args*/, const nb::kwargs& /*options*/) {
+             fail<TypeError>("an entry has not been read yet; call .read() or .read_into(dst)");
+           })
+      .def("__repr__", [](const PyEntry& self) {
+        return nb::str("<checkpoint entry {} {}>")
+            .format(to_tuple(self.entry.shape()), self.type.numpy);
+      });
+
+  nb::class_<Checkpoint>(module, "OpenFile")
+      .def(
+          "__init__",
+          [](Checkpoint* self, nb::handle path) {
+            const std::filesystem::path source = to_path(path);
+            new (self) Checkpoint(without_gil([&] { return devferry::open(source); }));
+          },
+          required("path"))
+      .def("names",
+           [](const Checkpoint& self) {
+             nb::list names;
+             for (const std::string& name : self.names()) names.append(to_str(name));
+             return names;
+           })
+      .def("metadata", [](const Checkpoint& self) { return to_dict(self.metadata()); })
+      .def("entry", entry_of)
+      .def("close", &Checkpoint::close);
+}
+
+}  // namespace
+
+void warn_of_placement(const std::string& text, int stack_level) {
+  if (PyErr_WarnEx(package_function("_errors", "PlacementWarning").ptr(),
+                   nb::str(to_str(text)).c_str(), stack_level) < 0) {
+    throw nb::python_error();
+  }
+}
+
+void bind_checkpoint(nb::module_& module) {
+  module.def("save", save_tree, required("path"), required("tree"), required("metadata"),
+             nb::arg("durable"), required("progress"));
+  module.def("load", load_tree, required("path"), nb::arg("trust_code"), required("progress"),
+             nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
+  module.def("describe_checkpoint", [](nb::handle path) {
+    const std::filesystem::path source = to_path(path);
+    return describe(without_gil([&] { return detail::open_source(source); }));
+  });
+  module.def(
+      "verify_checkpoint",
+      [](nb::handle path, nb::handle progress) {
+        const std::filesystem::path file = to_path(path);
+        const Progress report = to_progress(progress);
+        const detail::Source source = without_gil([&] { return detail::open_source(file); });
+        without_gil([&] { detail::verify(source, report); });
+        nb::list files;
+        for (const detail::Shard& shard : source.shards) files.append(describe_file(shard));
+        return files;
+      },
+      required("path"), required("progress"));
+  module.def("parse_dtype", [](nb::handle spec) { return ElementType::parse(spec).numpy; });
+  module.def("backend_names", [] {
+    nb::list names;
+    for (const detail::Backend& backend : detail::builtin_backends()) {
+      names.append(to_str(backend.name));
+    }
+    return names;
+  });
+  bind_lazy_reading(module);
+}
+
+}  // namespace devferry::python

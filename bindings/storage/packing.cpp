@@ -1,0 +1,74 @@
+#include <utility>
+#include <vector>
+
+#include "bindings/common/arguments.hpp"
+#include "bindings/exchange/importing.hpp"
+#include "bindings/exchange/libraries/torch.hpp"
+#include "bindings/storage/serial.hpp"
+#include "serial/packing/snapshot.hpp"
+
+namespace devferry::python {
+namespace {
+
+/// The payload, a tuple for each stored buffer, and a tuple for each of `objects`.
+nb::tuple pack_arrays(const nb::list& objects) {
+  std::vector<Array> arrays;
+  arrays.reserve(objects.size());
+  for (const nb::handle object : objects) arrays.push_back(import_array(object, "an array").array);
+  const detail::Snapshot snapshot = without_gil([&] { return detail::take_snapshot(arrays); });
+
+  nb::list buffers;
+  for (const detail::StoredBuffer& buffer : snapshot.buffers) {
+    buffers.append(nb::make_tuple(buffer.nbytes, buffer.lead, buffer.alignment,
+                                  checked(PyUnicode_InternFromString(buffer.place.device.c_str())),
+                                  checked(PyUnicode_InternFromString(buffer.place.kind.c_str()))));
+  }
+  nb::list views;
+  for (const detail::PackedView& view : snapshot.views) {
+    views.append(nb::make_tuple(view.storage, to_tuple(view.layout.shape()),
+                                to_tuple(view.layout.strides()), view.layout.offset()));
+  }
+  return nb::make_tuple(wrap(snapshot.payload), buffers, views);
+}
+
+/// A new buffer for each of `stored`, of the class at the same place in `classes`. Where that is
+/// `None`, so is the buffer.
+nb::list unpack_buffers(nb::handle payload, const nb::list& stored, const nb::list& classes,
+                        DEVFERRY_PLACEMENT_PARAMETERS) {
+  const Placement placement = to_placement(device, queue, allocator, kind);
+  const Buffer bytes = import_bytes(payload, "the payload");
+  std::vector<detail::StoredBuffer> buffers;
+  for (const nb::handle one : stored) {
+    buffers.push_back({to_integer(one[0], "nbytes"),
+                       to_integer(one[1], "lead"),
+                       to_integer(one[2], "alignment"),
+                       {to_text(one[3], "device"), to_text(one[4], "kind")}});
+  }
+  if (classes.size() != buffers.size()) fail<FormatError>("a Packed is damaged");
+  for (std::size_t i = 0; i < buffers.size(); ++i) buffers[i].is_wanted = !classes[i].is_none();
+  std::vector<std::string> warnings;
+  const std::vector<Buffer> restored =
+      without_gil([&] { return detail::restore_snapshot(bytes, buffers, placement, warnings); });
+  for (const std::string& warning : warnings) warn_of_placement(warning, 2);
+
+  nb::list objects;
+  auto next = restored.begin();
+  for (const nb::handle type : classes) {
+    objects.append(type.is_none() ? nb::none() : make_instance(type, PyBuffer{*next++}));
+  }
+  return objects;
+}
+
+}  // namespace
+
+void bind_packing(nb::module_& module) {
+  module.def("pack_arrays", pack_arrays);
+  module.def("view_unresolved_tensor", [](nb::handle tensor) {
+    if (!is_tensor(tensor)) fail<TypeError>("expected a tensor, not ", class_name(tensor));
+    return to_view(tensor, import_unresolved_tensor(tensor));
+  });
+  module.def("unpack_buffers", unpack_buffers, required("payload"), nb::arg("stored"),
+             nb::arg("classes"), nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
+}
+
+}  // namespace devferry::python

@@ -1,0 +1,260 @@
+#include "bindings/storage/trees.hpp"
+
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "bindings/common/arguments.hpp"
+#include "bindings/exchange/values.hpp"
+#include "serial/format/leaves.hpp"
+
+namespace devferry::python {
+namespace {
+
+using detail::in_quotes;
+
+Tree to_integer_leaf(nb::handle integer) {
+  int overflow = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
+  if (overflow == 0) return value;
+  return Tree::BigInteger{to_text(checked(PyNumber_ToBase(integer.ptr(), 16)), "an integer")};
+}
+
+class TreeBuilder {
+ public:
+  Tree build(nb::handle object) {
+    PyObject* raw = object.ptr();
+    if (!PyDict_Check(raw) && !PyList_Check(raw) && !PyTuple_Check(raw)) {
+      return naming_path([&] { return build_leaf(object); });
+    }
+    if (std::ssize(path_) == detail::kMaxNesting) {
+      fail<std::invalid_argument>("save: the tree is nested deeper than the limit of ",
+                                  detail::kMaxNesting, ", or contains itself, at ", path());
+    }
+    if (PyDict_Check(raw)) return build_dict(object);
+    // A copy, since importing a leaf may run code that changes the list.
+    const nb::object items = checked(PySequence_Tuple(raw));
+    Tree::List list;
+    list.reserve(nb::len(items));
+    for (const nb::handle item : items) list.push_back(build_child(list.size(), item));
+    if (PyTuple_Check(raw)) return Tree::Tuple{std::move(list)};
+    return list;
+  }
+
+ private:
+  Tree build_child(const Tree& key, nb::handle child) {
+    path_.push_back(&key);
+    Tree built = build(child);
+    path_.pop_back();
+    return built;
+  }
+
+  Tree build_dict(nb::handle object) {
+    const nb::object items = checked(PyMapping_Items(object.ptr()));
+    Tree::Dict dict;
+    dict.reserve(nb::len(items));
+    for (const nb::handle item : items) {
+      Tree key = naming_path([&] { return build_key(item[0]); });
+      Tree value = build_child(key, item[1]);
+      dict.emplace_back(std::move(key), std::move(value));
+    }
+    return dict;
+  }
+
+  static Tree build_key(const nb::object& key) {
+    PyObject* raw = key.ptr();
+    if (PyUnicode_Check(raw)) return to_text(key, "a key");
+    if ((PyLong_Check(raw) && !PyBool_Check(raw)) || PyArray_IsScalar(raw, Integer)) {
+      return to_integer_leaf(checked(PyNumber_Index(raw)));
+    }
+    fail<TypeError>("a key must be a str or an int, not the ", class_name(key), " ", printed(key));
+  }
+
+  static Tree build_leaf(nb::handle object) {
+    PyObject* raw = object.ptr();
+    if (PyArray_CheckExact(raw) || instance<PyArray>(object) != nullptr) return build_array(object);
+    if (object.is_none()) return nullptr;
+    if (PyBool_Check(raw)) return raw == Py_True;
+    // Before Python's own types, which some of NumPy's derive from.
+    if (PyArray_IsScalar(raw, Generic)) return build_scalar(object);
+    if (PyUnicode_Check(raw)) return to_text(object, "a string");
+    if (PyLong_Check(raw)) return to_integer_leaf(object);
+    if (PyFloat_Check(raw)) return PyFloat_AS_DOUBLE(raw);
+    if (PyComplex_Check(raw)) {
+      return std::complex<double>(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
+    }
+    if (nb::isinstance(object, package_function("_kernel", "Travelling"))) {
+      const nb::bytes code(package_function("_stored_kernels", "to_bytes")(object));
+      return Tree::Code{std::string(code.c_str(), code.size())};
+    }
+    if (PyArray_Check(raw) && nb::hasattr(object, "_mask")) {
+      fail<TypeError>("a masked array would lose its mask; save its data and mask as two leaves");
+    }
+    if (nb::hasattr(object, "__array__") && nb::hasattr(object, "columns")) {
+      fail<TypeError>("a table would lose its columns' names and types; save a dict of them");
+    }
+    return build_array(object);
+  }
+
+  static Tree build_scalar(nb::handle object) {
+    const nb::object cell = as_ndarray(object);
+    const bool is_text = PyUnicode_Check(object.ptr()) || PyBytes_Check(object.ptr());
+    if (is_text && nb::len(nb::object(cell[nb::tuple()])) != nb::len(object)) {
+      fail<TypeError>("a NumPy string would lose the nulls at its end; save a str or bytes");
+    }
+    const Array array = build_array(cell);
+    return Tree::Scalar{array.dtype(), std::string(static_cast<char*>(array.buffer().pointer()),
+                                                   array.layout().nbytes())};
+  }
+
+  static Array build_array(nb::handle object) {
+    std::optional<Imported> imported = try_import_values(object);
+    if (!imported) {
+      fail<TypeError>("a leaf must be an array, a kernel, None, a bool, a number or a string, not ",
+                      class_name(object));
+    }
+    if (plain_number_type(imported->dtype) != nullptr) return std::move(imported->array);
+    const DType& type = imported->array.dtype();
+    std::string name =
+        to_text(package_function("_stored_dtypes", "stored_name")(imported->dtype), "a dtype");
+    if (name == type.name()) return std::move(imported->array);
+    std::vector<DType::Part> parts(type.parts().begin(), type.parts().end());
+    return {imported->array.buffer(),
+            DType::custom(std::move(name), type.itemsize(), std::move(parts)),
+            imported->array.layout()};
+  }
+
+  template <class Build>
+  Tree naming_path(const Build& build_part) const {
+    try {
+      return build_part();
+    } catch (const TypeError& error) {
+      fail<TypeError>("cannot save ", path(), ": ", error.what());
+    } catch (const BufferError& error) {
+      fail<TypeError>("cannot save ", path(), ": ", error.what());
+    } catch (const std::invalid_argument& error) {
+      fail<std::invalid_argument>("cannot save ", path(), ": ", error.what());
+    } catch (nb::python_error& error) {
+      // PyTorch and JAX refuse most things with a `RuntimeError`.
+      const bool is_unsupported = error.matches(PyExc_TypeError) ||
+                                  error.matches(PyExc_BufferError) ||
+                                  error.matches(PyExc_RuntimeError);
+      if (!is_unsupported && !error.matches(PyExc_ValueError)) throw;
+      nb::raise_from(error, is_unsupported ? PyExc_TypeError : PyExc_ValueError,
+                     "cannot save %s: %S", path().c_str(), error.value().ptr());
+    }
+  }
+
+  std::string path() const {
+    if (path_.empty()) return "the tree";
+    std::string name;
+    for (std::size_t i = 0; i < path_.size(); ++i) {
+      name += concat(i > 0 ? "." : "", detail::key_text(*path_[i]));
+    }
+    return in_quotes(name);
+  }
+
+  std::vector<const Tree*> path_;  ///< The keys that lead here.
+};
+
+class ObjectBuilder {
+ public:
+  nb::object build(const Tree& tree) {
+    if (const auto* array = tree.get_if<Array>()) return build_array(*array);
+    if (const auto* text = tree.get_if<std::string>()) return to_str(*text);
+    if (const auto* dict = tree.get_if<Tree::Dict>()) return build_dict(*dict);
+    if (const Tree::List* items = detail::items_of(tree)) {
+      nb::list list;
+      for (const Tree& item : *items) list.append(build(item));
+      if (tree.get_if<Tree::Tuple>() != nullptr) return nb::tuple(list);
+      return list;
+    }
+    if (const auto* truth = tree.get_if<bool>()) return nb::bool_(*truth);
+    if (const auto* integer = tree.get_if<std::int64_t>()) return nb::int_(*integer);
+    if (const auto* real = tree.get_if<double>()) return nb::float_(*real);
+    if (const auto* complex = tree.get_if<std::complex<double>>()) {
+      return checked(PyComplex_FromDoubles(complex->real(), complex->imag()));
+    }
+    if (const auto* big = tree.get_if<Tree::BigInteger>()) {
+      return checked(PyLong_FromString(big->hex.c_str(), nullptr, 16));
+    }
+    if (const auto* scalar = tree.get_if<Tree::Scalar>()) {
+      const nb::object cell = new_ndarray({}, types_.of(scalar->dtype).numpy);
+      std::memcpy(PyArray_DATA(reinterpret_cast<PyArrayObject*>(cell.ptr())), scalar->bytes.data(),
+                  scalar->bytes.size());
+      return cell[nb::tuple()];
+    }
+    if (const auto* code = tree.get_if<Tree::Code>()) {
+      const nb::bytes bytes(code->bytes.data(), code->bytes.size());
+      return package_function("_checkpoints", "read_code")(bytes);
+    }
+    return nb::none();
+  }
+
+ private:
+  nb::object build_dict(const Tree::Dict& items) {
+    nb::dict dict;
+    for (const auto& [key, value] : items) dict[build(key)] = build(value);
+    if (dict.size() != items.size()) fail<FormatError>("a checkpoint's dict has a key twice");
+    return dict;
+  }
+
+  nb::object build_array(const Array& array) {
+    return nb::cast(PyArray{buffer_of(array), types_.of(array.dtype()), array.layout()});
+  }
+
+  /// The same object for all views of it.
+  nb::object buffer_of(const Array& array) {
+    const std::shared_ptr<detail::Memory>& memory = array.buffer().memory();
+    if (memory.use_count() == 1) return wrap(array.buffer());
+    nb::object& buffer = buffers_[memory.get()];
+    if (!buffer) buffer = wrap(array.buffer());
+    return buffer;
+  }
+
+  StoredTypes types_;
+  std::unordered_map<const void*, nb::object> buffers_;
+};
+
+/// While a large tree is built, the collector would go through it again and again, for nothing.
+class CollectorPaused {
+ public:
+  CollectorPaused() = default;
+  ~CollectorPaused() {
+    if (was_enabled_) PyGC_Enable();
+  }
+  CollectorPaused(const CollectorPaused&) = delete;
+  CollectorPaused& operator=(const CollectorPaused&) = delete;
+
+ private:
+  bool was_enabled_ = PyGC_Disable() != 0;
+};
+
+}  // namespace
+
+Tree to_tree(nb::handle object) { return TreeBuilder().build(object); }
+
+nb::object from_tree(const Tree& tree) {
+  const CollectorPaused paused;
+  return ObjectBuilder().build(tree);
+}
+
+const ElementType& StoredTypes::of(const DType& dtype) {
+  for (auto [known, end] = known_.equal_range(dtype.name()); known != end; ++known) {
+    if (known->second.stored == dtype) return known->second.type;
+  }
+  nb::list parts;
+  for (const DType::Part& part : dtype.parts()) {
+    parts.append(nb::make_tuple(part.offset, part.size, part.word, part.swapped));
+  }
+  ElementType type = ElementType::of(package_function("_stored_dtypes", "restore")(
+      to_str(dtype.name()), dtype.itemsize(), nb::tuple(parts)));
+  return known_.emplace(dtype.name(), Known{dtype, std::move(type)})->second.type;
+}
+
+nb::object to_str(std::string_view text) {
+  return checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+}
+
+}  // namespace devferry::python

@@ -1,0 +1,35 @@
+#pragma once
+
+// Python's containers and values to the core's `Tree`, and back.
+
+#include <string>
+#include <unordered_map>
+
+#include "bindings/common/numpy.hpp"
+#include "devferry/tree.hpp"
+
+namespace devferry::python {
+
+/// Arrays are viewed, not copied. Throws `TypeError`, with its dotted name, for an unsupported
+/// leaf.
+Tree to_tree(nb::handle object);
+
+nb::object from_tree(const Tree& tree);
+
+/// NumPy's dtypes for stored types, each looked up once.
+class StoredTypes {
+ public:
+  const ElementType& of(const DType& dtype);
+
+ private:
+  struct Known {
+    DType stored;
+    ElementType type;
+  };
+  std::unordered_multimap<std::string, Known> known_;
+};
+
+/// Bytes that are not UTF-8, which only a file's path may have, are replaced.
+nb::object to_str(std::string_view text);
+
+}  // namespace devferry::python
