@@ -130,7 +130,7 @@ def as_signatures(given: object, example: str = "void(float32[:], int32)") -> tu
 
 def define(function: object, signatures: tuple[str, ...], caller: types.FrameType) -> Definition:
     """Source text sees the names that `caller` does, and behind them the usual modules."""
-    from devferry._compiler import capture, scopes
+    from devferry._compiler.frontend import capture, scopes
     from devferry._compiler.signatures import parse
 
     if isinstance(function, Defined):

@@ -15,7 +15,7 @@ from signatures import accepts, signatures_of
 
 import devferry as dv
 from devferry import _command
-from devferry._compiler import intrinsics
+from devferry._compiler.frontend import intrinsics
 from devferry._compiler.symbols import Intrinsic
 from devferry.interop.dask import DevicePlugin
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import devferry as dv
-from devferry._compiler import lower
-from devferry._compiler.statements import StatementLowering
+from devferry._compiler.frontend import lower
+from devferry._compiler.frontend.statements import StatementLowering
 from devferry._compiler.translate import translate
 
 DEPTH = 40

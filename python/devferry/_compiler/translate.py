@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from devferry._errors import CompileError
 
-from . import analysis, emit, lower, signatures
+from . import signatures
 from .definition import Definition
+from .emitter import emit
+from .frontend import lower
+from .passes import analysis
 from .types import Scalar
 from .values import Refusal
 

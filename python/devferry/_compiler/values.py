@@ -14,7 +14,7 @@ import numpy as np
 
 from . import ir
 from .definition import Definition, Symbol
-from .scopes import FunctionNode
+from .frontend.scopes import FunctionNode
 from .types import INT64, UINT64, Number, Scalar, Type, literal_type, mixes_signs, promote
 
 

@@ -11,7 +11,8 @@ import pytest
 
 import devferry as dv
 from devferry import lang as cuda
-from devferry._compiler import emit, one_barrier
+from devferry._compiler.emitter import emit
+from devferry._compiler.passes import one_barrier
 from devferry._compiler.translate import translate
 
 WIDTH = 8

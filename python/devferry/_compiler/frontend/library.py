@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 
-from . import indexing, ir, operators
+from .. import ir, operators
+from ..symbols import MATH_FUNCTIONS
+from ..types import BOOL, FLOAT64, INT64, Scalar
+from ..values import Refusal, Value, convert, integer, literal, number
+from . import indexing
 from .builder import Builder
-from .symbols import MATH_FUNCTIONS
-from .types import BOOL, FLOAT64, INT64, Scalar
-from .values import Refusal, Value, convert, integer, literal, number
 
 _ROUNDING = ("floor", "ceil", "trunc")
 

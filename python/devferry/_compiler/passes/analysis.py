@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from . import ir
+from .. import ir
 
 # A function's parameters can follow the axes in exponentially many ways. The inner axis is a matter
 # of speed alone, so further calls count as the first did.

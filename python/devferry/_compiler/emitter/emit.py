@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from . import analysis, guards, ir, lockstep, one_barrier, signs
+from .. import ir
+from ..passes import analysis, guards, lockstep, one_barrier, signs
+from ..types import ArrayType, Scalar, Type
+from ..values import Refusal
 from .c_numbers import NumberSpelling, c_type, initializer
-from .types import ArrayType, Scalar, Type
-from .values import Refusal
 
 _QUALIFIERS = {
     "global": "DV_GLOBAL ",

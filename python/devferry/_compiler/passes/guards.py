@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from . import analysis, ir
-from .operators import arithmetic
-from .types import BOOL, INT64
-from .values import index
+from .. import ir
+from ..operators import arithmetic
+from ..types import BOOL, INT64
+from ..values import index
+from . import analysis
 
 # No coordinate reaches this, and sums of numbers below it cannot overflow.
 _FAR = 2**48

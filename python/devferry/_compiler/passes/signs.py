@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from . import ir
-from .types import INT64, Scalar
+from .. import ir
+from ..types import INT64, Scalar
 
 # A bound that has fallen this often is falling in a loop.
 _MAX_FALLS = 4

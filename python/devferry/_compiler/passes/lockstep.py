@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import itertools
 
-from . import analysis, ir
+from .. import ir
+from ..operators import arithmetic, compare, logical_not
+from ..types import BOOL, INT64, ArrayType, Scalar
+from ..values import Refusal, index
+from . import analysis
 from .divergence import Divergence, Spread
-from .operators import arithmetic, compare, logical_not
-from .types import BOOL, INT64, ArrayType, Scalar
-from .values import Refusal, index
 
 _TRUE = ir.Const(BOOL, True)
 _FALSE = ir.Const(BOOL, False)

@@ -12,9 +12,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from . import ir
-from .types import ArrayType, Scalar, Type, unify_arrays
-from .values import Conflict, Value, convert, holding_type, map_leaves, no_one_type, strong
+from .. import ir
+from ..types import ArrayType, Scalar, Type, unify_arrays
+from ..values import Conflict, Value, convert, holding_type, map_leaves, no_one_type, strong
 
 Environment = dict[str, Value]
 

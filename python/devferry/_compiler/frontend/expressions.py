@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from devferry._errors import CompileError
 
-from . import indexing, intrinsics, ir, library, operators, scopes
-from .builder import Builder
-from .definition import Definition, Symbol
-from .types import BOOL, Scalar
-from .values import (
+from .. import ir, operators
+from ..definition import Definition, Symbol
+from ..types import BOOL, Scalar
+from ..values import (
     Conflict,
     Conjugate,
     InnerFunction,
@@ -26,6 +25,8 @@ from .values import (
     map_leaves,
     number,
 )
+from . import indexing, intrinsics, library, scopes
+from .builder import Builder
 
 BINARY_OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",

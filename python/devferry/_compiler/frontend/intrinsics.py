@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from . import indexing, ir
+from .. import ir
+from ..definition import Symbol
+from ..types import INT64, SCALAR_CODES, ArrayType, Scalar, Space
+from ..values import NONE, Refusal, Static, Value, constant_integer, convert, describe, number
+from . import indexing
 from .builder import Builder
-from .definition import Symbol
-from .types import INT64, SCALAR_CODES, ArrayType, Scalar, Space
-from .values import NONE, Refusal, Static, Value, constant_integer, convert, describe, number
 
 _ATOMIC_TYPES = ("int32", "uint32", "int64", "uint64", "float32", "float64")
 

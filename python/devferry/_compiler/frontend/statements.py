@@ -8,13 +8,10 @@ from dataclasses import dataclass
 
 from devferry._errors import CompileError
 
-from . import indexing, ir, operators
-from .builder import Builder, Edge, LoopEdges
-from .definition import Definition, Symbol
-from .expressions import ExpressionLowering, unsupported
-from .loop_heads import LoopHeads
-from .types import BOOL, FLOAT64, INT64, UINT64, ArrayType, Scalar
-from .values import (
+from .. import ir, operators
+from ..definition import Definition, Symbol
+from ..types import BOOL, FLOAT64, INT64, UINT64, ArrayType, Scalar
+from ..values import (
     NONE,
     Refusal,
     Static,
@@ -27,6 +24,10 @@ from .values import (
     map_leaves,
     number,
 )
+from . import indexing
+from .builder import Builder, Edge, LoopEdges
+from .expressions import ExpressionLowering, unsupported
+from .loop_heads import LoopHeads
 
 RESULT = "<result>"
 

@@ -18,11 +18,11 @@ import numpy as np
 from devferry import _core
 from devferry._errors import CompileError
 
+from ..definition import Definition, Symbol, Unusable, parse_function
+from ..symbols import Intrinsic, symbol_for
+from ..types import SCALAR_CODES
 from . import scopes
-from .definition import Definition, Symbol, Unusable, parse_function
 from .provenance import was_compiled_from
-from .symbols import Intrinsic, symbol_for
-from .types import SCALAR_CODES
 
 # What a device with the smallest constant memory that OpenCL allows can hold.
 _MAX_CONSTANT_BYTES = 64 * 1024

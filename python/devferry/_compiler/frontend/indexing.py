@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 
-from . import ir, operators
-from .builder import Builder
-from .definition import Symbol
-from .types import INT64, UINT64, ArrayType, Scalar
-from .values import (
+from .. import ir, operators
+from ..definition import Symbol
+from ..types import INT64, UINT64, ArrayType, Scalar
+from ..values import (
     Conjugate,
     Refusal,
     Static,
@@ -20,6 +19,7 @@ from .values import (
     literal,
     number,
 )
+from .builder import Builder
 
 _COORDINATES = ("lang.threadIdx", "lang.blockIdx", "lang.blockDim", "lang.gridDim")
 

@@ -16,10 +16,11 @@ import dataclasses
 import itertools
 from typing import Any
 
-from . import analysis, ir
-from .operators import compare
-from .types import BOOL, INT64
-from .values import index
+from .. import ir
+from ..operators import compare
+from ..types import BOOL, INT64
+from ..values import index
+from . import analysis
 
 # The number of the barrier that a thread is on its way back to, 0 if none, or -1 at its end. It is
 # volatile so that the optimizer cannot restore the paths of the first form.

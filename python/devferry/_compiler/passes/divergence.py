@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 from collections.abc import Hashable
 
-from . import analysis, ir
+from .. import ir
+from . import analysis
 
 
 class Spread(enum.IntEnum):

@@ -11,13 +11,10 @@ import numpy as np
 
 from devferry._errors import CompileError
 
-from . import ir, scopes, signatures
-from .builder import Builder
-from .definition import Definition, Symbol, Unusable
-from .expressions import bind_arguments
-from .statements import RESULT, StatementLowering
-from .types import KIND_ORDER, ArrayType, Scalar, Type, promote
-from .values import (
+from .. import ir, signatures
+from ..definition import Definition, Symbol, Unusable
+from ..types import KIND_ORDER, ArrayType, Scalar, Type, promote
+from ..values import (
     NONE,
     Conflict,
     InnerFunction,
@@ -32,6 +29,10 @@ from .values import (
     map_leaves,
     strong,
 )
+from . import scopes
+from .builder import Builder
+from .expressions import bind_arguments
+from .statements import RESULT, StatementLowering
 
 # Where each function calls the next with two constants, the versions double at each level. If one
 # call needs more than `_MAX_VERSIONS`, the kernel is lowered again, and each call passes its

@@ -9,9 +9,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from ..values import InnerFunction, Static, Value
 from . import scopes
 from .builder import Builder, Environment
-from .values import InnerFunction, Static, Value
 
 # A loop that reads the accumulators of `n` loops around it can be entered in `2 ** n` ways.
 _MAX_ENTRIES = 16

@@ -12,7 +12,7 @@ from string import Template
 
 import numpy as np
 
-from .types import FLOAT32, FLOAT64, Number, Scalar
+from ..types import FLOAT32, FLOAT64, Number, Scalar
 
 _COMPARISONS = {
     "equal": "==",

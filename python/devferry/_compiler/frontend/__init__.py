@@ -1,0 +1,1 @@
+"""From a Python function to the typed IR: `capture` takes its source, and `lower` types it."""

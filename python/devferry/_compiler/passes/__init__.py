@@ -1,0 +1,1 @@
+"""Analyses and rewrites of the IR. They know neither Python's syntax nor C's."""
