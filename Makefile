@@ -37,8 +37,8 @@ test-python: build cuda-double
 # the double's memory.
 test-cuda: build cuda-double
 	LD_LIBRARY_PATH=$(CURDIR)/build/cuda-double$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
-	  $(BIN)/python -m pytest tests/python/conformance tests/python/cuda_backend \
-	  tests/python/frameworks --ignore tests/python/frameworks/test_dlpack_peers.py --devices cpu,cuda:0,cuda:1 $(ARGS)
+	  $(BIN)/python -m pytest tests/python/conformance tests/python/backends/cuda \
+	  tests/python/exchange/frameworks --ignore tests/python/exchange/frameworks/test_dlpack_peers.py --devices cpu,cuda:0,cuda:1 $(ARGS)
 
 cuda-double: $(VENV)/build.stamp $(VENV)/headers.stamp
 	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null
@@ -47,8 +47,8 @@ cuda-double: $(VENV)/build.stamp $(VENV)/headers.stamp
 # A run of its own, and a prefix of its own, so that no other run loads Intel's runtime.
 ifneq ($(SYCL_STAMP),)
 test-sycl: build $(SYCL_STAMP)
-	$(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance tests/python/sycl_backend \
-	  tests/python/frameworks tests/python/multiprocess/test_mpi.py::test_between_two_ranks \
+	$(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance tests/python/backends/sycl \
+	  tests/python/exchange/frameworks tests/python/multiprocess/test_mpi.py::test_between_two_ranks \
 	  --devices sycl:0 $(ARGS)
 else
 test-sycl:
@@ -85,9 +85,9 @@ test-bindings: $(CORE_TOOLS) $(VENV)/test.stamp
 	$(CONFIGURE_SANITIZERS) -DDEVFERRY_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)" >/dev/null
 	cmake --build build/sanitizers --target _core
-	scripts/check-sanitized-bindings build/sanitizers tests/python/frameworks \
-	  tests/python/test_pyopencl_exchange.py \
-	  $(patsubst %,tests/python/conformance/test_%.py,exchange lifetimes bad_input) \
+	scripts/check-sanitized-bindings build/sanitizers tests/python/exchange/frameworks \
+	  tests/python/exchange/test_pyopencl_exchange.py \
+	  $(addprefix tests/python/conformance/,exchange memory/test_lifetimes.py errors/test_bad_input.py) \
 	  --devices cpu,opencl:1,delayed:0 $(ARGS)
 
 test-threads: $(CORE_TOOLS)

@@ -19,9 +19,9 @@ os.environ.pop("DEVFERRY_DEVICE", None)
 
 import pytest
 from hypothesis import HealthCheck, settings
-from raw_cuda import RawCuda
 
 import devferry as dv
+from raw_cuda import RawCuda
 
 pytest.register_assert_rewrite("support")
 

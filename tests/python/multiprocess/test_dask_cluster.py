@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from distributed import Client, WorkerPlugin
 from distributed.comm.tcp import TCP
-from processes import PATIENCE, assert_loopback_only, local_cluster, started, wait_until
 
 import devferry as dv
 from devferry.interop.dask import DevicePlugin
+from processes import PATIENCE, assert_loopback_only, local_cluster, started, wait_until
 from support import ROOT, VIEWS, assert_placed, assert_same, noise, ramp, run, without_drivers
 
 EXAMPLE = ROOT / "examples" / "dask_chunks.py"

@@ -13,9 +13,9 @@ from distributed import protocol
 from distributed.protocol import deserialize, deserialize_bytes, serialize, serialize_bytes
 from hypothesis import given
 from hypothesis import strategies as st
-from pickle_samples import LabelledArray, SlottedArray, TaggedBuffer
 
 import devferry as dv
+from pickle_samples import LabelledArray, SlottedArray, TaggedBuffer
 from support import (
     DTYPES,
     PADDED,

@@ -5,11 +5,11 @@ import pickle
 from pathlib import Path
 
 from dask.base import tokenize
-from kernel_samples import check_travellers, travellers
-from pickle_samples import LabelledArray
 
 import devferry as dv
-from support import ROOT, run_python
+from kernel_samples import check_travellers, travellers
+from pickle_samples import LabelledArray
+from support import HELPERS, run_python
 
 
 def tokens(things):
@@ -42,7 +42,7 @@ def test_another_process_agrees():
         from dask.base import tokenize
         print(tokenize(travellers()), tokenize(dv.pack(travellers())))
     """
-    printed = run_python(code, cwd=ROOT / "tests" / "python", env={"PYTHONHASHSEED": "1"})
+    printed = run_python(code, cwd=HELPERS, env={"PYTHONHASHSEED": "1"})
     assert printed.split() == [tokenize(travellers()), tokenize(dv.pack(travellers()))]
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from processes import PATIENCE, assert_loopback_only, family, started, wait_until
 
 import devferry as dv
-from support import ROOT, assert_same
+from processes import PATIENCE, assert_loopback_only, family, started, wait_until
+from support import HELPERS, ROOT, assert_same
 
-RANKS = Path(__file__).with_name("mpi_ranks.py")
+RANKS = HELPERS / "mpi_ranks.py"
 SOLVER = ROOT / "examples" / "heat_mpi.py"
 SHAPE = (7, 9, 11)
 

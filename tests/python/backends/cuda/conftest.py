@@ -1,0 +1,17 @@
+"""These tests need `cuda:0`. Files named `test_double_*` need it to be the driver double's."""
+
+import pytest
+
+from raw_cuda import RawCuda
+
+
+def pytest_ignore_collect(config):
+    return "cuda" not in config.getoption("devices") or None
+
+
+@pytest.fixture
+def cuda():
+    """The driver, with the first GPU's primary context current."""
+    driver = RawCuda()
+    with driver.context():
+        yield driver

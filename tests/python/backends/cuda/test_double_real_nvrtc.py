@@ -1,0 +1,94 @@
+"""NVIDIA's own NVRTC, from its wheel, compiles every kind of generated kernel.
+
+Nothing here can run the cubins.
+"""
+
+import importlib.metadata
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kernel_layouts import LAYOUTS
+from raw_cuda import DOUBLE_FOLDER, compile_with
+from support import HELPERS, ROOT, run, run_python
+
+SETUP = f"""
+sys.path.append({str(HELPERS)!r})
+from raw_cuda import RawCuda
+device, architecture = sys.argv[1:]
+"""
+REPORT = """
+libraries = [line for line in open("/proc/self/maps") if "libnvrtc.so" in line]
+assert libraries and all("/nvidia/cu13/lib/" in line for line in libraries), libraries
+print(RawCuda().count(f"real_cubins_{architecture}"))
+"""
+
+
+@pytest.fixture(params=[("cuda:0", "sm_80"), ("cuda:1", "sm_90")], ids=lambda pair: pair[1])
+def count_cubins(request, tmp_path):
+    shutil.copy(DOUBLE_FOLDER / "libcuda.so.1", tmp_path)
+    env = {
+        "LD_LIBRARY_PATH": str(tmp_path),
+        "CUDA_DOUBLE_COMPILE_ONLY": "1",
+        "DEVFERRY_CACHE_DIR": str(tmp_path / "cache"),
+    }
+    return lambda code: int(run_python(SETUP + code + REPORT, *request.param, env=env))
+
+
+def test_copy_kernels(count_cubins):
+    """Through the back end, with the double checking each cubin's architecture and entry point."""
+    code = """
+from kernel_layouts import LAYOUTS, copy_layout
+for name in LAYOUTS:
+    copy_layout(name, device, check=False)
+"""
+    assert count_cubins(code) == len(LAYOUTS)
+
+
+def test_a_refusal_brings_the_log(count_cubins):
+    code = """
+array = dv.zeros(4, "i4", device=device)
+source = "__global__ void twice(int* a) { a[threadIdx.x] *= FACTOR; }"
+def launch(*options):
+    dv.Kernel(source, "twice", "void(int32*)", language="cuda", options=options)[1, 4](array)
+launch("-DFACTOR=2")
+try:
+    launch()
+    raise AssertionError("it compiled")
+except dv.CompileError as error:
+    assert 'identifier "FACTOR" is undefined' in str(error), error
+"""
+    assert count_cubins(code) == 1
+
+
+@pytest.fixture(scope="module")
+def user_kernels(tmp_path_factory):
+    """The options and source of each kernel that these parts of the conformance suite run."""
+    folder = tmp_path_factory.mktemp("sources")
+    parts = ["kernel_programs", "kernel_differential", "kernel_launch", "vectorize"]
+    files = [
+        ROOT / "tests" / "python" / "conformance" / "kernels" / f"test_{part}.py" for part in parts
+    ]
+    env = {"CUDA_DOUBLE_KEEP_SOURCES": str(folder)}
+    run(sys.executable, "-m", "pytest", "-pno:cacheprovider", "--devices=cuda:0", *files, env=env)
+    texts = [path.read_text() for path in sorted(folder.iterdir())]
+    return [(text.split("\n")[0].split()[1:], text) for text in texts]
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_user_kernels(user_kernels, architecture):
+    wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc")
+    library = wheel.locate_file("nvidia/cu13/lib/libnvrtc.so.13")
+
+    def build(kernel):
+        options = [option.replace("sm_80", architecture) for option in kernel[0]]
+        return compile_with(library, kernel[1], options)[:4]
+
+    everything = "".join(source for _, source in user_kernels)
+    assert all(
+        word in everything for word in ("dv_atomic_cas_f64", "dv_in_bounds", "DV_MATH32(erf")
+    )
+    with ThreadPoolExecutor(2) as threads:
+        assert set(threads.map(build, user_kernels)) == {b"\x7fELF"}

@@ -1,0 +1,156 @@
+"""Generated code gives NumPy's results on every back end."""
+
+import functools
+import math
+import random
+
+import numpy as np
+import pytest
+
+import devferry as dv
+from random_programs import (
+    BINARY,
+    COMPARISONS,
+    FLOATS,
+    INTEGERS,
+    Expression,
+    ProgramWriter,
+    edge_columns,
+    expression_kernel,
+    random_expression,
+)
+
+COUNT = 256
+COLUMNS = edge_columns(COUNT, seed=0)
+
+
+def every_operator():
+    forms = [f"{{0}}_a {symbol} {{0}}_b" for symbol in BINARY]
+    forms += ["-{0}_a", "abs({0}_a)", "~{0}_a", "{0}_a ** 2", "min({0}_a, {0}_b)"]
+    forms += ["max({0}_a, {0}_b)"]
+    sources = [form.format(name) for name in INTEGERS for form in forms]
+    sources += [f"{name}_a ** ({name}_b & 63)" for name in INTEGERS]
+    inexact = [form for form in forms if not set("<>&|^~") & set(form)]
+    sources += [form.format(name) for name in FLOATS for form in inexact]
+    sources += [f"int64_a {symbol} uint64_b" for symbol in COMPARISONS]
+    sources += [f"uint8_a {symbol} {n}" for symbol in ("<", "==", ">=") for n in (-1, 256)]
+    sources += ["uint64_a > int8_b", "bool_a + bool_b", "bool_a * bool_b", "bool_a // bool_b"]
+    # A fused multiply-add would keep the product's rounding error.
+    sources += [f"{name}_a * {name}_b - {name}_b * {name}_a * 1" for name in FLOATS]
+    sources += [f"{name}_a * 0.1 + {name}_b" for name in FLOATS]
+    return [Expression.of(source) for source in sources]
+
+
+@functools.cache
+def expression_case(seed):
+    if seed is None:
+        expressions = every_operator()
+    else:
+        rng = random.Random(seed)
+        expressions = [random_expression(rng, COLUMNS, 3) for _ in range(80)]
+    return expressions, dv.jit(expression_kernel(expressions, COLUMNS))
+
+
+def check_expressions(device, seed):
+    expressions, kernel = expression_case(seed)
+    integers, floats = (np.zeros((len(expressions), COUNT), dtype) for dtype in ("i8", "f8"))
+    with dv.using(device=device):
+        kernel[COUNT // 32, 32](integers, floats, *COLUMNS.values())
+    for k, expression in enumerate(expressions):
+        expected = expression.evaluate(COLUMNS)
+        actual = floats[k] if expected.dtype.kind == "f" else integers[k]
+        np.testing.assert_array_equal(actual, expected.astype(actual.dtype), expression.source)
+
+
+def test_every_operator_on_edge_values(device):
+    check_expressions(device, None)
+
+
+def test_random_expressions(device, seed):
+    check_expressions(device, seed)
+
+
+@functools.cache
+def program_case(seed):
+    writer = ProgramWriter(seed)
+    names = [f"program{k}" for k in range(6)]
+    functions = [writer.function(name) for name in names]
+    x, y = COLUMNS["int64_a"][:64], np.random.default_rng(seed).integers(-50, 50, 64)
+
+    scope = {"np": np}
+    exec("".join(functions), scope)
+    with np.errstate(all="ignore"):
+        expected = [[scope[name](*pair) for pair in zip(x, y, strict=True)] for name in names]
+
+    calls = [
+        f"    out[{k}, i, 0], out[{k}, i, 1], out[{k}, i, 2] = {name}(x[i], y[i])\n"
+        for k, name in enumerate(names)
+    ]
+    kernel = dv.jit("".join([*functions, "def programs(out, x, y):\n    i = grid(1)\n", *calls]))
+    return kernel, x, y, functions, np.array(expected)
+
+
+def test_random_programs(device, seed):
+    kernel, x, y, functions, expected = program_case(seed)
+    out = dv.zeros(expected.shape, "i8", device=device)
+    kernel[2, 32](out, x, y)
+    for actual, wanted, source in zip(out.get(), expected, functions, strict=True):
+        np.testing.assert_array_equal(actual, wanted, source)
+
+
+@pytest.fixture(params=[1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 23))])
+def seed(request):
+    return request.param
+
+
+def check_against_python(device, kernel, sources, *inputs, rtol):
+    out = dv.zeros((len(sources), len(inputs[0])), "c16", device=device)
+    kernel[1, len(inputs[0])](out, *inputs)
+    for actual, source in zip(out.get(), sources, strict=True):
+        rows = [dict(zip("ab", row, strict=True)) for row in zip(*inputs, strict=True)]
+        expected = [eval(source, {"math": math, "np": np} | row) for row in rows]
+        np.testing.assert_allclose(actual, np.array(expected, "c16"), rtol, err_msg=source)
+
+
+def table_kernel(sources):
+    lines = [f"    out[{k}, i] = {source}\n" for k, source in enumerate(sources)]
+    head = "def table(out, x, y):\n    i = grid(1)\n    a, b = x[i], y[i]\n"
+    return dv.jit(head + "".join(lines))
+
+
+UNARY_MATH = "sin cos tan asin acos atan sinh cosh tanh asinh atanh exp expm1 log log2 log10 log1p"
+UNARY_MATH += " sqrt erf erfc gamma lgamma fabs degrees radians isnan isinf isfinite"
+MATH = [
+    *(f"math.{name}(a)" for name in UNARY_MATH.split()),
+    *(
+        f"math.{name}(a, b)"
+        for name in ["atan2", "hypot", "pow", "fmod", "copysign", "remainder", "log"]
+    ),
+    *(f"math.{name}(b - 4)" for name in ("floor", "ceil")),
+    *("math.acosh(b)", "math.ldexp(a, 5)", "math.frexp(b)[0]", "math.frexp(b)[1]", "a ** b"),
+    *("math.modf(-b)[0]", "math.modf(-b)[1]", "round(b)", "int(-b)", "math.pi * a", "np.sqrt(b)"),
+    "np.trunc(b - 4)",
+    *("divmod(b, a)[0]", "math.sqrt(int(b))", "math.isinf(a * math.inf)", "math.isnan(math.nan)"),
+]
+MATH_KERNEL = table_kernel(MATH)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("f4", 2e-5), ("f8", 1e-13)])
+def test_math_functions(device, dtype, rtol):
+    a, b = np.linspace(0.11, 0.93, 8, dtype=dtype), np.linspace(1.3, 7.7, 8, dtype=dtype)
+    check_against_python(device, MATH_KERNEL, MATH, a, b, rtol=rtol)
+
+
+COMPLEX = [
+    *(f"a {symbol} b" for symbol in ("+", "-", "*", "/", "**", "==", "!=")),
+    *("a ** 2", "a ** -3", "a ** 0", "-a", "abs(a)", "a.real", "a.imag", "a.conjugate()", "1 / a"),
+    *("a * 2.5j", "complex(a.imag, 2)", "np.complex64(3) + a", "not a", "a == a", "complex(a) * b"),
+]
+COMPLEX_KERNEL = table_kernel(COMPLEX)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("c8", 2e-5), ("c16", 1e-13)])
+def test_complex_numbers(device, dtype, rtol):
+    parts = np.random.default_rng(0).normal(size=(2, 8, 2)).astype("f8")
+    a, b = parts.view("c16")[..., 0].astype(dtype)
+    check_against_python(device, COMPLEX_KERNEL, COMPLEX, a, b, rtol=rtol)

@@ -1,0 +1,259 @@
+"""Every public name, with its members and parameters. Each is kept for ever, so add few."""
+
+import ast
+import inspect
+import pickle
+import pkgutil
+import re
+from importlib import import_module
+
+import cloudpickle
+import pytest
+
+import devferry as dv
+from devferry.interop.dask import DevicePlugin
+from public_surface import sample_objects
+from support import ROOT
+
+PLACEMENT = "device=None, queue=None, allocator=None, kind=None"
+NAME = None  # Something that is not called, or only in a kernel.
+
+MODULES = {
+    "devferry": {
+        "Array": f"(shape, dtype, *, buffer=None, offset=0, strides=None, order='C', {PLACEMENT})",
+        "Buffer": f"(nbytes, *, alignment=0, {PLACEMENT})",
+        "CompileError": NAME,
+        "Device": "(spec)",
+        "DeviceError": NAME,
+        "Error": NAME,
+        "Event": NAME,
+        "FormatError": NAME,
+        "Kernel": "(source, name, signature, *, language, options=())",
+        "OutOfMemoryError": NAME,
+        "Packed": NAME,
+        "PlacementWarning": NAME,
+        "Pool": "(device=None, *, kind='device', limit=None)",
+        "Queue": "(device=None)",
+        "copy": "(dst, src, *, queue=None)",
+        "copy_host_to_ptr": "(data, ptr, *, device, queue=None)",
+        "copy_ptr_to_host": "(ptr, out, *, device, queue=None)",
+        "devices": "()",
+        "empty": f"(shape, dtype=None, *, {PLACEMENT})",
+        "explain": "(dst, src)",
+        "from_dlpack": "(x, *, device=None, copy=None)",
+        "interop": NAME,
+        "jit": "(subject=None, /, *, device=False, boundscheck=False)",
+        "lang": NAME,
+        "load": f"(path, *, trust_code=False, progress=None, {PLACEMENT})",
+        "open": "(path)",
+        "pack": "(obj)",
+        "save": "(path, tree, *, metadata=None, durable=True, progress=None)",
+        "set_default": f"(*, {PLACEMENT})",
+        "to_device": f"(x, *, {PLACEMENT})",
+        "using": f"(*, {PLACEMENT})",
+        "vectorize": "(signatures, *, target=None)",
+        "view": "(x)",
+        "zeros": f"(shape, dtype=None, *, {PLACEMENT})",
+    },
+    "devferry.interop": {"dask": NAME, "pyopencl": NAME},
+    "devferry.interop.dask": {"DevicePlugin": "(device=None, *, pool=True, limit=None)"},
+    "devferry.interop.pyopencl": {"enable_pickling": "()", "export": "(array)"},
+    "devferry.lang": {
+        **dict.fromkeys(["atomic", "local", "shared", "syncthreads", "grid", "gridsize"], NAME),
+        **dict.fromkeys(["blockDim", "blockIdx", "gridDim", "threadIdx"], NAME),
+        "jit": "(subject=None, /, *, device=False, boundscheck=False)",
+    },
+}
+
+
+def attributes(names):
+    return dict.fromkeys(names.split(), NAME)
+
+
+MEMBERS = {
+    "Array": {
+        **attributes("T buffer device dtype kind nbytes ndim offset shape size strides"),
+        "copy": f"(order='K', *, {PLACEMENT})",
+        "copy_to_host": "(out=None, *, queue=None)",
+        "fill": "(v)",
+        "get": "(out=None, *, queue=None)",
+        "item": "()",
+        "reshape": "(*shape)",
+        "set": "(x, *, queue=None)",
+        "tobytes": "()",
+        "transpose": "(*axes)",
+        "view": "(dtype)",
+    },
+    "Buffer": {
+        **attributes("alignment device kind nbytes owner ptr readonly"),
+        "copy": f"(*, {PLACEMENT})",
+        "copy_from_device": "(obj, *, queue=None)",
+        "copy_from_host": "(data, *, queue=None)",
+        "copy_to_host": "(out=None, *, queue=None)",
+        "fill": "(byte)",
+        "from_pointer": "(ptr, nbytes, *, device, owner=None)",
+        "prefetch": "(device=None, *, queue=None)",
+        "to_device": f"(data, *, {PLACEMENT})",
+        "tobytes": "()",
+    },
+    "Device": attributes("backend kinds name"),
+    "Event": {"done": NAME, "synchronize": "()"},
+    "Packed": {"nbytes": NAME, "unpack": f"(*, {PLACEMENT})"},
+    "Pool": {**attributes("active_bytes held_bytes"), "trim": "()"},
+    "Queue": {"device": NAME, "record": "()", "synchronize": "()", "wait": "(event)"},
+    "Kernel": {"cache_info": "()", "forall": "(n, *, queue=None)"},
+    "jit kernel": {"cache_info": "()", "forall": "(n, *, queue=None)"},
+    "configured kernel": {**attributes("blockdim griddim"), "cache_info": "()"},
+    "device function": {},
+    "ufunc": {"cache_info": "()"},
+    "cache info": attributes("compiled loaded count index"),
+    "open file": {**attributes("metadata get items keys values"), "close": "()"},
+    "entry": {**attributes("dtype shape"), "read": f"(*, {PLACEMENT})", "read_into": "(dst)"},
+    "lang.atomic": attributes("add cas exch max min"),
+    "lang.grid": {},
+    "lang.local": attributes("array"),
+    "lang.shared": attributes("array"),
+}
+
+# What stands directly in `namespace devferry`.
+HEADERS = {
+    "array.hpp": "Array to_device",
+    "buffer.hpp": "Buffer",
+    "checkpoint.hpp": "Checkpoint LoadOptions Metadata Progress SaveOptions load open save",
+    "copy.hpp": "clone copy copy_host_to_ptr copy_ptr_to_host explain fill",
+    "devferry.hpp": "",
+    "device.hpp": "Device MemoryKind devices parse_memory_kind to_string",
+    "dlpack.hpp": "DlpackOptions from_dlpack to_dlpack",
+    "dtype.hpp": "DType",
+    "error.hpp": (
+        "BufferError CompileError DeviceError Error FormatError OutOfMemoryError TypeError"
+    ),
+    "kernel.hpp": "Kernel LaunchConfig",
+    "layout.hpp": "ByteRange Dims Ellipsis Index Layout NewAxis Order Slice kMaxRank",
+    "placement.hpp": "Allocator Placement set_default",
+    "pool.hpp": "Pool PoolOptions",
+    "queue.hpp": "Event Queue",
+    "tree.hpp": "Tree",
+}
+
+
+def public_names(subject):
+    return {name for name in dir(subject) if not name.startswith("_")}
+
+
+def without_types(definition):
+    """The parameters of a `def`, but for `self` and `cls`."""
+    arguments = definition.args
+    for node in ast.walk(arguments):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return re.sub(r"^\((self|cls)\b(, )?", "(", f"({ast.unparse(arguments)})")
+
+
+def parameters(function):
+    function = function.__init__ if isinstance(function, type) else function
+    if native := getattr(getattr(function, "__func__", function), "__nb_signature__", None):
+        ((text, _, defaults),) = native
+        text = re.sub(r"\\(\d+)", lambda match: repr(defaults[int(match[1])]), text)
+    else:
+        text = f"def function{inspect.signature(function)}"
+    return without_types(ast.parse(f"{text}: ...").body[0])
+
+
+def assert_surface(subject, expected):
+    assert public_names(subject) == set(expected)
+    called = {name: wanted for name, wanted in expected.items() if wanted is not NAME}
+    assert {name: parameters(getattr(subject, name)) for name in called} == called
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    with sample_objects(tmp_path_factory.mktemp("api")) as objects:
+        yield objects
+
+
+def test_the_public_modules():
+    found = [module.name for module in pkgutil.walk_packages(dv.__path__, "devferry.")]
+    assert {"devferry", *(name for name in found if "._" not in name)} == set(MODULES)
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_names_in_a_module(name):
+    module = {each: import_module(each) for each in MODULES}[name]
+    assert_surface(module, MODULES[name])
+    assert set(getattr(module, "__all__", MODULES[name])) == set(MODULES[name]) - {"interop"}
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_members_of_an_object(samples, name):
+    assert_surface(samples[name], MEMBERS[name])
+
+
+def test_exceptions_and_the_plugin_add_only_what_their_bases_ask_for():
+    for name in dv.__all__:
+        if isinstance(cls := getattr(dv, name), type) and issubclass(cls, Exception):
+            assert public_names(cls) == public_names(Exception)
+    added = public_names(DevicePlugin()) - public_names(DevicePlugin.__base__)
+    assert added <= {"name", "setup", "teardown"}
+
+
+def test_everything_has_a_docstring():
+    for name in dv.__all__:
+        value = getattr(dv, name)
+        members = vars(value) if isinstance(value, type) else {}
+        for each in [value, *(members[member] for member in public_names(value) & set(members))]:
+            each = getattr(each, "__func__", each)
+            native = getattr(each, "__nb_signature__", None)
+            docstring = native[0][1] if native else each.__doc__
+            assert docstring and not docstring.startswith("(self)"), (name, each)
+
+
+def test_the_stub_matches_the_extension():
+    def keywords(text):
+        return text.replace("**placement", PLACEMENT).replace("*, ", "")
+
+    def functions(body):
+        """Of overloads, the first."""
+        return {node.name: node for node in reversed(body) if isinstance(node, ast.FunctionDef)}
+
+    stub = ast.parse((ROOT / "python" / "devferry" / "_core.pyi").read_text()).body
+    classes = {node.name: node.body for node in stub if isinstance(node, ast.ClassDef)}
+    declared = {*functions(stub), *(name for name in classes if not name.startswith("_"))}
+    assert declared == public_names(dv._core) - {"ambient", "nb_type"}
+
+    for name, node in functions(stub).items():
+        if getattr(dv, name, None) is getattr(dv._core, name):
+            assert keywords(without_types(node)) == keywords(MODULES["devferry"][name])
+    for name in MEMBERS.keys() & classes.keys():
+        inherited = classes["_Exports"] if name in ("Array", "Buffer") else []
+        members = functions(inherited + classes[name])
+        members |= {"copy_to_host": members["get"]} if name == "Array" else {}
+        assert {each for each in members if each[0] != "_"} == set(MEMBERS[name])
+        for member, wanted in (MEMBERS[name] | {"__init__": MODULES["devferry"][name]}).items():
+            if wanted is not NAME:
+                assert keywords(without_types(members[member])) == keywords(wanted), member
+
+
+@pytest.mark.parametrize("pickler", [pickle, cloudpickle])
+def test_functions_and_methods_can_be_sent_to_a_worker(pickler):
+    for function in [*(getattr(dv, name) for name in dv.__all__ if name != "lang"), dv.Array.get]:
+        assert pickle.loads(pickler.dumps(function)) is function
+    assert pickle.loads(pickler.dumps(dv.Buffer.to_device))(b"ab", device="cpu").tobytes() == b"ab"
+    assert pickle.loads(pickler.dumps(dv.to_device([1, 2], device="cpu").get))().tolist() == [1, 2]
+    with pytest.raises(TypeError, match="cannot pickle"):
+        pickler.dumps(dv._core.is_gpu)
+
+
+def test_the_names_in_the_cpp_headers():
+    declaration = re.compile(
+        r"^(?:(?:class|struct|enum class|using) (\w+) [^;]"
+        r"|inline constexpr \S+ (\w+)|\w[\w:<>*]* (\w+)\()",
+        re.MULTILINE,
+    )
+    found = {
+        path.name: {"".join(groups) for groups in declaration.findall(path.read_text())}
+        for path in (ROOT / "include" / "devferry").glob("*.hpp")
+    }
+    assert found == {name: set(names.split()) for name, names in HEADERS.items()}
+    documented = (ROOT / "docs" / "cpp.md").read_text()
+    assert [name for name in set().union(*found.values()) if f"`{name}`" not in documented] == []

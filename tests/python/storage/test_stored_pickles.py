@@ -1,0 +1,57 @@
+"""Pickles that earlier versions wrote still load. write_pickle_fixtures.py stored them."""
+
+import pytest
+
+import devferry as dv
+from pickle_samples import SAMPLE_DTYPES, LabelledArray, SlottedArray, TaggedBuffer
+from stored_pickles import NAMES, read
+from support import ROOT, assert_placed, assert_same, ramp
+
+FOLDER = ROOT / "tests" / "fixtures" / "pickles"
+VERSIONS = sorted(folder.name for folder in FOLDER.glob("*/"))
+
+
+@pytest.fixture(params=[f"{version}/{name}" for version in VERSIONS for name in NAMES])
+def tree(request):
+    return read(FOLDER / f"{request.param}.pickle")
+
+
+def test_the_first_version_is_still_stored():
+    assert "0.1.0" in VERSIONS
+
+
+def test_buffers(tree):
+    aligned, empty = tree["buffers"]
+    assert (aligned.tobytes(), aligned.alignment, aligned.ptr % 4096) == (b"ferry", 4096, 0)
+    assert (type(empty), empty.nbytes) == (dv.Buffer, 0)
+
+
+def test_views_alias(tree):
+    whole, turned, element, empty = tree["views"]
+    host = ramp(2, 3, 4)
+    assert_same(whole, host)
+    whole[1] = host[1] = -host[1]
+    assert_same(turned, host[::-1, 1:, ::2].T)
+    assert (element.shape, element.item(), empty.shape) == ((), -23, (2, 0, 4))
+
+
+def test_dtypes(tree):
+    assert {name: array.dtype for name, array in tree["dtypes"].items()} == SAMPLE_DTYPES
+    for array in tree["dtypes"].values():
+        assert (array.shape, array.buffer.tobytes()) == ((2,), bytes(range(array.nbytes)))
+
+
+def test_devices_and_kinds(tree):
+    assert len(tree["kinds"]) == 6
+    for (spec, kind), array in tree["kinds"].items():
+        assert_placed(array, dv.Device(spec), kind)
+        assert array.get().tolist() == [1, 2, 3]
+
+
+def test_subclasses(tree):
+    labelled, slotted = tree["subclasses"]
+    assert (type(labelled), labelled.label) == (LabelledArray, "first")
+    assert (type(slotted), slotted.unit) == (SlottedArray, "m")
+    assert (type(slotted.buffer), slotted.buffer.tag) == (TaggedBuffer, "weights")
+    assert labelled.buffer is slotted.buffer
+    assert (labelled.get().tolist(), slotted.get().tolist()) == ([[1, 2], [3, 4]], [3, 4])
