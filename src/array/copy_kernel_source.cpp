@@ -184,9 +184,9 @@ std::string CopyKernelForm::describe() const {
                 " channels of ", units);
 }
 
-std::string CopyKernelForm::source(Language language) const {
+std::string CopyKernelForm::source(const Dialect& dialect) const {
   const std::string start =
-      concat(dialect_prelude(language), "typedef dv_u", 8 * word, " word;\ntypedef dv_u", 8 * item,
+      concat(dialect_prelude(dialect), "typedef dv_u", 8 * word, " word;\ntypedef dv_u", 8 * item,
              " item;\n", define("WORD", word), define("ITEMS", word / item),
              define("THREADS", kCopyBlockSize), define("CAPACITY", CopyLoops::kCapacity));
   if (method == Method::Gather) {

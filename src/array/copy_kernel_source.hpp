@@ -39,7 +39,7 @@ struct CopyKernelForm {
   std::string describe() const;
 
   /// With the entry point "dv_copy", which takes the destination, the source and `CopyLoops`.
-  std::string source(Language language) const;
+  std::string source(const Dialect& dialect) const;
 };
 
 /// An index is divided by `extent` as `(high32(index * multiplier) + index) >> shift`, which is

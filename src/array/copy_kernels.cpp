@@ -40,7 +40,7 @@ void KernelCopy::prepare(DeviceState& device) {
   for (Piece& piece : pieces_) {
     const CopyKernelForm& form = piece.choice.form;
     piece.function = device.builtin_function(form.describe(), "dv_copy",
-                                             [&] { return form.source(device.info().language); });
+                                             [&] { return form.source(*device.info().dialect); });
   }
 }
 

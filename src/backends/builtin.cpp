@@ -1,5 +1,8 @@
 #include "backends/cpu/cpu.hpp"
+#include "backends/cpu/dialect.hpp"
 #include "backends/cuda/cuda.hpp"
+#include "backends/cuda/dialect.hpp"
+#include "backends/opencl/dialect.hpp"
 #include "backends/opencl/opencl.hpp"
 #include "backends/sycl/sycl.hpp"
 #include "runtime/backend.hpp"
@@ -8,11 +11,12 @@
 namespace devferry::detail {
 
 std::vector<Backend> builtin_backends() {
+  using namespace dlpack;
   return {
-      {"cpu", cpu::discover, {dlpack::kCpu}},
-      {"cuda", cuda::discover, {dlpack::kCuda, dlpack::kCudaHost, dlpack::kCudaManaged}},
-      {"opencl", opencl::discover, {dlpack::kOpenCl}},
-      {"sycl", sycl::discover, {dlpack::kOneApi}},
+      {"cpu", cpu::discover, {kCpu}, &cpu::kDialect},
+      {"cuda", cuda::discover, {kCuda, kCudaHost, kCudaManaged}, &cuda::kDialect},
+      {"opencl", opencl::discover, {kOpenCl}, &opencl::kDialect},
+      {"sycl", sycl::discover, {kOneApi}, &opencl::kDialect},
   };
 }
 

@@ -3,11 +3,11 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/backend.hpp"
+#include "runtime/dialect.hpp"
 
 namespace devferry::detail {
 
-/// Defines, in `language`, each `dv_atomic_<operation>_<type>_<space>` that `source` mentions.
-std::string atomic_functions(std::string_view source, Language language);
+/// Defines, in `dialect`, each `dv_atomic_<operation>_<type>_<space>` that `source` mentions.
+std::string atomic_functions(std::string_view source, const Dialect& dialect);
 
 }  // namespace devferry::detail

@@ -10,6 +10,7 @@
 #include "kernel/disk_cache.hpp"
 #include "kernel/source_scan.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/registry.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -41,15 +42,22 @@ std::shared_ptr<Function> try_load(Context& context,
   }
 }
 
+void check_known(const std::string& language) {
+  if (language == "portable") return;
+  const std::vector<std::string_view> known = kernel_languages();
+  if (std::ranges::count(known, language) > 0) return;
+  std::string choices = "'portable'";
+  for (const std::string_view name : known) {
+    choices += concat(name == known.back() ? " or '" : ", '", name, '\'');
+  }
+  fail<invalid_argument>("a kernel's language is ", choices, ", not '", language, "'");
+}
+
 }  // namespace
 
 KernelState::KernelState(std::string name, Kernel::Options options)
     : name_(std::move(name)), options_(std::move(options)) {
-  const std::string& language = options_.language;
-  if (language != "portable" && language != "cuda" && language != "opencl") {
-    fail<invalid_argument>("a kernel's language is 'portable', 'cuda' or 'opencl', not '", language,
-                           "'");
-  }
+  check_known(options_.language);
 }
 
 Kernel::CacheInfo KernelState::cache_info() {
@@ -131,13 +139,13 @@ std::shared_ptr<Function> KernelState::function(Specialization& specialization,
 }
 
 void KernelState::check_language(const Device& device) const {
-  const Language language = device.state().info().language;
-  if (language == Language::None) {
+  const Dialect* dialect = device.state().info().dialect;
+  if (dialect == nullptr) {
     fail<DeviceError>("kernel '", name_, "' cannot run on ", device.spec(),
                       ", which takes no kernels");
   }
   const std::string& own = options_.language;
-  if (own != "portable" && language != (own == "cuda" ? Language::Cuda : Language::OpenCl)) {
+  if (own != "portable" && own != dialect->language) {
     fail<CompileError>("kernel '", name_, "' is written in the language '", own, "', which ",
                        device.spec(), " cannot run; put its arrays or queue on a device of '", own,
                        "'");
@@ -148,7 +156,7 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
   check_language(device);
   Context& context = device.state().context();
   const std::string target = context.binary_key();
-  const BuildInput input = build_input(specialization, options_, context.info().language);
+  const BuildInput input = build_input(specialization, options_, *context.info().dialect);
   Binary binary{input.key(target), nullptr};
   {
     const std::scoped_lock lock(mutex_);
@@ -165,8 +173,7 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
     binary.bytes = cached ? std::make_shared<const std::string>(*std::move(cached)) : nullptr;
     function = try_load(context, binary.bytes, specialization.name);
   }
-  if (!function && context.info().language == Language::Cuda && !context.can_compile()) {
-    // Another driver's cubin, or an older GPU's PTX, may do, and the driver can tell if it does.
+  if (!function && context.info().checks_foreign_binaries && !context.can_compile()) {
     const auto carried = [&] {
       const std::scoped_lock lock(mutex_);
       return specialization.binaries;
@@ -213,7 +220,7 @@ void KernelState::improve_binaries() {
     try {
       Context& context = device.state().context();
       const std::string target = context.binary_key();
-      const BuildInput input = build_input(*specialization, options_, context.info().language);
+      const BuildInput input = build_input(*specialization, options_, *context.info().dialect);
       auto bytes = std::make_shared<std::string>(context.compile(input.source, input.options));
       const std::scoped_lock lock(mutex_);
       specialization->binaries.at(target).bytes = std::move(bytes);

@@ -73,28 +73,28 @@ std::string BuildInput::key(const std::string& binary_key) const {
 }
 
 BuildInput build_input(const Specialization& specialization, const Kernel::Options& options,
-                       Language language) {
+                       const Dialect& dialect) {
   const auto& [source, name, signature, binaries, functions] = specialization;
   const std::string_view bounds = options.boundscheck ? kBounds : "";
-  BuildInput input{std::string(dialect_prelude(language)), {}};
+  BuildInput input{dialect_prelude(dialect), {}};
   if (options.language == "portable") {
-    const ExactArithmetic exact = exact_arithmetic(language);
-    input.source += exact.pragmas;
-    if (has_barriers(source)) input.source += barrier_precautions(language);
-    if (!exact.option.empty()) input.options.emplace_back(exact.option);
+    input.source += dialect.no_fusing_pragma;
+    if (has_barriers(source)) input.source += dialect.barrier_workarounds;
+    if (!dialect.no_fusing_option.empty()) input.options.emplace_back(dialect.no_fusing_option);
   }
   input.options.insert(input.options.end(), options.compiler_options.begin(),
                        options.compiler_options.end());
 
-  const bool on_host = language == Language::HostC;
   input.source += concat(kArrays, layout_types(signature),
-                         atomic_functions(concat(bounds, source), language), bounds);
-  if (on_host) {
+                         atomic_functions(concat(bounds, source), dialect), bounds);
+  if (dialect.is_host_code) {
     input.source +=
         host_prologue(source, name, options.boundscheck || !signature.parameters.empty());
   }
   input.source += concat("#line 1 \"", name, "\"\n", source, '\n');
-  if (on_host) input.source += host_epilogue(source, name, signature, options.boundscheck);
+  if (dialect.is_host_code) {
+    input.source += host_epilogue(source, name, signature, options.boundscheck);
+  }
   return input;
 }
 

@@ -41,9 +41,9 @@ struct BuildInput {
   std::string key(const std::string& binary_key) const;
 };
 
-/// The source of `specialization` with all that it needs around it in `language`.
+/// The source of `specialization`, with the prelude and helpers that it needs in `dialect`.
 BuildInput build_input(const Specialization& specialization, const Kernel::Options& options,
-                       Language language);
+                       const Dialect& dialect);
 
 /// The record that `dv_in_bounds` fills in at a kernel's first bad index.
 struct Fault {

@@ -17,6 +17,7 @@
 
 #include "devferry/device.hpp"
 #include "devferry/error.hpp"
+#include "runtime/dialect.hpp"
 
 namespace devferry::detail {
 
@@ -90,9 +91,6 @@ class Fence {
   virtual bool done() = 0;
   virtual void wait() = 0;
 };
-
-/// The language that a context's compiler takes.
-enum class Language : std::uint8_t { None, HostC, OpenCl, Cuda };
 
 /// An entry point of a loaded program, which it keeps alive.
 class Function {
@@ -186,7 +184,11 @@ struct DeviceInfo {
   /// kernel wins for rows of 8 bytes and loses from 64.
   std::int64_t wide_row = 64;
 
-  Language language = Language::None;
+  /// What its compiler takes. Null if it runs no kernels.
+  const Dialect* dialect = nullptr;
+  /// A binary that was built under another `Context::binary_key` may run here, and `Context::load`
+  /// can tell whether it does. The core tries such binaries when there is no compiler.
+  bool checks_foreign_binaries = false;
   /// The driver builds more code for each block shape at launch, which later binaries include.
   bool compiles_at_launch = false;
   std::array<std::int64_t, 3> max_grid = {};
@@ -241,7 +243,7 @@ class Context {
   /// Empty if what `compile` returns is not worth keeping.
   virtual std::string binary_key() { return {}; }
 
-  /// Source in `info().language` to bytes for `load`. Throws `CompileError` with the build log.
+  /// Source in `info().dialect` to bytes for `load`. Throws `CompileError` with the build log.
   virtual std::string compile(const std::string& source, std::span<const std::string> options);
 
   /// Throws `CompileError` if the driver refuses the bytes.
@@ -256,6 +258,8 @@ struct Backend {
   std::function<std::vector<std::shared_ptr<Context>>()> discover;
   /// The DLPack device types that it imports. Known here, so that no other driver has to be opened.
   std::vector<std::int32_t> dlpack_types = {};
+  /// Its devices' dialect. Known here, so that a kernel's `language` is checked without a driver.
+  const Dialect* dialect = nullptr;
 };
 
 /// The back ends of this build, `cpu` first, then in the order in which a default GPU is chosen.

@@ -1,28 +1,68 @@
 #pragma once
 
+// How a back end's compiler spells the portable kernel language of docs/kernels.md. Each back end
+// that compiles kernels supplies one `Dialect`, and the core builds all source from that table.
+//
+// The source is part of a binary's key, so any change to a table makes stored binaries stale. They
+// are then compiled again from their source.
+
+#include <span>
 #include <string>
 #include <string_view>
 
-#include "runtime/backend.hpp"
-
 namespace devferry::detail {
 
-/// Definitions that make one kernel source valid in `language`: the types, qualifiers, coordinates
-/// and functions that docs/kernels.md lists for the portable dialect. For devferry's own kernels a
-/// device also has the 16-byte `dv_u128`, and `DV_THREAD_X`, `DV_BLOCK_X`, `DV_BLOCK_DIM_X` and
-/// `DV_GRID_DIM_X`.
-std::string dialect_prelude(Language language);
-
-/// Follows the prelude where a user's kernel has barriers, and trades its speed for right results
-/// on compilers that mistranslate those. Generated functions with barriers declare their variables
-/// `DV_KEPT` for it.
-std::string_view barrier_precautions(Language language);
-
-/// What stops a compiler from fusing a product and a sum, which would round differently.
-struct ExactArithmetic {
-  std::string_view pragmas = {};
-  std::string_view option = {};
+/// An atomic operation that the language has built in.
+struct NativeAtomic {
+  std::string_view operation;  ///< Such as "add" or "min".
+  std::string_view types;      ///< Such as "i32 u32 f64".
+  /// An expression of the pointer `p` and the operand `value`, which gives the old element.
+  std::string_view call;
 };
-ExactArithmetic exact_arithmetic(Language language);
+
+/// What the core needs in order to write the `dv_atomic_*` functions. An operation that is not in
+/// `native` becomes a compare-and-swap loop.
+struct AtomicSpellings {
+  std::span<const NativeAtomic> native = {};
+  /// Functions that take (pointer, expected, desired) and return the old value.
+  std::string_view compare_and_swap_32 = {};
+  std::string_view compare_and_swap_64 = {};
+  /// Source that must come before any 64-bit atomic.
+  std::string_view enable_64_bits = {};
+  /// The language counts a plain read beside atomics as a data race. A loop then starts from a
+  /// guess, and its first swap does the reading.
+  bool plain_read_is_race = false;
+};
+
+struct Dialect {
+  /// The `language` of hand-written kernels that only this dialect's devices can run. Empty if they
+  /// take portable kernels alone.
+  std::string_view language = {};
+
+  /// Defines the types, qualifiers, coordinates and math functions that differ between languages.
+  /// The CUDA back end's table is the shortest complete example.
+  std::string_view definitions = {};
+
+  /// Follows the prelude in a portable kernel that has barriers, for compilers that mistranslate
+  /// barriers. It may trade speed for right results. Generated functions with barriers declare
+  /// their variables `DV_KEPT`, so that this text can give them an attribute.
+  std::string_view barrier_workarounds = {};
+
+  /// Source text, and a compiler option, that stop the compiler from fusing a product and a sum,
+  /// which would round differently from NumPy. Either may be empty.
+  std::string_view no_fusing_pragma = {};
+  std::string_view no_fusing_option = {};
+
+  AtomicSpellings atomics = {};
+
+  /// The compiler makes ordinary host code, in which one system thread runs a whole block. The core
+  /// then adds the loops over a block's threads, and the entry point of host_abi.hpp.
+  bool is_host_code = false;
+};
+
+/// The source that goes before every kernel: the dialect's own definitions, and those that all
+/// dialects share. A dialect that is not host code also has the 16-byte type `dv_u128`, and
+/// `DV_THREAD_X`, `DV_BLOCK_X`, `DV_BLOCK_DIM_X` and `DV_GRID_DIM_X`, for the copy kernels.
+std::string dialect_prelude(const Dialect& dialect);
 
 }  // namespace devferry::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-// How a program in `Language::HostC` is called. The dialect's prelude declares the same types in C,
+// How a program is called if its dialect is host code. That dialect declares the same types in C,
 // as `dv_launch` and `dv_entry`.
 
 #include <array>

@@ -140,6 +140,17 @@ std::optional<std::string> backend_of_dlpack_type(std::int32_t type) {
   return std::nullopt;
 }
 
+std::vector<std::string_view> kernel_languages() {
+  std::vector<std::string_view> languages;
+  for (const Entry* entry : entries()) {
+    const Dialect* dialect = entry->backend().dialect;
+    if (dialect == nullptr || dialect->language.empty()) continue;
+    if (std::ranges::count(languages, dialect->language) == 0)
+      languages.push_back(dialect->language);
+  }
+  return languages;
+}
+
 Device device_for(const std::shared_ptr<Context>& context) {
   const std::scoped_lock lock(registry().mutex);
   std::erase_if(registry().states, [](const auto& known) { return known.second.expired(); });

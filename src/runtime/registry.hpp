@@ -4,6 +4,8 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "devferry/device.hpp"
 #include "runtime/backend.hpp"
@@ -21,6 +23,9 @@ Device first_gpu_or_cpu();
 
 /// The name of the back end that imports a DLPack device type. Opens no driver.
 std::optional<std::string> backend_of_dlpack_type(std::int32_t type);
+
+/// The languages that back ends take for hand-written kernels, besides "portable". Opens no driver.
+std::vector<std::string_view> kernel_languages();
 
 /// The handle for a context. A back end returns the same `Context` object for the same vendor
 /// context, so memory that was imported twice ends up on the same `DeviceState`.

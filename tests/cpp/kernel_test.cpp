@@ -129,6 +129,17 @@ TEST_F(HostKernels, AStaleBinaryIsRebuilt) {
   EXPECT_EQ(received.cache_info().compiled, 1);
 }
 
+TEST_F(HostKernels, ABackEndBringsItsOwnLanguage) {
+  const auto written_in = [](const char* language) {
+    return Kernel(kReverseBlocks, "reverse", "void(int32[:], int32)", {.language = language});
+  };
+  EXPECT_EQ(reversed_on(written_in("delayed"), Device("delayed:0")), kReversed);
+  EXPECT_THAT([&] { reversed_on(written_in("delayed"), Device("cpu")); },
+              ThrowsMessage<CompileError>(HasSubstr("the language 'delayed'")));
+  EXPECT_THAT([&] { written_in("metal"); }, ThrowsMessage<std::invalid_argument>(
+                                                HasSubstr("'opencl' or 'delayed', not 'metal'")));
+}
+
 TEST(StoredKernel, AnyDamageIsRefused) {
   const std::string bytes = reverse_blocks().serialize();
   for (std::size_t i = 0; i < bytes.size(); ++i) {

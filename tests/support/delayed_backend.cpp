@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backends/cpu/compiler.hpp"
+#include "backends/cpu/dialect.hpp"
 #include "backends/cpu/program.hpp"
 #include "devferry/error.hpp"
 #include "runtime/registry.hpp"
@@ -177,6 +178,16 @@ class DelayedStream final : public detail::Stream {
   detail::Worker worker_;
 };
 
+/// The CPU's dialect under a language name that the core has never heard of.
+const detail::Dialect& dialect() {
+  static const detail::Dialect own = [] {
+    detail::Dialect renamed = detail::cpu::kDialect;
+    renamed.language = "delayed";
+    return renamed;
+  }();
+  return own;
+}
+
 class DelayedContext final : public detail::Context {
  public:
   explicit DelayedContext(int index)
@@ -185,7 +196,7 @@ class DelayedContext final : public detail::Context {
               .name = "Delayed test device",
               .kinds = {MemoryKind::Device},
               .max_allocation = std::int64_t{8} << 30,
-              .language = detail::Language::HostC,
+              .dialect = &dialect(),
               .max_grid = {detail::cpu::kMaxGridExtent, 65535, 65535},
               .max_block = {1024, 1024, 64}} {}
 
@@ -238,7 +249,7 @@ DelayedControls& delayed_controls() {
 
 void register_delayed_backend() {
   static std::once_flag once;
-  std::call_once(once, [] { detail::register_backend({"delayed", discover}); });
+  std::call_once(once, [] { detail::register_backend({"delayed", discover, {}, &dialect()}); });
 }
 
 }  // namespace devferry::testing

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backends/cpu/compiler.hpp"
+#include "backends/cpu/dialect.hpp"
 #include "backends/cpu/program.hpp"
 #include "devferry/error.hpp"
 #include "hostcopy/pages.hpp"
@@ -95,7 +96,7 @@ class CpuContext final : public Context {
                    .max_allocation = installed_memory(),
                    .alignment = hostcopy::kHostAlignment,
                    .shares_host_memory = true,
-                   .language = Language::HostC,
+                   .dialect = &kDialect,
                    .max_grid = {kMaxGridExtent, kMaxGridExtent, kMaxGridExtent},
                    .max_block = {kMaxBlockSize, kMaxBlockSize, kMaxBlockSize}};
 };

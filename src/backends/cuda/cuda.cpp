@@ -7,6 +7,7 @@
 #include <set>
 
 #include "backends/cuda/compiler.hpp"
+#include "backends/cuda/dialect.hpp"
 #include "backends/cuda/dlpack.hpp"
 #include "backends/cuda/gpu.hpp"
 #include "backends/cuda/memory.hpp"
@@ -38,7 +39,9 @@ DeviceInfo describe(const Gpu& gpu) {
       .stages_pageable = true,
       // Packing on the GPU costs a small part of the time on the bus, which short rows waste.
       .wide_row = 1024,
-      .language = Language::Cuda,
+      .dialect = &kDialect,
+      // Another driver's cubin, or an older GPU's PTX, may run here.
+      .checks_foreign_binaries = true,
       .max_grid = {gpu.attribute(kMaxGridDimX), gpu.attribute(kMaxGridDimY),
                    gpu.attribute(kMaxGridDimZ)},
       .max_block = {gpu.attribute(kMaxBlockDimX), gpu.attribute(kMaxBlockDimY),

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "backends/opencl/dialect.hpp"
 #include "backends/opencl/program.hpp"
 #include "backends/opencl/query.hpp"
 #include "backends/opencl/stream.hpp"
@@ -69,7 +70,7 @@ OpenClContext::OpenClContext(DeviceId device, int index, std::shared_ptr<_cl_con
   info_.shares_host_memory =
       optional_property<Uint>(device, kDeviceHostUnifiedMemory) != 0 && !discrete;
   info_.stages_pageable = !info_.shares_host_memory;
-  info_.language = Language::OpenCl;
+  info_.dialect = &kDialect;
   info_.compiles_at_launch =
       query_text(get, device, kDeviceVersion).find("PoCL") != std::string::npos;
   info_.max_grid.fill(std::numeric_limits<std::int32_t>::max());

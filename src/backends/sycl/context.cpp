@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "backends/opencl/dialect.hpp"
 #include "backends/sycl/extent.hpp"
 #include "backends/sycl/program.hpp"
 #include "backends/sycl/stream.hpp"
@@ -46,7 +47,7 @@ SyclContext::SyclContext(DeviceHandle device, int index, int position, ContextHa
   info_.stages_pageable = info_.is_gpu;
   if (api().DPCTLDevice_GetBackend(native) == kOpenClBackend &&
       api().DPCTLRawKernelArg_Available()) {
-    info_.language = Language::OpenCl;
+    info_.dialect = &opencl::kDialect;
   }
   info_.max_grid.fill(std::numeric_limits<std::int32_t>::max());
   const auto block = own(api().DPCTLDevice_GetMaxWorkItemSizes3d(native),

@@ -32,7 +32,7 @@ class SyclContext final : public Context {
   std::unique_ptr<Stream> create_stream() override;
   bool accepts(const Transfer& /*transfer*/) const override { return false; }
   const DlpackRules& dlpack_rules() const override { return sycl::dlpack_rules(); }
-  bool can_compile() override { return info_.language != Language::None; }
+  bool can_compile() override { return info_.dialect != nullptr; }
   std::string compile(const std::string& source, std::span<const std::string> options) override;
   std::shared_ptr<Program> load(const std::string& binary) override;
 

@@ -1,0 +1,92 @@
+#include "backends/opencl/dialect.hpp"
+
+#include <array>
+
+namespace devferry::detail::opencl {
+namespace {
+
+// Intel's compiler for CPUs has a fault: when a pointer stays live across a barrier, it forgets
+// that the pointer leads into a shared array. It gets this right if the array's address escapes,
+// which the annotation in `DV_SHARED` makes it do.
+constexpr std::string_view kDefinitions = R"(
+typedef char dv_i8;
+typedef long dv_i64;
+typedef ulong dv_u64;
+typedef uint4 dv_u128;
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#else
+#define DV_LACKS_F64
+#endif
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define DV_WANTS_ONE_BARRIER
+#endif
+#if defined(__INTEL_LLVM_COMPILER) && defined(cl_intel_vec_len_hint)
+#define DV_ON_INTEL_CPU
+#define DV_SHARED __attribute__((annotate("escapes"))) __local
+#else
+#define DV_SHARED __local
+#endif
+#define DV_KERNEL __kernel
+#define DV_FUNCTION static inline
+#define DV_GLOBAL __global
+#define DV_IN_SHARED __local
+#define DV_CONSTANT __constant
+#define DV_IN_CONSTANT __constant
+#define DV_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define DV_THREAD_IDX(axis) ((dv_i64)get_local_id(axis))
+#define DV_BLOCK_IDX(axis) ((dv_i64)get_group_id(axis))
+#define DV_BLOCK_DIM(axis) ((dv_i64)get_local_size(axis))
+#define DV_GRID_DIM(axis) ((dv_i64)get_num_groups(axis))
+#define DV_GRID(axis) ((dv_i64)get_global_id(axis))
+#define DV_MATH32(name) name
+#define DV_MATH64(name) name
+#define DV_INFINITY INFINITY
+#define DV_NAN NAN
+)";
+
+// The same compiler has a second fault: it gives some values that stay live across a barrier to the
+// wrong thread, namely negated floats and the results of branches. So no value may stay live:
+// - Variables that are `DV_KEPT` escape, and so stay in memory. The compiler's vector code for
+//   such variables is slower than its scalar code, hence the vector length of 1.
+// - A thread's position is read through a volatile, so that nothing computed from it is reused.
+// - Functions are always inlined, because barriers in other functions go wrong as well.
+// Turning optimization off does not help, because the compiler then fuses products and sums.
+constexpr std::string_view kBarrierWorkarounds = R"(
+#ifdef DV_ON_INTEL_CPU
+#pragma OPENCL EXTENSION cl_intel_vec_len_hint : enable
+#undef DV_KERNEL
+#undef DV_KEPT
+#undef DV_FUNCTION
+#undef DV_THREAD_IDX
+#undef DV_GRID
+#define DV_KERNEL __attribute__((intel_vec_len_hint(1))) __kernel
+#define DV_KEPT __attribute__((annotate("escapes")))
+#define DV_FUNCTION static inline __attribute__((always_inline))
+#define DV_THREAD_IDX(axis) ({ volatile dv_i64 dv_position = get_local_id(axis); dv_position; })
+#define DV_GRID(axis) ({ volatile dv_i64 dv_position = get_global_id(axis); dv_position; })
+#endif
+)";
+
+constexpr auto kNativeAtomics = std::to_array<NativeAtomic>({
+    {"add", "i32 u32", "atomic_add(p, value)"},
+    {"add", "i64 u64", "atom_add(p, value)"},
+    {"min", "i32 u32", "atomic_min(p, value)"},
+    {"max", "i32 u32", "atomic_max(p, value)"},
+});
+
+}  // namespace
+
+constinit const Dialect kDialect = {
+    .language = "opencl",
+    .definitions = kDefinitions,
+    .barrier_workarounds = kBarrierWorkarounds,
+    .no_fusing_pragma = "#pragma OPENCL FP_CONTRACT OFF\n",
+    .atomics = {.native = kNativeAtomics,
+                .compare_and_swap_32 = "atomic_cmpxchg",
+                .compare_and_swap_64 = "atom_cmpxchg",
+                .enable_64_bits = "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable\n",
+                .plain_read_is_race = true},
+};
+
+}  // namespace devferry::detail::opencl
