@@ -17,7 +17,7 @@ nb::handle find_module(const char* name) {
 bool is_instance_of(nb::handle object, const char* module, const char* name) {
   const nb::handle loaded = find_module(module);
   const nb::object type = loaded ? find_attribute(loaded, name) : nb::object();
-  // A mock may stand in for the module, as in builds of documentation.
+  // The module may be a mock, as in documentation builds.
   return type && PyType_Check(type.ptr()) && nb::isinstance(object, type);
 }
 

@@ -1,18 +1,19 @@
 #pragma once
 
-// Looking at other libraries' objects, without importing those libraries.
+// Inspects other libraries' objects without importing those libraries.
 
 #include "bindings/common/python.hpp"
 
 namespace devferry::python {
 
-/// Null if `object` lacks it, or is a class. Any other error of a property is the caller's to see.
+/// The attribute, or null if `object` lacks it or is a class. Errors other than `AttributeError`
+/// propagate to the caller.
 nb::object find_attribute(nb::handle object, const char* name);
 
-/// Null if nobody has imported it.
+/// The module, or null if it has not been imported.
 nb::handle find_module(const char* name);
 
-/// Whether `object` is a `module.name`. False if nobody has imported `module`.
+/// Whether `object` is an instance of `module.name`. False if `module` has not been imported.
 bool is_instance_of(nb::handle object, const char* module, const char* name);
 
 }  // namespace devferry::python

@@ -11,9 +11,9 @@ namespace {
   while (true) pause();
 }
 
-/// A view of a view of a view can go on for long, so nested releases are queued, not recursed into.
+/// Chains of views can be very long, so nested releases are queued instead of recursing.
 void release(PyObject* object) {
-  if (!nanobind::is_alive()) return;  // The object has gone with the interpreter.
+  if (!nanobind::is_alive()) return;  // The interpreter has shut down, and the object with it.
   thread_local std::vector<PyObject*>* queued = nullptr;
   if (queued != nullptr) {
     queued->push_back(object);

@@ -1,8 +1,8 @@
 #pragma once
 
-// Giving up and taking the GIL. Use these rather than nanobind's guards: once Python is shutting
-// down, it ends a thread that asks for the GIL by unwinding it, which aborts the process if the
-// request came from a destructor. These put such a thread to sleep instead.
+// Guards that release and acquire the GIL. Use these rather than nanobind's guards. During
+// shutdown, Python ends any thread that asks for the GIL by unwinding its stack, which aborts the
+// process if the request came from a destructor. These guards put such a thread to sleep instead.
 
 #include <nanobind/nanobind.h>
 

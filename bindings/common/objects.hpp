@@ -1,6 +1,6 @@
 #pragma once
 
-// What Python's `Buffer` and `Array` objects hold.
+// The C++ contents of Python's `Buffer` and `Array` objects.
 
 #include <utility>
 
@@ -16,17 +16,20 @@ namespace devferry::python {
 struct PyBuffer {
   Buffer buffer;
   nb::object owner = nb::none();
-  /// The object that the core's memory keeps alive, if any, for the garbage collector to see.
+  /// The Python object, if any, that the core's memory keeps alive. It is recorded here so that it
+  /// can be reported to the garbage collector.
   nb::handle kept = {};
 
-  /// For anything that goes on to use the memory. Throws if its exporter has moved or freed that.
+  /// The buffer, for callers that will access its memory. Throws if the exporter has moved or freed
+  /// the memory.
   const Buffer& usable() const {
     detail::check_present(buffer);
     return buffer;
   }
 };
 
-/// Holds the Python buffer rather than the core's, so that all views report the same object.
+/// Holds the Python buffer rather than the core's, so that all views return the same `Buffer`
+/// object.
 struct PyArray {
   nb::object buffer;
   ElementType type;
@@ -67,7 +70,7 @@ nb::object make_instance(nb::handle type, T contents) {
   return object;
 }
 
-/// Python objects for memory that nothing in Python refers to yet.
+/// Creates Python objects for memory that nothing in Python refers to yet.
 inline nb::object wrap(Buffer buffer) { return nb::cast(PyBuffer{std::move(buffer)}); }
 inline nb::object wrap(const Array& array, const nb::object& dtype) {
   return nb::cast(PyArray{wrap(array.buffer()), {dtype, array.dtype()}, array.layout()});

@@ -1,7 +1,8 @@
 #pragma once
 
-// Bound functions take `nb::handle`, so that our own checks word the errors. nanobind would then
-// describe every parameter as `object | None`, in help() and in its message for a wrong call.
+// Bound functions take `nb::handle`, so that argument errors come from devferry's own checks. By
+// default nanobind would then describe every parameter as `object | None`, in help() and in its
+// message for a wrong call. The helpers here give it a plain signature instead.
 
 #include <string>
 #include <type_traits>
@@ -11,7 +12,7 @@
 
 namespace devferry::python {
 
-/// Spells the parameter that an annotation of `def` stands for, if it stands for one.
+/// Appends to `list` the parameter that an extra argument of `def` declares, if it declares one.
 template <class Extra>
 void append_parameter(std::string& list, const Extra& extra) {
   const char* separator = list.empty() ? "" : ", ";
@@ -31,7 +32,7 @@ std::string plain_signature(const char* name, const char* receiver, const Extra&
   return concat("def ", name, '(', parameters, ')');
 }
 
-/// A module or class, whose `def` gives each function its plain signature.
+/// Wraps a module or class, so that `def` gives each function its plain signature.
 template <class Scope>
 class PublicScope {
  public:

@@ -12,8 +12,9 @@
 namespace devferry::python {
 namespace {
 
-/// NumPy swallows any error of the buffer protocol and tries `__array__` next, so an interrupted
-/// wait is raised there again. Guarded by the GIL.
+/// Records a buffer export whose wait was interrupted. NumPy swallows any error from the buffer
+/// protocol and tries `__array__` next, so `__array__` raises the interruption again. Guarded by
+/// the GIL.
 struct InterruptedExport {
   const PyObject* exporter = nullptr;
   PyObject* error_type = nullptr;
@@ -32,8 +33,9 @@ nb::object share_with_numpy(nb::handle self) {
   return ndarray_over(buffer.pointer(), own.array.layout(), own.dtype, buffer.readonly(), self);
 }
 
-/// `np.asarray` prefers the buffer protocol to `__array__`, so a format that reads back as another
-/// type, as some records' do, must not be offered.
+/// Rejects a dtype whose buffer format would be read back as a different dtype, as happens for some
+/// records. Such a format must not be offered, because `np.asarray` prefers the buffer protocol to
+/// `__array__`.
 void check_format(const nb::object& ndarray) {
   const nb::object dtype = ndarray.attr("dtype");
   if (reinterpret_cast<PyArray_Descr*>(dtype.ptr())->type_num != NPY_VOID) return;
@@ -53,7 +55,8 @@ void wait_for_access(const Array& array, detail::Mode mode) {
 
 void wait_for_export(const Array& array) { wait_for_access(array, detail::consumer_mode(array)); }
 
-// NumPy fills the request in, which gives its format strings and its checks of contiguity.
+// The request is forwarded to a NumPy array, which supplies the format string and the contiguity
+// checks.
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
   view->obj = nullptr;
   interrupted.exporter = nullptr;

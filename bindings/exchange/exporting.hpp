@@ -13,10 +13,10 @@
 
 namespace devferry::python {
 
-/// Waits for the work that someone who uses `array` directly could collide with.
+/// Waits for pending work that would conflict with a direct access to `array` in `mode`.
 void wait_for_access(const Array& array, detail::Mode mode);
 
-/// The same for a consumer, who may write unless the array is read-only.
+/// `wait_for_access` for an export. The consumer may write, unless the array is read-only.
 void wait_for_export(const Array& array);
 
 /// The `bf_getbuffer` slot.

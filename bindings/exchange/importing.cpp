@@ -18,7 +18,7 @@
 namespace devferry::python {
 namespace {
 
-/// `kept` is what keeps the memory valid, where that is not the NumPy array itself.
+/// `kept_alive` is the object that keeps the memory valid. By default it is the NumPy array itself.
 Imported import_ndarray(nb::handle object, nb::handle kept = {}) {
   if (!kept) kept = object;
   refuse_masked_elements(object);
@@ -37,7 +37,8 @@ nb::object byte_dtype() {
   return checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
 }
 
-/// Whether a format of the buffer protocol has a Python object in it. Names stand between colons.
+/// Whether a buffer-protocol format contains a Python object. Field names, which are enclosed in
+/// colons, are skipped.
 bool mentions_object(std::string_view format) {
   bool is_in_name = false;
   return std::ranges::any_of(format, [&](char letter) {
@@ -64,7 +65,7 @@ nb::object ndarray_of_any_format(const nb::object& memory) {
   return ndarray_over(view.buf, layout, opaque.numpy, view.readonly != 0, memory);
 }
 
-/// NumPy reads most formats, but takes a microsecond to, so plain bytes go around it.
+/// NumPy parses most formats, but that takes a microsecond, so plain bytes bypass NumPy.
 Imported import_memoryview(const nb::object& memory) {
   const Py_buffer& view = *PyMemoryView_GET_BUFFER(memory.ptr());
   if (view.ndim != 1 || view.strides[0] != 1 || view.suboffsets != nullptr ||
@@ -77,7 +78,8 @@ Imported import_memoryview(const nb::object& memory) {
   return {Array(bytes), byte_dtype(), memory};
 }
 
-/// Python's own containers of bytes, which speak no other protocol.
+/// Whether `object` is one of Python's built-in byte containers, which support only the buffer
+/// protocol.
 bool is_builtin_bytes(PyObject* object) {
   return PyBytes_CheckExact(object) || PyByteArray_CheckExact(object) ||
          PyMemoryView_Check(object) || PyPickleBuffer_Check(object);
@@ -89,13 +91,13 @@ std::optional<Imported> import_host_memory(nb::handle object) {
     detail::make_read_only(scalar.array.buffer());
     return scalar;
   }
-  // Through a memoryview, so that `bytes` is taken as memory and not as a string.
+  // Go through a memoryview, so that `bytes` is treated as memory and not as a string.
   if (PyObject_CheckBuffer(object.ptr()) != 0) {
     try {
-      // The collector can see through a memoryview, but not through a NumPy array.
+      // The garbage collector can traverse a memoryview, but not a NumPy array.
       return import_memoryview(checked(PyMemoryView_FromObject(object.ptr())));
     } catch (const nb::python_error&) {
-      // The buffer protocol cannot name types such as bfloat16, which DLPack can.
+      // The buffer protocol cannot describe types such as bfloat16, but DLPack can.
       if (!nb::hasattr(object, "__dlpack__")) throw;
     }
   }
@@ -114,7 +116,7 @@ ByteRange contiguous_bytes(const Array& array, const char* what) {
   return layout.span();
 }
 
-/// The Python buffer behind one of our own objects, else null.
+/// The Python `Buffer` behind a devferry `Array` or `Buffer`. Null for any other object.
 nb::handle own_buffer(nb::handle object) {
   if (const PyArray* array = instance<PyArray>(object)) return array->buffer;
   return instance<PyBuffer>(object) != nullptr ? object : nb::handle();
@@ -170,7 +172,8 @@ PyBuffer import_buffer(nb::handle object) {
   if (!parent && bytes.size() == whole.nbytes()) return {whole, nb::borrow(object), imported.kept};
   if (!parent) return {detail::sub_buffer(whole, bytes.begin, bytes.size()), nb::borrow(object)};
 
-  // Holding the Python parent, and not its memory, leaves the chain visible to the collector.
+  // Hold the Python parent rather than its memory, so that the garbage collector can follow the
+  // chain of references.
   Buffer part = detail::sub_buffer(whole, bytes.begin, bytes.size(), keep_alive(parent));
   const nb::object& original = instance<PyBuffer>(parent)->owner;
   return {std::move(part), original.is_none() ? nb::borrow(object) : original, parent};

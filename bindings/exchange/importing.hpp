@@ -1,6 +1,6 @@
 #pragma once
 
-// Views of other libraries' memory. Nothing here copies; `values.hpp` may.
+// Creates views of other libraries' memory. Nothing here copies; the functions in `values.hpp` may.
 
 #include <memory>
 #include <optional>
@@ -13,24 +13,26 @@ namespace devferry::python {
 struct Imported {
   Array array;
   nb::object dtype;
-  /// The object that `array`'s memory keeps alive, if the import made that memory.
+  /// The Python object that `array`'s memory keeps alive. Set only if this import created the
+  /// core's `Memory`.
   nb::handle kept = {};
 };
 
-/// Nothing if `object` speaks none of the protocols.
+/// Returns `nullopt` if `object` supports none of the exchange protocols.
 std::optional<Imported> try_import(nb::handle object);
 
-/// Throws `TypeError`, naming `what`, if it speaks none.
+/// Like `try_import`, but throws `TypeError`, naming `what`, if no protocol is supported.
 Imported import_array(nb::handle object, const char* what);
 
-/// The same check, of what some import has given for `object`.
+/// Unwraps the result of an attempt to import `object`. If it is empty, throws the same `TypeError`
+/// as `import_array`.
 Imported require_imported(std::optional<Imported> imported, nb::handle object, const char* what);
 
 /// The bytes of a C- or Fortran-contiguous object, in memory order.
 Buffer import_bytes(nb::handle object, const char* what);
 Buffer contiguous_part(const Array& array, const char* what);
 
-/// The same as a Python buffer's contents, with its owner.
+/// Like `import_bytes`, but returns the contents for a Python `Buffer`, including its owner.
 PyBuffer import_buffer(nb::handle object);
 
 /// A Python array over what was imported from `exporter`.

@@ -15,13 +15,15 @@
 namespace devferry::python {
 namespace {
 
-/// For before running an object's own code, which may read any memory that it knows of.
+/// Waits for all pending writes to addressable memory. Call it before running an object's own code,
+/// which may read any memory that it knows of.
 void wait_for_any_write() {
   if (detail::is_unhindered(detail::kReadOfAllAddresses)) return;
   without_gil([] { detail::finish_conflicts(detail::kReadOfAllAddresses); });
 }
 
-/// Arrow's `__array__` would turn them into NaN, and the integers beside them into floats.
+/// Rejects Arrow data with nulls. Arrow's `__array__` would turn the nulls into NaN, and any
+/// integers in the same array into floats.
 void refuse_nulls(nb::handle object) {
   if (!find_module("pyarrow")) return;
   const auto is = [&](const char* name) { return is_instance_of(object, "pyarrow", name); };
@@ -44,7 +46,8 @@ std::optional<Imported> import_converted(nb::handle object) {
   return converted;
 }
 
-/// Gives the exception instead, if the object's library refuses.
+/// Stores the result of `import` in `result`. If the object's library refuses the export, returns
+/// the exception instead of throwing it.
 template <class Import>
 std::exception_ptr attempt(std::optional<Imported>& result, const Import& import) {
   try {
@@ -67,7 +70,7 @@ bool holds_objects(PyObject* ndarray) {
   return PyDataType_REFCHK(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(ndarray)));
 }
 
-/// Whether NumPy would go through it item by item.
+/// Whether NumPy would convert `value` item by item.
 bool is_plain_sequence(nb::handle value) {
   PyObject* raw = value.ptr();
   if (PyList_CheckExact(raw) || PyTuple_CheckExact(raw)) return true;
@@ -76,7 +79,8 @@ bool is_plain_sequence(nb::handle value) {
          !nb::hasattr(value, "__array_interface__");
 }
 
-/// PyTorch's own conversion refuses parameters, and leaves a storage unresizable for good.
+/// Avoids PyTorch's own conversion, which rejects parameters and makes the storage permanently
+/// unresizable.
 nb::object tensor_as_ndarray(nb::handle tensor) {
   const nb::object view = to_view(tensor, import_tensor_values(tensor));
   return export_ndarray(view, nb::none(), nb::none());
@@ -96,7 +100,7 @@ nb::object ready_at(nb::handle value, std::size_t depth) {
   if (is_tensor(value)) return tensor_as_ndarray(value);
   if (!is_plain_sequence(value)) {
     refuse_nulls(value);
-    // Our own arrays wait as they are exported.
+    // devferry's own arrays wait for pending writes when they are exported.
     if (!is_own(value) && !is_instance_of(value, "numbers", "Number")) wait_for_any_write();
     return nb::borrow(value);
   }
@@ -104,7 +108,8 @@ nb::object ready_at(nb::handle value, std::size_t depth) {
     fail<std::invalid_argument>("the value is nested more than 64 deep, or contains itself");
   }
   if (!PyList_CheckExact(raw) && !PyTuple_CheckExact(raw)) wait_for_any_write();
-  // A copy, since an item's code may change the original. NumPy takes a tuple as one record.
+  // Work on a copy, because an item's code may modify the original. A tuple stays a tuple, because
+  // NumPy treats a tuple as one record.
   const nb::object items = checked(PySequence_List(raw));
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(items.ptr()); ++i) {
     PyObject* item = PyList_GET_ITEM(items.ptr(), i);

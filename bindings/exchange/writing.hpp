@@ -1,6 +1,7 @@
 #pragma once
 
-// Every call that writes to a user's object goes through here, so that its library hears of it.
+// Every call that writes to a user's object goes through here, so that the library that owns the
+// object is notified.
 
 #include <span>
 #include <stdexcept>
@@ -11,8 +12,9 @@
 
 namespace devferry::python {
 
-/// Calls `write`, and then tells the exporters of `destinations`, unless the call was refused.
-/// `write` may add to `destinations`, and calls `check_writable` for them.
+/// Calls `write`, and then notifies the exporters of `destinations`, unless the call was rejected
+/// before it wrote anything. `write` may add to `destinations`, and is responsible for calling
+/// `check_writable` on them.
 template <class Buffers, class Write>
 void write_to_each(const Buffers& destinations, const Write& write) {
   const auto tell = [&] {
@@ -21,10 +23,11 @@ void write_to_each(const Buffers& destinations, const Write& write) {
   try {
     write();
   } catch (const std::out_of_range&) {
-    tell();  // A kernel has run up to a bad index.
+    tell();  // A kernel ran, and may have written, before it hit a bad index.
     throw;
   } catch (const Error&) {
-    // Work that failed halfway has left damage, or a task that will.
+    // Work that failed halfway has either marked its destination as damaged, or left a pending task
+    // that will.
     for (const Buffer& destination : destinations) {
       if (!detail::is_unhindered(Array(destination), detail::Mode::Read)) {
         detail::note_write(destination);

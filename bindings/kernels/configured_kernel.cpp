@@ -1,5 +1,6 @@
-// `kernel[grid, block, queue](...)` makes and calls an object for each launch. In Python that would
-// cost as much as the driver does, and a nanobind class could not have a Python base beside it.
+// `kernel[grid, block, queue](...)` creates and calls an object for each launch. Doing that in
+// Python would cost as much as the driver's launch. The type uses the C API directly, because a
+// nanobind class could not be combined with a Python base class.
 
 #include <array>
 #include <exception>
@@ -17,8 +18,9 @@ namespace {
 
 struct Contents {
   nb::object kernel;
-  /// Not the core's handle, which would hide a cycle through a foreign queue from the collector,
-  /// and whose last copy waits for the queue's work without releasing the GIL.
+  /// The Python object rather than the core's `Queue`. A `Queue` would hide a reference cycle
+  /// through a foreign queue from the garbage collector, and destroying its last copy waits for the
+  /// queue's work without releasing the GIL.
   nb::object queue;
   LaunchConfig sizes;
 };
@@ -30,7 +32,8 @@ struct Object {
 
 Contents& contents_of(PyObject* self) { return reinterpret_cast<Object*>(self)->contents; }
 
-/// Gives null, with Python's error set as nanobind would set it, if `work` throws.
+/// Runs `work` for a type slot. If it throws, returns null with the Python error set as nanobind
+/// would set it.
 template <class Work>
 PyObject* in_slot(const Work& work) noexcept {
   try {
@@ -106,7 +109,8 @@ PyObject* call(PyObject* self, PyObject* values, PyObject* keywords) {
   });
 }
 
-// Like a tuple it needs no `tp_clear`: a cycle can only be closed through something mutable.
+// Like a tuple, this type needs no `tp_clear`, because every cycle through it also includes a
+// mutable object.
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   Py_VISIT(contents_of(self).kernel.ptr());

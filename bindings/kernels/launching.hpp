@@ -1,6 +1,6 @@
 #pragma once
 
-// Launches of kernels with Python's values.
+// Launches kernels with Python values as arguments.
 
 #include <optional>
 
@@ -9,16 +9,17 @@
 
 namespace devferry::python {
 
-/// With `exact`, gives the signature to compile if no specialization has just these types.
+/// Launches the kernel and returns `None`. With `exact`, if no specialization has exactly these
+/// argument types, it launches nothing and returns the signature to compile.
 nb::object launch(const Kernel& kernel, const LaunchConfig& config, const nb::tuple& values,
                   bool exact);
 
-/// Numba spells the default stream 0.
+/// Like `to_queue`, but also accepts 0, which is how Numba names the default stream.
 std::optional<Queue> to_launch_queue(nb::handle value);
 
 bool is_masked(nb::handle value);
 
-/// The base of `ConfiguredKernel`.
+/// Binds the base class of `ConfiguredKernel`.
 void bind_configured_kernel(nb::module_& module);
 
 }  // namespace devferry::python

@@ -72,12 +72,13 @@ PyArray view_as(const PyArray& self, nb::handle dtype) {
   return {self.buffer, std::move(other), std::move(layout)};
 }
 
-/// For methods that take either one sequence or its entries.
+/// Converts the arguments of a method that takes either one sequence or separate integers.
 Dims spread_or_packed(const nb::args& arguments, const char* what) {
   return to_dims(arguments.size() == 1 ? arguments[0] : nb::handle(arguments), what);
 }
 
-/// Whether `value` is for NumPy to cast. Anything that can be on a device has to match as it is.
+/// Whether NumPy should cast `value`. Anything that can be on a device is never cast, so its type
+/// must already match.
 bool is_host_value(nb::handle value) {
   return PyArray_Check(value.ptr()) || PyArray_IsAnyScalar(value.ptr()) ||
          !(is_tensor(value) || nb::hasattr(value, "__dlpack__") ||
@@ -85,7 +86,7 @@ bool is_host_value(nb::handle value) {
            is_pyopencl_memory(value));
 }
 
-/// What to copy from, in order to assign `value` to elements of `type`.
+/// The array to copy from in order to assign `value` to elements of `type`.
 Array assignment_source(nb::handle value, const ElementType& type) {
   if (!is_host_value(value) || is_ndarray_of(value, type)) {
     return import_values(value, "the value").array;
@@ -131,7 +132,8 @@ nb::object item(const PyArray& self) {
   return get(self, nb::none(), nb::none()).attr("item")();
 }
 
-/// Identity would give a quiet False where NumPy's users expect values to be compared.
+/// Rejects comparison with a number. Comparing by identity would silently give False where NumPy
+/// users expect values to be compared.
 nb::object refuse_comparison(const PyArray& /*self*/, nb::handle other) {
   if (PyNumber_Check(other.ptr()) != 0 && instance<PyArray>(other) == nullptr) {
     fail<TypeError>("an Array does not compare values; compare its .get() or .item()");

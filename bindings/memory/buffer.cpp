@@ -19,7 +19,8 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   if (!nb::inst_ready(self)) return 0;
   const PyBuffer& contents = *nb::inst_ptr<PyBuffer>(self);
   Py_VISIT(contents.owner.ptr());
-  // While pending work or an export shares the memory, that reference is not ours to report.
+  // While pending work or an export also holds the memory, this object is not the sole owner of the
+  // reference, and must not report it.
   if (contents.buffer.memory().use_count() == 1) Py_VISIT(contents.kept.ptr());
   return 0;
 }
@@ -31,7 +32,8 @@ const std::array<PyType_Slot, 3> kSlots{{{Py_tp_traverse, reinterpret_cast<void*
 void construct(PyBuffer* self, nb::handle source, nb::handle alignment,
                DEVFERRY_PLACEMENT_PARAMETERS) {
   const std::int64_t aligned_to = to_integer(alignment, "alignment");
-  // NumPy's scalars export their bytes too, which is never what is meant.
+  // A number is a size. NumPy's scalars also export their bytes, but sharing those is never what
+  // the caller means.
   if (PyNumber_Check(source.ptr()) != 0 && PyArray_IsAnyScalar(source.ptr())) {
     const std::int64_t nbytes = to_size(source, "nbytes");
     const Placement placement = to_placement(device, queue, allocator, kind);
@@ -85,10 +87,11 @@ void fill_bytes(const PyBuffer& self, nb::handle byte) {
   write_to(dst, [&] { without_gil([&] { fill(dst, static_cast<std::uint8_t>(value)); }); });
 }
 
-/// A buffer for a pickle's bytes, and the warning to give if it is not where it was saved.
+/// Returns a new buffer with a pickle's bytes, and the warning to give if the buffer is not placed
+/// where it was saved.
 nb::tuple restore(nb::handle type, nb::handle data, nb::handle nbytes, nb::handle device,
                   nb::handle kind, nb::handle alignment) {
-  // The caller keeps `data` alive, and `bytes` cannot change, so those need no import.
+  // A `bytes` object needs no import, because it is immutable and the caller keeps it alive.
   const Buffer frame = PyBytes_CheckExact(data.ptr())
                            ? Buffer::wrap(std::as_bytes(std::span(PyBytes_AS_STRING(data.ptr()),
                                                                   PyBytes_GET_SIZE(data.ptr()))))

@@ -19,10 +19,11 @@
 namespace devferry::python {
 namespace {
 
-// A host copy this small takes microseconds, and winning the GIL back can take milliseconds.
+// Host copies below this size keep the GIL. They take microseconds, while taking the GIL back can
+// take milliseconds.
 constexpr std::int64_t kReleaseGilFrom = 16384;
 
-/// An array, or whatever else NumPy can make one of.
+/// Imports an array, or anything else that NumPy can convert to an array.
 Imported import_anything(nb::handle x) {
   std::optional<Imported> imported = try_import_values(x);
   return imported ? *std::move(imported) : import_array(as_ndarray(ready_for_numpy(x)), "x");
@@ -45,7 +46,8 @@ nb::object create(nb::handle shape, nb::handle dtype, DEVFERRY_PLACEMENT_PARAMET
 }
 
 Imported import_for_dlpack(nb::handle x, DlpackWishes wishes) {
-  // A capsule would hide a mask, and the array that may be resized.
+  // Import these directly: a capsule would hide a mask, and would hide the NumPy array that has to
+  // be watched for resizing.
   if (is_own(x) || PyArray_Check(x.ptr())) return import_array(x, "x");
   if (is_tensor(x)) return wishes.may_copy ? import_tensor_values(x) : import_tensor(x);
   return import_dlpack(x, wishes);
@@ -86,7 +88,8 @@ struct HostOperand {
   nb::object tensor_storage;
   const Buffer* own_buffer = nullptr;
 
-  /// It has a view if `object` is a NumPy array of plain numbers, a tensor, or ours, on `cpu`.
+  /// Sets `view` if `object` is on `cpu` and is a NumPy array of plain numbers, a PyTorch tensor or
+  /// a devferry `Array`.
   HostOperand(nb::handle object, bool for_writing) {
     if (PyArray_CheckExact(object.ptr())) {
       auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
@@ -161,7 +164,8 @@ void bind_functions(nb::module_& module) {
       "copy",
       [](nb::handle dst, nb::handle src, nb::handle queue) {
         if (queue.is_none() && try_host_shortcut(dst, src)) return;
-        // The source first, since converting it runs its own code, which may move the other.
+        // Import the source first, because converting it runs its own code, which may move the
+        // destination's memory.
         const Array source = import_values(src, "src").array;
         copy_arrays(import_array(dst, "dst").array, source, to_queue(queue));
       },

@@ -6,7 +6,7 @@
 
 namespace devferry::python {
 
-/// The core's `copy`, with the GIL released unless that would cost more than the copy.
+/// Calls the core's `copy`, releasing the GIL unless that would cost more than the copy itself.
 void copy_arrays(const Array& dst, const Array& src, const std::optional<Queue>& queue);
 
 }  // namespace devferry::python

@@ -11,7 +11,7 @@ namespace {
 
 bool is_integer(nb::handle item) {
   PyObject* raw = item.ptr();
-  // PyTorch lets any tensor of one element pass for an integer, a mask or an index array too.
+  // PyTorch lets any one-element tensor act as an integer, even a mask or an index array.
   if (!PyLong_Check(raw) && is_tensor(item) &&
       (to_integer(item.attr("ndim"), "ndim") != 0 || printed(item.attr("dtype")) == "torch.bool")) {
     return false;
@@ -24,7 +24,7 @@ Index to_index(nb::handle item) {
   if (item.is_none()) return NewAxis{};
   if (item.is(Py_Ellipsis)) return Ellipsis{};
   if (PySlice_Check(item.ptr())) {
-    // Missing bounds come back as the extremes, which clamp to the same place.
+    // Omitted bounds come back as extreme values, which clamping turns into the same slice.
     Py_ssize_t start = 0;
     Py_ssize_t stop = 0;
     Py_ssize_t step = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What every exchange protocol needs, whichever library lends the memory.
+// Helpers that all exchange protocols share, whichever library owns the memory.
 
 #include <memory>
 
@@ -9,11 +9,12 @@
 
 namespace devferry::detail {
 
-/// Elements at a raw address on `device`. `layout` counts from `first`, and may reach below it.
+/// An array over a raw address on `device`. The offsets of `layout` are relative to `first`, and
+/// may be negative.
 Array array_at(void* first, const Layout& layout, const DType& dtype, const Device& device,
                bool readonly, std::shared_ptr<const void> owner);
 
-/// What another library may do with an array that is exported to it.
+/// The kind of access that another library may make to an array exported to it.
 inline Mode consumer_mode(const Array& array) {
   return array.buffer().readonly() ? Mode::Read : Mode::ReadWrite;
 }

@@ -61,7 +61,8 @@ class OpenCheckpoint {
 
 namespace {
 
-/// The axis to halve, unless `layout` is small and leaves no whole block of its span untouched.
+/// Chooses the axis along which to halve `layout` before reading it. Returns `nullopt` if it can be
+/// read in one go, because its span is small and has no gap as large as a block.
 std::optional<std::size_t> axis_to_cut(const Layout& layout, std::int64_t block_bytes) {
   const auto stride = [&](std::int64_t axis) { return std::abs(layout.strides()[axis]); };
   const auto reach = [&](std::int64_t axis) { return (layout.shape()[axis] - 1) * stride(axis); };
@@ -87,10 +88,12 @@ Layout part_of(const Layout& layout, std::size_t axis, std::int64_t first, std::
           layout.offset() + (first * layout.strides()[axis])};
 }
 
-/// Brings elements of a tensor to an array, in boxes that each need one stretch of the file.
+/// Reads a slice of a stored tensor into an array. The slice is split into boxes (rectangular
+/// parts) that each need one contiguous read from the file.
 class SliceReader {
  public:
-  /// In a `fresh` array the padding inside elements is written too, so no stale bytes stay there.
+  /// Pass `fresh` if `dst` is newly allocated. The padding inside its elements is then written too,
+  /// so that no stale bytes remain there.
   SliceReader(const Shard& shard, std::size_t tensor, const DType& dtype, const Array& dst,
               bool fresh)
       : shard_(shard), tensor_(tensor), dtype_(dtype), dst_(dst), fresh_(fresh) {}

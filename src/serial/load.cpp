@@ -16,12 +16,12 @@ namespace devferry {
 namespace detail {
 namespace {
 
-/// Where one tensor goes. Nowhere, if no array uses it.
+/// The destination of one stored tensor. A tensor that no array uses gets no buffer.
 struct Target {
   bool is_used = false;
   Lead lead;
   std::optional<Buffer> buffer;
-  std::optional<Buffer> data;  ///< What follows the lead.
+  std::optional<Buffer> data;  ///< The part of `buffer` after the alignment padding.
 };
 
 using Targets = std::vector<Target>;
@@ -32,7 +32,8 @@ void read_chunk(const Shard& shard, const Targets& targets, const Chunk& chunk, 
     return is_on_host(*data.memory()) &&
            is_unhindered(Footprint::of(data, segment.bytes, Mode::Write));
   };
-  // A read of its own costs a tensor less than a second copy, unless it is small.
+  // Reading each tensor straight into its buffer is cheaper than copying it from the scratch
+  // memory, unless the tensors are small.
   constexpr std::int64_t kDirectFrom = 16 * kKiB;
   if (chunk.bytes.size() >= kDirectFrom * std::ssize(chunk.segments) &&
       std::ranges::all_of(chunk.segments, is_direct)) {
@@ -164,7 +165,7 @@ class Loader {
 
   const Source& source_;
   const LoadOptions& options_;
-  std::vector<Targets> targets_;  ///< For each shard.
+  std::vector<Targets> targets_;  ///< One entry for each shard.
   std::int64_t total_ = 0;
   std::size_t ordinal_ = 0;
   std::size_t next_leaf_ = 0;

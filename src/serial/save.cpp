@@ -14,7 +14,7 @@ namespace devferry {
 namespace detail {
 namespace {
 
-/// Brings `segments` side by side to `out`, and enters their checksums.
+/// Copies `segments` back to back into `out`, and writes their checksums into the header.
 void stage(PlannedFile& plan, std::span<const Segment> segments, std::byte* out) {
   std::vector<Piece> pieces;
   pieces.reserve(segments.size());
@@ -35,16 +35,16 @@ void stage(PlannedFile& plan, std::span<const Segment> segments, std::byte* out)
   }
 }
 
-/// Even host memory passes through the scratch. The checksums are then of the very bytes that are
-/// written, whatever other threads do to the array. That copy hides behind another chunk's write,
-/// since file systems take those one at a time.
+/// Even host memory is copied through the scratch memory, so that the checksums match the bytes
+/// written even if other threads modify the array. The copy overlaps with another chunk's write,
+/// because file systems perform writes one at a time.
 void write_chunk(PlannedFile& plan, const AtomicFile& file, const Chunk& chunk, Scratch& scratch) {
   const std::span staging(scratch.reserve(chunk.bytes.size()), chunk.bytes.size());
   const auto [tensor, bytes] = chunk.segments.front();
   const Array& source = plan.tensors[tensor].bytes;
   if (chunk.segments.size() == 1 && is_on_host(*source.buffer().memory()) &&
       source.layout().rank() == 1) {
-    // A block at a time, since a copy of the whole chunk would store it past the cache.
+    // Copy one block at a time, because a copy of the whole chunk would bypass the CPU cache.
     for (std::int64_t begin = bytes.begin; begin < bytes.end; begin += plan.block_bytes) {
       const Segment block{tensor, {begin, std::min(begin + plan.block_bytes, bytes.end)}};
       stage(plan, {&block, 1}, staging.data() + (begin - bytes.begin));
@@ -61,7 +61,8 @@ void write_chunk(PlannedFile& plan, const AtomicFile& file, const Chunk& chunk, 
 void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions& options) {
   using namespace detail;
   PlannedFile plan = plan_file(tree, options.metadata);
-  // The pool's threads would wait too, but only the caller's own wait can be interrupted.
+  // Wait for pending writes here. The pool's threads would wait too, but only a wait on the calling
+  // thread can be interrupted.
   for (const auto& tensor : plan.tensors) wait_for_queues(tensor.bytes, Mode::Read);
   std::int64_t position = std::ssize(plan.head);
   AtomicFile file(path, checked_add(position, plan.data_bytes));
@@ -84,7 +85,7 @@ void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions
   write_checksum(header_checksum(plan.head), plan.head.data() + kChecksumAt);
   file.write(0, std::as_bytes(std::span(plan.head)));
   if (options.durable) file.sync();
-  runner.report();  // The last chance to abandon it.
+  runner.report();  // The progress callback's last chance to cancel the save.
   file.commit(options.durable);
 }
 

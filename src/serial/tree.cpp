@@ -14,7 +14,7 @@ namespace devferry {
 using detail::fail;
 
 Kernel Tree::Code::kernel() const {
-  // Python puts a prefix and a header of its own before what `Kernel::serialize` gives.
+  // The Python package stores its own prefix and header before the output of `Kernel::serialize`.
   constexpr std::string_view kPythonMagic{"DVPYKERN\1\0\0\0", 12};
   constexpr std::size_t kPythonPrefix = 24;
   std::string_view rest = bytes;

@@ -23,7 +23,8 @@ void refuse_deleted(nb::handle object) {
 
 bool is_deleter_of_jax(const void* deleter) {
   if (!find_module("jax")) return false;
-  // Guarded by the GIL. Finding a function's library takes far longer than an import does.
+  // Results are cached, because finding a function's library takes far longer than importing an
+  // array. Guarded by the GIL.
   static auto& known = *new std::unordered_map<const void*, bool>;
   const auto [entry, is_new] = known.try_emplace(deleter, false);
   if (Dl_info library{}; is_new && dladdr(deleter, &library) != 0 && library.dli_fname != nullptr) {

@@ -43,13 +43,15 @@ Device find_device(nb::handle queue, nb::handle context) {
   });
 }
 
-/// Null if it has none. Nothing else tells the context of SVM.
+/// The queue of an SVM allocation, or null if it has none. The queue is the only way to find the
+/// allocation's context.
 nb::object queue_of_svm(nb::handle svm) {
   const nb::object queue = find_attribute(svm, "_queue");
   return queue && !queue.is_none() ? queue : nb::object();
 }
 
-/// A pool reuses a block once its Python object has gone, however often the driver's is retained.
+/// `owner` must keep the Python object alive. PyOpenCL's pools reuse a block once its Python object
+/// is gone, even if the OpenCL object is still retained.
 Buffer import_storage(nb::handle storage, const Device& device, std::shared_ptr<const void> owner) {
   if (storage.is_none()) return Buffer::from_pointer(nullptr, 0, device, std::move(owner));
   if (is_svm(storage)) {
@@ -69,7 +71,8 @@ Buffer import_storage(nb::handle storage, const Device& device, std::shared_ptr<
   return without_gil([&] { return opencl::import_memory(device, memory, owner); });
 }
 
-/// Tells the array's other queues, by its events, of the work that its own queue is waiting for.
+/// Adds an event to a PyOpenCL array whenever its own queue is made to wait for devferry's work, so
+/// that other queues that use the array wait too.
 class EventRecorder final : public detail::Exporter {
  public:
   EventRecorder(nb::handle array, nb::handle queue)
@@ -81,7 +84,7 @@ class EventRecorder final : public detail::Exporter {
   }
 
  private:
-  nb::handle array_;  ///< The memory keeps it alive.
+  nb::handle array_;  ///< Kept alive by the imported memory.
   nb::handle queue_;
   std::shared_ptr<const void> keep_;
 };
@@ -97,7 +100,7 @@ Imported import_cl_array(nb::handle object) {
   Array array(import_storage(object.attr("base_data"), device, keep_alive(object)), type.core,
               layout.size() > 0 ? layout : layout.shifted(-layout.offset()));
 
-  // A copy of the list, which other threads may shorten once the GIL is released.
+  // Copy the list, because other threads may shorten it once the GIL is released.
   const nb::object awaited = checked(PySequence_Tuple(object.attr("events").ptr()));
   std::vector<void*> events;
   for (const nb::handle event : awaited) events.push_back(handle_of(event));
@@ -120,8 +123,8 @@ Device device_of_storage(nb::handle storage) {
   return find_device(queue, nb::none());
 }
 
-/// The device that the placement implies if that is an OpenCL one, else OpenCL's first GPU or
-/// device.
+/// The device of the ambient placement, if it is an OpenCL device. Otherwise the first OpenCL GPU,
+/// or failing that the first OpenCL device.
 Device default_opencl_device() {
   const Placement placement = ambient_placement();
   return without_gil([&] {

@@ -1,6 +1,6 @@
 #pragma once
 
-// PyOpenCL's arrays, buffers and queues, which speak no protocol.
+// PyOpenCL's arrays, buffers and queues, which support no exchange protocol.
 
 #include <optional>
 
@@ -12,13 +12,13 @@ namespace devferry::python {
 /// Whether `object` is one of PyOpenCL's arrays, buffers or SVM allocations.
 bool is_pyopencl_memory(nb::handle object);
 
-/// `object` is one of those.
+/// `object` must satisfy `is_pyopencl_memory`.
 Imported import_pyopencl(nb::handle object);
 
-/// Nothing if `object` is not a `pyopencl.CommandQueue`.
+/// Returns `nullopt` if `object` is not a `pyopencl.CommandQueue`.
 std::optional<Queue> import_pyopencl_queue(nb::handle object);
 
-/// What `devferry.interop.pyopencl` is built on.
+/// Binds the functions that `devferry.interop.pyopencl` is built on.
 void bind_pyopencl(nb::module_& module);
 
 }  // namespace devferry::python

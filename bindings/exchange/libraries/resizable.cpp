@@ -10,7 +10,7 @@
 namespace devferry::python {
 namespace {
 
-/// Where an object has its memory now.
+/// Returns the current address range of an object's memory.
 using Locate = std::function<ByteRange()>;
 
 class Resizable final : public detail::Exporter {
@@ -27,12 +27,12 @@ class Resizable final : public detail::Exporter {
   }
 
  private:
-  nb::handle object_;  ///< The memory keeps it alive.
+  nb::handle object_;  ///< Kept alive by the imported memory.
   Locate locate_;
   ByteRange original_ = locate_();
 };
 
-/// The block of the array that owns the memory, which is `array` or one of its bases.
+/// The address range of the NumPy array that owns the memory, which is `array` or one of its bases.
 ByteRange owned_block(PyObject* array) {
   while (array != nullptr && PyArray_Check(array)) {
     auto* link = reinterpret_cast<PyArrayObject*>(array);
@@ -53,7 +53,7 @@ void watch_for_resizing(nb::handle object, const Imported& imported) {
   if (PyArray_Check(object.ptr())) {
     locate = [object] { return owned_block(object.ptr()); };
   } else if (is_cuda(imported.array.device()) && nb::hasattr(object, "resize")) {
-    locate = [object] { return cuda_array_addresses(object); };  // As RMM's `DeviceBuffer`.
+    locate = [object] { return cuda_array_addresses(object); };  // Such as RMM's `DeviceBuffer`.
   } else {
     return;
   }

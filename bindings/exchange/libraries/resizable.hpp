@@ -6,8 +6,8 @@
 
 namespace devferry::python {
 
-/// For a view that outlives the call: makes its uses raise once `object` has moved its memory.
-/// `imported` is new, and has come from `object`.
+/// Makes uses of `imported` raise an error once `object` has moved its memory. It is meant for
+/// views that outlive the current call. `imported` must be a new import of `object`.
 void watch_for_resizing(nb::handle object, const Imported& imported);
 
 }  // namespace devferry::python

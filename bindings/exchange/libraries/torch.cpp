@@ -30,17 +30,18 @@ const dlpack::ExchangeTable* exchange_table_of(nb::handle type) {
   return table->major == dlpack::kMajorVersion && table->describe != nullptr ? table : nullptr;
 }
 
-/// What every call needs of PyTorch, looked up once.
+/// The PyTorch objects that every call needs, looked up once.
 struct Torch {
   nb::object module;
   nb::object tensor_type = module.attr("Tensor");
   nb::object parameter_type = module.attr("nn").attr("Parameter");
   const dlpack::ExchangeTable* table = exchange_table_of(tensor_type);  ///< Null in older versions.
   nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
-  /// What that wraps, for a tuple of tensors in versions that have the table. It is twice as fast.
+  /// The function that `increment_version` wraps, which is twice as fast. In versions of PyTorch
+  /// that have the exchange table, it takes a tuple of tensors.
   nb::object increment_versions = module.attr("_C").attr("_increment_version");
 
-  // Methods, for `call`.
+  // Unbound methods, for use with `call`.
   nb::object is_neg = tensor_type.attr("is_neg");
   nb::object is_conj = tensor_type.attr("is_conj");
   nb::object untyped_storage = tensor_type.attr("untyped_storage");
@@ -49,19 +50,19 @@ struct Torch {
   nb::object nbytes = module.attr("UntypedStorage").attr("nbytes");
 };
 
-/// Set by `is_tensor`, under the GIL, when it first meets one. Never freed.
+/// Set by `is_tensor`, under the GIL, when it first sees a tensor. Never freed.
 const Torch* torch = nullptr;
 
 nb::object call(nb::handle object, nb::handle method) {
   return checked(PyObject_CallOneArg(method.ptr(), object.ptr()));
 }
 
-/// Of a class that changes nothing about its methods.
+/// Whether `tensor` is exactly a `Tensor` or a `Parameter`, and so overrides no methods.
 bool is_plain(nb::handle tensor) {
   return tensor.type().is(torch->tensor_type) || tensor.type().is(torch->parameter_type);
 }
 
-/// While it lives, tensors of any subclass answer as plain ones do.
+/// Disables subclass overrides for a scope, so that any tensor behaves like a plain one.
 class OverridesSuspended {
  public:
   explicit OverridesSuspended(nb::handle tensor) {
@@ -85,7 +86,7 @@ bool is_lazy(nb::handle tensor) {
   return call(tensor, torch->is_neg).is(Py_True) || call(tensor, torch->is_conj).is(Py_True);
 }
 
-/// Where the storage is now. Empty if it has been freed.
+/// The storage's current address range. Empty if it has been freed.
 ByteRange addresses_in(nb::handle storage) {
   const std::int64_t begin = PyLong_AsLong(call(storage, torch->data_ptr).ptr());
   const std::int64_t size = PyLong_AsLong(call(storage, torch->nbytes).ptr());
@@ -97,11 +98,12 @@ bool contains(ByteRange whole, ByteRange part) {
   return whole.begin <= part.begin && part.end <= whole.end;
 }
 
-/// PyTorch forgets that memory which it borrowed is read-only, such as a mapped file's. `first` is
-/// on the host, and about to be written.
+/// Whether the host address `first`, which is about to be written, is writable. PyTorch does not
+/// record that memory which it borrowed is read-only, as a mapped file may be.
 bool is_writable(nb::handle storage, void* first) {
   if (call(storage, torch->resizable).is(Py_True)) return true;
-  // Weak references to storages that have passed, since the check costs as much as a small copy.
+  // A cache of weak references to storages that passed the check, which costs as much as a small
+  // copy.
   static auto& passed = *new std::array<nb::object, 251>;
   nb::object& slot = passed[std::hash<PyObject*>{}(storage.ptr()) % passed.size()];
   if (slot && slot().is(storage)) return true;
@@ -110,8 +112,8 @@ bool is_writable(nb::handle storage, void* first) {
   return true;
 }
 
-/// A tensor, with the storage that it had when it was imported. Holding that keeps the memory
-/// through `.data =` and `set_`, but the storage itself can still be resized or moved.
+/// Holds a tensor and the storage that it had when it was imported. Holding the storage keeps the
+/// memory alive across `.data =` and `set_`, but the storage itself can still be resized or moved.
 class TensorExporter final : public detail::Exporter {
  public:
   TensorExporter(nb::handle tensor, nb::handle storage, ByteRange addresses)
@@ -121,7 +123,7 @@ class TensorExporter final : public detail::Exporter {
     keep_ = keep_alive(both);
   }
 
-  /// The one object that this holds a reference to.
+  /// The only Python object that this holds a reference to: a tuple of the tensor and its storage.
   nb::handle kept() const { return both_; }
 
   void check_present() const override {
@@ -152,7 +154,8 @@ class TensorExporter final : public detail::Exporter {
   std::shared_ptr<const void> keep_;
 };
 
-/// The storage of a tensor that has elements at strides in real memory, or else the reason.
+/// The storage of a strided tensor whose elements are in real memory. For any other tensor, throws
+/// `TypeError` with the reason.
 nb::object require_storage(nb::handle tensor) {
   const auto is = [&](const char* property) { return tensor.attr(property).is(Py_True); };
   if (is("is_nested")) fail<TypeError>("a nested tensor is not one array; pass its .unbind()");
@@ -189,7 +192,8 @@ void check_within_storage(nb::handle tensor, ByteRange stored) {
                               "or resized to ", stored.size(), " bytes");
 }
 
-/// The same memory, without what PyTorch's `__dlpack__` refuses or drops: a gradient and lazy bits.
+/// A tensor over the same memory, without what PyTorch's `__dlpack__` rejects or drops:
+/// `requires_grad` and the lazy negation and conjugate bits.
 nb::object exportable(nb::handle tensor) {
   const OverridesSuspended plain(tensor);
   if (!tensor.attr("requires_grad").is(Py_True) && !is_lazy(tensor)) return nb::borrow(tensor);
@@ -197,19 +201,20 @@ nb::object exportable(nb::handle tensor) {
   if (call(bare, torch->is_conj).is(Py_True)) bare = bare.attr("conj")();
   if (call(bare, torch->is_neg).is(Py_True)) bare = torch->module.attr("_neg_view")(bare);
   if (is_plain(tensor)) return bare;
-  // A subclass keeps its say in the export.
+  // Restore the subclass, so that its overrides still control the export.
   bare = bare.attr("as_subclass")(tensor.type());
   bare.attr("__dict__").attr("update")(tensor.attr("__dict__"));
   return bare;
 }
 
-/// Through the exchange table. `storage` and `stored` are set if there is a result.
+/// Describes a host tensor through PyTorch's DLPack exchange table, which is the fast path. If it
+/// returns a view, it also sets `storage` and that storage's address range `stored`.
 std::optional<detail::HostView> describe_on_host(nb::handle tensor, nb::object& storage,
                                                  ByteRange& stored) {
   if (torch->table == nullptr || !is_plain(tensor)) return std::nullopt;
   dlpack::Tensor described;
   if (torch->table->describe(tensor.ptr(), &described) != 0) {
-    PyErr_Clear();  // The longer way finds the reason.
+    PyErr_Clear();  // The slow path will report the reason.
     return std::nullopt;
   }
   const DType* dtype = dlpack::find_dtype(described.dtype);
@@ -240,17 +245,20 @@ Imported import_view(const detail::HostView& view) {
           ElementType::of(*view.dtype).numpy};
 }
 
-/// For tensors on other devices, empty ones, subclasses, and all that have to be refused.
+/// The slow path, for tensors on other devices, empty tensors, subclasses, and all tensors that
+/// have to be rejected.
 Imported import_carefully(nb::handle tensor, nb::object& storage, ByteRange& stored) {
   {
     const OverridesSuspended plain(tensor);
     storage = require_storage(tensor);
     stored = addresses_in(storage);
   }
-  // First, since even asking for the device of a lazy tensor makes PyTorch read its elements.
+  // Check this first, because even asking for the device of a lazy tensor makes PyTorch read its
+  // elements.
   check_within_storage(tensor, stored);
   try {
-    return import_dlpack(exportable(tensor), {.may_copy = false});  // This orders its streams too.
+    // DLPack also orders the import after PyTorch's streams.
+    return import_dlpack(exportable(tensor), {.may_copy = false});
   } catch (const BufferError& error) {
     fail<BufferError>("cannot take a tensor of ", printed(tensor.attr("dtype")), " on ",
                       printed(tensor.attr("device")), ": ", error.what());

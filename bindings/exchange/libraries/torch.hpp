@@ -1,8 +1,9 @@
 #pragma once
 
-// PyTorch's tensors. DLPack alone gets them wrong: it drops a lazy sign, refuses parameters,
-// exports tensors that have no storage, does not keep their storage alive, and hides writes from
-// autograd.
+// Imports PyTorch tensors. DLPack alone gets them wrong: it drops a lazy negation, rejects
+// parameters, exports tensors that have no storage, does not keep their storage alive, and hides
+// writes from autograd. A tensor is "lazy" if `is_neg()` or `is_conj()` is true, so that its values
+// differ from what its memory holds.
 
 #include <optional>
 
@@ -11,22 +12,23 @@
 
 namespace devferry::python {
 
-/// False if nobody has imported PyTorch.
+/// False if PyTorch has not been imported.
 bool is_tensor(nb::handle object);
 
-/// The tensor's memory. Throws `BufferError` if a lazy sign or conjugate makes its values differ
-/// from that, `TypeError` if it has no strided storage, and `std::invalid_argument` if its elements
-/// are not in its storage.
+/// A view of the tensor's memory. Throws `BufferError` if the tensor is lazy, `TypeError` if it has
+/// no strided storage, and `std::invalid_argument` if its elements lie outside its storage.
 Imported import_tensor(nb::handle tensor);
 
-/// The same, ignoring a lazy sign or conjugate.
+/// Like `import_tensor`, but ignores a lazy negation or conjugate.
 Imported import_unresolved_tensor(nb::handle tensor);
 
-/// The tensor's values: its memory, or a read-only copy with the sign and conjugate resolved.
+/// The tensor's values: a view of its memory, or for a lazy tensor a read-only copy with the
+/// negation and conjugate applied.
 Imported import_tensor_values(nb::handle tensor);
 
-/// A tensor on the host for one blocking copy, at a fraction of the cost of an import. Nothing
-/// where `import_tensor` has more to do or to refuse. `storage` is set to what keeps it valid.
+/// A view of a host tensor for one blocking copy, at a fraction of the cost of an import. Returns
+/// `nullopt` if `import_tensor` would have more to do, or would reject the tensor. Sets `storage`
+/// to the object that keeps the view valid.
 std::optional<detail::HostView> as_host_tensor(nb::handle tensor, bool for_writing,
                                                nb::object& storage);
 

@@ -41,7 +41,7 @@ ElementType ArrayInterface::element_type() const {
   const nb::object descr = optional("descr");
   if (descr.is_none() || to_text(plain.numpy.attr("kind"), "kind") != "V") return plain;
   const nb::object record = nb::module_::import_("numpy.lib.format").attr("descr_to_dtype")(descr);
-  // One nameless entry, as for bfloat16, stands for opaque bytes and not for padding.
+  // A `descr` with a single unnamed entry, as for bfloat16, means opaque bytes rather than padding.
   const nb::object names = record.attr("names");
   if (names.is_none() || nb::len(names) == 0) return plain;
   ElementType type = ElementType::of(record);

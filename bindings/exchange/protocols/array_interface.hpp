@@ -12,23 +12,25 @@ namespace devferry::python {
 /// Throws `TypeError`, naming `what`, unless `value` is a tuple or list of two.
 nb::object require_pair(nb::object value, const std::string& what);
 
-/// Reads the fields. A malformed one throws `TypeError` or `std::invalid_argument`.
+/// Reads the fields of an interface dictionary. A malformed field throws `TypeError` or
+/// `std::invalid_argument`.
 class ArrayInterface {
  public:
   /// `name` is the attribute that `fields` came from.
   ArrayInterface(const char* name, nb::object fields);
 
-  /// `None` if it is absent.
+  /// Returns `None` if the key is absent.
   nb::object optional(const char* key) const { return fields_.attr("get")(key); }
   nb::object required(const char* key) const;
 
   std::int64_t version() const;
   ElementType element_type() const;
 
-  /// The pair of an address and a flag.
+  /// The "data" field: an address and a read-only flag.
   nb::object data() const;
 
-  /// From the first element. `stride_unit` is the number of bytes that a stride of 1 stands for.
+  /// The layout, relative to the first element. `stride_unit` is the number of bytes that a stride
+  /// of 1 stands for.
   Layout layout(std::int64_t itemsize, std::int64_t stride_unit) const;
 
  private:

@@ -66,7 +66,8 @@ std::optional<Imported> import_cuda_array(nb::handle object) {
       detail::array_at(first, layout, type.core, device,
                        static_cast<bool>(nb::bool_(nb::handle(flag))), keep_alive(object));
   without_gil([&] {
-    // Versions before 3 cannot name a stream, and Numba names none for the default one.
+    // Assume the legacy stream if none is given: versions before 3 have no stream field, and Numba
+    // leaves it unset for the default stream.
     cuda::wait_for_stream(array.buffer(), stream.value_or(cuda::kLegacyStream));
     if (stream && !is_empty) cuda::hold_back_for(array.buffer(), *stream);
   });
@@ -86,7 +87,7 @@ nb::object export_cuda_array(const Imported& own) {
   const Array& array = own.array;
   const Layout& layout = array.layout();
   require_cuda(array.device(), kInterface);
-  // Several consumers ignore the stream, so none is given and nothing is left pending.
+  // Several consumers ignore the stream field, so finish pending work here and export no stream.
   wait_for_export(array);
   const auto start = reinterpret_cast<std::intptr_t>(array.buffer().pointer());
   nb::dict fields;
@@ -104,7 +105,7 @@ nb::object export_cuda_array(const Imported& own) {
 std::optional<Queue> import_cuda_stream(nb::handle object) {
   const nb::object offered = find_attribute(object, kStream);
   if (!offered) return std::nullopt;
-  // The protocol began as a plain attribute.
+  // Early versions of the protocol used a plain attribute instead of a method.
   const nb::object pair =
       require_pair(PyCallable_Check(offered.ptr()) ? offered() : offered, kStream);
   const std::int64_t version = to_integer(pair[0], "__cuda_stream__'s version");

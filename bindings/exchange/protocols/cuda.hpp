@@ -11,16 +11,17 @@ namespace devferry::python {
 
 inline bool is_cuda(const Device& device) { return device.backend() == "cuda"; }
 
-/// Nothing if `object` has no `__cuda_array_interface__`.
+/// Returns `nullopt` if `object` has no `__cuda_array_interface__`.
 std::optional<Imported> import_cuda_array(nb::handle object);
 
-/// The addresses that `object`'s interface names now. Empty if it has none.
+/// The address range that the `__cuda_array_interface__` of `object` currently describes. Empty if
+/// it has no such interface.
 ByteRange cuda_array_addresses(nb::handle object);
 
 /// `__cuda_array_interface__`. Raises `AttributeError` on other back ends.
 nb::object export_cuda_array(const Imported& own);
 
-/// Nothing if `object` has no `__cuda_stream__`.
+/// Returns `nullopt` if `object` has no `__cuda_stream__`.
 std::optional<Queue> import_cuda_stream(nb::handle object);
 
 /// The bound method `__cuda_stream__`. Raises `AttributeError` on other back ends.

@@ -11,12 +11,12 @@ bool is_dlpack_on_device(nb::handle object);
 
 struct DlpackWishes {
   bool may_copy = false;
-  /// The values are wanted on the host, so a producer on a device that we lack may bring them
-  /// there.
+  /// The caller wants the values on the host. So if devferry cannot import from the producer's
+  /// device, the producer may copy them to the host.
   bool host_will_do = false;
 };
 
-/// `object` has `__dlpack__`, or is an unused capsule.
+/// `object` must have `__dlpack__`, or be an unused capsule.
 Imported import_dlpack(nb::handle object, DlpackWishes wishes);
 
 /// `__dlpack_device__` and `__dlpack__`.

@@ -12,8 +12,9 @@ namespace {
 
 namespace dlpack = detail::dlpack;
 
-/// Numbers an export, and tells by that number whether it still exists. When PyTorch fails to make
-/// a tensor, it calls the deleter but leaves the capsule unused, which would call it again.
+/// Gives an export a unique number, by which its capsule can check that the export still exists.
+/// This prevents a double free: when PyTorch fails to make a tensor, it calls the deleter but
+/// leaves the capsule marked as unused, so the capsule would call the deleter again.
 class Ticket {
  public:
   Ticket() {
@@ -102,7 +103,8 @@ nb::object export_dlpack(const Array& array, nb::handle stream, nb::handle max_v
   if (!dl_device.is_none()) {
     options.device = to_device_id(dl_device);
   } else if (options.stream || is_called_by_dpnp(array.device())) {
-    options.device = dlpack::devices_of(array.buffer()).back();  // The device, and not the host.
+    // Name the SYCL device rather than the host.
+    options.device = dlpack::devices_of(array.buffer()).back();
   }
   return versioned ? make_capsule<dlpack::VersionedTensor>(array, std::move(options))
                    : make_capsule<dlpack::LegacyTensor>(array, std::move(options));

@@ -50,19 +50,20 @@ nb::object request_capsule(nb::handle object, DlpackWishes wishes) {
   try {
     return object.attr("__dlpack__")(**later, **original);
   } catch (const nb::python_error& error) {
-    // Arrow refuses an array with a subclass of this.
+    // Retry only on an exact `TypeError`, because Arrow rejects an array with a subclass of it.
     if (!error.type().is(PyExc_TypeError)) throw;
   }
-  return object.attr("__dlpack__")(**original);  // It predates the later keywords.
+  return object.attr("__dlpack__")(**original);  // The producer predates the newer keywords.
 }
 
-/// Takes the tensor out of its capsule, after which we owe the call of its deleter.
+/// Takes the tensor out of its capsule, which makes devferry responsible for calling its deleter.
 template <class Managed>
 std::shared_ptr<const Managed> consume(nb::handle capsule) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kName));
   PyCapsule_SetName(capsule.ptr(), Managed::kUsedName);
   return {managed, [](Managed* used) {
-            // Deleters have to take the GIL, which cannot be had once the interpreter has gone.
+            // Deleters have to take the GIL, which is impossible once the interpreter has shut
+            // down.
             if (used->deleter == nullptr || !nb::is_alive()) return;
             const GilHeld gil;
             used->deleter(used);

@@ -20,11 +20,12 @@ namespace {
 namespace sycl = detail::sycl;
 
 constexpr std::int64_t kInterfaceVersion = 1;
-/// A key of our own in the interface, which other consumers pass over.
+/// An extra key that devferry adds to the interface. Other consumers ignore it.
 constexpr const char* kExactType = "devferry.dtype";
 constexpr const char* kQueueCapsule = "SyclQueueRef";
 
-/// Null unless `capsule` is unused and has that name. The capsule still frees what it points to.
+/// Marks `capsule` as used and returns its pointer. Null unless it is an unused capsule called
+/// `name`. The capsule still frees what it points to.
 void* consume(nb::handle capsule, const char* name, const char* used_name) {
   if (PyCapsule_IsValid(capsule.ptr(), name) == 0) return nullptr;
   void* reference = PyCapsule_GetPointer(capsule.ptr(), name);
@@ -34,11 +35,12 @@ void* consume(nb::handle capsule, const char* name, const char* used_name) {
 
 struct Producer {
   Device device;
-  void* queue = nullptr;    ///< If `syclobj` is one.
+  void* queue = nullptr;    ///< Set only if `syclobj` is a queue.
   nb::object capsule = {};  ///< Owns `queue`.
 };
 
-/// Reads any form of `syclobj`. The protocol has no way to order work, so this waits for a queue.
+/// Parses any form of `syclobj`. The protocol has no way to order work, so if `syclobj` is a queue,
+/// this waits for it.
 Producer find_producer(nb::handle syclobj, const void* address) {
   if (PyUnicode_Check(syclobj.ptr())) {
     const std::string filter = to_text(syclobj, "syclobj");
@@ -58,7 +60,8 @@ Producer find_producer(nb::handle syclobj, const void* address) {
                   "unused capsule of a queue or context, not ", printed(capsule));
 }
 
-/// dpnp computes only with arrays of one queue, so this is the one that it would choose itself.
+/// The queue to export as `syclobj`. dpnp computes only with arrays that share a queue, so this is
+/// the queue that dpnp would choose itself.
 nb::object export_queue(const Device& device) {
   void* own = without_gil([&] { return sycl::exported_queue(device); });
   const nb::module_ dpctl = nb::module_::import_("dpctl");
@@ -82,9 +85,9 @@ Dims element_strides(const Layout& layout) {
   return strides;
 }
 
-/// dpctl takes only NumPy's own numbers. So another type goes as an unsigned number of its size if
-/// there is one, with the truth under `kExactType`. Not for dpnp, which would compute with those
-/// numbers.
+/// dpctl accepts only NumPy's built-in numeric types. So any other type is exported as the unsigned
+/// integer of the same size, if there is one, with the real type under `kExactType`. This is not
+/// done for dpnp, which would compute with those integers.
 void describe_type(const nb::dict& fields, const Imported& own) {
   const DType& type = own.array.dtype();
   const int number = reinterpret_cast<PyArray_Descr*>(own.dtype.ptr())->type_num;
@@ -124,14 +127,15 @@ std::optional<Imported> import_sycl_array(nb::handle object) {
   const nb::object data = interface.data();
   void* start = to_pointer(data[0], layout.nbytes());
   const nb::object flag = data[1];
-  // dpctl's memory objects are always writable, and say so with the flag that means read-only.
+  // dpctl's memory objects are always writable, but they set the flag that means read-only.
   const bool readonly = static_cast<bool>(nb::bool_(nb::handle(flag))) &&
                         !is_instance_of(object, "dpctl.memory._memory", "_Memory");
 
   const Producer producer = find_producer(interface.required("syclobj"), start);
   Array array =
       detail::array_at(start, layout, type.core, producer.device, readonly, keep_alive(object));
-  // An offset could have led into another allocation.
+  // An offset could point into another allocation, so check that the start address and the elements
+  // lie in the same one.
   if (const ByteRange span = layout.span();
       layout.size() > 0 && (span.begin > 0 || span.end <= 0)) {
     const std::int64_t begin = std::min<std::int64_t>(span.begin, 0);

@@ -28,9 +28,10 @@ namespace {
 namespace fs = std::filesystem;
 using Words = std::vector<std::string>;
 
-// None of these changes a result. Arguments of different types may share memory, and a loop is
-// worth vectorizing even if many of them must first be checked for that. Without -fwrapv, GCC does
-// not see through the unsigned casts that make index arithmetic wrap.
+// None of these flags changes a kernel's results. Strict aliasing is off because arguments of
+// different types may share memory. A loop is worth vectorizing even if it first needs many
+// run-time checks for overlapping arguments. Without -fwrapv, GCC does not see through the unsigned
+// casts that make index arithmetic wrap.
 constexpr const char* kFlags =
     "-std=gnu11 -O3 -fPIC -shared -pipe -s -fwrapv -fno-strict-aliasing -fno-math-errno "
     "-fno-trapping-math -Werror=implicit-function-declaration "
@@ -73,7 +74,7 @@ bool is_installed(const std::string& program) {
   return false;
 }
 
-/// The start of the command line, or nothing.
+/// The words that start the compiler's command line. Empty if no compiler is installed.
 Words find_compiler() {
   if (Words named = split(environment("CC")); !named.empty()) {
     return is_installed(named.front()) ? named : Words{};
@@ -107,7 +108,7 @@ class TemporaryFolder {
 
   std::string file(const char* name) const { return path_ / name; }
 
-  /// Gives the new file's path.
+  /// Returns the new file's path.
   std::string write(const char* name, std::string_view text) const {
     std::string path = file(name);
     const Descriptor output(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
@@ -119,8 +120,9 @@ class TemporaryFolder {
     return path;
   }
 
-  /// A line for an error, if there is little room. Not every tool says that it ran out, and each
-  /// removes what it had written, so the folder need not be quite full by now.
+  /// A line to append to an error message if the file system is nearly full, else an empty string.
+  /// Not every tool reports that it ran out of space, and each removes its partial output, so the
+  /// file system may no longer be completely full.
   std::string shortage() const {
     constexpr std::uint64_t kFewFiles = 8;
     struct statvfs room{};
@@ -137,14 +139,15 @@ class TemporaryFolder {
 };
 
 struct Outcome {
-  /// As from `waitpid`. Where children are reaped automatically it is 0, and only the output tells.
+  /// The status from `waitpid`. It stays 0 if the process reaps its children automatically, and
+  /// then only the compiler's output shows whether it succeeded.
   int status = 0;
   std::string log;
 };
 
 Outcome run(Words command) {
-  // In memory, since the reason for a failure may be that the disk is full. A pipe would stay open
-  // in any child that another thread forks meanwhile.
+  // The log is an in-memory file, because the compiler may be failing for lack of disk space. A
+  // pipe would not do: it would stay open in any child that another thread forks meanwhile.
   const Descriptor log(memfd_create("devferry-log", MFD_CLOEXEC));
   if (!log) fail<CompileError>("cannot create a log for the C compiler: ", last_error());
 
@@ -171,7 +174,7 @@ Outcome run(Words command) {
   return {status, read_file(concat("/proc/self/fd/", log.number())).value_or("")};
 }
 
-/// What went wrong in a run that gave no library.
+/// Describes a compiler run that produced no library.
 std::string describe_failure(const Outcome& outcome) {
   const auto& [status, log] = outcome;
   if (WIFSIGNALED(status)) {
@@ -199,7 +202,8 @@ std::string compile(const std::string& source, std::span<const std::string> opti
                        instruction_set());
   }
   const TemporaryFolder folder;
-  // Clang ignores GCC's flag for making a large frame an error, and takes this instead.
+  // Clang ignores GCC's flag that makes a large stack frame an error, so it gets this pragma
+  // instead.
   constexpr const char* kPreamble =
       "#ifdef __clang__\n#pragma clang diagnostic error \"-Wframe-larger-than\"\n#endif\n";
   const std::string input = folder.write("kernel.c", kPreamble + source);

@@ -8,7 +8,7 @@
 
 namespace devferry::detail::cpu {
 
-/// No function of a program takes more stack than this.
+/// The most stack that any one function of a compiled program may use.
 inline constexpr std::int64_t kMaxFrameBytes = std::int64_t{96} * 1024;
 
 bool has_compiler();
@@ -17,7 +17,8 @@ bool has_compiler();
 /// machine without one can still load them.
 std::string instruction_set();
 
-/// The bytes of a shared library. Throws `CompileError` with the log or whatever else stopped it.
+/// Compiles `source` and returns the bytes of a shared library. Throws `CompileError` with the
+/// compiler's log, or with any other cause of failure.
 std::string compile(const std::string& source, std::span<const std::string> options);
 
 }  // namespace devferry::detail::cpu

@@ -25,11 +25,13 @@
 namespace devferry::detail::cpu {
 namespace {
 
-/// A kernel's frame, room for the C library and a signal handler, and five cache lines more so that
-/// the tops of neighbouring stacks fall into different cache sets.
+/// The stack size of one kernel thread: the kernel's frame, room for the C library and a signal
+/// handler, and five extra cache lines so that the tops of neighbouring stacks fall into different
+/// cache sets.
 constexpr std::int64_t kStackBytes = kMaxFrameBytes + (32 * kKiB) + 320;
 
-/// Pieces of a launch for each worker: enough to even out blocks that differ in cost.
+/// A launch is split into this many pieces per worker, which is enough to balance the load when
+/// blocks differ in cost.
 constexpr std::int64_t kPiecesPerWorker = 16;
 
 class HostFunction final : public Function {
@@ -59,8 +61,9 @@ class HostProgram final : public Program {
   std::shared_ptr<void> library_;
 };
 
-/// The loader knows a library by its path, and descriptors are reused. So each path spells a serial
-/// number in components that lead nowhere.
+/// A path to `descriptor` that differs on every call. The dynamic loader identifies a library by
+/// its path, but descriptor numbers are reused. So the path encodes a serial number in binary,
+/// using the no-op components "/" and "./".
 std::string unique_path(int descriptor) {
   static std::atomic<std::uint64_t> count = 0;
   std::string path = "/proc/self/fd/";
@@ -121,7 +124,7 @@ class Job {
   std::int64_t blocks_ = 0;
 };
 
-/// Empty if the C library cannot tell.
+/// The address range of the calling thread's stack. Empty if the C library cannot report it.
 ByteRange stack_of_this_thread() {
   pthread_attr_t attributes;
   if (pthread_getattr_np(pthread_self(), &attributes) != 0) return {};
@@ -137,13 +140,13 @@ ByteRange stack_of_this_thread() {
 
 bool has_stack_for_kernels() {
   thread_local const ByteRange kStack = stack_of_this_thread();
-  // A caller's coroutine may be on a stack of its own, outside that range.
+  // The caller may be a coroutine that runs on a separate stack, outside that range.
   const auto here = reinterpret_cast<std::intptr_t>(__builtin_frame_address(0));
   return here > kStack.begin + (2 * kStackBytes) && here < kStack.end;
 }
 
 std::shared_ptr<Program> load_program(const std::string& binary) {
-  // From memory, since the temporary folder may be full or forbid execution.
+  // Load from an in-memory file, because the temporary folder may be full or forbid execution.
   const int file = memfd_create("devferry-kernel", MFD_CLOEXEC);
   if (file < 0 || !write_all(file, binary)) {
     const std::string reason = std::generic_category().message(errno);

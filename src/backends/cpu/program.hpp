@@ -10,11 +10,11 @@
 
 namespace devferry::detail::cpu {
 
-// CUDA's limits on a block, so that a launch that works here works there.
+// These are CUDA's limits, so that a launch that works on the CPU also works on CUDA.
 inline constexpr std::int64_t kMaxBlockSize = 1024;
 inline constexpr std::int64_t kMaxGridExtent = (std::int64_t{1} << 31) - 1;
 
-/// Opens what `compile` made. Throws `CompileError` if the loader refuses it.
+/// Loads a binary from `compile`. Throws `CompileError` if the dynamic loader rejects it.
 std::shared_ptr<Program> load_program(const std::string& binary);
 
 /// Whether the calling thread's stack is known to have room for any kernel.
@@ -23,8 +23,8 @@ bool has_stack_for_kernels();
 /// Turns the launches of one stream into jobs, which must run one at a time.
 class Launcher {
  public:
-  /// A job that spreads the blocks over the thread pool, and never throws. It has its own copy of
-  /// the arguments; `function`, which came from `load_program`, must outlive it.
+  /// Returns a job that spreads the blocks over the thread pool and never throws. The job has its
+  /// own copy of the arguments. `function` must come from `load_program` and outlive the job.
   std::function<void()> prepare(Function& function, const Launch& launch);
 
  private:

@@ -1,8 +1,9 @@
 #pragma once
 
-// The little of the CUDA driver and NVRTC that devferry uses, so that it builds without a toolkit.
-// tests/cpp/cuda_api_test.cpp checks every line against NVIDIA's headers. Names are exported
-// symbols, suffix included: most unsuffixed ones are older ABIs.
+// The parts of the CUDA driver API and NVRTC that devferry uses, declared here so that it builds
+// without a CUDA toolkit. tests/cpp/cuda_api_test.cpp checks every line against NVIDIA's headers.
+// Function names are the exported symbols, including suffixes such as `_v2`, because most symbols
+// without the suffix have an older ABI.
 
 #include <cstddef>
 
@@ -156,7 +157,7 @@ struct Copy3D {
   X(cuStreamSynchronize, int, CUstream_st*)                                               \
   X(cuStreamWaitEvent, int, CUstream_st*, CUevent_st*, unsigned)
 
-// Null before CUDA 12.4.
+// These functions are null in drivers older than CUDA 12.4.
 #define DEVFERRY_LATER_CUDA_FUNCTIONS(X)                                                  \
   X(cuFuncGetParamInfo, int, CUfunc_st*, std::size_t, std::size_t*, std::size_t*)
 

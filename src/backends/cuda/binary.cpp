@@ -8,7 +8,8 @@
 namespace devferry::detail::cuda {
 namespace {
 
-// A line with this word and the two sizes, then the cubin, then the PTX.
+// An encoded binary is one line with this word and the sizes of the cubin and the PTX, followed by
+// the cubin and then the PTX.
 constexpr std::string_view kMagic = "devferry-cuda-1";
 
 }  // namespace

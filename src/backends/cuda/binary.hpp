@@ -4,14 +4,16 @@
 
 namespace devferry::detail::cuda {
 
-/// What one compile gives. Pickles store it, so its encoding must stay readable.
+/// The output of one compilation. Pickles store it, so existing encodings must stay readable.
 struct Binary {
-  std::string cubin = {};  ///< For one architecture. Empty if the compiler is older than the GPU.
-  std::string ptx = {};    ///< For that architecture and later ones, through the driver's compiler.
+  /// Machine code for one architecture. Empty if the compiler is older than the GPU.
+  std::string cubin = {};
+  /// Code that the driver can compile for that architecture and later ones.
+  std::string ptx = {};
 
   std::string encode() const;
 
-  /// Throws `CompileError` for bytes that `encode` did not give.
+  /// Throws `CompileError` if `bytes` did not come from `encode`.
   static Binary decode(const std::string& bytes);
 };
 

@@ -36,7 +36,8 @@ std::vector<fs::path> candidates(const Release& release) {
   return paths;
 }
 
-/// NVRTC opens this by name when it first compiles, and would miss it off the loader's path.
+/// Loads NVRTC's builtins library from `folder`. NVRTC opens that library by name when it first
+/// compiles, and would not find it outside the dynamic loader's search path.
 void preload_builtins(const NvrtcApi& api, const fs::path& folder) {
   int major = 0;
   int minor = 0;
@@ -66,7 +67,7 @@ std::string without_terminator(std::string text) {
 
 std::optional<Compiler> Compiler::find(int architecture) {
   for (const Release& release : kReleases) {
-    // A driver cannot load what a later major release has compiled.
+    // A driver cannot load code from an NVRTC of a later major release.
     if (release.major > driver().version / 1000) continue;
     for (const fs::path& path : candidates(release)) {
       if (auto compiler = open(path, architecture)) return compiler;
@@ -86,7 +87,8 @@ std::optional<Compiler> Compiler::open(const fs::path& path, int architecture) {
   const int closest = closest_architecture(api, architecture);
   if (closest == 0) return std::nullopt;
   preload_builtins(api, path.parent_path());
-  // A cubin runs only within its own major architecture. Beyond it, the driver compiles the PTX.
+  // A cubin runs only on GPUs of its own major architecture. For a newer GPU, produce PTX for the
+  // driver to compile.
   return Compiler(api, concat(closest / 10 == architecture / 10 ? "sm_" : "compute_", closest));
 }
 

@@ -14,8 +14,9 @@ namespace devferry::detail::cuda {
 /// NVRTC, set up for one architecture.
 class Compiler {
  public:
-  /// The newest NVRTC that suits the driver and `architecture`. It looks beside the driver, then in
-  /// NVIDIA's wheels under `package_roots`, then on the loader's path, then in the toolkit.
+  /// Finds the newest NVRTC that suits the driver and `architecture`. It searches the driver's
+  /// folder, then NVIDIA's wheels under `package_roots`, then the dynamic loader's path, then the
+  /// CUDA toolkit.
   static std::optional<Compiler> find(int architecture);
 
   /// Throws `CompileError` with the log.

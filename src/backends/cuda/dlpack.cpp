@@ -11,7 +11,7 @@ constexpr std::int64_t kNoOrdering = -1;
 
 Device device_at(std::int32_t index) { return Device(concat("cuda:", index)); }
 
-/// Pinned memory is the host's, and has no streams.
+/// Pinned memory counts as host memory, which has no streams.
 bool has_streams(dlpack::DeviceId id) { return id.type != dlpack::kCudaHost; }
 
 class Rules final : public DlpackRules {
@@ -25,14 +25,16 @@ class Rules final : public DlpackRules {
   dlpack::Waiter waiter_for(const Buffer& buffer,
                             std::optional<std::int64_t> stream) const override {
     if (stream == kNoOrdering) return {.is_needed = false};
-    // A consumer that gives no stream for memory that the host can reach may be on the host.
+    // If the memory is host-accessible and the consumer passes no stream, the consumer may be
+    // running on the host, so the calling thread has to wait.
     if (!stream && buffer.host_accessible()) return {};
     return {.stream = stream_for(buffer, stream ? check_stream(*stream, "DLPack") : kLegacyStream)};
   }
 
   dlpack::Request request_for(dlpack::DeviceId id) const override {
     if (!has_streams(id)) return {};
-    // A default stream means the current device's, and PyTorch exports from no other.
+    // A default stream refers to the current device, and PyTorch exports only from the current
+    // device. So the producer's device is made current during the export.
     return {kLegacyStream, id.type == dlpack::kCuda ? make_current(device_at(id.index)) : nullptr};
   }
 
@@ -40,7 +42,8 @@ class Rules final : public DlpackRules {
     return id.type == dlpack::kCuda ? device_at(id.index) : cuda::device_holding(first);
   }
 
-  // The producer has put its work before the legacy stream's, and our queues do not follow that.
+  // The producer has ordered its work before the legacy stream, but devferry's queues are not
+  // ordered with that stream, so wait for it here.
   void follow_producer(dlpack::DeviceId id, const Buffer& imported) const override {
     if (has_streams(id)) wait_for_stream(imported, kLegacyStream);
   }

@@ -14,7 +14,7 @@ struct Driver : DriverApi {
   int version = 0;  ///< 13000 for CUDA 13.0.
   std::filesystem::path folder = {};
 
-  /// The result's name and meaning, and what to do about it where that is known.
+  /// The error code's name and meaning, with advice where there is any.
   std::string describe(int result) const;
 };
 

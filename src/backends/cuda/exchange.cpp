@@ -15,8 +15,8 @@
 namespace devferry::detail::cuda {
 namespace {
 
-/// The per-thread stream is a different one on each thread. The legacy stream is ordered with all
-/// of them, so it stands in.
+/// The per-thread default stream differs from thread to thread. The legacy stream is ordered with
+/// all of those streams, so it is used in their place.
 CUstream_st* handle_of(std::uintptr_t stream) {
   return reinterpret_cast<CUstream_st*>(stream <= kPerThreadStream ? kLegacyStream : stream);
 }
@@ -86,7 +86,8 @@ std::shared_ptr<const void> make_current(const Device& device) {
 }
 
 void wait_for_stream(const Buffer& imported, std::uintptr_t stream) {
-  // An event in the legacy stream follows the blocking streams; synchronizing has no such promise.
+  // This waits on an event because an event in the legacy stream also waits for the blocking
+  // streams. Synchronizing the legacy stream does not guarantee that.
   if (imported.nbytes() > 0) stream_for(imported, stream)->record()->wait();
 }
 

@@ -10,11 +10,12 @@
 
 namespace devferry::detail::cuda {
 
-/// A GPU and its primary context, the one that every library on the CUDA runtime uses. The context
-/// is retained on first use and never released, since the last release would reset it.
+/// A GPU and its primary context, which is the context that all libraries built on the CUDA runtime
+/// use. The context is retained on first use and never released, because the last release would
+/// reset it.
 class Gpu {
  public:
-  /// Makes the context current for a scope, and then leaves the thread as it was.
+  /// Makes the context current for a scope, and then restores the thread's previous context.
   class Current {
    public:
     explicit Current(Gpu& gpu);
@@ -43,8 +44,9 @@ class Gpu {
     if (result != kSuccess) report(result, action);
   }
 
-  /// Gives `handle` back with one of the driver's functions. For destructors: it does nothing in a
-  /// forked child and ignores failure, which means that the context is ruined or gone.
+  /// Releases `handle` by calling the given driver function. It is meant for destructors: it does
+  /// nothing in a forked child, and it ignores failures, which mean that the context is broken or
+  /// already destroyed.
   template <class Handle>
   void release(int (*DriverApi::*function)(Handle), Handle handle) noexcept {
     if (generation_ != fork_generation()) return;
@@ -70,7 +72,8 @@ class Gpu {
   std::vector<CUevent_st*> idle_events_;
 };
 
-/// Every GPU, in order. They live as long as the process. Throws as `driver()` does.
+/// All GPUs, ordered by ordinal. They live as long as the process. Throws the same errors as
+/// `driver()`.
 const std::vector<Gpu*>& gpus();
 
 }  // namespace devferry::detail::cuda

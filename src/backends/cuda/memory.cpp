@@ -9,7 +9,8 @@
 namespace devferry::detail::cuda {
 namespace {
 
-/// What the driver knows of an address. The driver may write fewer bytes than a field has.
+/// The driver's attributes for an address. Fields start at zero, because the driver may write fewer
+/// bytes than a field holds.
 struct PointerFacts {
   CUctx_st* context = nullptr;  ///< Null for pool memory and virtual-memory mappings.
   int memory_type = 0;          ///< 0 if the driver does not know the address.
@@ -29,7 +30,7 @@ struct PointerFacts {
   }
 };
 
-// Only the memory type and the ordinal may be asked for with no context current.
+// Without a current context, only the memory type and the device ordinal may be queried.
 constexpr unsigned kFactsWithoutContext = 2;
 constexpr unsigned kAllFacts = 7;
 
@@ -60,7 +61,8 @@ PointerFacts query_known(const void* address, unsigned count = kAllFacts) {
 }
 
 void check_extent(const PointerFacts& facts, const std::byte* address, std::int64_t nbytes) {
-  // The range of mapped virtual memory says nothing about how much of it is backed.
+  // For mapped virtual memory, the reported range does not tell how much of it is backed, so the
+  // last byte is queried instead.
   const bool fits = facts.context != nullptr && facts.on_device == as_address(address)
                         ? nbytes <= facts.room_from(address)
                         : query(address + nbytes - 1).memory_type == facts.memory_type;
@@ -73,7 +75,8 @@ void check_extent(const PointerFacts& facts, const std::byte* address, std::int6
 Region describe(const Gpu& gpu, std::byte* address, MemoryKind kind) {
   if (kind == MemoryKind::Device) return {{.address = address, .residence = Residence::Device}};
   if (kind == MemoryKind::Host) return {{.address = address, .residence = Residence::Pinned}, true};
-  // Without concurrent access, touching managed memory crashes while any library's kernel runs.
+  // Without concurrent managed access, the host crashes if it touches managed memory while any
+  // library's kernel is running.
   return {{.address = address, .residence = Residence::Shared},
           gpu.attribute(kConcurrentManagedAccess) != 0};
 }
@@ -131,8 +134,8 @@ AdoptedRegion adopt(Gpu& gpu, std::byte* address, std::int64_t nbytes) {
   check_extent(facts, address, nbytes);
 
   Region region = describe(gpu, address, kind);
-  // Transfers reach everything, but kernels reach neither another context's device memory nor
-  // registered host memory that the GPU sees at a different address.
+  // Transfers can access all of this memory. Kernels cannot access another context's device memory,
+  // or registered host memory that the GPU sees at a different address.
   region.kernel_accessible = kind == MemoryKind::Device
                                  ? facts.context == nullptr || facts.context == gpu.context()
                                  : facts.on_device == as_address(address);

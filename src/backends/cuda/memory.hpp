@@ -8,7 +8,7 @@
 
 namespace devferry::detail::cuda {
 
-/// `Context::allocate` and `Context::adopt`.
+/// The implementations of `Context::allocate` and `Context::adopt`.
 Region allocate(Gpu& gpu, std::int64_t nbytes, MemoryKind kind);
 AdoptedRegion adopt(Gpu& gpu, std::byte* address, std::int64_t nbytes);
 

@@ -35,14 +35,14 @@ std::vector<std::string> entry_points(std::string_view ptx) {
   return names;
 }
 
-/// Nothing if the driver cannot tell.
+/// The size of each kernel parameter, or `nullopt` if the driver cannot report them.
 std::optional<Sizes> query_parameter_sizes(CUfunc_st* function) {
   if (driver().cuFuncGetParamInfo == nullptr) return std::nullopt;
   for (Sizes sizes;;) {
     std::size_t offset = 0;
     std::size_t size = 0;
     const int result = driver().cuFuncGetParamInfo(function, sizes.size(), &offset, &size);
-    if (result == kInvalidValue) return sizes;  // Past the last one.
+    if (result == kInvalidValue) return sizes;  // The index is past the last parameter.
     if (result != kSuccess) return std::nullopt;
     sizes.push_back(static_cast<std::int64_t>(size));
   }

@@ -35,7 +35,8 @@ class CudaFence final : public Fence {
   CUevent_st* event_;
 };
 
-/// A transfer of one row per slice has only its slice pitches to go by.
+/// The pitch to give the driver. If each slice has only one row, the slice pitch serves as the row
+/// pitch.
 std::int64_t pitch_of(const Transfer::Side& side, const Transfer& transfer) {
   return transfer.height == 1 ? side.slice_pitch : side.row_pitch;
 }
@@ -177,7 +178,7 @@ bool accepts(const Transfer& transfer, std::int64_t max_pitch) {
   const auto on_host = [](const Transfer::Side& side) {
     return side.start.residence == Residence::Pageable || side.start.residence == Residence::Pinned;
   };
-  // Within a GPU, the driver may refuse any pitch that it has not chosen itself.
+  // For a copy within a GPU, the driver may reject any pitch that it did not choose itself.
   return (on_host(transfer.dst) || on_host(transfer.src)) &&
          pitch_of(transfer.dst, transfer) <= max_pitch &&
          pitch_of(transfer.src, transfer) <= max_pitch;

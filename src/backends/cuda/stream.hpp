@@ -10,7 +10,8 @@ namespace devferry::detail::cuda {
 /// A new stream, which is not ordered with the legacy default stream.
 std::unique_ptr<Stream> create_stream(Gpu& gpu);
 
-/// Someone else's stream, which `owner` keeps valid. Several threads may `wait` on it at once.
+/// Wraps an existing stream, which `owner` keeps valid. Several threads may call `wait` on the
+/// result at once.
 std::unique_ptr<Stream> wrap_stream(Gpu& gpu, CUstream_st* handle,
                                     std::shared_ptr<const void> owner);
 

@@ -14,7 +14,7 @@ namespace {
 
 unsigned opened_in_generation = 0;
 
-// Those that devferry's calls can give.
+// The error codes that devferry's calls can return.
 constexpr std::array<std::pair<Status, const char*>, 32> kStatusNames{{
     {-1, "CL_DEVICE_NOT_FOUND"},
     {-2, "CL_DEVICE_NOT_AVAILABLE"},

@@ -151,7 +151,7 @@ using Size = std::size_t;
   X(clSetKernelArg, Status(KernelId, Uint, Size, const void*)) \
   X(clReleaseKernel, Status(KernelId))
 
-// OpenCL 2.0: null where the loader is older.
+// OpenCL 2.0. These functions are null if the loader is older.
 #define DEVFERRY_OPENCL_OPTIONAL_FUNCTIONS(X) \
   X(clSVMAlloc, void*(ContextId, Flags, Size, Uint)) \
   X(clSVMFree, void(ContextId, void*))
@@ -176,13 +176,13 @@ struct Api {
 /// Opens the ICD loader on first use. Throws `DeviceError` if it is not installed.
 const Api& api();
 
-/// False in a child that was forked after `api()`, where any call could hang.
+/// False in a child process that was forked after `api()`, where any OpenCL call could hang.
 bool driver_is_ours();
 
 /// Throws `OutOfMemoryError` or `DeviceError`, naming `call`, unless `status` is success.
 void check(Status status, const char* call);
 
-/// Takes over one reference to an OpenCL object.
+/// Takes ownership of one reference to an OpenCL object.
 template <class Object>
 std::shared_ptr<Object> own(Object* object, Status (*release)(Object*)) {
   return {object, [release](Object* owned) {

@@ -12,8 +12,8 @@
 
 namespace devferry::detail::opencl {
 
-/// Every kind of memory that kernels can take has a `cl_mem`, SVM included, so that all commands
-/// take one form.
+/// All memory that kernels can use has a `cl_mem`, including shared virtual memory (SVM), so that
+/// every command is enqueued in the same way.
 class OpenClContext final : public Context {
  public:
   /// Creates its own `cl_context` on first use, unless it is given `imported`.
@@ -23,13 +23,13 @@ class OpenClContext final : public Context {
 
   std::shared_ptr<_cl_context> context();
 
-  /// Whether `context` is the one that this works in.
+  /// Whether `context` is this object's `cl_context`.
   bool uses(ContextId context);
 
-  /// The shared or host memory behind a `cl_mem`, if this context allocated it as such.
+  /// The memory behind `buffer`, if this context allocated it as shared or host memory.
   std::optional<AdoptedRegion> find_addressed(MemId buffer);
 
-  /// Like `adopt`, but takes the caller's word that unknown memory is SVM of this context.
+  /// Like `adopt`, but trusts the caller that an unknown address is SVM of this context.
   AdoptedRegion adopt_svm(std::byte* address, std::int64_t nbytes);
 
   const DeviceInfo& info() const override { return info_; }
@@ -46,7 +46,7 @@ class OpenClContext final : public Context {
   std::shared_ptr<Program> load(const std::string& binary) override;
 
  private:
-  /// An allocation that has an address, for `adopt` to find.
+  /// A record of an allocation that has an address, so that `adopt` can look it up.
   struct Addressed {
     AdoptedRegion description;  // Without its keeper.
     std::int64_t nbytes = 0;

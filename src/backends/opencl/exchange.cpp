@@ -21,7 +21,8 @@ OpenClContext& context_of(const Device& device) {
   return static_cast<OpenClContext&>(device.state().context());
 }
 
-/// An exporter's queue, which any thread may hold back for any back end's fence.
+/// The command queue of a library that exported memory. Any thread may make it wait for a fence
+/// from any back end.
 class ExporterStream final : public OpenClStream {
  public:
   using OpenClStream::OpenClStream;
@@ -42,7 +43,7 @@ class ExporterStream final : public OpenClStream {
   Mutex mutex_;
 };
 
-/// Stands for `imported` in the order of work, without keeping its memory from being freed.
+/// An access that orders work on `imported`, but does not keep its memory alive.
 Access stand_in(const Buffer& imported, const Layout& layout) {
   Access access = Access::of(imported, layout, Mode::ReadWrite);
   auto alias = std::make_shared<Memory>(*access.memory);

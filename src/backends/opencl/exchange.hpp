@@ -1,6 +1,6 @@
 #pragma once
 
-// Other libraries' contexts, memory, queues and events. Handles are passed as `void*`.
+// Working with other libraries' contexts, memory, queues and events. Handles are passed as `void*`.
 
 #include <cstdint>
 #include <memory>
@@ -18,20 +18,22 @@ Device device_of_queue(void* queue);
 /// The first device of a `cl_context`, in that context.
 Device device_of_context(void* context);
 
-/// All of a `cl_mem` of `device`'s context, which `owner` keeps valid.
+/// A buffer over the whole of a `cl_mem`, which must belong to the context of `device`. `owner`
+/// keeps the memory valid.
 Buffer import_memory(const Device& device, void* memory, std::shared_ptr<const void> owner);
 
-/// An SVM allocation of `device`'s context. OpenCL cannot tell whether it is fine-grained, so the
-/// host is kept away from it unless devferry allocated it.
+/// A buffer over an SVM allocation in the context of `device`. OpenCL cannot report whether the
+/// allocation is fine-grained, so host access is disallowed unless devferry allocated it.
 Buffer import_svm(const Device& device, void* address, std::int64_t nbytes,
                   std::shared_ptr<const void> owner);
 
-/// A queue that enqueues on a `cl_command_queue`, as `borrow_queue` gives it.
+/// A queue that enqueues on a `cl_command_queue`. See `borrow_queue` for its lifetime.
 Queue queue_over(void* queue);
 
-/// Puts later use of `imported`, whose buffer is new, behind `events` and the work that is on
-/// `queue` now. From now on `queue` waits for queued work on it; if `queue` is null, whoever queues
-/// such work waits instead. Does not block.
+/// Orders later uses of `imported`, which must be a new buffer, after `events` and after the work
+/// already on `queue`. From now on, `queue` also waits for any work that devferry queues on
+/// `imported`. If `queue` is null, the thread that queues such work waits for it instead. This call
+/// does not block.
 void order_with_exporter(const Buffer& imported, const Layout& layout, void* queue,
                          std::span<void* const> events);
 
@@ -40,7 +42,7 @@ struct NativeDevice {
   void* device = nullptr;
 };
 
-/// The handles behind an OpenCL device. They are valid for as long as it is.
+/// The handles behind an OpenCL device. They stay valid for as long as `device` does.
 NativeDevice native_device(const Device& device);
 
 }  // namespace devferry::detail::opencl

@@ -17,8 +17,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kVendors = "OCL_ICD_VENDORS";
 
-/// Names a private folder that lists the system's drivers and `runtime`. If none can be made, the
-/// loader sees what it would have seen anyway.
+/// While it exists, points `OCL_ICD_VENDORS` at a temporary folder that lists the system's drivers
+/// and `runtime`. If the folder cannot be created, the loader's configuration is left unchanged.
 class VendorsSetting {
  public:
   explicit VendorsSetting(const fs::path& runtime) {

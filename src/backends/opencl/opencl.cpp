@@ -13,7 +13,7 @@
 namespace devferry::detail::opencl {
 namespace {
 
-/// Our own contexts, one per device in index order, then the imported ones.
+/// devferry's own contexts, one per device in index order, followed by the imported contexts.
 struct Contexts {
   Mutex mutex;
   std::vector<std::weak_ptr<OpenClContext>> all;
@@ -24,7 +24,7 @@ Contexts& contexts() {
   return instance;
 }
 
-/// Both of OpenCL's listing calls report "none" as an error.
+/// `clGetPlatformIDs` and `clGetDeviceIDs` both report an empty list as an error.
 template <class Id, class Lister, class... Keys>
 std::vector<Id> list_ids(Lister lister, Keys... keys) {
   Uint count = 0;
@@ -87,25 +87,28 @@ std::vector<std::shared_ptr<Context>> discover() {
 ImportedBuffer import_buffer(MemId buffer, DeviceId device) {
   const auto get = api().clGetMemObjectInfo;
   const auto nbytes = static_cast<std::int64_t>(query<Size>(get, buffer, kMemSize));
-  // A sub-buffer is described by its parent, so that it is seen to alias its siblings.
+  // A sub-buffer is described as a range of its parent, so that overlap with its sibling
+  // sub-buffers is detected.
   auto* parent = query<MemId>(get, buffer, kMemParent);
   const auto offset = static_cast<std::int64_t>(query<Size>(get, buffer, kMemOffset));
   MemId root = parent != nullptr ? parent : buffer;
   std::shared_ptr<OpenClContext> context =
       context_for(query<ContextId>(get, buffer, kMemContext), device);
-  // Memory with an address is known by that address, so it has to get it back.
+  // devferry identifies memory by its address if it has one, so the import must recover that
+  // address.
   if (std::optional<AdoptedRegion> addressed = context->find_addressed(root)) {
     addressed->region.start = addressed->region.start + offset;
     return {std::move(context), *std::move(addressed), nbytes};
   }
-  // Commands name the parent, so its flags count. A copy may both read and write, on the device or
-  // from the host, so any restriction of one side rules that side out.
+  // Commands are enqueued on the parent buffer, so the parent's flags apply. A copy may need to
+  // both read and write, on the device or from the host. So any restriction on kernel access rules
+  // out kernels, and any restriction on host access rules out host transfers.
   const auto flags = query<Flags>(get, root, kMemFlags);
   AdoptedRegion memory{{.start = {.handle = root, .residence = Residence::Device},
                         .kernel_accessible = (flags & (kMemReadOnly | kMemWriteOnly)) == 0,
                         .host_transferable = (flags & (kMemHostReadOnly | kMemHostWriteOnly |
                                                        kMemHostNoAccess)) == 0}};
-  // Before OpenCL 2.0 this query fails, and the answer stays no.
+  // Before OpenCL 2.0 this query fails, which leaves `uses_svm` at 0.
   Uint uses_svm = 0;
   get(root, kMemUsesSvm, sizeof(uses_svm), &uses_svm, nullptr);
   if (uses_svm != 0) {

@@ -18,10 +18,12 @@ struct ImportedBuffer {
   std::int64_t nbytes = 0;
 };
 
-/// For one device of the buffer's context, after `discover`. Null means its first.
+/// Imports `buffer` for one device of its context, or for the first device if `device` is null.
+/// `discover` must have run.
 ImportedBuffer import_buffer(MemId buffer, DeviceId device);
 
-/// One device in anyone's context, after `discover`. Null means its first.
+/// The back-end context for `device` in `native`, which any library may have created. A null
+/// `device` means the first device of `native`. `discover` must have run.
 std::shared_ptr<OpenClContext> context_for(ContextId native, DeviceId device);
 
 }  // namespace devferry::detail::opencl

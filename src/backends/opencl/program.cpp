@@ -53,7 +53,8 @@ void OpenClFunction::with_arguments(std::span<const Argument> arguments,
   for (Uint index = 0; index < arguments.size(); ++index) {
     const Argument& argument = arguments[index];
     std::vector<std::byte>& known = values_[index];
-    // Memory is always set, since a new object may have the handle of a released one.
+    // Memory arguments are always set, because a new memory object may reuse the handle of a
+    // released one.
     if (!argument.memory && !known.empty() && std::ranges::equal(known, argument.value)) continue;
     known.clear();
     const std::span<const std::byte> bytes =
@@ -71,14 +72,15 @@ std::string compile_program(ContextId context, DeviceId device, const std::strin
   const auto program = own(api().clCreateProgramWithSource(context, 1, &text, nullptr, &status),
                            api().clReleaseProgram);
   check(status, "clCreateProgramWithSource");
-  // By default OpenCL lets float32 division and square roots be off by several last places.
+  // By default, OpenCL allows errors of several ULPs in float32 division and square roots.
   const auto float_support = query<Flags>(api().clGetDeviceInfo, device, kDeviceSingleFpConfig);
   const bool can_round = (float_support & kFpCorrectlyRoundedDivideSqrt) != 0;
   std::string joined = can_round ? "-cl-fp32-correctly-rounded-divide-sqrt " : "";
   for (const std::string& option : options) joined += option + ' ';
   build(program.get(), device, joined);
 
-  // The driver answers for every device of the context at once, and some do not skip a null entry.
+  // The driver returns the binaries for all devices of the context at once. Some drivers do not
+  // skip null entries, so every device gets a buffer.
   const auto devices = query_list<DeviceId>(api().clGetProgramInfo, program.get(), kProgramDevices);
   const auto sizes = query_list<Size>(api().clGetProgramInfo, program.get(), kProgramBinarySizes);
   std::vector<std::string> binaries;

@@ -25,7 +25,7 @@ class OpenClFunction final : public Function {
   std::shared_ptr<_cl_kernel> kernel_;
   std::int64_t max_block_size_;
   Mutex mutex_;
-  /// The arguments that the driver holds by value, which need not be set again.
+  /// The by-value arguments that were last set, so that unchanged ones need not be set again.
   std::vector<std::vector<std::byte>> values_;
 };
 

@@ -29,7 +29,7 @@ class EventFence final : public Fence {
   void wait() override {
     EventId awaited = event();
     const Status status = api().clWaitForEvents(1, &awaited);
-    if (status != kSuccess) done();  // The event knows the real cause.
+    if (status != kSuccess) done();  // The event's status has the real cause, which this throws.
     check(status, "clWaitForEvents");
   }
 
@@ -60,7 +60,8 @@ OpenClStream::OpenClStream(std::shared_ptr<_cl_context> context, QueueId borrowe
   queue_ = own(borrowed, api().clReleaseCommandQueue);
 }
 
-// On an out-of-order queue, the barrier behind a command is that of the next one or of the fence.
+// On an out-of-order queue, a barrier goes before each command. The barrier after it comes from the
+// next command or from the next fence.
 template <class Enqueue, class... Arguments>
 void OpenClStream::enqueue(const char* name, Enqueue function, Arguments... arguments) {
   if (is_out_of_order_) enqueue_barrier(nullptr);
@@ -132,7 +133,8 @@ void OpenClStream::launch(Function& function, const Launch& launch) {
   });
 }
 
-// The worker waits for the commands so far, and later ones wait for a user event that it sets.
+// The worker thread waits for the commands enqueued so far, runs the job, and then completes a user
+// event. Later commands wait for that event.
 void OpenClStream::call(std::function<void()> job) {
   const std::shared_ptr<_cl_event> reached = take_last_event();
   Status status = kSuccess;
@@ -167,7 +169,7 @@ std::shared_ptr<Fence> OpenClStream::record() {
 void OpenClStream::synchronize() {
   const std::shared_ptr<_cl_event> last = std::exchange(last_event_, nullptr);
   check(api().clFinish(queue_.get()), "clFinish");
-  // clFinish succeeds even where a command did not.
+  // clFinish succeeds even if a command failed, so check the last event too.
   if (last) EventFence(last, context_.get()).done();
 }
 

@@ -13,7 +13,8 @@ class OpenClStream : public Stream {
  public:
   OpenClStream(std::shared_ptr<_cl_context> context, DeviceId device);
 
-  /// Retains someone else's queue. If that runs out of order, barriers surround each command.
+  /// Retains another library's queue. If it is an out-of-order queue, barriers surround each
+  /// command.
   OpenClStream(std::shared_ptr<_cl_context> context, QueueId borrowed);
 
   void transfer(const Transfer& transfer) override;
@@ -26,14 +27,14 @@ class OpenClStream : public Stream {
   void synchronize() override;
   void* native_handle() const override { return is_borrowed_ ? queue_.get() : nullptr; }
 
-  /// Holds later commands back until `event`, or if that is null, until all earlier commands.
+  /// Makes later commands wait for `event`, or for all earlier commands if `event` is null.
   void enqueue_barrier(EventId event);
 
   /// Blocks until the driver has set memory aside for a new buffer. Thread-safe.
   void commit(MemId buffer);
 
-  /// Blocks until the host may use the bytes. Dropping the result enqueues the unmapping.
-  /// Thread-safe.
+  /// Maps the bytes, and blocks until the host may use them. Dropping the result enqueues the
+  /// unmapping. Thread-safe.
   std::shared_ptr<std::byte> map(Location start, std::int64_t nbytes, bool writable);
 
  private:
@@ -47,7 +48,8 @@ class OpenClStream : public Stream {
   std::shared_ptr<_cl_command_queue> queue_;
   bool is_borrowed_ = false;
   bool is_out_of_order_ = false;
-  /// The latest command's, if no fence has taken it. It saves `record` a marker.
+  /// The event of the latest command, unless a fence has taken it. `record` uses it to avoid
+  /// enqueuing a marker.
   std::shared_ptr<_cl_event> last_event_;
   Worker worker_;
 };

@@ -130,13 +130,14 @@ using QueueHandle = std::shared_ptr<DPCTLOpaqueSyclQueue>;
 /// Opens the library on first use. Throws `DeviceError` if it is not installed.
 const Api& api();
 
-/// False in a child that was forked after `api()`, where any call could hang.
+/// False in a child process that was forked after `api()`, where any SYCL call could hang.
 bool runtime_is_ours();
 
-/// Throws `DeviceError`, naming `action`. A null result is all that dpctl tells of a failure.
+/// Throws `DeviceError`, naming `action`. dpctl reports a failure only as a null result, with no
+/// details.
 [[noreturn]] void report_failure(const char* action);
 
-/// Takes over an object that dpctl returned. A null one gives a null handle.
+/// Takes ownership of an object that dpctl returned. A null object gives a null handle.
 template <class Object>
 std::shared_ptr<Object> own(Object* object, void (*release)(Object*)) {
   if (object == nullptr) return nullptr;
@@ -145,7 +146,7 @@ std::shared_ptr<Object> own(Object* object, void (*release)(Object*)) {
           }};
 }
 
-/// The same, but a null one is a failure of `action`.
+/// Like the overload above, but reports a null object as a failure of `action`.
 template <class Object>
 std::shared_ptr<Object> own(Object* object, void (*release)(Object*), const char* action) {
   if (object == nullptr) report_failure(action);

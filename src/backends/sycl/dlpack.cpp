@@ -8,14 +8,15 @@
 namespace devferry::detail::sycl {
 namespace {
 
-/// DLPack counts all of SYCL's devices.
+/// DLPack's device index counts all SYCL devices, including those without unified shared memory.
 int position_of(const Device& device) {
   return static_cast<SyclContext&>(device.state().context()).position();
 }
 
 class Rules final : public DlpackRules {
  public:
-  // The host's name comes first, because NumPy, PyTorch and JAX know no other for this memory.
+  // The CPU device comes first, because NumPy, PyTorch and JAX recognize no other DLPack device for
+  // this memory.
   dlpack::DeviceIds devices_of(const Buffer& buffer) const override {
     dlpack::DeviceIds ids = DlpackRules::devices_of(buffer);
     const Device& device = buffer.device();

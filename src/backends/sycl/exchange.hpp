@@ -1,6 +1,7 @@
 #pragma once
 
-// Other libraries' contexts and queues. They are passed as dpctl's references, in a `void*`.
+// Working with other libraries' contexts and queues, which are passed as dpctl references cast to
+// `void*`.
 
 #include <memory>
 #include <string>
@@ -10,27 +11,32 @@
 
 namespace devferry::detail::sycl {
 
-// Each of these three gives the device that holds `address`, in the context that it names. Where
-// that is host memory or none of the context's, it gives the named device, or the context's first.
+// Each of these three functions returns the device that holds `address`, in the context that the
+// first argument identifies. If `address` is host memory or does not belong to that context, the
+// result is the device of the queue or filter, or the first device of the context.
 
 Device device_by_queue(void* queue, const void* address);
 Device device_by_context(void* context, const void* address);
-/// A filter such as "opencl:cpu:0" names its device's default context.
+/// A filter such as "opencl:cpu:0" identifies the default context of the device that it selects.
 Device device_by_filter(const std::string& filter, const void* address);
 
-/// Blocks until the work that is on `queue` now has ended.
+/// Blocks until the work already on `queue` has finished.
 void wait_for_queue(void* queue);
 
-/// Another library's `queue`, which is in the context of `device`, in order to hold it back.
+/// Wraps another library's `queue` so that devferry can make it wait for fences. The queue must be
+/// in the context of `device`.
 std::shared_ptr<Stream> foreign_stream(const Device& device, void* queue);
 
-/// A queue that enqueues on `queue`, as `borrow_queue` gives it. `owner` keeps the reference valid.
+/// A queue that enqueues on `queue`. See `borrow_queue` for its lifetime. `owner` keeps the dpctl
+/// reference valid.
 Queue queue_over(void* queue, std::shared_ptr<const void> owner);
 
-/// A queue in the context of `device`, for exports to name. It is valid for as long as `device` is.
+/// A queue in the context of `device`, which exports use to identify that context. It stays valid
+/// for as long as `device` does.
 void* exported_queue(const Device& device);
 
-/// An address that SYCL knows as `kind`, for an empty export. Valid for as long as `device` is.
+/// An address to export for an empty array, which SYCL recognizes as memory of `kind`. It stays
+/// valid for as long as `device` does.
 void* placeholder(const Device& device, MemoryKind kind);
 
 }  // namespace devferry::detail::sycl

@@ -8,8 +8,9 @@
 
 namespace devferry::detail::sycl {
 
-/// How many bytes of its allocation lie at and after `address`. SYCL has no such query, so OpenCL
-/// is asked: nothing unless `device`, which is one of `context`'s, runs on that.
+/// The number of bytes from `address` to the end of its allocation. SYCL has no such query, so this
+/// asks OpenCL, and returns `nullopt` unless `device` runs on OpenCL. `device` must belong to
+/// `context`.
 std::optional<std::int64_t> bytes_left_at(const std::byte* address, ContextRef context,
                                           DeviceRef device);
 

@@ -70,7 +70,8 @@ std::shared_ptr<Program> build_program(ContextRef context, DeviceRef device,
   const std::size_t boundary = packed.find('\0');
   const std::string options = packed.substr(0, boundary);
   const std::string source = packed.substr(boundary + 1);
-  // dpctl cannot ask whether the device rounds float32 division correctly, but only try.
+  // dpctl cannot query whether the device rounds float32 division correctly, so try building with
+  // that option and then without it.
   for (const char* rounding : {"-cl-fp32-correctly-rounded-divide-sqrt ", ""}) {
     BundleHandle bundle = own(api().DPCTLKernelBundle_CreateFromOCLSource(
                                   context, device, source.c_str(), (rounding + options).c_str()),

@@ -22,7 +22,7 @@ class EventFence final : public Fence {
     return status == kComplete;
   }
 
-  // dpctl's wait swallows errors, so the status is all that can tell of one.
+  // dpctl's wait swallows errors, so only the event's status can reveal a failure.
   void wait() override {
     api().DPCTLEvent_Wait(event());
     done();
@@ -83,7 +83,8 @@ class SyclStream : public Stream {
   void* native_handle() const override { return is_borrowed_ ? queue_.get() : nullptr; }
 
  private:
-  /// Out of order, the barrier behind a command is that of the next one or of the fence.
+  /// On an out-of-order queue, a barrier goes before each command. The barrier after it comes from
+  /// the next command or from the next fence.
   template <class Command, class... Arguments>
   void submit(const char* action, Command command, Arguments... arguments) {
     if (!is_in_order_) submit_barrier(nullptr);
@@ -101,7 +102,8 @@ class SyclStream : public Stream {
   QueueHandle queue_;
   bool is_borrowed_;
   bool is_in_order_;
-  /// The latest command's, if no fence has taken it. It saves `record` a barrier.
+  /// The event of the latest command, unless a fence has taken it. `record` uses it to avoid
+  /// submitting a barrier.
   EventHandle last_event_;
 };
 

@@ -7,11 +7,13 @@
 
 namespace devferry::detail::sycl {
 
-/// A stream over `queue`, which is in `context`. If that queue runs out of order, as dpctl's do by
-/// default, barriers surround each command. Only a borrowed queue is given as the native handle.
+/// A stream over `queue`, which is in `context`. If the queue is out-of-order, as dpctl's queues
+/// are by default, barriers surround each command. `native_handle` returns the queue only if it is
+/// borrowed.
 std::unique_ptr<Stream> wrap_queue(ContextHandle context, QueueHandle queue, bool is_borrowed);
 
-/// The same for a queue that devferry only holds back, on which any thread may call `wait`.
+/// Like `wrap_queue`, for another library's queue that devferry only makes wait for fences. Any
+/// thread may call `wait` on the result.
 std::shared_ptr<Stream> wrap_exporter_queue(ContextHandle context, QueueHandle queue);
 
 }  // namespace devferry::detail::sycl

@@ -12,7 +12,7 @@
 namespace devferry::detail::sycl {
 namespace {
 
-/// Our own contexts, one per device in index order, then the imported ones.
+/// devferry's own contexts, one per device in index order, followed by the imported contexts.
 struct KnownContexts {
   Mutex mutex;
   std::vector<std::weak_ptr<SyclContext>> all;
@@ -33,7 +33,8 @@ KnownContexts& known_contexts() {
     fail<DeviceError>("SYCL found no device with unified shared memory; install a GPU driver, or ",
                       "`pip install intel-opencl-rt` for the CPU");
   }
-  // A loader drops a driver that fails to load without a word.
+  // The OpenCL loader silently skips a driver that fails to load, so load it here to get the
+  // reason.
   const SharedLibrary loads({runtime->string()},
                             "if that is about libstdc++, name a newer one in LD_PRELOAD");
   if (const char* vendors = std::getenv("OCL_ICD_VENDORS")) {

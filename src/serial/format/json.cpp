@@ -14,7 +14,8 @@
 namespace devferry::detail {
 namespace {
 
-/// `position` counts from 1. Text of several lines may have been edited by hand.
+/// `position` counts from 1. Text with several lines may have been edited by hand, so its error
+/// gives the line number too.
 [[noreturn]] void fail_syntax(std::string_view text, std::size_t position) {
   const auto breaks = std::ranges::count(text.substr(0, position - 1), '\n');
   if (breaks > 0) fail<FormatError>("invalid JSON in line ", breaks + 1, ", at byte ", position);
@@ -94,7 +95,7 @@ std::string_view describe(JsonKind kind) {
 }  // namespace
 
 JsonDocument::JsonDocument(std::string_view text, std::size_t max_depth) {
-  // The parser would take a NUL for the end.
+  // The parser would treat a NUL as the end of the input.
   if (const std::size_t nul = text.find('\0'); nul != std::string_view::npos) {
     fail_syntax(text, nul + 1);
   }

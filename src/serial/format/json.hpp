@@ -1,7 +1,7 @@
 #pragma once
 
-// JSON as one flat list of nodes, which takes a fraction of the time and memory of a tree of maps.
-// Whatever is not as the caller expects throws `FormatError`.
+// JSON parsed into one flat list of nodes, which takes a fraction of the time and memory of a tree
+// of maps. Accessors throw `FormatError` if the document does not have what the caller asks for.
 
 #include <array>
 #include <cstddef>
@@ -15,14 +15,16 @@ namespace devferry::detail {
 
 enum class JsonKind : std::uint8_t { Null, Bool, Integer, OtherNumber, String, Array, Object };
 
-/// An object's keys and values follow it in turn, as an array's items do.
+/// A container's children directly follow it in the list: an array's items, or an object's
+/// alternating keys and values.
 struct JsonNode {
   JsonKind kind = JsonKind::Null;
-  std::uint32_t size = 0;  ///< Of a string, or the number of a container's children.
-  std::int64_t value = 0;  ///< An integer, where a string starts, or a container's descendants.
+  std::uint32_t size = 0;  ///< A string's length, or a container's number of children.
+  /// An integer's value, a string's offset, or a container's number of descendants.
+  std::int64_t value = 0;
 };
 
-/// One value of a document, which must outlive it.
+/// One value in a `JsonDocument`. The document must outlive it.
 class Json {
  public:
   Json() = default;
@@ -36,7 +38,7 @@ class Json {
   /// An integer from 0 up to `limit`, exclusive.
   std::size_t index(std::size_t limit) const;
 
-  /// The number of an array's items.
+  /// The number of items in an array.
   std::size_t size() const { return as(JsonKind::Array).size; }
 
   template <class Visit>
@@ -45,7 +47,7 @@ class Json {
     for (std::size_t left = size(); left > 0; --left, item = item.next()) visit(item);
   }
 
-  /// The items of an array that has exactly `N`.
+  /// The items of an array, which must have exactly `N` of them.
   template <std::size_t N>
   std::array<Json, N> items() const {
     if (size() != N) fail_size(N);
@@ -65,7 +67,7 @@ class Json {
     }
   }
 
-  /// An object's member, which may not occur twice.
+  /// Looks up an object's member. A key that occurs twice is an error.
   std::optional<Json> find(std::string_view key) const;
   Json at(std::string_view key) const;
 
@@ -88,7 +90,7 @@ class Json {
 
 class JsonDocument {
  public:
-  /// `text` has less than 4 GiB. Containers may lie `max_depth` deep.
+  /// `text` must be smaller than 4 GiB. Containers may be nested up to `max_depth` levels.
   JsonDocument(std::string_view text, std::size_t max_depth);
 
   Json root() const { return {nodes_.data(), strings_.data()}; }

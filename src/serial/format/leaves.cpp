@@ -11,7 +11,8 @@
 namespace devferry::detail {
 namespace {
 
-/// A few long keys above many leaves make names that are far larger than the tree.
+/// The limit on the total size of the dotted names. Every leaf's name repeats the keys above it, so
+/// a few long keys can make the names far larger than the tree.
 constexpr std::size_t kMaxNameBytes = 500'000'000;
 
 bool is_container(const Tree& tree) {
@@ -53,7 +54,8 @@ class Walk {
     name_.resize(length);
   }
 
-  /// Between leaves alone, a repeated key shows as a repeated name.
+  /// Rejects a repeated key. A dict that holds only leaves is skipped, because there a repeated key
+  /// shows up as a repeated dotted name.
   void check_keys(const Tree::Dict& dict) const {
     if (std::ranges::none_of(dict, [](const auto& item) { return is_container(item.second); })) {
       return;
@@ -91,7 +93,7 @@ void for_each_leaf(const Tree& tree, FunctionRef<void(const std::string&, const 
 }
 
 std::optional<std::string_view> find_repeat(std::span<const std::string_view> names) {
-  // Sorting by hash seldom looks at the text, and unlike a hash set it stays in the cache.
+  // Sorting by hash rarely has to compare the strings, and unlike a hash set it is cache-friendly.
   std::vector<std::pair<std::size_t, std::string_view>> sorted;
   sorted.reserve(names.size());
   for (const std::string_view name : names) {

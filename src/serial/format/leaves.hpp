@@ -13,23 +13,25 @@
 
 namespace devferry::detail {
 
-/// How many containers may lie inside each other.
+/// The maximum nesting depth of containers.
 inline constexpr int kMaxNesting = 100;
 
-/// Those of a list or a tuple, else null.
+/// The items of a list or a tuple. Null for any other node.
 const Tree::List* items_of(const Tree& tree);
 
-/// What stands for a key in a dotted name. Throws `TypeError` unless it is a string or an integer.
+/// The text of a key in a dotted name. Throws `TypeError` unless the key is a string or an integer.
 std::string key_text(const Tree& key);
 
 /// Calls `visit` with each leaf and its dotted name, in order. Throws `TypeError` for a key of the
-/// wrong type, and `std::invalid_argument` for a repeated key, or too deep or large a tree.
+/// wrong type, and `std::invalid_argument` for a repeated key or a tree that is too deep or too
+/// large.
 void for_each_leaf(const Tree& tree, FunctionRef<void(const std::string&, const Tree&)> visit);
 
 /// One of `names` that occurs twice, if any does.
 std::optional<std::string_view> find_repeat(std::span<const std::string_view> names);
 
-/// A name for a message: in quotes, with control characters escaped, and cut short if it is long.
+/// Formats a name for an error message: quoted, with control characters escaped, and truncated if
+/// it is long.
 std::string in_quotes(std::string_view name);
 
 }  // namespace devferry::detail

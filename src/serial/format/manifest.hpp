@@ -1,6 +1,7 @@
 #pragma once
 
-// Reads what a checkpoint adds to safetensors: the tree, the views, and where the tensors were.
+// Parses the manifest, which holds what a checkpoint adds to safetensors: the tree, the views, and
+// the device and memory kind that each tensor was saved from.
 
 #include <cstddef>
 #include <string_view>
@@ -10,11 +11,11 @@
 
 namespace devferry::detail {
 
-/// Completes a header that has its tensors and checksums. Throws `FormatError` or
-/// `std::invalid_argument`.
+/// Fills in the rest of `header`, whose tensors and checksums must already be set. Throws
+/// `FormatError` or `std::invalid_argument`.
 void read_manifest(std::string_view text, Header& header);
 
-/// The leaf that is all of a tensor, without its name.
+/// A leaf that covers the whole of a tensor. Its name is left empty.
 StoredLeaf whole_tensor(const Header& header, std::size_t tensor, std::size_t ordinal);
 
 Dims read_dims(Json list);

@@ -28,9 +28,11 @@ constexpr mode_t kPermissions = 07777;
 constexpr std::string_view kTemporaryPrefix = ".devferry-";
 constexpr std::string_view kTemporarySuffix = ".tmp";
 
-/// Beside writing this much, listing a folder costs little.
+/// Saves of at least this size also look for stale temporary files. Listing the folder costs little
+/// compared with writing this much.
 constexpr std::int64_t kSweepFromBytes = 16 * kMiB;
-/// Another host's lock may not show here, so its file must also have lain untouched for this long.
+/// A lock held by another host may not be visible here, so a temporary file counts as stale only if
+/// it has also been unmodified for this long.
 constexpr std::int64_t kStaleSeconds = 86'400;
 
 bool is_in_proc(const fs::path& file) {
@@ -38,8 +40,8 @@ bool is_in_proc(const fs::path& file) {
   return fstatfs(open_folder_of(file).number(), &system) == 0 && system.f_type == PROC_SUPER_MAGIC;
 }
 
-/// A link to a file that does not exist yet is followed too. Nothing if one of them is in /proc,
-/// where a link leads to an open file and its text only describes that.
+/// Resolves symbolic links, including a link to a file that does not exist yet. Returns `nullopt`
+/// if any link is in /proc, where a link refers to an open file and its text is only a description.
 std::optional<fs::path> follow_links(fs::path path) {
   std::error_code no_link;
   for (int i = 0; i < kMaxLinks; ++i) {
@@ -51,7 +53,8 @@ std::optional<fs::path> follow_links(fs::path path) {
   return path;
 }
 
-/// Some network file systems keep locks for each host alone, so hosts do not share names.
+/// The name includes a hash of the host name, because on some network file systems a lock is
+/// visible only on the host that took it.
 std::string temporary_name(int slot) {
   utsname host{};
   uname(&host);
@@ -59,7 +62,7 @@ std::string temporary_name(int slot) {
                 kTemporarySuffix);
 }
 
-/// Whether `temporary_name` could give it, on any host.
+/// Whether `temporary_name` could return `name`, on any host.
 bool is_temporary_name(std::string_view name) {
   if (!name.starts_with(kTemporaryPrefix) || !name.ends_with(kTemporarySuffix)) return false;
   name.remove_prefix(kTemporaryPrefix.size());
@@ -67,7 +70,7 @@ bool is_temporary_name(std::string_view name) {
   return name.find_first_not_of("0123456789-") == std::string_view::npos;
 }
 
-/// A file system without locks refuses everybody, and then nothing is ever taken for abandoned.
+/// On a file system without locks this always fails, so no file there is ever considered abandoned.
 bool try_lock(const Descriptor& file) { return flock(file.number(), LOCK_EX | LOCK_NB) == 0; }
 
 }  // namespace
@@ -101,11 +104,12 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_namel
       remove_stale("." / target->parent_path());
     }
     if (replaces) {
-      // Only root may give a file away, but others can often keep its group.
+      // Only root may change a file's owner, but other users can often preserve its group.
       if (fchown(file_.number(), old.st_uid, old.st_gid) != 0) {
         [[maybe_unused]] const int kept = fchown(file_.number(), -1, old.st_gid);
       }
-      // The umask has had its say in creating it. Some file systems have no modes at all.
+      // Restore the mode bits that the umask cleared at creation. Some file systems have no modes
+      // at all.
       if (fchmod(file_.number(), mode_) != 0 && errno != EPERM && errno != ENOTSUP) fail_here();
     }
     reserve(nbytes);
@@ -137,7 +141,7 @@ void AtomicFile::reserve(std::int64_t nbytes) const {
 }
 
 void AtomicFile::create(bool try_nameless) {
-  // Without /proc, a nameless file could never be given a name.
+  // An unnamed file can be given a name only through /proc.
   if (try_nameless && access("/proc/self/fd", X_OK) == 0) {
     file_ = Descriptor(openat(folder_.number(), ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, mode_));
     if (file_) {
@@ -149,7 +153,7 @@ void AtomicFile::create(bool try_nameless) {
     file_ =
         Descriptor(openat(folder_.number(), name, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode_));
     if (!file_) return false;
-    // Until it is locked, another save may take it for abandoned.
+    // Until the file is locked, another save may consider it abandoned and remove it.
     const bool lost = (!try_lock(file_) && errno == EWOULDBLOCK) || !is_named(name, file_);
     errno = EEXIST;
     return !lost;
@@ -178,7 +182,7 @@ bool AtomicFile::is_named(const char* name, const Descriptor& file) const {
 
 bool AtomicFile::remove_if_abandoned(const char* name) const {
   constexpr int kFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
-  // NFS locks only what is open for writing, which the file's mode may forbid.
+  // NFS can lock only a file that is open for writing, which the file's mode may forbid.
   Descriptor other(openat(folder_.number(), name, O_WRONLY | kFlags));
   if (!other) other = Descriptor(openat(folder_.number(), name, O_RDONLY | kFlags));
   return other && try_lock(other) && is_named(name, other) &&
@@ -186,7 +190,8 @@ bool AtomicFile::remove_if_abandoned(const char* name) const {
 }
 
 void AtomicFile::remove_stale(const fs::path& folder) const {
-  // The new file tells the time by the file server's clock, which may differ from this host's.
+  // Take the current time from the new file, because the file server's clock may differ from this
+  // host's.
   struct stat fresh{};
   if (fstat(file_.number(), &fresh) != 0) return;
   std::error_code unlisted;
@@ -238,9 +243,11 @@ void AtomicFile::commit(bool durable) {
   const int folder = folder_.number();
   if (renameat(folder, temporary_name_.c_str(), folder, final_name_.c_str()) != 0) fail_here();
   temporary_name_.clear();
-  flock(file_.number(), LOCK_UN);  // A child that was forked meanwhile would hold on to it.
+  // Unlock explicitly, because a child forked meanwhile would keep the lock.
+  flock(file_.number(), LOCK_UN);
   if (!durable) return;
-  // A folder that may be written but not listed cannot be synced, nor can some file systems'.
+  // A folder that is writable but not readable cannot be synced, and some file systems cannot sync
+  // folders at all.
   const Descriptor listing(openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (listing && fsync(listing.number()) != 0 && errno != EINVAL) fail_here();
 }

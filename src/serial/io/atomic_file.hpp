@@ -11,18 +11,20 @@
 
 namespace devferry::detail {
 
-/// A new file that takes the place of `path` on `commit`, and otherwise leaves no trace.
+/// A new file that replaces `path` on `commit`, and otherwise leaves no trace.
 ///
-/// Where the file system allows, it has no name until then, so even a kill leaves nothing. Its
-/// temporary name is one of a few that all saves from this host into that folder share. A lock
-/// marks those in use, so the next save reclaims what a killed one left. A job that is restarted
-/// elsewhere never comes back to those names, so a large save also reclaims any host's old ones.
+/// If the file system supports it, the file has no name until `commit`, so even a killed process
+/// leaves nothing behind. Its temporary name is one of a few that all saves from this host into
+/// that folder share. A lock marks the names in use, so the next save reclaims any file that a
+/// killed save left. A job that restarts on another host never reuses those names, so a large save
+/// also removes old temporary files from any host.
 ///
-/// A path such as `/dev/fd/3` stands for an open file, whose place no other can take. That file is
-/// written itself. It must be empty, so that emptying it again undoes everything.
+/// A path such as `/dev/fd/3` refers to an open file, which cannot be replaced, so that file is
+/// written in place. It must be empty, so that a failed save can be undone by truncating it.
 class AtomicFile {
  public:
-  /// A symbolic link is followed and kept. Reserves `nbytes`, so that a full disk shows at once.
+  /// If `path` is a symbolic link, its target is replaced and the link is kept. Reserves `nbytes`,
+  /// so that a full disk is reported at once.
   AtomicFile(const std::filesystem::path& path, std::int64_t nbytes, bool try_nameless = true);
   ~AtomicFile();
   AtomicFile(const AtomicFile&) = delete;
@@ -31,7 +33,7 @@ class AtomicFile {
   /// Thread-safe.
   void write(std::int64_t offset, std::span<const std::byte> bytes) const;
 
-  /// Starts to bring these bytes to the disk, so that `sync` has less to wait for.
+  /// Starts writing these bytes back to the disk, so that `sync` has less to wait for.
   void start_sync(std::int64_t offset, std::int64_t nbytes) const;
   void sync() const;
 
@@ -51,9 +53,10 @@ class AtomicFile {
 
   std::filesystem::path path_;
   std::string final_name_;
-  std::string temporary_name_;  ///< Empty while it has none.
+  std::string temporary_name_;  ///< Empty while the file has no temporary name.
   unsigned mode_ = 0;
-  bool is_in_place_ = false;  ///< Until `commit`.
+  /// Whether an open file is being written in place. Cleared by `commit`.
+  bool is_in_place_ = false;
   Descriptor folder_;
   Descriptor file_;
 };

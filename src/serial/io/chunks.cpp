@@ -11,7 +11,7 @@
 namespace devferry::detail {
 namespace {
 
-/// Bounds the staging memory. More threads than this only wait for the file system.
+/// Limits the total staging memory. Additional threads would only wait for the file system.
 constexpr int kMaxThreads = 8;
 constexpr std::int64_t kRoundBytes = 64 * kMiB;
 constexpr std::size_t kRoundChunks = 1024;

@@ -1,7 +1,7 @@
 #pragma once
 
-// Cuts the traffic with a file into chunks, and runs them on several threads, so that one chunk's
-// transfer and checksums overlap with another's reading or writing.
+// Splits file reads and writes into chunks and runs them on several threads, so that one chunk's
+// device transfer and checksums overlap with another chunk's file I/O.
 
 #include <algorithm>
 #include <cstddef>
@@ -15,16 +15,18 @@
 
 namespace devferry::detail {
 
-/// For small tensors on the host, so that a few megabytes of them already occupy several threads.
+/// The chunk size for small host tensors, so that even a few megabytes of them keep several threads
+/// busy.
 inline constexpr std::int64_t kSmallChunk = 512 * kKiB;
-/// Long enough for a device's transfer, a transpose's tiles, whole huge pages, and the page cache's
-/// large folios. Saving takes about 7% longer with a quarter of this, and as much with twice.
+/// The chunk size otherwise. It is large enough for efficient device transfers, a transpose's
+/// tiles, whole huge pages, and the page cache's large folios. Saving takes about 7% longer with a
+/// quarter of this size, and about 7% longer with twice this size.
 inline constexpr std::int64_t kLargeChunk = 2 * kMiB;
 
 /// One thread's staging memory.
 class Scratch {
  public:
-  /// Valid until the next call.
+  /// Returns at least `nbytes` of memory, which stays valid until the next call.
   std::byte* reserve(std::int64_t nbytes);
 
  private:
@@ -32,16 +34,18 @@ class Scratch {
   std::int64_t nbytes_ = 0;
 };
 
-/// Runs chunks in rounds, and reports progress between those. A failure ends the round early, and
-/// is thrown on the calling thread.
+/// Runs chunks in rounds, and reports progress between rounds. A failure ends the round early, and
+/// is rethrown on the calling thread.
 class ChunkRunner {
  public:
   ChunkRunner(std::int64_t total, const Progress& progress);
 
-  /// May run this and earlier chunks. `nbytes` is what it counts for in the total.
+  /// Adds a chunk, and may first run the chunks added earlier. `nbytes` is the chunk's share of the
+  /// total, for progress reports.
   void add(std::int64_t nbytes, std::function<void(Scratch&)> work);
 
-  /// Runs what is left. The report of the end is the caller's to make.
+  /// Runs the remaining chunks. It does not report progress, so the caller makes the final
+  /// `report`.
   void finish();
 
   void report() const;
@@ -61,22 +65,22 @@ struct Segment {
   ByteRange bytes;  ///< Within the tensor.
 };
 
-/// Segments that lie side by side in a file.
+/// Segments that are adjacent in a file.
 struct Chunk {
   ByteRange bytes;  ///< In the file.
   std::vector<Segment> segments;
 };
 
-/// Joins small tensors into chunks, and cuts large ones.
+/// Combines small tensors into one chunk, and splits large tensors into several.
 class Chunker {
  public:
   using Work = std::function<void(const Chunk&, Scratch&)>;
 
-  /// `work` must last until `runner` has finished.
+  /// `work` must stay alive until `runner` has finished.
   Chunker(ChunkRunner& runner, const Work& work, std::int64_t block_bytes)
       : runner_(runner), work_(work), large_chunk_(std::max(kLargeChunk, block_bytes)) {}
 
-  /// `bytes` are the tensor's in the file. It is cut only between blocks.
+  /// `bytes` is the tensor's range in the file. A tensor is split only at block boundaries.
   void add(std::size_t tensor, ByteRange bytes, bool is_on_host);
 
   /// Hands the last chunk to the runner.

@@ -18,8 +18,9 @@
 namespace devferry::detail {
 namespace {
 
-/// Half of the process's descriptors are left to the rest of the program. The system gives out the
-/// lowest free number, so the number tells how many are taken.
+/// Whether `file` can stay open while leaving half of the process's descriptor limit to the rest of
+/// the program. The system assigns the lowest free number, so the number shows how many descriptors
+/// are in use.
 bool is_to_spare(const Descriptor& file) {
   rlimit limit{};
   return getrlimit(RLIMIT_NOFILE, &limit) == 0 && std::cmp_less(file.number(), limit.rlim_cur / 2);
@@ -77,7 +78,8 @@ struct stat InputFile::status_of(const Descriptor& file) const {
 
 void InputFile::check_unchanged(const Descriptor& file) const {
   const struct stat now = status_of(file);
-  // A new file can get the number of one that nobody holds open, and be given its `st_mtim` too.
+  // Once a file is closed, its replacement can get the same inode number and be given the same
+  // `st_mtim`, so `st_ctim` is compared too.
   const bool is_same_file =
       descriptor_ || (now.st_ino == status_.st_ino && is_same(now.st_ctim, status_.st_ctim));
   if (!is_same_file || now.st_size != size() || !is_same(now.st_mtim, status_.st_mtim)) {
@@ -99,7 +101,7 @@ void InputFile::read(std::int64_t offset, std::span<std::byte> out, std::int64_t
     fill(file, offset + done, part);
     after_step(done, part);
   }
-  // Afterwards, so that it shows a write that came during the read.
+  // Check after reading, to detect a write that happened during the read.
   if (folder_) check_unchanged(file);
 }
 

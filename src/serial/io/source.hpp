@@ -1,6 +1,6 @@
 #pragma once
 
-// The open files behind `load` and `open`: one, or the shards of a model.
+// The open files that `load` and `open` read from: a single file, or the shards of a model.
 
 #include <cstddef>
 #include <cstdint>
@@ -17,12 +17,13 @@ namespace devferry::detail {
 
 struct Shard {
   InputFile file;
-  Header header;  ///< Its contents have moved to the `Source`.
+  Header header;  ///< `header.contents` has been moved to the `Source`.
 
-  /// The bytes that have to be read in order to verify `wanted` of a tensor.
+  /// Widens the range `wanted` of a tensor to whole blocks, which have to be read in order to
+  /// verify it.
   ByteRange whole_blocks(std::size_t tensor, ByteRange wanted) const;
 
-  /// Checks whole blocks of a tensor from its byte `begin`, if the file has checksums.
+  /// Verifies whole blocks of a tensor, starting at its byte `begin`, if the file has checksums.
   void verify(std::size_t tensor, std::int64_t begin, std::span<const std::byte> bytes) const;
 
   /// Reads whole blocks of a tensor, and verifies them.
@@ -32,7 +33,7 @@ struct Shard {
   Buffer allocate(std::size_t tensor, std::int64_t nbytes, const Placement& placement,
                   const std::function<void(const std::string&)>& warn) const;
 
-  /// Throws `FormatError` for a leaf that no array can hold.
+  /// Throws `FormatError` if the leaf's elements are smaller than a byte, which no array can hold.
   void check_whole_bytes(const StoredLeaf& leaf) const;
 };
 
@@ -41,7 +42,7 @@ struct Source {
   Contents contents;
 };
 
-/// `path` is a safetensors file, a shard index, or a folder that has one of those.
+/// `path` is a safetensors file, a shard index, or a folder that contains either.
 Source open_source(const std::filesystem::path& path);
 
 /// Reads every tensor, and checks those that have checksums.

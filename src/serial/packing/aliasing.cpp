@@ -10,9 +10,10 @@
 #include "layout/overlap.hpp"
 #include "runtime/memory.hpp"
 
-// Views are first told apart by sorting: by the ranges that they span, and where those interleave,
-// as the columns of a matrix do, by where they fall within a stride. Only what is left is compared
-// in pairs, within a budget.
+// Views are first separated by sorting them by the byte ranges that they span. Views whose ranges
+// interleave, as the columns of a matrix do, are then separated by their phase, which is their
+// position modulo a stride. Only the views that remain together are compared in pairs, within a
+// budget of comparisons.
 
 namespace devferry::detail {
 namespace {
@@ -24,10 +25,10 @@ constexpr std::int64_t kSpareComparisons = 100'000;
 
 struct View {
   std::uintptr_t space = 0;
-  ByteRange span;  ///< In `space`.
+  ByteRange span;  ///< The byte range within `space`.
   const Layout* layout = nullptr;
   std::size_t index = 0;
-  ByteRange phase = {};  ///< What it covers modulo the period last tried.
+  ByteRange phase = {};  ///< The bytes that it covers, modulo the period last tried.
 };
 
 bool share_bytes(const View& a, const View& b) {
@@ -37,7 +38,8 @@ bool share_bytes(const View& a, const View& b) {
   return may_overlap(*a.layout, b.layout->shifted(distance));
 }
 
-/// Of equal starts the longest comes first, since it is the likeliest to hold the others.
+/// Among views with the same start, the longest comes first, because it is the most likely to
+/// contain the others.
 void sort_by_span(std::span<View> views) {
   std::ranges::sort(views, {}, [](const View& view) {
     return std::tuple(view.space, view.span.begin, -view.span.end);
@@ -54,7 +56,7 @@ ByteRange phase_of(const View& view, std::int64_t period) {
   return {begin, begin + width};
 }
 
-/// Views that are known to belong together, and that later views may still reach.
+/// Views that are known to belong to one group, and that later views may still overlap.
 struct OpenGroup {
   std::vector<const View*> members;
   std::int64_t end = 0;
@@ -112,9 +114,10 @@ class Grouping {
     for (const View& view : views) join(views.front(), view);
   }
 
-  /// False if the views do not fall into several stretches of the period.
+  /// Splits the views by their phase within `period`. Returns false if they do not fall into at
+  /// least two separate ranges of phase.
   bool split_by_phase(std::span<View> views, std::int64_t period, int splits) {
-    std::int64_t covered = 0;  // The last stretch may run over into the start of the next period.
+    std::int64_t covered = 0;  // The last range may wrap around into the start of the next period.
     for (View& view : views) {
       view.phase = phase_of(view, period);
       if (view.phase.size() >= period) return false;
@@ -137,7 +140,7 @@ class Grouping {
     return true;
   }
 
-  /// `views` are sorted by span. False if it gave up.
+  /// `views` must be sorted by span. Returns false if the budget ran out.
   bool compare_in_pairs(std::span<const View> views) {
     budget_ += kComparisonsPerView * std::ssize(views);
     std::vector<OpenGroup> groups;
@@ -166,7 +169,8 @@ class Grouping {
     return true;
   }
 
-  /// Tries the oldest member, which is often the whole, and then the nearest ones.
+  /// Whether `view` shares a byte with a member of `group`. It tests the oldest member first, which
+  /// is often the whole array, and then the nearest members.
   bool reaches(const View& view, OpenGroup& group) {
     std::vector<const View*>& members = group.members;
     while (members.size() > 1 && members.back()->span.end <= view.span.begin) members.pop_back();

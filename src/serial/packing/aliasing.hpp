@@ -8,9 +8,10 @@
 
 namespace devferry::detail {
 
-/// For each array, the index of the first one in its group. Arrays are in one group if they share a
-/// byte, directly or through others, or if telling would take too long. It goes by address, so
-/// separate imports count, and takes close to linear time.
+/// Returns, for each array, the index of the first array in its group. Arrays are in the same group
+/// if they share a byte, directly or through other arrays, or if ruling that out would take too
+/// long. It compares addresses, so it also detects separate imports of the same memory. It takes
+/// close to linear time.
 std::vector<std::size_t> group_by_shared_bytes(std::span<const Array> arrays);
 
 }  // namespace devferry::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-// Decides which bytes stand for a set of arrays, and where each array lies in them.
+// Decides which bytes to store for a set of arrays, and where each array lies within those bytes.
 
 #include <cstddef>
 #include <cstdint>
@@ -12,39 +12,40 @@
 
 namespace devferry::detail {
 
-/// What becomes of an array that shares nothing with another.
+/// How to store an array that shares no memory with another array.
 enum class PackedForm : std::uint8_t {
-  /// Keeps its byte order, its order of axes, and whatever its own elements share.
+  /// Keeps the array's byte order, its axis order, and any memory shared between its own elements.
   Faithful,
-  /// Each element in C order, and a standard type little-endian, as other programs expect.
+  /// Stores every element in C order, and standard types as little-endian, as other programs
+  /// expect.
   Portable,
 };
 
-/// One run of stored bytes.
+/// One contiguous run of stored bytes.
 struct Storage {
-  /// Of type `uint8`. Its elements in C order are what is stored. It may reach beyond the buffer
-  /// that it keeps alive, so the packed arrays must outlive it.
+  /// A `uint8` array whose elements, in C order, are the bytes to store. It may extend beyond the
+  /// buffer that it keeps alive, so the packed arrays must outlive it.
   Array bytes;
-  /// The array, if there is one, whose elements in C order are exactly these bytes.
+  /// The index of the array, if any, whose elements in C order are exactly these bytes.
   std::optional<std::size_t> owner = std::nullopt;
 };
 
 struct PackedView {
   std::size_t storage = 0;
   DType dtype;
-  Layout layout;  ///< Within the stored bytes.
+  Layout layout;  ///< Relative to the stored bytes.
 };
 
 struct Packing {
-  std::vector<Storage> storages;  ///< In the order of their first arrays.
+  std::vector<Storage> storages;  ///< Ordered by the first array that uses each.
   std::vector<PackedView> views;  ///< One for each array.
 };
 
-/// Touches no memory.
+/// Plans the packing without reading or writing the arrays' memory.
 Packing plan_packing(std::span<const Array> arrays, PackedForm form);
 
-/// How many bytes to leave before a storage in its new buffer, so that its widest numbers are
-/// aligned. It is not 0 only where a view of narrower ones starts first.
+/// Computes the padding to leave before a storage in its new buffer, so that the widest numbers in
+/// the storage are aligned. The padding is nonzero only if a view of narrower numbers starts first.
 class Lead {
  public:
   void include(const DType& dtype, const Layout& layout);
@@ -55,7 +56,7 @@ class Lead {
   std::int64_t nbytes_ = 0;
 };
 
-/// The part of a new buffer that follows its lead, which this clears.
+/// Zeroes the alignment padding at the start of a new buffer, and returns the rest of the buffer.
 Buffer after_lead(const Buffer& buffer, std::int64_t lead);
 
 }  // namespace devferry::detail

@@ -1,6 +1,7 @@
 #pragma once
 
-// Arrays to one block of host memory and back: what `pack` and `unpack` do with their data.
+// Copies arrays into one block of host memory and back. This is the data movement behind `pack` and
+// `unpack`.
 
 #include <cstdint>
 #include <span>
@@ -13,27 +14,28 @@
 
 namespace devferry::detail {
 
-/// How to give one storage a buffer again. The storages lie side by side in the payload.
+/// Describes how to recreate the buffer for one storage. The storages lie back to back in the
+/// payload.
 struct StoredBuffer {
   std::int64_t nbytes = 0;
   std::int64_t lead = 0;
   std::int64_t alignment = 0;
   SavedPlacement place;
-  bool is_wanted = true;  ///< `restore_snapshot` passes over the others.
+  bool is_wanted = true;  ///< If false, `restore_snapshot` skips this buffer.
 };
 
 struct Snapshot {
   Buffer payload;  ///< On `cpu`.
   std::vector<StoredBuffer> buffers;
-  std::vector<PackedView> views;  ///< Their layouts count the lead.
+  std::vector<PackedView> views;  ///< Their offsets include the alignment padding.
 };
 
-/// Taken after pending writes.
+/// Copies the arrays once pending writes to them have finished.
 Snapshot take_snapshot(std::span<const Array> arrays);
 
-/// New buffers with the payload's bytes. With a queue in `placement` the copies are only enqueued.
-/// Adds to `warnings` if a saved device or kind is missing. Throws `FormatError` if the sizes do
-/// not add up.
+/// Allocates new buffers and copies the payload into them. If `placement` has a queue, the copies
+/// are only enqueued. Adds to `warnings` if a saved device or memory kind is unavailable. Throws
+/// `FormatError` if the sizes do not add up to the payload's size.
 std::vector<Buffer> restore_snapshot(const Buffer& payload, std::span<const StoredBuffer> stored,
                                      const Placement& placement,
                                      std::vector<std::string>& warnings);

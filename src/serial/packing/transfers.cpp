@@ -16,9 +16,10 @@
 namespace devferry::detail {
 namespace {
 
-/// From here on, the copy engine's choice of route matters more than a call's fixed cost.
+/// For pieces of at least this size, the copy engine's choice of route matters more than the fixed
+/// cost of a call.
 constexpr std::int64_t kLargePiece = 256 * kKiB;
-/// About what a device moves in the time that it takes to start a transfer.
+/// The cost of starting a transfer, as roughly the bytes that a device could move in that time.
 constexpr std::int64_t kTransferCost = 32 * kKiB;
 constexpr std::int64_t kMaxStaging = 64 * kMiB;
 
@@ -55,7 +56,7 @@ void move_alone(const Piece& piece, bool to_host) {
   }
 }
 
-/// Moves the pieces that gain nothing from company, and returns the others by device.
+/// Moves the pieces that gain nothing from batching, and returns the others grouped by device.
 Batches move_or_batch(std::span<const Piece> pieces, bool to_host) {
   Batches batches;
   for (const Piece& piece : pieces) {
@@ -83,7 +84,8 @@ void run_transfers(DeviceState& device, const Accesses& accesses,
   run_blocking(accesses, [&](Writing& writing) { run_on_lane(device, commands, writing); });
 }
 
-/// A piece by where it lies. Bytes between two pieces of one allocation are safe to read.
+/// A piece and its position in its allocation. The bytes between two pieces of the same allocation
+/// are safe to read.
 struct Located {
   std::uintptr_t allocation = 0;
   ByteRange span;
@@ -102,7 +104,7 @@ Located locate(const Piece* piece) {
           piece};
 }
 
-/// Neighbours that one transfer brings to the host, with whatever lies between them.
+/// Neighbouring pieces that are downloaded in one transfer, together with the gaps between them.
 struct Run {
   std::span<const Located> members;
   std::int64_t nbytes = 0;
@@ -178,7 +180,8 @@ void download_batch(DeviceState& device, const Batch& batch) {
   download_runs(device, runs, staged);
 }
 
-/// Calls `visit` with the boxes that make up `range` of the elements of `layout`, in C order.
+/// Calls `visit` with each box (rectangular part) of `layout` that makes up `range`, which counts
+/// elements in C order.
 void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout)> visit) {
   if (range.size() == layout.size()) {
     visit(layout);

@@ -1,7 +1,7 @@
 #pragma once
 
-// Moves many pieces between their devices and the host. Small ones share one wait for the device,
-// and neighbours share one download. All of it is complete on return.
+// Moves many pieces of arrays between their devices and the host. Small pieces share one wait for
+// the device, and neighbouring pieces share one download. All transfers are complete on return.
 
 #include <cstddef>
 #include <span>
@@ -13,15 +13,16 @@ namespace devferry::detail {
 
 struct Piece {
   Array bytes;                ///< Of type `uint8`.
-  std::byte* host = nullptr;  ///< The same bytes, side by side in C order.
+  std::byte* host = nullptr;  ///< The host copy of those bytes, contiguous in C order.
 };
 
 void download(std::span<const Piece> pieces);
 
-/// Each piece is contiguous on its device.
+/// Each piece must be contiguous on its device.
 void upload(std::span<const Piece> pieces);
 
-/// Appends the few pieces that make up `range` of the C order of `bytes`, for `host` onwards.
+/// Appends the few pieces that make up `range` of `bytes`, counted in C order. Their host copies
+/// lie back to back, starting at `host`.
 void append_pieces(std::vector<Piece>& pieces, const Array& bytes, ByteRange range,
                    std::byte* host);
 
