@@ -12,11 +12,30 @@
 
 namespace devferry {
 
-/// The type of an array's elements: a name, a size, and which of its bytes hold data in what order.
-/// A cheap, immutable handle.
+class DType;
+
+namespace detail {
+struct StandardType;
+const StandardType* standard_type(const DType& dtype);
+}  // namespace detail
+
+/// The type of an array's elements: its kind, name and size, which of its bytes hold data, and in
+/// what byte order. A cheap, immutable handle.
 class DType {
  public:
-  /// A stretch of an element that holds `size / word` numbers of `word` bytes each.
+  /// The first five are the standard types, in either byte order.
+  enum class Kind : std::uint8_t {
+    Bool,
+    Signed,
+    Unsigned,
+    Float,
+    Complex,
+    Record,    ///< Has `fields`.
+    Subarray,  ///< Has a `base` and a `shape`. The type of a field such as `float rgb[3]`.
+    Opaque,    ///< Anything else, such as a string, a date or a `long double`.
+  };
+
+  /// A run of bytes within an element, which holds `size / word` numbers of `word` bytes each.
   struct Part {
     std::int64_t offset = 0;
     std::int64_t size = 0;
@@ -26,6 +45,8 @@ class DType {
     friend bool operator==(const Part&, const Part&) = default;
   };
 
+  struct Field;
+
   /// A standard type by its NumPy or ml_dtypes name: "bool", "uint8", "float32", "bfloat16",
   /// "complex64", "float8_e4m3fn" and so on. Throws `TypeError` for any other name.
   explicit DType(std::string_view name);
@@ -33,8 +54,18 @@ class DType {
   /// The standard type of that name, if there is one.
   static std::optional<DType> find(std::string_view name);
 
-  /// Any other fixed-size type, such as a record. `name` identifies it apart from byte order.
-  /// Bytes in none of the `parts` are padding, which `copy` does not write.
+  /// A record of `itemsize` bytes. Fields may overlap, and bytes outside them are padding. Throws
+  /// `TypeError` if a field does not fit, or if a name or title is used twice.
+  static DType record(std::vector<Field> fields, std::int64_t itemsize);
+
+  /// A block of `base` elements in C order, for use as a field. Throws `TypeError` for a negative
+  /// extent or a size beyond 64 bits. With an empty shape, it returns `base`.
+  static DType subarray(const DType& base, std::vector<std::int64_t> shape);
+
+  /// Any fixed-size type, from the three values that a checkpoint stores for it. `name` identifies
+  /// the type apart from its byte order. Bytes in none of the `parts` are padding, which `copy`
+  /// does not write. If the values describe a standard type, a record or a subarray, the result is
+  /// of that kind. Otherwise it is opaque.
   static DType custom(std::string name, std::int64_t itemsize, std::vector<Part> parts);
 
   /// The type of a C++ arithmetic or complex type.
@@ -53,18 +84,29 @@ class DType {
     }
   }
 
+  Kind kind() const { return description_->kind; }
+  /// A record's name spells out its fields: `{'id': int16 at 0, 'rgb': uint8[3] at 2} in 5 bytes`.
   const std::string& name() const { return description_->name; }
   std::int64_t itemsize() const { return description_->itemsize; }
+  /// In order of offset.
   std::span<const Part> parts() const { return description_->parts; }
   bool is_native() const { return description_->native; }
   bool has_padding() const { return description_->padded; }
 
+  /// A record's fields, in their declared order. Empty for other kinds.
+  std::span<const Field> fields() const;
+  /// A subarray's element type. For other kinds, the type itself.
+  DType base() const { return description_->base ? DType(description_->base) : *this; }
+  /// A subarray's extents. Empty for other kinds.
+  std::span<const std::int64_t> shape() const { return description_->shape; }
+
   /// This type in the host's byte order.
   DType native() const;
 
-  /// Whether the two differ in byte order at most.
+  /// Whether the two are equal apart from byte order.
   bool matches(const DType& other) const;
 
+  /// The titles of fields are ignored, here and in `matches`.
   friend bool operator==(const DType& a, const DType& b);
 
  private:
@@ -74,12 +116,35 @@ class DType {
     std::vector<Part> parts;
     bool native = true;
     bool padded = false;
+    Kind kind = Kind::Opaque;
+    const detail::StandardType* standard = nullptr;
+    std::vector<Field> fields;
+    std::shared_ptr<const Description> base;
+    std::vector<std::int64_t> shape;
+    /// The name as `matches` compares it: without titles, and with one spelling for each letter.
+    std::string plain_name;
+
+    /// An opaque type. Throws `TypeError` if a part is not whole words inside the element.
+    Description(std::string name, std::int64_t itemsize, std::vector<Part> parts);
   };
 
   explicit DType(std::shared_ptr<const Description> description)
       : description_(std::move(description)) {}
+  explicit DType(Description description);
+
+  friend const detail::StandardType* detail::standard_type(const DType& dtype);
 
   std::shared_ptr<const Description> description_;
 };
+
+struct DType::Field {
+  std::string name;
+  DType dtype;
+  std::int64_t offset = 0;  ///< In bytes.
+  /// NumPy's second name for a field. PyOpenCL's `float4` has the title "x" on its field "s0".
+  std::optional<std::string> title = std::nullopt;
+};
+
+inline std::span<const DType::Field> DType::fields() const { return description_->fields; }
 
 }  // namespace devferry

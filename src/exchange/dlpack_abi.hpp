@@ -4,7 +4,6 @@
 
 #include <array>
 #include <cstdint>
-#include <string_view>
 
 #include "runtime/dlpack_rules.hpp"
 
@@ -67,36 +66,5 @@ struct ExchangeTable {
   /// Gives 0, or else sets a Python error. `out` is valid until the object changes. May be null.
   int (*describe)(void* object, Tensor* out) = nullptr;
 };
-
-struct NamedType {
-  std::string_view name;
-  DataType type;
-};
-
-inline constexpr std::array kTypes = std::to_array<NamedType>({
-    {"int8", {0, 8}},
-    {"int16", {0, 16}},
-    {"int32", {0, 32}},
-    {"int64", {0, 64}},
-    {"uint8", {1, 8}},
-    {"uint16", {1, 16}},
-    {"uint32", {1, 32}},
-    {"uint64", {1, 64}},
-    {"float16", {2, 16}},
-    {"float32", {2, 32}},
-    {"float64", {2, 64}},
-    {"bfloat16", {4, 16}},
-    {"complex64", {5, 64}},
-    {"complex128", {5, 128}},
-    {"bool", {6, 8}},
-    {"float8_e3m4", {7, 8}},
-    {"float8_e4m3", {8, 8}},
-    {"float8_e4m3b11fnuz", {9, 8}},
-    {"float8_e4m3fn", {10, 8}},
-    {"float8_e4m3fnuz", {11, 8}},
-    {"float8_e5m2", {12, 8}},
-    {"float8_e5m2fnuz", {13, 8}},
-    {"float8_e8m0fnu", {14, 8}},
-});
 
 }  // namespace devferry::detail::dlpack

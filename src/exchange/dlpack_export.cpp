@@ -7,6 +7,7 @@
 #include "devferry/error.hpp"
 #include "exchange/borrowing.hpp"
 #include "exchange/dlpack.hpp"
+#include "layout/standard_types.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/ordering.hpp"
 #include "runtime/registry.hpp"
@@ -21,9 +22,9 @@ const DlpackRules& rules_of(const Device& device) {
 }
 
 DataType data_type(const DType& dtype) {
-  const auto* known = std::ranges::find(kTypes, dtype.name(), &NamedType::name);
-  if (known == kTypes.end()) fail<BufferError>("DLPack has no type for ", dtype.name());
-  return known->type;
+  const StandardType* standard = standard_type(dtype);
+  if (standard == nullptr) fail<BufferError>("DLPack has no type for ", dtype.name());
+  return {standard->dlpack_code, standard->bits};
 }
 
 /// Why consumers cannot be given the array as it is, or null if they can.

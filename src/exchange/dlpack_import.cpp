@@ -11,6 +11,7 @@
 #include "devferry/error.hpp"
 #include "exchange/borrowing.hpp"
 #include "exchange/dlpack.hpp"
+#include "layout/standard_types.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
@@ -97,13 +98,10 @@ std::shared_ptr<const Managed> take_over(void* tensor) {
 }  // namespace
 
 const DType* find_dtype(DataType type) {
-  static const auto& dtypes = *[] {
-    auto* all = new std::vector<DType>;
-    for (const NamedType& known : kTypes) all->emplace_back(known.name);
-    return all;
-  }();
-  const auto* known = std::ranges::find(kTypes, type, &NamedType::type);
-  return known == kTypes.end() ? nullptr : &dtypes[known - kTypes.begin()];
+  for (const StandardType& known : kStandardTypes) {
+    if (type == DataType{known.dlpack_code, known.bits}) return known.dtype();
+  }
+  return nullptr;
 }
 
 bool is_importable(std::int32_t device_type) {

@@ -9,6 +9,7 @@
 #include "devferry/error.hpp"
 #include "kernel/disk_cache.hpp"
 #include "kernel/source_scan.hpp"
+#include "layout/standard_types.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/registry.hpp"
 #include "support/text.hpp"
@@ -97,7 +98,7 @@ Specialization* KernelState::exact_match(Arguments arguments) {
   }
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const Array* array = arguments[i].array();
-    if (array != nullptr && !DType::find(array->dtype().name())) {
+    if (array != nullptr && standard_type(array->dtype()) == nullptr) {
       fail<TypeError>("kernel '", name_, "' cannot take argument ", i + 1, ", an array of ",
                       array->dtype().name(), "; pass a field or a view of numbers");
     }

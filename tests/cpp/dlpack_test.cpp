@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "exchange/dlpack_abi.hpp"
+#include "layout/standard_types.hpp"
 #include "test_devices.hpp"
 
 namespace devferry::testing {
@@ -91,12 +92,21 @@ TEST(DlpackAbi, TypesHaveTheOfficialCodes) {
       {"float8_e4m3fnuz", kDLFloat8_e4m3fnuz},
       {"float8_e5m2", kDLFloat8_e5m2},
       {"float8_e5m2fnuz", kDLFloat8_e5m2fnuz},
-      {"float8_e8m0fnu", kDLFloat8_e8m0fnu}};
-  for (const auto& [name, type] : ours::kTypes) {
+      {"float8_e8m0fnu", kDLFloat8_e8m0fnu},
+      {"float6_e2m3fn", kDLFloat6_e2m3fn},
+      {"float6_e3m2fn", kDLFloat6_e3m2fn},
+      {"float4_e2m1fn", kDLFloat4_e2m1fn}};
+  for (const detail::StandardType& standard : detail::kStandardTypes) {
+    const std::string_view name = standard.name;
     const auto family = codes.contains(name) ? name : name.substr(0, name.find_first_of("1368"));
+    EXPECT_EQ(standard.dlpack_code, codes.at(family)) << name;
+    if (standard.bits < 8) continue;
+    DLManagedTensorVersioned* exported = to_dlpack(Array::empty({1}, DType(name), {Device("cpu")}));
+    const DLDataType type = exported->dl_tensor.dtype;
     EXPECT_EQ(type.code, codes.at(family)) << name;
     EXPECT_EQ(type.bits, 8 * DType(name).itemsize()) << name;
     EXPECT_EQ(type.lanes, 1) << name;
+    EXPECT_EQ(from_dlpack(exported).dtype(), DType(name));
   }
 }
 

@@ -314,7 +314,7 @@ std::optional<detail::HostView> as_host_tensor(nb::handle tensor, bool for_writi
   const std::optional<detail::HostView> view = describe_on_host(tensor, storage, stored);
   if (!view || call(tensor, torch->is_neg).is(Py_True)) return std::nullopt;
   if (for_writing && !is_writable(storage, view->first)) return std::nullopt;
-  const bool is_complex = view->dtype->name().starts_with("complex");
+  const bool is_complex = view->dtype->kind() == DType::Kind::Complex;
   return is_complex && call(tensor, torch->is_conj).is(Py_True) ? std::nullopt : view;
 }
 

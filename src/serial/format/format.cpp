@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <vector>
 
 #include "devferry/error.hpp"
 #include "support/crc32c.hpp"
@@ -11,44 +10,6 @@ namespace devferry::detail {
 namespace {
 
 constexpr std::string_view kHexDigits = "0123456789abcdef";
-
-const std::vector<TensorType>& tensor_types() {
-  static const auto& types = *[] {
-    auto* all = new std::vector<TensorType>;
-    for (const auto& [code, name] : std::initializer_list<std::pair<const char*, const char*>>{
-             {"F32", "float32"},
-             {"F16", "float16"},
-             {"BF16", "bfloat16"},
-             {"F64", "float64"},
-             {"I64", "int64"},
-             {"I32", "int32"},
-             {"I16", "int16"},
-             {"I8", "int8"},
-             {"U8", "uint8"},
-             {"U16", "uint16"},
-             {"U32", "uint32"},
-             {"U64", "uint64"},
-             {"BOOL", "bool"},
-             {"C64", "complex64"},
-             {"F8_E4M3", "float8_e4m3fn"},
-             {"F8_E5M2", "float8_e5m2"},
-             {"F8_E8M0", "float8_e8m0fnu"},
-             {"F8_E4M3FNUZ", "float8_e4m3fnuz"},
-             {"F8_E5M2FNUZ", "float8_e5m2fnuz"}}) {
-      const DType dtype(name);
-      all->push_back({code, 8 * dtype.itemsize(), dtype});
-    }
-    all->insert(all->end(), {{"F4", 4, {}}, {"F6_E2M3", 6, {}}, {"F6_E3M2", 6, {}}});
-    return all;
-  }();
-  return types;
-}
-
-template <class Matches>
-const TensorType* find_type(const Matches& matches) {
-  const auto found = std::ranges::find_if(tensor_types(), matches);
-  return found != tensor_types().end() ? &*found : nullptr;
-}
 
 }  // namespace
 
@@ -90,12 +51,14 @@ bool is_big_integer(std::string_view hex) {
   return negative ? hex > kLimit : hex >= kLimit;
 }
 
-const TensorType* find_tensor_type(std::string_view code) {
-  return find_type([&](const TensorType& type) { return type.code == code; });
+const StandardType* find_tensor_type(std::string_view code) {
+  const auto* found = std::ranges::find(kStandardTypes, code, &StandardType::safetensors_code);
+  return found != kStandardTypes.end() && !code.empty() ? found : nullptr;
 }
 
-const TensorType* find_tensor_type(const DType& dtype) {
-  return find_type([&](const TensorType& type) { return type.dtype == dtype; });
+const StandardType* find_tensor_type(const DType& dtype) {
+  const StandardType* type = standard_type(dtype);
+  return type != nullptr && dtype.is_native() && !type->safetensors_code.empty() ? type : nullptr;
 }
 
 std::optional<int> long_double_precision(const DType& dtype) {

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "devferry/dtype.hpp"
+#include "layout/standard_types.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
@@ -23,10 +24,10 @@ inline constexpr std::string_view kMetadataKey = "__metadata__";
 inline constexpr std::string_view kReservedPrefix = "devferry.";
 inline constexpr std::string_view kBlocksKey = "devferry.blocks";
 inline constexpr std::string_view kManifestKey = "devferry.manifest";
-/// With an empty value. Says that the writer added the key "format", which readers then hide.
+/// Present, with an empty value, if the writer added the key "format". Readers then hide that key.
 inline constexpr std::string_view kAddedFormatKey = "devferry.format";
 
-/// A header starts with these three in turn, and then the digits of its checksum.
+/// A header starts with these three strings, followed by the digits of its checksum.
 inline constexpr std::string_view kBeforeVersion = R"({"__metadata__":{"devferry.version":")";
 inline constexpr std::string_view kVersion = "1";
 inline constexpr std::string_view kBeforeChecksum = R"(","devferry.crc32c":")";
@@ -37,30 +38,26 @@ inline constexpr std::size_t kChecksumDigits = 8;
 /// Writes `kChecksumDigits` characters.
 void write_checksum(std::uint32_t checksum, char* digits);
 
-/// Of the length and the header, which `head` holds, without the digits of this very checksum.
+/// The checksum of `head`, which holds the length and the header. It skips the checksum's own
+/// digits.
 std::uint32_t header_checksum(std::string_view head);
 
 std::string to_hex(std::string_view bytes);
 
-/// Throws `FormatError` for anything that `to_hex` does not give.
+/// Throws `FormatError` unless `digits` are pairs of lowercase hexadecimal digits.
 std::string from_hex(std::string_view digits);
 
-/// Whether Python's `hex` gives this for some integer outside 64 bits.
+/// Whether `hex` is an integer outside 64 bits, spelled exactly as Python's `hex` spells it.
 bool is_big_integer(std::string_view hex);
 
-/// One of safetensors' element types.
-struct TensorType {
-  std::string_view code;
-  std::int64_t bits = 0;
-  /// Nothing where an element is less than a byte.
-  std::optional<DType> dtype;
-};
+/// The type that has this safetensors code, or null.
+const StandardType* find_tensor_type(std::string_view code);
 
-const TensorType* find_tensor_type(std::string_view code);
-const TensorType* find_tensor_type(const DType& dtype);
+/// The type under which safetensors stores `dtype`, or null if it has no code for it.
+const StandardType* find_tensor_type(const DType& dtype);
 
-/// The bits of precision in this machine's `long double`, if the type holds one. The same size
-/// stands for different formats on different processors.
+/// The bits of precision in this machine's `long double`, if the type holds one. Files record it,
+/// because processors use different formats of the same size.
 std::optional<int> long_double_precision(const DType& dtype);
 
 }  // namespace devferry::detail

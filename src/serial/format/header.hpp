@@ -19,7 +19,7 @@ namespace devferry::detail {
 
 struct StoredTensor {
   std::string name;
-  const TensorType* type = nullptr;
+  const StandardType* type = nullptr;
   Dims shape = {};
   ByteRange bytes = {};         ///< The tensor's range in the file.
   std::size_t first_block = 0;  ///< The index of its first checksum in `Header::checksums`.

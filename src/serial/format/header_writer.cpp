@@ -122,7 +122,7 @@ class Tensors {
       const std::int64_t nbytes = storage.bytes.layout().nbytes();
       json += ',';
       append_json_string(json, storage.owner ? leaves_.names[*storage.owner] : spare_name(index));
-      put(json, R"(:{"dtype":")", types_[index] != nullptr ? types_[index]->code : "U8",
+      put(json, R"(:{"dtype":")", types_[index] != nullptr ? types_[index]->safetensors_code : "U8",
           R"(","shape":)");
       put_dims(json, shape_of(index));
       put(json, R"(,"data_offsets":[)", offset, ',', offset + nbytes, "]}");
@@ -171,7 +171,7 @@ class Tensors {
 
   const Leaves& leaves_;
   const Packing& packing_;
-  std::vector<const TensorType*> types_;  ///< Null for plain bytes.
+  std::vector<const StandardType*> types_;  ///< Null for plain bytes.
   std::vector<std::size_t> order_;
   std::vector<std::size_t> positions_;
 };
@@ -272,7 +272,7 @@ class TreeWriter {
   }
 
   void put_dtype(const DType& dtype) {
-    if (DType::find(dtype.name()) == dtype) {
+    if (standard_type(dtype) != nullptr && dtype.is_native()) {
       append_json_string(json_, dtype.name());
       return;
     }

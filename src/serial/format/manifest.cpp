@@ -222,7 +222,7 @@ void read_manifest(std::string_view text, Header& header) {
 
 StoredLeaf whole_tensor(const Header& header, std::size_t tensor, std::size_t ordinal) {
   const StoredTensor& stored = header.tensors[tensor];
-  if (const std::optional<DType>& dtype = stored.type->dtype) {
+  if (const DType* dtype = stored.type->dtype()) {
     return {StoredLeaf::Role::Array, tensor, *dtype,
             Layout::compact(stored.shape, dtype->itemsize()), ordinal};
   }

@@ -188,8 +188,9 @@ Buffer Shard::allocate(std::size_t tensor, std::int64_t nbytes, const Placement&
 
 void Shard::check_whole_bytes(const StoredLeaf& leaf) const {
   if (leaf.role != StoredLeaf::Role::SubByte) return;
-  const TensorType& type = *header.tensors[leaf.tensor].type;
-  file.refuse(concat("tensor ", in_quotes(leaf.name), " has dtype ", type.code, ", of ", type.bits,
+  const StandardType& type = *header.tensors[leaf.tensor].type;
+  file.refuse(concat("tensor ", in_quotes(leaf.name), " has dtype ", type.safetensors_code, ", of ",
+                     type.bits,
                      " bits, but an array's elements are whole bytes; `open` can read the others"));
 }
 

@@ -7,6 +7,7 @@
 
 #include "devferry/copy.hpp"
 #include "layout/plan.hpp"
+#include "layout/standard_types.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
 #include "serial/packing/aliasing.hpp"
@@ -135,13 +136,11 @@ class Packer {
     const Array& array = representative(group);
     const Layout compact = array.layout().compacted(Order::C);
     CopyPlan plan = plan_copy(compact, array.layout());
-    DType dtype = array.dtype();
-    if (!dtype.is_native() && DType::find(dtype.name()) == dtype.native()) {
-      dtype = DType(dtype.name());
-      plan = swapping(plan, dtype.parts().front().word);
-    }
+    const DType& dtype = array.dtype();
+    const bool needs_swap = !dtype.is_native() && standard_type(dtype) != nullptr;
+    if (needs_swap) plan = swapping(plan, dtype.parts().front().word);
     for (const std::size_t member : group) {
-      packing_.views[member].dtype = dtype;
+      if (needs_swap) packing_.views[member].dtype = dtype.native();
       packing_.views[member].layout = compact;
     }
     packing_.storages.push_back({bytes_read_by(plan, array.buffer()), group.front()});

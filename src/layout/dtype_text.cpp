@@ -1,0 +1,254 @@
+#include "layout/dtype_text.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "support/arithmetic.hpp"
+#include "support/python_literal.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail {
+namespace {
+
+using Part = DType::Part;
+
+constexpr std::size_t kMaxDepth = 1000;
+constexpr std::string_view kDigits = "0123456789";
+constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+constexpr std::string_view kNameCharacters =
+    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+
+/// Gives up on the name. `parse_composite` catches this, along with the errors of `DType` and of
+/// checked arithmetic.
+[[noreturn]] void give_up() { throw std::invalid_argument("not a record or subarray"); }
+
+void require(bool condition) {
+  if (!condition) give_up();
+}
+
+/// A parsed type, with its place in the enclosing record if it is a field.
+struct Syntax {
+  std::string_view simple;  ///< Empty for a record.
+  std::vector<Syntax> fields;
+  std::int64_t record_size = 0;
+  std::vector<std::vector<std::int64_t>> shapes;  ///< Innermost first.
+  std::size_t height = 0;                         ///< The levels of records and subarrays in it.
+
+  std::string name;
+  std::optional<std::string> title;
+  std::int64_t offset = 0;
+};
+
+class Parser {
+ public:
+  explicit Parser(std::string_view text) : rest_(text) {}
+
+  Syntax whole() {
+    Syntax syntax = type(0);
+    require(rest_.empty());
+    return syntax;
+  }
+
+ private:
+  Syntax type(std::size_t depth) {
+    Syntax syntax;
+    if (take("{")) {
+      require(++depth <= kMaxDepth);
+      while (!take("} in ")) {
+        if (!syntax.fields.empty()) require(take(", "));
+        syntax.fields.push_back(field(depth));
+        syntax.height = std::max(syntax.height, syntax.fields.back().height);
+      }
+      require(++syntax.height <= kMaxDepth);
+      syntax.record_size = number();
+      require(take(" bytes"));
+    } else {
+      syntax.simple = simple_name();
+    }
+    while (take("[")) {
+      std::vector<std::int64_t>& shape = syntax.shapes.emplace_back(1, number());
+      while (take(", ")) shape.push_back(number());
+      require(take("]") && ++syntax.height <= kMaxDepth);
+    }
+    return syntax;
+  }
+
+  Syntax field(std::size_t depth) {
+    std::optional<std::string> title;
+    if (take("(")) {
+      title = literal();
+      require(take(", "));
+    }
+    std::string name = literal();
+    require(take(title ? "): " : ": "));
+    Syntax syntax = type(depth);
+    require(take(" at "));
+    syntax.offset = number();
+    syntax.name = std::move(name);
+    syntax.title = std::move(title);
+    return syntax;
+  }
+
+  /// Includes a unit of time such as `[25us]`, which differs from axes by ending in a letter.
+  std::string_view simple_name() {
+    std::size_t end = skip(kNameCharacters, 0);
+    require(end > 0);
+    if (rest_.substr(end).starts_with('[')) {
+      const std::size_t letters = skip(kDigits, end + 1);
+      const std::size_t bracket = skip(kLetters, letters);
+      if (bracket > letters && rest_.substr(bracket).starts_with(']')) end = bracket + 1;
+    }
+    const std::string_view name = rest_.substr(0, end);
+    rest_.remove_prefix(end);
+    return name;
+  }
+
+  std::string literal() {
+    std::optional<std::string> text = take_python_literal(rest_);
+    if (!text) give_up();
+    return *std::move(text);
+  }
+
+  std::int64_t number() {
+    const std::size_t length = skip(kDigits, 0);
+    std::int64_t value = 0;
+    require(std::from_chars(rest_.data(), rest_.data() + length, value).ec == std::errc());
+    rest_.remove_prefix(length);
+    return value;
+  }
+
+  std::size_t skip(std::string_view characters, std::size_t from) const {
+    return std::min(rest_.find_first_not_of(characters, from), rest_.size());
+  }
+
+  bool take(std::string_view token) {
+    if (!rest_.starts_with(token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
+  }
+
+  std::string_view rest_;
+};
+
+/// Makes the `DType` for a syntax tree. It visits the simple types in the order in which
+/// `DType::record` lists their parts, and gives each one the next unused part at its offset.
+class Builder {
+ public:
+  Builder(std::string_view name, std::span<const Part> parts)
+      : parts_(parts),
+        used_(parts.size()),
+        budget_((8 * (std::ssize(name) + std::ssize(parts))) + (4 * kMiB)) {}
+
+  /// `start` is the type's offset in the whole element. Inside an empty subarray there is none.
+  DType build(const Syntax& syntax, std::optional<std::int64_t> start) {
+    std::vector<std::int64_t> counts;
+    for (const std::vector<std::int64_t>& shape : syntax.shapes) {
+      counts.push_back(std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, checked_mul));
+      if (counts.back() == 0) start.reset();
+    }
+
+    const bool is_record = syntax.simple.empty();
+    DType dtype = is_record ? record(syntax, start)
+                            : simple(syntax.simple, start, counts.empty() ? 1 : counts.front());
+    for (std::size_t i = 0; i < counts.size(); ++i) {
+      spend(std::ssize(dtype.name()));
+      if ((is_record || i > 0) && !dtype.parts().empty()) {
+        spend(checked_mul(std::ssize(dtype.parts()), counts[i]));
+        if (start) use_repeats(dtype, *start, counts[i]);
+      }
+      dtype = DType::subarray(dtype, syntax.shapes[i]);
+    }
+    return dtype;
+  }
+
+ private:
+  DType record(const Syntax& syntax, std::optional<std::int64_t> start) {
+    std::vector<DType::Field> fields;
+    for (const Syntax& field : syntax.fields) {
+      DType dtype = build(field, start ? checked_add(*start, field.offset) : start);
+      spend(std::ssize(dtype.name()) + std::ssize(dtype.parts()));
+      fields.push_back({field.name, std::move(dtype), field.offset, field.title});
+    }
+    return DType::record(std::move(fields), syntax.record_size);
+  }
+
+  /// The type of each of `count` elements that together make one part.
+  DType simple(std::string_view name, std::optional<std::int64_t> start, std::int64_t count) {
+    if (!start || name == "S0" || name == "U0" || name == "V0") {
+      // It occupies no bytes, so no part tells its size.
+      return DType::find(name).value_or(DType::custom(std::string(name), 0, {}));
+    }
+    const Part& part = use_part(*start);
+    const std::int64_t size = part.size / count;
+    return DType::custom(std::string(name), size, {{0, size, part.word, part.swapped}});
+  }
+
+  /// Uses up the parts of all but the first of `count` elements.
+  void use_repeats(const DType& element, std::int64_t start, std::int64_t count) {
+    for (std::int64_t i = 1; i < count; ++i) {
+      start = checked_add(start, element.itemsize());
+      for (const Part& part : element.parts()) use_part(checked_add(start, part.offset));
+    }
+  }
+
+  const Part& use_part(std::int64_t offset) {
+    const std::size_t first =
+        std::ranges::lower_bound(parts_, offset, {}, &Part::offset) - parts_.begin();
+    require(first < parts_.size());
+    const std::size_t next = first + used_[first]++;
+    require(next < parts_.size() && parts_[next].offset == offset);
+    return parts_[next];
+  }
+
+  void spend(std::int64_t work) {
+    require(work <= budget_);
+    budget_ -= work;
+  }
+
+  std::span<const Part> parts_;
+  /// At the first part of each offset, how many parts at that offset have been used.
+  std::vector<std::size_t> used_;
+  std::int64_t budget_;  ///< The letters and parts that may still be made.
+};
+
+}  // namespace
+
+void RecordText::add(const std::optional<std::string>& title, std::string_view name,
+                     std::string_view type, std::int64_t offset) {
+  if (text_.size() > 1) text_ += ", ";
+  text_ += title ? concat('(', python_literal(*title), ", ", python_literal(name), ')')
+                 : python_literal(name);
+  text_ += concat(": ", type, " at ", offset);
+}
+
+std::string RecordText::finish(std::int64_t itemsize) && {
+  return std::move(text_) + concat("} in ", itemsize, " bytes");
+}
+
+std::string subarray_text(std::string_view base, std::span<const std::int64_t> shape) {
+  std::string text(base);
+  for (std::size_t i = 0; i < shape.size(); ++i) text += concat(i == 0 ? "[" : ", ", shape[i]);
+  return text + ']';
+}
+
+std::optional<DType> parse_composite(std::string_view name, std::int64_t itemsize,
+                                     std::span<const Part> parts) {
+  if (!name.starts_with('{') && !name.ends_with(']')) return std::nullopt;
+  try {
+    const Syntax syntax = Parser(name).whole();
+    if (syntax.height == 0) return std::nullopt;
+    DType dtype = Builder(name, parts).build(syntax, 0);
+    if (dtype.itemsize() != itemsize || !std::ranges::equal(dtype.parts(), parts)) {
+      return std::nullopt;
+    }
+    return dtype;
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace devferry::detail
