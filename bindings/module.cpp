@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "bindings/common/numpy.hpp"
+#include "bindings/common/package.hpp"
 #include "bindings/common/python.hpp"
 #include "bindings/exchange/libraries/pyopencl.hpp"
 #include "bindings/storage/serial.hpp"
@@ -18,7 +19,7 @@ void raise(const char* name, const std::exception& error) {
   // Drivers' messages are not always UTF-8.
   const std::string text = error.what();
   const nb::object message = checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
-  PyErr_SetObject(package_function("_errors", name).ptr(), message.ptr());
+  PyErr_SetObject(package().errors.attr(name).ptr(), message.ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -44,8 +45,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-/// cloudpickle sends a subclass from `__main__` by value, and its metaclass by name, which
-/// nanobind's lacks. Stored pickles hold the name given here, so it is permanent.
+/// Makes nanobind's metaclass importable as `devferry._core.nb_type`. cloudpickle sends a subclass
+/// from `__main__` by value, but its metaclass by name. Stored pickles hold this name, so it is
+/// permanent.
 void publish_metaclass(nb::module_& module) {
   const nb::handle metaclass = module.attr("Array").type();
   auto* type = reinterpret_cast<PyTypeObject*>(metaclass.ptr());
@@ -65,10 +67,6 @@ std::string class_name(nb::handle object) { return Py_TYPE(object.ptr())->tp_nam
 
 std::string printed(nb::handle object) { return nb::repr(object).c_str(); }
 
-nb::object package_function(const char* module, const char* name) {
-  return nb::module_::import_(concat("devferry.", module).c_str()).attr(name);
-}
-
 }  // namespace devferry::python
 
 NB_MODULE(_core, module) {
@@ -77,6 +75,7 @@ NB_MODULE(_core, module) {
   // Objects that a daemon thread or a leaked export still holds at exit are no fault of ours.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  bind_package(module);
   bind_placement(module);
   bind_buffer(module);
   bind_array(module);

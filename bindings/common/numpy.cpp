@@ -4,9 +4,9 @@
 #include <map>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "bindings/common/arguments.hpp"
+#include "bindings/common/dtypes.hpp"
 #include "devferry/error.hpp"
 
 namespace devferry::python {
@@ -16,19 +16,6 @@ PyArray_Descr* descr(nb::handle dtype) { return reinterpret_cast<PyArray_Descr*>
 
 /// For the many NumPy calls that take over a reference to the dtype.
 PyArray_Descr* given_away(nb::handle dtype) { return descr(dtype.inc_ref()); }
-
-DType describe(nb::handle dtype) {
-  const nb::object description = package_function("_dtypes", "describe")(dtype);
-  std::string name = to_text(description[0], "a dtype's name");
-  std::vector<DType::Part> parts;
-  for (const nb::handle part : description[1]) {
-    const Dims numbers = to_dims(part, "a dtype's part");
-    parts.push_back({numbers[0], numbers[1], numbers[2], numbers[3] != 0});
-  }
-  DType type = DType::custom(std::move(name), PyDataType_ELSIZE(descr(dtype)), std::move(parts));
-  const std::optional<DType> standard = DType::find(type.name());
-  return standard == type ? *standard : type;
-}
 
 /// `np.dtype(spec)`, where a name may also be one of ml_dtypes'.
 nb::object to_dtype(nb::handle spec) {
@@ -49,13 +36,13 @@ const DType* plain_number_type(nb::handle dtype) {
   const PyArray_Descr* type = descr(dtype);
   if (!PyTypeNum_ISNUMBER(type->type_num) || !PyArray_ISNBO(type->byteorder)) return nullptr;
   std::optional<DType>& known = numbers.at(type->type_num);
-  if (!known) known = describe(dtype);
+  if (!known) known = to_core_dtype(dtype);
   return &*known;
 }
 
 ElementType ElementType::of(nb::handle dtype) {
   const DType* known = plain_number_type(dtype);
-  return {nb::borrow(dtype), known != nullptr ? *known : describe(dtype)};
+  return {nb::borrow(dtype), known != nullptr ? *known : to_core_dtype(dtype)};
 }
 
 ElementType ElementType::parse(nb::handle spec, Dims* shape) {

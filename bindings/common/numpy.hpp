@@ -1,6 +1,6 @@
 #pragma once
 
-// NumPy's C API, and the mapping between its dtypes and the core's.
+// NumPy's C API, and helpers around it.
 
 #include "bindings/common/python.hpp"
 #include "devferry/dtype.hpp"
@@ -17,7 +17,7 @@
 
 namespace devferry::python {
 
-/// One element type, as both sides know it.
+/// An element type as a NumPy dtype and as the core's `DType`.
 struct ElementType {
   nb::object numpy;
   DType core;
@@ -28,12 +28,12 @@ struct ElementType {
   /// From anything that `np.dtype` accepts. The axes of a subarray type are appended to `shape`.
   static ElementType parse(nb::handle spec, Dims* shape = nullptr);
 
-  /// `type` is a standard type.
+  /// `type` must be a standard type in native byte order.
   static ElementType of(const DType& type);
 };
 
-/// The core's type for one of NumPy's own numbers in native byte order, else null. These are known
-/// without a trip through Python.
+/// The core's type if `dtype` is one of NumPy's own number types in native byte order, else null.
+/// These are cached, so that small copies make no call into Python.
 const DType* plain_number_type(nb::handle dtype);
 
 /// A new, uninitialized NumPy array in C order.
@@ -46,7 +46,7 @@ nb::object ndarray_over(void* buffer, const Layout& layout, nb::handle dtype, bo
 /// `np.asarray(value)`.
 nb::object as_ndarray(nb::handle value);
 
-/// Throws `TypeError` if it is a masked array in which anything is masked.
+/// Throws `TypeError` for a masked array that has any masked element.
 void refuse_masked_elements(nb::handle ndarray);
 
 /// Whether `value` is a NumPy array of `type`, byte order aside.

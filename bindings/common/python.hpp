@@ -24,9 +24,6 @@ nb::object checked(PyObject* result);
 std::string class_name(nb::handle object);
 std::string printed(nb::handle object);
 
-/// A function of one of the package's Python modules, such as ("_dtypes", "describe").
-nb::object package_function(const char* module, const char* name);
-
 void bind_placement(nb::module_& module);
 void bind_buffer(nb::module_& module);
 void bind_array(nb::module_& module);

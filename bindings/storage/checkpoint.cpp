@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bindings/common/arguments.hpp"
+#include "bindings/common/package.hpp"
 #include "bindings/common/public_scope.hpp"
 #include "bindings/exchange/importing.hpp"
 #include "bindings/exchange/writing.hpp"
@@ -30,7 +31,8 @@ std::filesystem::path to_path(nb::handle value) {
   return nb::steal<nb::bytes>(encoded).c_str();
 }
 
-/// Also lets Ctrl-C in. The caller keeps `callback` alive.
+/// Wraps `callback`, which may be `None`, and checks for Ctrl-C at each report. The caller keeps
+/// `callback` alive.
 Progress to_progress(nb::handle callback) {
   if (!callback.is_none() && PyCallable_Check(callback.ptr()) == 0) {
     fail<TypeError>("progress must be a callable that takes (done, total), not ",
@@ -43,19 +45,19 @@ Progress to_progress(nb::handle callback) {
   };
 }
 
-/// For a read that takes less time than winning the GIL back might, nothing.
-Progress interruption_for(const Checkpoint::Entry& entry) {
+/// Small reads skip the Ctrl-C check, because taking the GIL back can cost more than the read.
+Progress interrupt_check_for(const Checkpoint::Entry& entry) {
   return entry.layout().span().size() > 16 * detail::kMiB ? to_progress(nb::none()) : nullptr;
 }
 
-/// Collected without the GIL, and given once it is held again.
+/// Collects warnings while the GIL is released, and issues them once it is held again.
 class Warnings {
  public:
   std::function<void(const std::string&)> collector() {
     return [this](const std::string& warning) { texts_.push_back(warning); };
   }
 
-  void give(int stack_level) const {
+  void issue(int stack_level) const {
     for (const std::string& text : texts_) warn_of_placement(text, stack_level);
   }
 
@@ -93,7 +95,7 @@ nb::object load_tree(nb::handle path, bool trust_code, nb::handle progress,
                             to_progress(progress), warnings.collector()};
   const std::filesystem::path source = to_path(path);
   const Tree tree = without_gil([&] { return load(source, options); });
-  warnings.give(2);
+  warnings.issue(2);
   return from_tree(tree);
 }
 
@@ -115,17 +117,17 @@ PyEntry index_entry(const PyEntry& self, nb::handle key) {
 
 nb::object read_entry(const PyEntry& self, DEVFERRY_PLACEMENT_PARAMETERS) {
   const Placement placement = to_placement(device, queue, allocator, kind);
-  const Progress progress = interruption_for(self.entry);
+  const Progress progress = interrupt_check_for(self.entry);
   Warnings warnings;
   const Array array =
       without_gil([&] { return self.entry.read(placement, warnings.collector(), progress); });
-  warnings.give(1);
+  warnings.issue(1);
   return wrap(array, self.type.numpy);
 }
 
 nb::object read_entry_into(const PyEntry& self, nb::handle dst) {
   const Array target = import_array(dst, "dst").array;
-  const Progress progress = interruption_for(self.entry);
+  const Progress progress = interrupt_check_for(self.entry);
   write_to(target.buffer(), [&] { without_gil([&] { self.entry.read_into(target, progress); }); });
   return nb::borrow(dst);
 }
@@ -136,7 +138,7 @@ nb::dict describe_file(const detail::Shard& shard) {
   for (const detail::StoredTensor& tensor : header.tensors) {
     nb::dict facts;
     facts["name"] = to_str(tensor.name);
-    facts["dtype"] = to_str(tensor.type->code);
+    facts["dtype"] = to_str(tensor.type->safetensors_code);
     facts["shape"] = to_tuple(tensor.shape);
     facts["nbytes"] = tensor.bytes.size();
     if (!header.places.empty()) {
@@ -153,7 +155,8 @@ nb::dict describe_file(const detail::Shard& shard) {
   return file;
 }
 
-/// The files, the metadata, the tree with None for each array or kernel, and those in order.
+/// Returns the files, the metadata, the tree with `None` in place of each array or kernel, and a
+/// list that describes those arrays and kernels in order.
 nb::tuple describe(const detail::Source& source) {
   constexpr std::array kRoles{"array", "kernel", "sub-byte"};
   nb::list files;
@@ -215,8 +218,8 @@ void bind_lazy_reading(nb::module_& module) {
 }  // namespace
 
 void warn_of_placement(const std::string& text, int stack_level) {
-  if (PyErr_WarnEx(package_function("_errors", "PlacementWarning").ptr(),
-                   nb::str(to_str(text)).c_str(), stack_level) < 0) {
+  if (PyErr_WarnEx(package().errors.attr("PlacementWarning").ptr(), nb::str(to_str(text)).c_str(),
+                   stack_level) < 0) {
     throw nb::python_error();
   }
 }

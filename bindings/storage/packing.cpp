@@ -10,7 +10,8 @@
 namespace devferry::python {
 namespace {
 
-/// The payload, a tuple for each stored buffer, and a tuple for each of `objects`.
+/// Returns the payload, a list that describes the stored buffers, and a list that says where each
+/// of `objects` lies in them.
 nb::tuple pack_arrays(const nb::list& objects) {
   std::vector<Array> arrays;
   arrays.reserve(objects.size());
@@ -31,8 +32,8 @@ nb::tuple pack_arrays(const nb::list& objects) {
   return nb::make_tuple(wrap(snapshot.payload), buffers, views);
 }
 
-/// A new buffer for each of `stored`, of the class at the same place in `classes`. Where that is
-/// `None`, so is the buffer.
+/// Returns a new buffer for each of `stored`, as an instance of the matching item of `classes`. A
+/// class of `None` skips that buffer, and gives `None` in its place.
 nb::list unpack_buffers(nb::handle payload, const nb::list& stored, const nb::list& classes,
                         DEVFERRY_PLACEMENT_PARAMETERS) {
   const Placement placement = to_placement(device, queue, allocator, kind);

@@ -11,7 +11,7 @@ namespace devferry::python {
 void bind_checkpoint(nb::module_& module);
 void bind_packing(nb::module_& module);
 
-/// Gives a `PlacementWarning` that points `stack_level` Python frames up.
+/// Issues a `PlacementWarning` that points `stack_level` Python frames up.
 void warn_of_placement(const std::string& text, int stack_level);
 
 }  // namespace devferry::python

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "bindings/common/arguments.hpp"
+#include "bindings/common/dtypes.hpp"
+#include "bindings/common/package.hpp"
 #include "bindings/exchange/values.hpp"
 #include "serial/format/leaves.hpp"
 
@@ -26,14 +28,14 @@ class TreeBuilder {
   Tree build(nb::handle object) {
     PyObject* raw = object.ptr();
     if (!PyDict_Check(raw) && !PyList_Check(raw) && !PyTuple_Check(raw)) {
-      return naming_path([&] { return build_leaf(object); });
+      return with_path_in_errors([&] { return build_leaf(object); });
     }
     if (std::ssize(path_) == detail::kMaxNesting) {
       fail<std::invalid_argument>("save: the tree is nested deeper than the limit of ",
                                   detail::kMaxNesting, ", or contains itself, at ", path());
     }
     if (PyDict_Check(raw)) return build_dict(object);
-    // A copy, since importing a leaf may run code that changes the list.
+    // Copy the items, since importing a leaf may run code that changes the list.
     const nb::object items = checked(PySequence_Tuple(raw));
     Tree::List list;
     list.reserve(nb::len(items));
@@ -55,7 +57,7 @@ class TreeBuilder {
     Tree::Dict dict;
     dict.reserve(nb::len(items));
     for (const nb::handle item : items) {
-      Tree key = naming_path([&] { return build_key(item[0]); });
+      Tree key = with_path_in_errors([&] { return build_key(item[0]); });
       Tree value = build_child(key, item[1]);
       dict.emplace_back(std::move(key), std::move(value));
     }
@@ -71,12 +73,12 @@ class TreeBuilder {
     fail<TypeError>("a key must be a str or an int, not the ", class_name(key), " ", printed(key));
   }
 
-  static Tree build_leaf(nb::handle object) {
+  Tree build_leaf(nb::handle object) {
     PyObject* raw = object.ptr();
     if (PyArray_CheckExact(raw) || instance<PyArray>(object) != nullptr) return build_array(object);
     if (object.is_none()) return nullptr;
     if (PyBool_Check(raw)) return raw == Py_True;
-    // Before Python's own types, which some of NumPy's derive from.
+    // NumPy's scalars come first, because some of them derive from Python's own types.
     if (PyArray_IsScalar(raw, Generic)) return build_scalar(object);
     if (PyUnicode_Check(raw)) return to_text(object, "a string");
     if (PyLong_Check(raw)) return to_integer_leaf(object);
@@ -84,8 +86,8 @@ class TreeBuilder {
     if (PyComplex_Check(raw)) {
       return std::complex<double>(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
     }
-    if (nb::isinstance(object, package_function("_kernel", "Travelling"))) {
-      const nb::bytes code(package_function("_stored_kernels", "to_bytes")(object));
+    if (nb::isinstance(object, package().kernel_type)) {
+      const nb::bytes code(package().write_kernel(object));
       return Tree::Code{std::string(code.c_str(), code.size())};
     }
     if (PyArray_Check(raw) && nb::hasattr(object, "_mask")) {
@@ -97,7 +99,7 @@ class TreeBuilder {
     return build_array(object);
   }
 
-  static Tree build_scalar(nb::handle object) {
+  Tree build_scalar(nb::handle object) {
     const nb::object cell = as_ndarray(object);
     const bool is_text = PyUnicode_Check(object.ptr()) || PyBytes_Check(object.ptr());
     if (is_text && nb::len(nb::object(cell[nb::tuple()])) != nb::len(object)) {
@@ -108,25 +110,32 @@ class TreeBuilder {
                                                    array.layout().nbytes())};
   }
 
-  static Array build_array(nb::handle object) {
+  Array build_array(nb::handle object) {
     std::optional<Imported> imported = try_import_values(object);
     if (!imported) {
       fail<TypeError>("a leaf must be an array, a kernel, None, a bool, a number or a string, not ",
                       class_name(object));
     }
-    if (plain_number_type(imported->dtype) != nullptr) return std::move(imported->array);
-    const DType& type = imported->array.dtype();
-    std::string name =
-        to_text(package_function("_stored_dtypes", "stored_name")(imported->dtype), "a dtype");
-    if (name == type.name()) return std::move(imported->array);
-    std::vector<DType::Part> parts(type.parts().begin(), type.parts().end());
-    return {imported->array.buffer(),
-            DType::custom(std::move(name), type.itemsize(), std::move(parts)),
-            imported->array.layout()};
+    if (plain_number_type(imported->dtype) == nullptr) {
+      check_storable(imported->dtype, imported->array.dtype());
+    }
+    return std::move(imported->array);
+  }
+
+  /// Refuses a dtype that a reader could not rebuild from its stored name, size and parts.
+  void check_storable(const nb::object& dtype, const DType& type) {
+    if (storable_.contains(dtype)) return;
+    const nb::object restored = to_numpy_dtype(
+        DType::custom(type.name(), type.itemsize(), {type.parts().begin(), type.parts().end()}));
+    if (!restored.equal(dtype)) {
+      fail<TypeError>("dtype ", nb::str(dtype).c_str(), " would come back as ",
+                      nb::str(restored).c_str(), "; view the array as that");
+    }
+    storable_.add(dtype);
   }
 
   template <class Build>
-  Tree naming_path(const Build& build_part) const {
+  Tree with_path_in_errors(const Build& build_part) const {
     try {
       return build_part();
     } catch (const TypeError& error) {
@@ -155,7 +164,8 @@ class TreeBuilder {
     return in_quotes(name);
   }
 
-  std::vector<const Tree*> path_;  ///< The keys that lead here.
+  std::vector<const Tree*> path_;  ///< The keys from the root to the current node.
+  nb::set storable_;               ///< The dtypes that have passed `check_storable`.
 };
 
 class ObjectBuilder {
@@ -187,7 +197,7 @@ class ObjectBuilder {
     }
     if (const auto* code = tree.get_if<Tree::Code>()) {
       const nb::bytes bytes(code->bytes.data(), code->bytes.size());
-      return package_function("_checkpoints", "read_code")(bytes);
+      return package().read_kernel(bytes);
     }
     return nb::none();
   }
@@ -204,7 +214,7 @@ class ObjectBuilder {
     return nb::cast(PyArray{buffer_of(array), types_.of(array.dtype()), array.layout()});
   }
 
-  /// The same object for all views of it.
+  /// Gives all arrays over one buffer the same Python `Buffer`.
   nb::object buffer_of(const Array& array) {
     const std::shared_ptr<detail::Memory>& memory = array.buffer().memory();
     if (memory.use_count() == 1) return wrap(array.buffer());
@@ -217,7 +227,7 @@ class ObjectBuilder {
   std::unordered_map<const void*, nb::object> buffers_;
 };
 
-/// While a large tree is built, the collector would go through it again and again, for nothing.
+/// Pauses the garbage collector, which would otherwise scan a large tree many times as it grows.
 class CollectorPaused {
  public:
   CollectorPaused() = default;
@@ -244,12 +254,7 @@ const ElementType& StoredTypes::of(const DType& dtype) {
   for (auto [known, end] = known_.equal_range(dtype.name()); known != end; ++known) {
     if (known->second.stored == dtype) return known->second.type;
   }
-  nb::list parts;
-  for (const DType::Part& part : dtype.parts()) {
-    parts.append(nb::make_tuple(part.offset, part.size, part.word, part.swapped));
-  }
-  ElementType type = ElementType::of(package_function("_stored_dtypes", "restore")(
-      to_str(dtype.name()), dtype.itemsize(), nb::tuple(parts)));
+  ElementType type = ElementType::of(to_numpy_dtype(dtype));
   return known_.emplace(dtype.name(), Known{dtype, std::move(type)})->second.type;
 }
 

@@ -29,7 +29,7 @@ class StoredTypes {
   std::unordered_multimap<std::string, Known> known_;
 };
 
-/// Bytes that are not UTF-8, which only a file's path may have, are replaced.
+/// Converts to `str`, replacing bytes that are not UTF-8. Only a file's path can have those.
 nb::object to_str(std::string_view text);
 
 }  // namespace devferry::python

@@ -11,7 +11,9 @@ and host results are valid after `queue.synchronize()`. Some calls block even wi
 and on CUDA and SYCL any copy that has steps on the host.
 """
 
-from devferry import _native_functions, _pickling, lang
+import sys as _sys
+
+from devferry import _wiring, lang
 from devferry._checkpoints import load, open, save
 from devferry._core import (
     Array,
@@ -45,7 +47,6 @@ from devferry._kernel import Kernel
 from devferry._packing import Packed, pack
 from devferry._placement import using
 from devferry._vectorize import vectorize
-from devferry.interop import _dask_hooks
 
 __all__ = [
     "Array",
@@ -83,6 +84,4 @@ __all__ = [
     "zeros",
 ]
 
-_pickling.install_hooks()
-_native_functions.install_hooks()
-_dask_hooks.install()
+_wiring.connect(_sys.modules[__name__])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from devferry import _core, _stored_kernels
-from devferry._kernel import Kernel, Travelling
+from devferry._kernel import Kernel, Storable
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -91,7 +91,7 @@ def open(path: _Path) -> Checkpoint:
     return Checkpoint(path)
 
 
-def read_code(data: bytes) -> Travelling:
+def read_code(data: bytes) -> Storable:
     """A kernel that Python or C++ stored."""
     if not data.startswith(b"DVKERNEL"):
         return _stored_kernels.from_bytes(data)

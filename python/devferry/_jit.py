@@ -7,21 +7,27 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 import re
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
 
 from devferry import _core
 from devferry._compiler.definition import Definition
-from devferry._kernel import Kernel, Travelling
+from devferry._kernel import Kernel, Storable
 
 Function = Callable[..., Any]
 
+# The names that a kernel given as source text can use without importing them.
+_default_names: dict[str, object] = {}
 
-class Defined(Travelling):
-    """Something made from a Python function, whose name it takes."""
+
+class Defined(Storable):
+    """A kernel, device function or ufunc made from a Python function, whose name it takes."""
 
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
@@ -129,14 +135,14 @@ def as_signatures(given: object, example: str = "void(float32[:], int32)") -> tu
 
 
 def define(function: object, signatures: tuple[str, ...], caller: types.FrameType) -> Definition:
-    """Source text sees the names that `caller` does, and behind them the usual modules."""
+    """Names in source text are looked up in `caller`'s scope, then in the default names."""
     from devferry._compiler.frontend import capture, scopes
     from devferry._compiler.signatures import parse
 
     if isinstance(function, Defined):
         definition = function._definition
     elif isinstance(function, str):
-        names = {**_usual_names(), **caller.f_globals, **_local_names(caller)}
+        names = {**_default_names, **caller.f_globals, **_local_names(caller)}
         definition = capture.capture_text(function, names)
     elif isinstance(function, types.FunctionType):
         definition = capture.capture_function(function)
@@ -156,8 +162,9 @@ def define(function: object, signatures: tuple[str, ...], caller: types.FrameTyp
 def _local_names(frame: types.FrameType) -> dict[str, object]:
     snapshot, code = frame.f_locals, frame.f_code
     names = dict(snapshot)
-    # Before Python 3.13 the frame keeps this snapshot, which would keep arrays alive after their
-    # `del`. It is renewed at each use, but must stay if someone besides the frame holds it.
+    # Before Python 3.13 the frame keeps this snapshot of its locals, which would keep arrays alive
+    # after their `del`. Emptying it is safe, since each use of `f_locals` refills it, unless other
+    # code holds the snapshot too.
     is_ours = sys.version_info < (3, 13) and sys.getrefcount(snapshot) <= 3
     if is_ours and code.co_flags & inspect.CO_OPTIMIZED:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
@@ -165,12 +172,7 @@ def _local_names(frame: types.FrameType) -> dict[str, object]:
     return names
 
 
-def _usual_names() -> Mapping[str, object]:
-    import math
-
-    import numpy as np
-
-    from devferry import lang
-
-    modules = {"math": math, "np": np, "numpy": np, "cuda": lang, "lang": lang}
-    return {name: getattr(lang, name) for name in lang.__all__} | modules
+def set_default_names(lang: types.ModuleType) -> None:
+    """Takes `devferry.lang` as an argument, because that module imports this one."""
+    _default_names.update({name: getattr(lang, name) for name in lang.__all__})
+    _default_names.update(math=math, np=np, numpy=np, cuda=lang, lang=lang)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, SupportsIndex
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, SupportsIndex
 
 from devferry import _core
 
@@ -15,22 +15,20 @@ Configuration = (
 
 
 class CacheInfo(NamedTuple):
-    """Programs built from source, and taken from a binary, in this process."""
+    """How many programs this process has built from source, and loaded from a binary."""
 
     compiled: int
     loaded: int
 
 
-class Travelling:
-    """Pickles as plain data that holds source, constants and binaries."""
+class Storable:
+    """The base of kernels, device functions and ufuncs.
 
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[Any, ...]]:
-        from devferry._pickling import reduce_kernel
-
-        return reduce_kernel(self)
+    `_stored_kernels` pickles them as plain data that holds source, constants and binaries.
+    """
 
 
-class Kernel(Travelling):
+class Kernel(Storable):
     """Hand-written source in the `language` "cuda", "opencl" or "portable".
 
     `name` is its entry point, `signature` its parameters, and `options` go to the compiler. It is
@@ -78,14 +76,14 @@ class Kernel(Travelling):
         return f"<devferry kernel {self._state.name}>"
 
 
-class ConfiguredKernel(_core.Launch, Travelling):
+class ConfiguredKernel(_core.Launch, Storable):
     """A kernel with its launch size. Its queue is not pickled."""
 
     _kernel: Kernel
 
     @property
     def griddim(self) -> tuple[int, int, int]:
-        """Blocks along each axis. After `forall`, a device with smaller blocks takes more."""
+        """Blocks along each axis. After `forall`, a device with smaller blocks launches more."""
         return self._config.grid
 
     @property
@@ -94,7 +92,7 @@ class ConfiguredKernel(_core.Launch, Travelling):
         return self._config.block
 
     def cache_info(self) -> CacheInfo:
-        """That of its kernel."""
+        """The `cache_info()` of its kernel."""
         return self._kernel.cache_info()
 
     def __repr__(self) -> str:

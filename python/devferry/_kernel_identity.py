@@ -11,10 +11,10 @@ import json
 
 from devferry import _stored_kernels
 from devferry._errors import FormatError
-from devferry._kernel import Travelling
+from devferry._kernel import Storable
 
 
-def identify(subject: Travelling) -> bytes:
+def identify(subject: Storable) -> bytes:
     header, states = _stored_kernels.take_apart(subject)
     for function in header.get("functions", ()):
         # Only messages use these, and a notebook's cell has a new file name in each process.

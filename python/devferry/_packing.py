@@ -9,12 +9,13 @@ array or buffer is the call `leaf(n)`. The table is a pickle of two lists:
 The other frames are the skeleton's out-of-band buffers, such as those of NumPy's arrays.
 
 Version 2 is written only where there are arrays of PyTorch or JAX. In place of a subclass, the leaf
-of such an array has its home: a tuple of the library's name and the device as that spells it.
+of such an array has its home: the library's name, and the device in that library's spelling.
 """
 
 from __future__ import annotations
 
 import array
+import functools
 import importlib
 import io
 import itertools
@@ -25,7 +26,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from devferry import _core, _pickling
+from devferry import _core, _pickling, _stored_arrays
 from devferry._core import Array, Buffer
 from devferry._errors import FormatError
 from devferry._placement import using
@@ -33,36 +34,39 @@ from devferry._placement import using
 if TYPE_CHECKING:
     from devferry._core import _DeviceLike, _QueueLike
 
-_VERSION = 1
 _PROTOCOL = 5
-_LIBRARIES = {"torch": "Tensor", "jax": "Array"}  # With the class of their arrays.
+# For each library, the name of its array class, and the module that packs those arrays.
+_LIBRARIES = {
+    "torch": ("Tensor", "devferry.interop._packed_torch"),
+    "jax": ("Array", "devferry.interop._packed_jax"),
+}
 
 _Home = tuple[str, str]
 
 
 def _is_imported(library: str) -> bool:
-    """False for a mock that stands in for it, as in builds of documentation."""
-    return isinstance(getattr(sys.modules.get(library), _LIBRARIES[library], None), type)
+    """False if the module is only a mock, as in documentation builds."""
+    return isinstance(getattr(sys.modules.get(library), _LIBRARIES[library][0], None), type)
 
 
 def _adapter(library: str) -> Any:
-    return importlib.import_module(f"devferry.interop._packed_{library}")
+    return importlib.import_module(_LIBRARIES[library][1])
 
 
 def leaf(index: int) -> NoReturn:
-    """The name that a skeleton calls. `_Unpickler` puts the real thing in its place."""
+    """A placeholder that skeletons refer to by name. `_Unpickler` substitutes the real leaves."""
     raise FormatError("this is only part of a Packed; load all of it, and call its unpack")
 
 
 class _Pickler(pickle.Pickler):
-    """Sets arrays and buffers aside."""
+    """Writes the skeleton, and collects the arrays and buffers in `leaves`."""
 
     def __init__(self, file: io.BytesIO, frames: list[memoryview]) -> None:
         super().__init__(
             file, _PROTOCOL, buffer_callback=lambda frame: frames.append(_frozen(frame.raw()))
         )
         self.leaves: list[Array | Buffer] = []
-        self.homes: dict[int, _Home] = {}  # By the identity of a leaf.
+        self.homes: dict[int, _Home] = {}  # Keyed by a leaf's `id`.
         self._adapters = {name: _adapter(name) for name in _LIBRARIES if _is_imported(name)}
 
     def _reduce_foreign(self, subject: object) -> Any:
@@ -110,7 +114,7 @@ def _private_copy(data: memoryview) -> memoryview:
 
 
 def _frozen(data: memoryview) -> memoryview:
-    """Bytes that nobody else can change."""
+    """Returns bytes that nobody else can change, copying them if need be."""
     return data if type(data.obj) is bytes else _private_copy(data).toreadonly()
 
 
@@ -149,7 +153,8 @@ class Packed:
     ) -> Any:
         """A new copy of the object, placed as loading a pickle would place it."""
         stored, leaves = pickle.loads(self._table)
-        # A Buffer that is all of a stored one becomes it, and so the `.buffer` of its views.
+        # A `Buffer` leaf that covers a whole stored buffer is restored as that buffer itself, so
+        # that it is again the `.buffer` of its views.
         classes: list[type[Buffer] | None] = [None] * len(stored)
         wholes: dict[int, int] = {}
         for index, (subclass, dtype, buffer, shape, _, _) in enumerate(leaves):
@@ -184,9 +189,8 @@ class Packed:
             elif wholes.get(buffer) != index:
                 made = _part_of(buffers[buffer], subclass or Buffer, offset, *shape)
             unpickler.leaves.append(made)
-        with using(
-            device=device, queue=queue, allocator=allocator, kind=kind
-        ):  # For what brings its own pickle hooks.
+        # Objects with pickle hooks of their own take their placement from this block.
+        with using(device=device, queue=queue, allocator=allocator, kind=kind):
             return unpickler.load()
 
     def _unpack_foreign_buffers(
@@ -194,7 +198,7 @@ class Packed:
     ) -> dict[tuple[_Home, int], Buffer]:
         """Memory for other libraries' arrays, by their home and stored buffer.
 
-        The placement has no say in it, since a library can use only the devices that it knows.
+        The caller's placement is ignored, since a library can use only the devices that it knows.
         """
         widest: dict[tuple[_Home, int], tuple[int, int]] = {}  # An item size, and its offset.
         for home, dtype, buffer, _, _, offset in leaves:
@@ -256,15 +260,17 @@ def pack(obj: object) -> Packed:
     leaves = []
     for subject, view in zip(pickler.leaves, views, strict=True):
         subclass = None if type(subject) in (Array, Buffer) else type(subject)
-        dtype = _pickling.stored_dtype(subject.dtype) if isinstance(subject, Array) else None
+        dtype = _stored_arrays.stored_dtype(subject.dtype) if isinstance(subject, Array) else None
         leaves.append((pickler.homes.get(id(subject), subclass), dtype, *view))
     table = pickle.dumps((stored, leaves), _PROTOCOL)
-    version = _pickling.FOREIGN_VERSION if pickler.homes else _VERSION
+    version = _pickling.FOREIGN_VERSION if pickler.homes else _pickling.VERSION
     frames.insert(0, np.asarray(payload).data.toreadonly())
     return _assemble(version, skeleton.getvalue(), table, frames)
 
 
-def read(version: int, skeleton: bytes, table: bytes, sizes: Sequence[int], *frames: Any) -> Packed:
+def _read(
+    version: int, skeleton: bytes, table: bytes, sizes: Sequence[int], *frames: Any
+) -> Packed:
     """A `Packed` from the fields of its pickle."""
     views = [pickle.PickleBuffer(frame).raw() for frame in frames]
     if (found := tuple(view.nbytes for view in views)) != tuple(sizes):
@@ -273,3 +279,8 @@ def read(version: int, skeleton: bytes, table: bytes, sizes: Sequence[int], *fra
             "pass the out-of-band buffers whole and in order"
         )
     return _assemble(version, skeleton, table, [_frozen(view) for view in views])
+
+
+def install_hooks() -> None:
+    for version in (_pickling.VERSION, _pickling.FOREIGN_VERSION):
+        _pickling.register_reader(version, "packed", functools.partial(_read, version))

@@ -7,7 +7,7 @@ The form is permanent. It holds no bytecode, and reading it only parses. Numbers
 The header is a JSON object:
 
     "kind"       "kernel", "jit", "device function" or "ufunc"
-    "functions"  but for "kernel": the definition and those that it calls, callees first
+    "functions"  unless it is a "kernel": the definition and those that it calls, callees first
     "target"     for "ufunc": a device spec or null
     "launch"     for a configured kernel: {"grid": [...], "block": [...]} or {"threads": n}
     "states"     the length of each state
@@ -20,13 +20,14 @@ from __future__ import annotations
 import json
 import struct
 import zlib
+from collections.abc import Callable
 from typing import Any
 
-from devferry import _core
+from devferry import _core, _pickling
 from devferry._compiler import definition
 from devferry._errors import FormatError
 from devferry._jit import Defined, DeviceFunction, JitKernel
-from devferry._kernel import ConfiguredKernel, Kernel, Travelling
+from devferry._kernel import ConfiguredKernel, Kernel, Storable
 from devferry._vectorize import Ufunc
 
 MAGIC = b"DVPYKERN"
@@ -34,8 +35,8 @@ _VERSION = 1
 _PREFIX = struct.Struct("<8sIQI")
 
 
-def take_apart(subject: Travelling) -> tuple[dict[str, Any], list[_core.KernelState]]:
-    """The header without the states' lengths, and the states."""
+def take_apart(subject: Storable) -> tuple[dict[str, Any], list[_core.KernelState]]:
+    """Returns the header, still without the states' lengths, and the states."""
     header: dict[str, Any] = {}
     if isinstance(subject, ConfiguredKernel):
         config = subject._config
@@ -57,7 +58,7 @@ def take_apart(subject: Travelling) -> tuple[dict[str, Any], list[_core.KernelSt
     return header, states
 
 
-def to_bytes(subject: Travelling) -> bytes:
+def to_bytes(subject: Storable) -> bytes:
     header, live_states = take_apart(subject)
     states = [state.serialize() for state in live_states]
     header["states"] = [len(state) for state in states]
@@ -65,8 +66,8 @@ def to_bytes(subject: Travelling) -> bytes:
     return b"".join([_PREFIX.pack(MAGIC, _VERSION, len(text), zlib.crc32(text)), text, *states])
 
 
-def from_bytes(data: bytes) -> Travelling:
-    """Touches no device. Raises `FormatError` for damage anywhere but in a binary."""
+def from_bytes(data: bytes) -> Storable:
+    """Touches no device. Damage raises `FormatError`, unless it is only in a binary."""
     if len(data) < _PREFIX.size or not data.startswith(MAGIC):
         raise FormatError("these bytes are not a stored kernel")
     _, version, length, checksum = _PREFIX.unpack_from(data)
@@ -99,7 +100,7 @@ def from_bytes(data: bytes) -> Travelling:
         raise FormatError(f"a stored kernel cannot be read: {error}") from None
 
 
-def _assemble(header: dict[str, Any], states: list[_core.KernelState]) -> Travelling:
+def _assemble(header: dict[str, Any], states: list[_core.KernelState]) -> Storable:
     kernel: Kernel
     match header["kind"], states:
         case "device function", []:
@@ -120,3 +121,12 @@ def _assemble(header: dict[str, Any], states: list[_core.KernelState]) -> Travel
             return kernel.forall(threads)
         case sizes:
             return kernel[tuple(sizes["grid"]), tuple(sizes["block"])]
+
+
+def _reduce(subject: Storable) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    return _pickling.rebuild, (_pickling.VERSION, "kernel", to_bytes(subject))
+
+
+def install_hooks() -> None:
+    Storable.__reduce__ = _reduce  # type: ignore[assignment,method-assign]
+    _pickling.register_reader(_pickling.VERSION, "kernel", from_bytes)

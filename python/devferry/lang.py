@@ -51,7 +51,7 @@ atomic = _Namespace(
     cas=_Intrinsic("atomic.cas", "cas(array, index, old, value): gives the old element."),
 )
 
-# The host's side of `numba.cuda`, which a ported program meets first.
+# Host functions of `numba.cuda` that a ported program may call, and what to use instead.
 _INSTEAD = {
     "as_cuda_array": "devferry.view(x)",
     "device_array": "devferry.empty(shape, dtype)",
@@ -65,7 +65,7 @@ _INSTEAD = {
     "to_device": "devferry.to_device(x)",
 }
 
-if not _typing.TYPE_CHECKING:  # A type checker would take it that every name exists.
+if not _typing.TYPE_CHECKING:  # Otherwise a type checker would accept any name.
 
     def __getattr__(name: str) -> _typing.Any:
         remedy = f"; use {_INSTEAD[name]}" if name in _INSTEAD else ""

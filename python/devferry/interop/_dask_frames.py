@@ -27,10 +27,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from devferry import _core, _kernel_identity, _packing, _pickling
+from devferry import _core, _kernel_identity, _packing, _pickling, _stored_arrays
 from devferry._core import Array, Buffer
 from devferry._errors import FormatError
-from devferry._kernel import Travelling
+from devferry._kernel import Storable
 from devferry._packing import Packed
 
 _VERSION = 1
@@ -128,7 +128,7 @@ def _reduce(subject: Array | Buffer, elements: _Elements, data: object) -> tuple
     if isinstance(subject, Buffer):
         return _pickling.rebuild, (_PICKLE_VERSION, "buffer", subclass, *stored), state
     buffer = _Reduced(_pickling.rebuild, (_PICKLE_VERSION, "buffer", None, *stored))
-    dtype = _pickling.stored_dtype(subject.dtype)
+    dtype = _stored_arrays.stored_dtype(subject.dtype)
     fields = (subclass, buffer, dtype, subject.shape, elements.strides, elements.offset)
     return _pickling.rebuild, (_PICKLE_VERSION, "array", *fields), state
 
@@ -221,10 +221,10 @@ def weigh(subject: Array | Buffer) -> int:
     return _Elements(subject).source.nbytes if isinstance(subject, Array) else subject.nbytes
 
 
-def tokenize(subject: Array | Buffer | Packed | Travelling) -> tuple[str, ...]:
+def tokenize(subject: Array | Buffer | Packed | Storable) -> tuple[str, ...]:
     """Two objects get one token only if the same thing would arrive for both, binaries aside."""
     frames: list[Any]
-    if isinstance(subject, Travelling):
+    if isinstance(subject, Storable):
         frames = [_kernel_identity.identify(subject)]
     elif isinstance(subject, Packed):
         _, frames = serialize_packed(subject)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from devferry._after_import import after_import
 from devferry._core import Array, Buffer
-from devferry._kernel import Travelling
+from devferry._kernel import Storable
 from devferry._packing import Packed
 from devferry.interop import _dask_frames
 
@@ -34,7 +34,7 @@ def _register_serializers() -> None:
 
 
 def install() -> None:
-    for cls in (*_TYPES, Packed, Travelling):
+    for cls in (*_TYPES, Packed, Storable):
         cls.__dask_tokenize__ = _dask_frames.tokenize  # type: ignore[union-attr]
     # Of the two modules that `_register_serializers` needs, Dask finishes `cuda` last.
     after_import(

@@ -17,7 +17,7 @@ import pyopencl as cl
 import pyopencl.array as cl_array
 import pyopencl.tools as cl_tools
 
-from devferry import _core, _pickling
+from devferry import _core, _pickling, _stored_arrays
 from devferry._pickling import rebuild
 from devferry._placement import using
 from devferry.interop._pyopencl_exporting import OWNER, queue_on
@@ -94,7 +94,7 @@ class _Piece:
         return not np.array_equal(stored, self.storage.contents[begin:end].get())
 
     def __reduce_ex__(self, protocol: Any) -> _Reduced:
-        data: Any = _pickling.snapshot(
+        data: Any = _stored_arrays.snapshot(
             _core.Buffer(self.storage.contents[self.begin : self.end]), protocol
         )
         self._stored = np.frombuffer(data, np.uint8)
@@ -169,7 +169,7 @@ def _reduce_array(array: cl_array.Array, protocol: int = 2) -> _Reduced:
             memory, offset = storage, origin + offset
             pieces += storage.pieces_over(begin, end)
     subclass = None if type(array) is cl_array.Array else type(array)
-    layout = (_pickling.stored_dtype(viewed.dtype), viewed.shape, viewed.strides, offset)
+    layout = (_stored_arrays.stored_dtype(viewed.dtype), viewed.shape, viewed.strides, offset)
     state = _added_state(array, _ARRAY_FIELDS)
     return rebuild, (_VERSION, "pyopencl array", subclass, memory, pieces, *layout), state
 

@@ -1,0 +1,32 @@
+#include "bindings/common/package.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+namespace devferry::python {
+namespace {
+
+/// Guarded by the GIL. Never freed, because static destructors run after the interpreter has gone.
+const Package* connected = nullptr;
+
+void connect(nb::object errors, nb::object describe_simple_dtype, nb::object simple_dtype_named,
+             nb::object kernel_type, nb::object write_kernel, nb::object read_kernel) {
+  connected = new Package{
+      std::move(errors),      std::move(describe_simple_dtype), std::move(simple_dtype_named),
+      std::move(kernel_type), std::move(write_kernel),          std::move(read_kernel)};
+}
+
+}  // namespace
+
+const Package& package() {
+  if (connected == nullptr) fail<std::logic_error>("devferry has not finished importing");
+  return *connected;
+}
+
+void bind_package(nb::module_& module) {
+  module.def("connect", connect, nb::kw_only(), nb::arg("errors"), nb::arg("describe_simple_dtype"),
+             nb::arg("simple_dtype_named"), nb::arg("kernel_type"), nb::arg("write_kernel"),
+             nb::arg("read_kernel"));
+}
+
+}  // namespace devferry::python

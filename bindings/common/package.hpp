@@ -1,0 +1,28 @@
+#pragma once
+
+// What the bindings need from the Python package. The package hands these over when it is imported,
+// so that the bindings never import one of its modules.
+
+#include "bindings/common/python.hpp"
+
+namespace devferry::python {
+
+struct Package {
+  /// Has the exception and warning classes as attributes.
+  nb::object errors;
+  /// `(dtype) -> (name, word size, is swapped)`, for a dtype that is neither record nor subarray.
+  nb::object describe_simple_dtype;
+  /// The reverse: `(name) -> dtype`. Raises `TypeError` or `ValueError` for an unknown name.
+  nb::object simple_dtype_named;
+  /// The base class of kernels and ufuncs, and the functions that turn one into bytes and back.
+  nb::object kernel_type;
+  nb::object write_kernel;
+  nb::object read_kernel;
+};
+
+/// Throws `std::logic_error` until the package has called `_core.connect`.
+const Package& package();
+
+void bind_package(nb::module_& module);
+
+}  // namespace devferry::python
