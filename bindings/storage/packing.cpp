@@ -20,7 +20,7 @@ nb::tuple pack_arrays(const nb::list& objects) {
 
   nb::list buffers;
   for (const detail::StoredBuffer& buffer : snapshot.buffers) {
-    buffers.append(nb::make_tuple(buffer.nbytes, buffer.lead, buffer.alignment,
+    buffers.append(nb::make_tuple(buffer.nbytes, buffer.padding_before, buffer.alignment,
                                   checked(PyUnicode_InternFromString(buffer.place.device.c_str())),
                                   checked(PyUnicode_InternFromString(buffer.place.kind.c_str()))));
   }

@@ -17,8 +17,9 @@ void with_host_address(const Memory& memory, Location start, std::int64_t nbytes
     return;
   }
   DeviceState& device = memory.device.state();
-  device.with_lane(
-      [&](Lane& lane) { use(device.context().map(lane.stream(), start, nbytes, writable).get()); });
+  device.with_borrowed_stream([&](BorrowedStream& borrowed) {
+    use(device.context().map(borrowed.stream(), start, nbytes, writable).get());
+  });
 }
 
 }  // namespace

@@ -87,24 +87,27 @@ Split split_for_download(const CopyPlan& piece) {
 /// One device's end of the pipeline.
 class DeviceEnd {
  public:
-  DeviceEnd(const Memory& memory, Lane& lane)
-      : memory_(memory), device_(memory.device.state()), start_(memory.region.start), lane_(lane) {}
+  DeviceEnd(const Memory& memory, BorrowedStream& borrowed)
+      : memory_(memory),
+        device_(memory.device.state()),
+        start_(memory.region.start),
+        borrowed_(borrowed) {}
 
   /// Takes the host staging for pieces of `nbytes` now, while a failure still damages nothing.
   void reserve(std::int64_t nbytes) {
-    for (int slot = 0; slot < Lane::kSlots; ++slot) lane_.host_staging(slot, nbytes);
+    for (int slot = 0; slot < BorrowedStream::kSlots; ++slot) borrowed_.host_staging(slot, nbytes);
   }
 
   /// Starts to bring `split.in` into a slot of host staging, whose address it returns.
   const std::byte* download(const Split& split, int slot) {
     Writing staging;
-    const Location host = lane_.host_staging(slot, split.nbytes);
+    const Location host = borrowed_.host_staging(slot, split.nbytes);
     if (!memory_.region.host_transferable || !try_transfers(split.in, host, start_, staging)) {
-      const Location packed = lane_.device_staging(split.nbytes);
+      const Location packed = borrowed_.device_staging(split.nbytes);
       copy_within(split.in, packed, start_, staging);
-      lane_.stream().transfer({{host}, {packed}, split.nbytes});
+      borrowed_.stream().transfer({{host}, {packed}, split.nbytes});
     }
-    in_flight_.at(slot) = lane_.stream().record();
+    in_flight_.at(slot) = borrowed_.stream().record();
     return host.address;
   }
 
@@ -114,30 +117,32 @@ class DeviceEnd {
     const bool host_broadcasts = !has_copy_kernels(memory_);
     const Split split = split_through(piece, staged_axes(piece, host_broadcasts), false);
     wait(slot);
-    const Location host = lane_.host_staging(slot, split.nbytes);
+    const Location host = borrowed_.host_staging(slot, split.nbytes);
     hostcopy::run(split.in, host.address, source, machine);
     if (!memory_.region.host_transferable || !try_transfers(split.out, start_, host, writing)) {
-      const Location packed = lane_.device_staging(split.nbytes);
-      lane_.stream().transfer({{packed}, {host}, split.nbytes});
+      const Location packed = borrowed_.device_staging(split.nbytes);
+      borrowed_.stream().transfer({{packed}, {host}, split.nbytes});
       copy_within(split.out, start_, packed, writing);
     }
-    in_flight_.at(slot) = lane_.stream().record();
+    in_flight_.at(slot) = borrowed_.stream().record();
   }
 
   /// Starts to bring `split` to a peer's memory.
   void send(const Split& split, DeviceEnd& peer, Writing& writing) {
     const bool packs = !split.in.axes.empty();
     const bool unpacks = !split.out.axes.empty();
-    const Location from = packs ? lane_.device_staging(split.nbytes) : start_ + split.in.src_offset;
+    const Location from =
+        packs ? borrowed_.device_staging(split.nbytes) : start_ + split.in.src_offset;
     const Location to =
-        unpacks ? peer.lane_.device_staging(split.nbytes) : peer.start_ + split.out.dst_offset;
+        unpacks ? peer.borrowed_.device_staging(split.nbytes) : peer.start_ + split.out.dst_offset;
     Writing staging;
     if (packs) launch(split.in, from, start_, staging);
-    lane_.stream().wait(peer.lane_.stream().record());  // It may be unpacking the last piece.
-    lane_.stream().transfer_between_peers(
+    // The peer may still be unpacking the previous piece.
+    borrowed_.stream().wait(peer.borrowed_.stream().record());
+    borrowed_.stream().transfer_between_peers(
         {{&peer.device_.context(), to}, {&device_.context(), from}, split.nbytes});
     if (!unpacks) writing.begin();
-    peer.lane_.stream().wait(lane_.stream().record());
+    peer.borrowed_.stream().wait(borrowed_.stream().record());
     if (unpacks) peer.launch(split.out, peer.start_, to, writing);
   }
 
@@ -150,7 +155,7 @@ class DeviceEnd {
   bool try_transfers(const CopyPlan& plan, Location dst, Location src, Writing& writing) {
     const PitchedCopy pitched(plan, dst, src, device_.context());
     if (!pitched.is_efficient() && has_copy_kernels(memory_)) return false;
-    pitched.enqueue(lane_.stream(), writing);
+    pitched.enqueue(borrowed_.stream(), writing);
     return true;
   }
 
@@ -164,14 +169,14 @@ class DeviceEnd {
   void launch(const CopyPlan& plan, Location dst, Location src, Writing& writing) {
     KernelCopy kernel(plan, dst, src);
     kernel.prepare(device_);
-    kernel.enqueue(lane_.stream(), writing);
+    kernel.enqueue(borrowed_.stream(), writing);
   }
 
   const Memory& memory_;
   DeviceState& device_;
   Location start_;
-  Lane& lane_;
-  std::array<std::shared_ptr<Fence>, Lane::kSlots> in_flight_;
+  BorrowedStream& borrowed_;
+  std::array<std::shared_ptr<Fence>, BorrowedStream::kSlots> in_flight_;
 };
 
 /// Calls `use` with the end for `memory`, or with null if that is on the host.
@@ -180,8 +185,8 @@ void with_end(const Memory& memory, FunctionRef<void(DeviceEnd*)> use) {
     use(nullptr);
     return;
   }
-  memory.device.state().with_lane([&](Lane& lane) {
-    DeviceEnd end(memory, lane);
+  memory.device.state().with_borrowed_stream([&](BorrowedStream& borrowed) {
+    DeviceEnd end(memory, borrowed);
     use(&end);
   });
 }
@@ -217,12 +222,14 @@ void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, c
 
   std::optional<Fetched> previous;
   for_each_piece(plan, piece_bytes(plan), [&](const CopyPlan& piece) {
-    Fetched next = fetch(piece, previous ? (previous->slot + 1) % Lane::kSlots : 0);
+    Fetched next = fetch(piece, previous ? (previous->slot + 1) % BorrowedStream::kSlots : 0);
     if (previous) deliver(*previous);
     previous = std::move(next);
   });
   if (previous) deliver(*previous);
-  for (int slot = 0; dst_end != nullptr && slot < Lane::kSlots; ++slot) dst_end->wait(slot);
+  for (int slot = 0; dst_end != nullptr && slot < BorrowedStream::kSlots; ++slot) {
+    dst_end->wait(slot);
+  }
 }
 
 }  // namespace
@@ -251,7 +258,7 @@ std::int64_t peer_staging_bytes(const CopyPlan& plan) {
 
 std::int64_t staging_bytes(const CopyPlan& plan, const Memory& dst, const Memory& src) {
   const std::int64_t piece = std::min(piece_bytes(plan), plan.bytes());
-  const std::int64_t host_slots = piece < plan.bytes() ? Lane::kSlots : 1;
+  const std::int64_t host_slots = piece < plan.bytes() ? BorrowedStream::kSlots : 1;
   std::int64_t total = 0;
   for (const Memory* memory : {&dst, &src}) {
     if (is_on_host(*memory)) continue;

@@ -170,8 +170,9 @@ void submit(const Device& device, const std::optional<Queue>& queue,
     return;
   }
   const auto commands = [&](Stream& stream, Writing&) { stream.launch_blocking(*function, sizes); };
-  run_blocking(arguments.take_accesses(),
-               [&](Writing& writing) { run_on_lane(device.state(), commands, writing); });
+  run_blocking(arguments.take_accesses(), [&](Writing& writing) {
+    run_on_borrowed_stream(device.state(), commands, writing);
+  });
 }
 
 }  // namespace

@@ -11,8 +11,8 @@
 namespace devferry::detail {
 namespace {
 
-// Lanes beyond these are dropped after use, so a burst of threads does not pin memory for ever.
-constexpr std::size_t kMaxIdleLanes = 4;
+// Streams beyond these are dropped after use, so a burst of threads does not pin memory for ever.
+constexpr std::size_t kMaxIdleStreams = 4;
 
 bool offers(const DeviceInfo& info, MemoryKind kind) {
   return std::ranges::find(info.kinds, kind) != info.kinds.end();
@@ -20,15 +20,15 @@ bool offers(const DeviceInfo& info, MemoryKind kind) {
 
 }  // namespace
 
-Location Lane::host_staging(int slot, std::int64_t nbytes) {
+Location BorrowedStream::host_staging(int slot, std::int64_t nbytes) {
   return reserve(host_.at(slot), nbytes, MemoryKind::Host);
 }
 
-Location Lane::device_staging(std::int64_t nbytes) {
+Location BorrowedStream::device_staging(std::int64_t nbytes) {
   return reserve(device_, nbytes, MemoryKind::Device);
 }
 
-Location Lane::reserve(Staging& staging, std::int64_t nbytes, MemoryKind kind) {
+Location BorrowedStream::reserve(Staging& staging, std::int64_t nbytes, MemoryKind kind) {
   if (nbytes > staging.nbytes) {
     stream_->synchronize();
     staging = {};
@@ -57,32 +57,32 @@ void DeviceState::check_usable() const {
   }
 }
 
-void DeviceState::with_lane(FunctionRef<void(Lane&)> work) {
+void DeviceState::with_borrowed_stream(FunctionRef<void(BorrowedStream&)> work) {
   check_usable();
-  std::unique_ptr<Lane> lane;
+  std::unique_ptr<BorrowedStream> borrowed;
   {
-    const std::scoped_lock lock(lanes_mutex_);
-    if (!idle_lanes_.empty()) {
-      lane = std::move(idle_lanes_.back());
-      idle_lanes_.pop_back();
+    const std::scoped_lock lock(idle_streams_mutex_);
+    if (!idle_streams_.empty()) {
+      borrowed = std::move(idle_streams_.back());
+      idle_streams_.pop_back();
     }
   }
-  if (!lane) lane = std::make_unique<Lane>(*context_);
+  if (!borrowed) borrowed = std::make_unique<BorrowedStream>(*context_);
 
   try {
-    work(*lane);
+    work(*borrowed);
   } catch (...) {
     // Commands that were enqueued still use the caller's operands.
     try {
-      lane->stream().synchronize();
+      borrowed->stream().synchronize();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first failure says more.
     }
     throw;
   }
-  lane->stream().synchronize();
+  borrowed->stream().synchronize();
 
-  const std::scoped_lock lock(lanes_mutex_);
-  if (idle_lanes_.size() < kMaxIdleLanes) idle_lanes_.push_back(std::move(lane));
+  const std::scoped_lock lock(idle_streams_mutex_);
+  if (idle_streams_.size() < kMaxIdleStreams) idle_streams_.push_back(std::move(borrowed));
 }
 
 std::shared_ptr<Function> DeviceState::builtin_function(const std::string& key,

@@ -14,12 +14,12 @@
 namespace devferry::detail {
 
 /// What one blocking call needs on a device: a stream, and staging memory that is kept for reuse.
-class Lane {
+class BorrowedStream {
  public:
   /// Staging is double-buffered, so that one piece can be prepared while another is in flight.
   static constexpr int kSlots = 2;
 
-  explicit Lane(Context& context) : context_(context), stream_(context.create_stream()) {}
+  explicit BorrowedStream(Context& context) : context_(context), stream_(context.create_stream()) {}
 
   Stream& stream() { return *stream_; }
 
@@ -64,8 +64,8 @@ class DeviceState {
     return *context_;
   }
 
-  /// Runs `work` with an idle lane, and waits for the lane's stream even if `work` throws.
-  void with_lane(FunctionRef<void(Lane&)> work);
+  /// Runs `work` with an idle stream, and waits for that stream even if `work` throws.
+  void with_borrowed_stream(FunctionRef<void(BorrowedStream&)> work);
 
   /// The entry point `name` of one of devferry's own programs, built from `source()` the first time
   /// that `key` is seen.
@@ -78,8 +78,8 @@ class DeviceState {
   bool is_cpu_;
   unsigned generation_ = fork_generation();
 
-  Mutex lanes_mutex_;
-  std::vector<std::unique_ptr<Lane>> idle_lanes_;
+  Mutex idle_streams_mutex_;
+  std::vector<std::unique_ptr<BorrowedStream>> idle_streams_;
   Mutex functions_mutex_;
   std::map<std::string, std::shared_ptr<Function>> functions_;
 };

@@ -263,7 +263,7 @@ void run_on_device(const Device& device, const std::optional<Queue>& queue, Acce
     return;
   }
   run_job(queue, std::move(accesses), [device, commands = std::move(commands)](Writing& writing) {
-    run_on_lane(device.state(), commands, writing);
+    run_on_borrowed_stream(device.state(), commands, writing);
   });
 }
 
@@ -277,9 +277,9 @@ void enqueue_transfer(Stream& stream, const Transfer& transfer, Writing& writing
   writing.begin();
 }
 
-void run_on_lane(DeviceState& device, Commands commands, Writing& writing) {
-  device.with_lane([&](Lane& lane) {
-    commands(lane.stream(), writing);
+void run_on_borrowed_stream(DeviceState& device, Commands commands, Writing& writing) {
+  device.with_borrowed_stream([&](BorrowedStream& borrowed) {
+    commands(borrowed.stream(), writing);
     writing.begin();
   });
 }

@@ -16,7 +16,7 @@ namespace devferry::detail {
 /// Puts work on a stream. It must not block or drop a buffer.
 using Commands = FunctionRef<void(Stream&, Writing&)>;
 
-/// Work for the host. It may block and use any device's lanes, but not `run_blocking`.
+/// Work for the host. It may block and use any device's borrowed streams, but not `run_blocking`.
 using Job = std::function<void(Writing&)>;
 
 /// What a `Queue` handle points to.
@@ -91,7 +91,7 @@ void run_on_device(const Device& device, const std::optional<Queue>& queue, Acce
 /// Puts `transfer` on `stream`, and notes in `writing` if that may write anything.
 void enqueue_transfer(Stream& stream, const Transfer& transfer, Writing& writing);
 
-/// Puts `commands` on a lane of `device`, and waits for them.
-void run_on_lane(DeviceState& device, Commands commands, Writing& writing);
+/// Puts `commands` on a stream borrowed from `device`, and waits for them.
+void run_on_borrowed_stream(DeviceState& device, Commands commands, Writing& writing);
 
 }  // namespace devferry::detail

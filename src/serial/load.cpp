@@ -19,7 +19,7 @@ namespace {
 /// The destination of one stored tensor. A tensor that no array uses gets no buffer.
 struct Target {
   bool is_used = false;
-  Lead lead;
+  AlignmentPadding padding;
   std::optional<Buffer> buffer;
   std::optional<Buffer> data;  ///< The part of `buffer` after the alignment padding.
 };
@@ -77,7 +77,7 @@ class Loader {
       if (leaf.role == StoredLeaf::Role::Array) {
         Target& target = targets_[leaf.shard][leaf.tensor];
         target.is_used = true;
-        target.lead.include(leaf.dtype, leaf.layout);
+        target.padding.include(leaf.dtype, leaf.layout);
       } else if (!options_.trust_code) {
         shard.file.refuse(concat(in_quotes(leaf.name), " is a kernel, which can run any code; ",
                                  "pass trust_code=True if you trust the file, or read its arrays ",
@@ -97,9 +97,10 @@ class Loader {
         Target& target = targets_[i][tensor];
         if (!target.is_used) continue;
         const std::int64_t nbytes = shard.header.tensors[tensor].bytes.size();
-        const std::int64_t lead = target.lead.nbytes();
-        target.buffer = shard.allocate(tensor, lead + nbytes, options_.placement, warn_once);
-        target.data = after_lead(*target.buffer, lead);
+        const std::int64_t padding_before = target.padding.nbytes();
+        target.buffer =
+            shard.allocate(tensor, padding_before + nbytes, options_.placement, warn_once);
+        target.data = after_padding(*target.buffer, padding_before);
         total_ += nbytes;
       }
     }
@@ -159,8 +160,9 @@ class Loader {
       return code;
     }
     const Target& target = targets_[leaf.shard][leaf.tensor];
-    const std::int64_t lead = target.lead.nbytes();
-    return Array(*target.buffer, leaf.dtype, lead == 0 ? leaf.layout : leaf.layout.shifted(lead));
+    const std::int64_t padding_before = target.padding.nbytes();
+    return Array(*target.buffer, leaf.dtype,
+                 padding_before == 0 ? leaf.layout : leaf.layout.shifted(padding_before));
   }
 
   const Source& source_;

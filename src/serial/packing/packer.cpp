@@ -226,7 +226,7 @@ Packing plan_packing(std::span<const Array> arrays, PackedForm form) {
   return std::move(packer).finish();
 }
 
-void Lead::include(const DType& dtype, const Layout& layout) {
+void AlignmentPadding::include(const DType& dtype, const Layout& layout) {
   constexpr std::int64_t kWidestWord = 16;
   for (const DType::Part& part : dtype.parts()) {
     const std::int64_t word = std::gcd(part.word, kWidestWord);
@@ -236,10 +236,10 @@ void Lead::include(const DType& dtype, const Layout& layout) {
   }
 }
 
-Buffer after_lead(const Buffer& buffer, std::int64_t lead) {
-  if (lead == 0) return buffer;
-  fill(sub_buffer(buffer, 0, lead), 0);
-  return sub_buffer(buffer, lead, buffer.nbytes() - lead);
+Buffer after_padding(const Buffer& buffer, std::int64_t padding_before) {
+  if (padding_before == 0) return buffer;
+  fill(sub_buffer(buffer, 0, padding_before), 0);
+  return sub_buffer(buffer, padding_before, buffer.nbytes() - padding_before);
 }
 
 }  // namespace devferry::detail

@@ -46,7 +46,7 @@ Packing plan_packing(std::span<const Array> arrays, PackedForm form);
 
 /// Computes the padding to leave before a storage in its new buffer, so that the widest numbers in
 /// the storage are aligned. The padding is nonzero only if a view of narrower numbers starts first.
-class Lead {
+class AlignmentPadding {
  public:
   void include(const DType& dtype, const Layout& layout);
   std::int64_t nbytes() const { return nbytes_; }
@@ -57,6 +57,6 @@ class Lead {
 };
 
 /// Zeroes the alignment padding at the start of a new buffer, and returns the rest of the buffer.
-Buffer after_lead(const Buffer& buffer, std::int64_t lead);
+Buffer after_padding(const Buffer& buffer, std::int64_t padding_before);
 
 }  // namespace devferry::detail

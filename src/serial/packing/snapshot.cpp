@@ -22,13 +22,15 @@ Snapshot take_snapshot(std::span<const Array> arrays) {
     total = checked_add(total, buffers.back().nbytes);
   }
 
-  std::vector<Lead> leads(buffers.size());
-  for (const PackedView& view : packing.views) leads[view.storage].include(view.dtype, view.layout);
+  std::vector<AlignmentPadding> paddings(buffers.size());
+  for (const PackedView& view : packing.views) {
+    paddings[view.storage].include(view.dtype, view.layout);
+  }
   for (std::size_t i = 0; i < arrays.size(); ++i) {
     PackedView& view = packing.views[i];
     StoredBuffer& buffer = buffers[view.storage];
-    buffer.lead = leads[view.storage].nbytes();
-    if (buffer.lead != 0) view.layout = view.layout.shifted(buffer.lead);
+    buffer.padding_before = paddings[view.storage].nbytes();
+    if (buffer.padding_before != 0) view.layout = view.layout.shifted(buffer.padding_before);
     if (arrays[i].layout().span().begin == 0 && view.layout.span().begin == 0) {
       buffer.alignment = std::max(buffer.alignment, arrays[i].buffer().alignment());
     }
@@ -51,7 +53,7 @@ std::vector<Buffer> restore_snapshot(const Buffer& payload, std::span<const Stor
                                      std::vector<std::string>& warnings) {
   std::int64_t left = payload.nbytes();
   for (const StoredBuffer& one : stored) {
-    left = one.nbytes < 0 || one.lead < 0 || left < 0 ? -1 : left - one.nbytes;
+    left = one.nbytes < 0 || one.padding_before < 0 || left < 0 ? -1 : left - one.nbytes;
   }
   if (left != 0) fail<FormatError>("a Packed is damaged: its sizes do not match its payload");
 
@@ -61,12 +63,12 @@ std::vector<Buffer> restore_snapshot(const Buffer& payload, std::span<const Stor
   for (const StoredBuffer& one : stored) {
     const std::int64_t offset = std::exchange(next_offset, next_offset + one.nbytes);
     if (!one.is_wanted) continue;
-    Restored restored =
-        allocate_saved(checked_add(one.lead, one.nbytes), one.alignment, placement, one.place);
+    Restored restored = allocate_saved(checked_add(one.padding_before, one.nbytes), one.alignment,
+                                       placement, one.place);
     if (restored.warning && std::ranges::count(warnings, *restored.warning) == 0) {
       warnings.push_back(*std::move(restored.warning));
     }
-    const Buffer target = after_lead(restored.buffer, one.lead);
+    const Buffer target = after_padding(restored.buffer, one.padding_before);
     if (placement.queue) {
       initialize(Array(target), Array(sub_buffer(payload, offset, one.nbytes)), placement.queue);
     } else {

@@ -18,7 +18,7 @@ namespace devferry::detail {
 /// payload.
 struct StoredBuffer {
   std::int64_t nbytes = 0;
-  std::int64_t lead = 0;
+  std::int64_t padding_before = 0;
   std::int64_t alignment = 0;
   SavedPlacement place;
   bool is_wanted = true;  ///< If false, `restore_snapshot` skips this buffer.

@@ -81,7 +81,8 @@ void run_transfers(DeviceState& device, const Accesses& accesses,
   const auto commands = [&](Stream& stream, Writing& writing) {
     for (const Transfer& transfer : transfers) enqueue_transfer(stream, transfer, writing);
   };
-  run_blocking(accesses, [&](Writing& writing) { run_on_lane(device, commands, writing); });
+  run_blocking(accesses,
+               [&](Writing& writing) { run_on_borrowed_stream(device, commands, writing); });
 }
 
 /// A piece and its position in its allocation. The bytes between two pieces of the same allocation
