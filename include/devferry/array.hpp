@@ -13,24 +13,25 @@
 
 namespace devferry {
 
-/// Typed elements in any strided layout over a buffer. A cheap handle: copies and the views that
-/// its methods return share the buffer.
+/// A typed, strided view of a buffer. It is a cheap handle: copies of it, and the views that its
+/// methods return, share the buffer.
 class Array {
  public:
   /// Throws `std::invalid_argument` unless every element lies inside `buffer`.
   Array(Buffer buffer, DType dtype, Layout layout);
 
-  /// All of `buffer`, as `uint8`.
+  /// A `uint8` view of all of `buffer`.
   explicit Array(const Buffer& buffer);
 
-  /// New, uninitialized elements in C order, or in a buffer just large enough for `layout`.
+  /// Allocates an uninitialized array, either in C order or with `layout` in a buffer that is just
+  /// large enough for it.
   static Array empty(Dims shape, DType dtype, const Placement& placement = {});
   static Array empty(const Layout& layout, DType dtype, const Placement& placement = {});
 
-  /// New elements in C order, with every byte zero.
+  /// Allocates an array in C order, with every byte zero.
   static Array zeros(Dims shape, DType dtype, const Placement& placement = {});
 
-  /// A one-dimensional view of host memory, on the terms of `Buffer::wrap`.
+  /// A one-dimensional view of host memory. The lifetime rules of `Buffer::wrap` apply.
   template <class T, std::size_t N>
   static Array wrap(std::span<T, N> values, std::shared_ptr<const void> owner = nullptr) {
     using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
@@ -45,7 +46,7 @@ class Array {
   const Dims& shape() const { return layout_.shape(); }
   const Device& device() const { return buffer_.device(); }
 
-  /// Views, with the meaning and errors of the `Layout` methods.
+  /// These return views. Each behaves, and throws, like the corresponding `Layout` method.
   Array index(std::initializer_list<Index> indices) const { return with(layout_.index(indices)); }
   Array transpose() const { return with(layout_.transpose()); }
   Array transpose(const Dims& axes) const { return with(layout_.transpose(axes)); }
@@ -57,7 +58,7 @@ class Array {
   /// The same buffer and type in another layout.
   Array with(Layout layout) const { return {buffer_, dtype_, std::move(layout)}; }
 
-  /// A compact copy, on this array's device and of its kind unless `placement` says otherwise.
+  /// A compact copy. It has this array's device and memory kind unless `placement` says otherwise.
   Array copy(Order order = Order::Keep, const Placement& placement = {}) const;
 
  private:

@@ -16,20 +16,23 @@ namespace detail {
 struct Memory;
 }
 
-/// A run of bytes on a device. A cheap handle: copies share the memory, which is freed once the
-/// last handle is gone and the last work on it has ended. `copy.hpp` moves its contents.
+/// A contiguous block of bytes on a device. It is a cheap handle: copies share the memory, which is
+/// freed once the last handle is gone and the last work on it has ended. The functions that copy
+/// its contents are in `copy.hpp`.
 class Buffer {
  public:
-  /// Allocates `nbytes`, uninitialized. An `alignment` of 0 or less is ignored; any other must be
-  /// a power of two. Throws `OutOfMemoryError` past the device's cap.
+  /// Allocates `nbytes`, uninitialized. An `alignment` of 0 or less is ignored; any other must be a
+  /// power of two. Throws `OutOfMemoryError` if the size exceeds the device's limit.
   explicit Buffer(std::int64_t nbytes, const Placement& placement = {}, std::int64_t alignment = 0);
 
-  /// Wraps memory that `device` can address, without copying. It must stay valid until `owner` is
-  /// released, or without one, while the buffer or work on it exists.
+  /// Wraps memory that `device` can address, without copying. The memory must stay valid until
+  /// `owner` is released. Without an owner, it must stay valid while the buffer or any work on it
+  /// exists.
   static Buffer from_pointer(void* pointer, std::int64_t nbytes, const Device& device,
                              std::shared_ptr<const void> owner = nullptr);
 
-  /// Wraps host memory on `cpu`, on the same terms. Constant bytes give a read-only buffer.
+  /// Wraps host memory as a `cpu` buffer, with the lifetime rules of `from_pointer`. A span of
+  /// const bytes gives a read-only buffer.
   static Buffer wrap(std::span<std::byte> bytes, std::shared_ptr<const void> owner = nullptr);
   static Buffer wrap(std::span<const std::byte> bytes, std::shared_ptr<const void> owner = nullptr);
 
@@ -51,8 +54,8 @@ class Buffer {
   /// Throws `DeviceError` if a write to it failed.
   void synchronize() const;
 
-  /// Hints that shared memory is about to be used on `device`: by default its own. Does nothing
-  /// for other kinds.
+  /// Hints that shared memory is about to be used on `device`, which defaults to the buffer's own
+  /// device. Does nothing for other memory kinds.
   void prefetch(const std::optional<Device>& device = std::nullopt,
                 const std::optional<Queue>& queue = std::nullopt) const;
 

@@ -15,8 +15,9 @@
 #include "devferry/placement.hpp"
 #include "devferry/tree.hpp"
 
-// Every call here is complete when it returns: a placement's queue only places. A failure of the
-// file system throws `std::filesystem::filesystem_error`, and a damaged file `FormatError`.
+// Every call in this header blocks until it is complete. A queue given in a placement chooses the
+// device, and the call still blocks. File system failures throw
+// `std::filesystem::filesystem_error`, and a damaged file throws `FormatError`.
 
 namespace devferry {
 
@@ -26,8 +27,8 @@ class OpenCheckpoint;
 
 using Metadata = std::map<std::string, std::string>;
 
-/// Told the bytes done and their total, on the calling thread: at the start, about every 64 MiB,
-/// and at the end. It may throw to abandon the work.
+/// A callback that receives the number of bytes done and the total. It is called on the calling
+/// thread: at the start, about every 64 MiB, and at the end. It may throw to cancel the operation.
 using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
 
 struct SaveOptions {
@@ -39,22 +40,23 @@ struct SaveOptions {
 };
 
 struct LoadOptions {
-  /// Ranks above the device and kind that each array was saved from.
+  /// Overrides the device and memory kind that each array was saved from.
   Placement placement = {};
   /// Whether the file may hold kernels, which run as native code once they are launched.
   bool trust_code = false;
   Progress progress = nullptr;
-  /// Told where data went whose saved device or kind is missing here.
+  /// Called with a warning that says where data was loaded instead, if the device or memory kind
+  /// that it was saved from is not available.
   std::function<void(const std::string&)> warn = nullptr;
 };
 
-/// Writes a safetensors file with checksums, which replaces `path` whole or not at all. Arrays that
-/// share elements will share them again. Throws `std::invalid_argument` if two leaves have the same
-/// dotted name, or the tree is more than 100 deep.
+/// Writes a safetensors file with checksums, and replaces `path` atomically. Arrays that share
+/// elements will share them again when loaded. Throws `std::invalid_argument` if two leaves have
+/// the same dotted name, or if the tree is more than 100 levels deep.
 void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions& options = {});
 
-/// Reads what `save` wrote. Any other safetensors file, a shard index or its folder gives a dict by
-/// tensor name.
+/// Reads a file that `save` wrote. Also reads any other safetensors file, a shard index, or the
+/// folder that holds an index; these give a dict keyed by tensor name.
 Tree load(const std::filesystem::path& path, const LoadOptions& options = {});
 
 /// A file whose arrays are read on demand. A cheap, thread-safe handle; the file stays open until
@@ -73,13 +75,14 @@ class Checkpoint {
       return with(dtype_, layout_.index(indices));
     }
 
-    /// A new array in C order, placed as `load` would place it.
+    /// Reads the elements into a new array in C order, placed as `load` would place it.
     Array read(const Placement& placement = {},
                const std::function<void(const std::string&)>& warn = nullptr,
                const Progress& progress = nullptr) const;
 
-    /// `dst` has the same shape and type, in any layout and on any device. No damaged byte reaches
-    /// it, but a failure may leave it partly written.
+    /// Reads the elements into `dst`, which must have the same shape and type, and may have any
+    /// layout and device. Damaged bytes are never written to `dst`, but a failure may leave it
+    /// partly written.
     void read_into(const Array& dst, const Progress& progress = nullptr) const;
 
     // For devferry's own use.
@@ -112,7 +115,7 @@ class Checkpoint {
 
   const Metadata& metadata() const;
 
-  /// Later reads throw `std::invalid_argument`. Those under way finish.
+  /// Closes the file. Reads in progress finish, and later ones throw `std::invalid_argument`.
   void close() const;
 
   // For devferry's own use.

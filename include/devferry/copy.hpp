@@ -10,10 +10,10 @@
 #include "devferry/buffer.hpp"
 #include "devferry/queue.hpp"
 
-// Without a queue, each of these is complete when it returns. With one it is enqueued: host
-// results are valid after `Queue::synchronize`, and host memory that has no owner must last until
-// then. On CUDA and SYCL, a copy that needs steps on the host still blocks. Bad arguments throw
-// before anything is written.
+// Without a queue, these functions block until the work is complete. With a queue they enqueue it:
+// results on the host are valid after `Queue::synchronize`, and host memory that has no owner must
+// stay valid until then. On CUDA and SYCL, a copy that needs steps on the host still blocks. Bad
+// arguments throw before anything is written.
 
 namespace devferry {
 
@@ -25,17 +25,19 @@ void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue 
 /// Writes all of `src` to the start of `dst`, which may be larger.
 void copy(const Buffer& dst, const Buffer& src, const std::optional<Queue>& queue = std::nullopt);
 
-/// A new buffer with the contents and alignment of `src`, on its device and of its kind unless
-/// `placement` says otherwise.
+/// A new buffer with the contents and alignment of `src`. It also has the device and memory kind of
+/// `src`, unless `placement` says otherwise.
 Buffer clone(const Buffer& src, const Placement& placement = {});
 
 /// Sets every byte of `dst`.
 void fill(const Buffer& dst, std::uint8_t value, const std::optional<Queue>& queue = std::nullopt);
 
-/// What `copy(dst, src)` would do: the route, the merged axes, and the bytes moved and staged.
+/// Describes what `copy(dst, src)` would do: the route, the merged axes, and the number of bytes
+/// moved and staged.
 std::string explain(const Array& dst, const Array& src);
 
-/// For callers who have only an address on `device`. Null is fine with zero bytes.
+/// Copies between the host and a raw address on `device`. The pointer may be null if there are no
+/// bytes to copy.
 void copy_ptr_to_host(const void* pointer, std::span<std::byte> out, const Device& device,
                       const std::optional<Queue>& queue = std::nullopt);
 void copy_host_to_ptr(std::span<const std::byte> data, void* pointer, const Device& device,

@@ -31,7 +31,7 @@ MemoryKind parse_memory_kind(std::string_view name);
 class Device {
  public:
   /// `spec` is "cpu", "opencl" or "opencl:1", for example. Opens that back end's driver on first
-  /// use. Throws `DeviceError`, which says why, if there is no such device.
+  /// use. Throws `DeviceError` with the reason if there is no such device.
   explicit Device(std::string_view spec);
 
   const std::string& spec() const;

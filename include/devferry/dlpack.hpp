@@ -13,28 +13,31 @@ struct DLManagedTensorVersioned;
 
 namespace devferry {
 
-/// An array over the tensor's memory, read-only if the tensor says so. It takes the tensor over,
-/// even if it throws, and calls its deleter once the array, its views and all work on them are
-/// gone. On CUDA it first waits for the legacy default stream. Throws `BufferError` for a version,
-/// device or type that devferry lacks, or a malformed tensor.
+/// Wraps the tensor's memory as an array, which is read-only if the tensor is flagged so. Takes
+/// ownership of the tensor, even if it throws, and calls the tensor's deleter once the array, its
+/// views and all work on them are gone. On CUDA it first waits for the legacy default stream.
+/// Throws `BufferError` for a malformed tensor, or for a version, device or type that devferry does
+/// not support.
 Array from_dlpack(DLManagedTensorVersioned* tensor);
 Array from_dlpack(DLManagedTensor* tensor);
 
 struct DlpackOptions {
-  /// On CUDA, the consumer's stream, which waits for pending work in place of the caller: a handle,
-  /// 1 for the legacy stream, 2 for the per-thread one, or -1 for no wait at all. By default it is
-  /// the legacy stream, but the caller waits for memory that the host can reach.
+  /// On CUDA, the consumer's stream. That stream waits for pending work, so that the caller does
+  /// not have to. The value is a stream handle, 1 for the legacy stream, 2 for the per-thread
+  /// stream, or -1 for no wait at all. By default the legacy stream waits, except for
+  /// host-accessible memory, where the caller waits.
   std::optional<std::int64_t> stream = std::nullopt;
-  /// Describe it as host memory, and download it if the host cannot reach it.
+  /// Export the array as host memory, downloading it if the host cannot access it.
   bool to_host = false;
-  /// True always copies, and false never does. By default it copies only for a download, a foreign
-  /// byte order, or strides that are negative or not whole elements. A copy is flagged as one.
+  /// True always copies, and false never does. By default the array is copied only if it must be
+  /// downloaded, has a non-native byte order, or has strides that are negative or not a multiple of
+  /// the item size. A copied tensor has DLPack's flag for copies set.
   std::optional<bool> copy = std::nullopt;
 };
 
-/// A tensor over the array's memory, ordered after pending work on it. The memory stays valid until
-/// the tensor's deleter is called, which any thread may do. Throws `BufferError` if DLPack cannot
-/// describe the array as asked.
+/// Exports the array's memory as a tensor, ordered after pending work on that memory. The memory
+/// stays valid until the tensor's deleter is called, which any thread may do. Throws `BufferError`
+/// if DLPack cannot describe the array as asked.
 DLManagedTensorVersioned* to_dlpack(const Array& array, const DlpackOptions& options = {});
 
 }  // namespace devferry

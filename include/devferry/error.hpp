@@ -4,7 +4,7 @@
 
 namespace devferry {
 
-/// Base of the failures that are not the caller's mistake. Bad arguments throw
+/// The base class of errors that are not the caller's mistake. Bad arguments throw
 /// `std::invalid_argument` or `std::out_of_range` instead, before anything is written.
 class Error : public std::runtime_error {
  public:
@@ -17,7 +17,7 @@ class DeviceError : public Error {
   using Error::Error;
 };
 
-/// Kernel source was refused.
+/// Kernel source failed to compile.
 class CompileError : public Error {
  public:
   using Error::Error;

@@ -29,27 +29,29 @@ struct LaunchConfig {
   Dims block = {1};  ///< Threads of each block along one to three axes.
   /// With a queue the launch is enqueued, and the queue's device runs it.
   std::optional<Queue> queue = std::nullopt;
-  /// Where to run if no array or queue says so. By default, the default device.
+  /// The device to run on if no array or queue determines one. If unset, the default device is
+  /// used.
   std::optional<Device> device = std::nullopt;
   /// If set, replaces `grid` and `block`: at least this many threads run, along one axis.
   std::optional<std::int64_t> threads = std::nullopt;
 };
 
-/// Source code with typed parameters, and what has been compiled from it. It is compiled for each
-/// kind of device on first use, unless it has that binary already or finds it in the disk cache. A
-/// cheap, thread-safe handle.
+/// A kernel: source code with typed parameters, and the binaries compiled from it. It is compiled
+/// for each kind of device on first use, unless it already has that binary or finds it in the disk
+/// cache. A cheap, thread-safe handle.
 class Kernel {
  public:
   struct Options {
     /// "portable", which runs on every back end, "cuda" or "opencl".
     std::string language = "portable";
     std::vector<std::string> compiler_options = {};
-    /// The entry point ends with `DV_FAULT_PARAMETER`, and a launch in which `dv_in_bounds` failed
-    /// throws `std::out_of_range`.
+    /// If true, the entry point's parameter list must end with `DV_FAULT_PARAMETER`, and a launch
+    /// in which a `dv_in_bounds` check failed throws `std::out_of_range`.
     bool boundscheck = false;
   };
 
-  /// Programs built from source, and taken from a binary, in this process.
+  /// How many programs this process has compiled from source, and how many it has loaded from a
+  /// binary.
   struct CacheInfo {
     std::int64_t compiled = 0;
     std::int64_t loaded = 0;
@@ -76,7 +78,8 @@ class Kernel {
     Argument(std::complex<T> number)
         : value_(Number{'c', sizeof number, std::complex<double>(number)}) {}
 
-    /// Host memory that does not decide where the kernel runs: it is copied there and back.
+    /// An array in host memory that is copied to the kernel's device and back. It does not affect
+    /// the choice of that device.
     static Argument from_host(Array array) {
       Argument argument(std::move(array));
       argument.travels_ = true;
@@ -109,12 +112,14 @@ class Kernel {
   Kernel(std::string source, const std::string& name, std::string_view signature);
   Kernel(std::string source, const std::string& name, std::string_view signature, Options options);
 
-  /// Adds an entry point for other parameter types. A launch takes the one that fits best.
+  /// Adds an entry point for other parameter types. A launch uses the entry point that best matches
+  /// its arguments.
   void specialize(std::string source, const std::string& name, std::string_view signature) const;
 
-  /// Runs where the arrays are. Without a queue it is complete when it returns. Throws `TypeError`
-  /// if no signature fits and `std::invalid_argument` for another bad argument or size, before
-  /// anything runs, and `CompileError` with the build log.
+  /// Runs the kernel on the device that holds the arrays. Without a queue, it blocks until the
+  /// kernel has finished. Before anything runs, it throws `TypeError` if no signature matches, and
+  /// `std::invalid_argument` for any other bad argument or size. A failed build throws
+  /// `CompileError` with the build log.
   void launch(const LaunchConfig& config, std::span<const Argument> arguments) const;
   void launch(const LaunchConfig& config, std::initializer_list<Argument> arguments) const {
     launch(config, std::span(arguments.begin(), arguments.size()));
@@ -123,11 +128,13 @@ class Kernel {
   const std::string& name() const;
   CacheInfo cache_info() const;
 
-  /// Every specialization's source, with each binary that it has been given or has built.
+  /// Serializes the source of every specialization, with all the binaries that it has received or
+  /// built.
   std::string serialize() const;
 
-  /// Touches no device. Drops a damaged binary, and throws `FormatError` for other damage or a
-  /// newer format. Launching the result runs the stored code, so its origin must be trusted.
+  /// Restores a serialized kernel without touching any device. A damaged binary is dropped. Other
+  /// damage, or a newer format, throws `FormatError`. Launching the result runs the stored code, so
+  /// `bytes` must come from a trusted source.
   static Kernel deserialize(std::string_view bytes);
 
   // For devferry's own use.

@@ -48,7 +48,7 @@ class Layout {
   /// Throws `std::invalid_argument` for a negative extent, a rank above 64, or an overflow.
   Layout(Dims shape, Dims strides, std::int64_t itemsize, std::int64_t offset = 0);
 
-  /// Elements side by side, in C or Fortran order.
+  /// A contiguous layout in C or Fortran order.
   static Layout compact(Dims shape, std::int64_t itemsize, Order order = Order::C);
 
   const Dims& shape() const { return shape_; }
@@ -59,13 +59,14 @@ class Layout {
   std::int64_t size() const { return size_; }
   std::int64_t nbytes() const { return size_ * itemsize_; }
 
-  /// From the lowest byte of any element to past the highest. Empty if there are no bytes.
+  /// The range from the lowest byte of any element to just past the highest. Empty if the layout
+  /// has no bytes.
   ByteRange span() const { return span_; }
 
-  /// Whether the elements lie side by side in that order. `Keep` accepts any order of axes.
+  /// Whether the elements are contiguous in `order`. `Keep` accepts any order of axes.
   bool is_contiguous(Order order = Order::C) const;
 
-  /// The same shape with its elements side by side from offset 0.
+  /// A contiguous layout of the same shape, at offset 0.
   Layout compacted(Order order) const;
 
   /// The same elements, `bytes` further into the buffer.
@@ -77,14 +78,14 @@ class Layout {
     return index(std::span(indices.begin(), indices.size()));
   }
 
-  /// Axes reversed, or in the given order.
+  /// Reverses the axes, or permutes them into the given order.
   Layout transpose() const;
   Layout transpose(const Dims& axes) const;
 
   /// One extent may be -1. Throws `std::invalid_argument` where NumPy would have to copy.
   Layout reshape(Dims shape) const;
 
-  /// The same bytes as items of another size, which resizes the last axis as NumPy's `view` does.
+  /// Views the same bytes as items of another size, resizing the last axis as NumPy's `view` does.
   Layout reinterpret(std::int64_t itemsize) const;
 
   /// Repeats elements to fill `shape`, by the rules of NumPy's assignment.

@@ -11,7 +11,7 @@ namespace devferry {
 
 class Buffer;
 
-/// A source of memory. Its result decides the device and kind.
+/// A source of memory. The buffer that it returns determines the device and memory kind.
 class Allocator {
  public:
   virtual ~Allocator() = default;
@@ -19,18 +19,19 @@ class Allocator {
   /// A writable buffer of at least `nbytes`.
   virtual Buffer allocate(std::int64_t nbytes) = 0;
 
-  /// Where results will be, if that is known without allocating.
+  /// The device and memory kind of the buffers that `allocate` returns, if known in advance.
   virtual std::optional<Device> device() const { return std::nullopt; }
   virtual std::optional<MemoryKind> kind() const { return std::nullopt; }
 };
 
-/// Where new memory goes. What it leaves open is taken from `fallback`, then `set_default`, then
-/// `DEVFERRY_DEVICE`, then the first GPU, then `cpu`. The first of those levels that implies a
-/// device decides it, and later levels' allocators for other devices or kinds are ignored. A
-/// conflict within one level throws `std::invalid_argument`.
+/// Says where to allocate new memory. Fields that are unset are looked up in these levels, in
+/// order: `fallback`, `set_default`, `DEVFERRY_DEVICE`, the first GPU, and `cpu`. The first level
+/// that implies a device decides the device. An allocator at a later level is ignored if it is for
+/// a different device or kind. Conflicting fields within one level throw `std::invalid_argument`.
 struct Placement {
   std::optional<Device> device = std::nullopt;
-  /// Implies its device. In the first level it also makes the call asynchronous.
+  /// Selects the queue's device. In the placement passed to a call, but not in a fallback or the
+  /// default, it also makes the call asynchronous.
   std::optional<Queue> queue = std::nullopt;
   std::shared_ptr<Allocator> allocator = nullptr;
   std::optional<MemoryKind> kind = std::nullopt;

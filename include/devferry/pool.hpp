@@ -11,7 +11,7 @@ namespace devferry {
 
 struct PoolOptions {
   MemoryKind kind = MemoryKind::Device;
-  /// The most that active and held bytes may add up to.
+  /// An upper limit on `active_bytes()` plus `held_bytes()`.
   std::optional<std::int64_t> limit = std::nullopt;
 };
 
@@ -20,16 +20,17 @@ class Pool final : public Allocator {
  public:
   explicit Pool(const Device& device, const PoolOptions& options = {});
 
-  /// On exhaustion it trims, then waits for pending work, and last throws `OutOfMemoryError`.
+  /// If memory runs out, this calls `trim` and retries, then waits for pending work and retries. If
+  /// that fails too, it throws `OutOfMemoryError`.
   Buffer allocate(std::int64_t nbytes) override;
 
   std::optional<Device> device() const override;
   std::optional<MemoryKind> kind() const override;
 
-  /// The size of the blocks that buffers are using.
+  /// The total size of the blocks that buffers are using.
   std::int64_t active_bytes() const;
 
-  /// The size of the blocks that wait for reuse.
+  /// The total size of the free blocks that are kept for reuse.
   std::int64_t held_bytes() const;
 
   /// Returns the held blocks to the device.

@@ -14,11 +14,11 @@ class Task;
 /// A point in a queue.
 class Event {
  public:
-  /// Whether everything before it has ended, successfully or not. Does not block.
+  /// Whether all work before the event has ended, successfully or not. Does not block.
   bool done() const;
 
-  /// Blocks until `done()`. Throws if work before it failed and `Queue::synchronize` has not
-  /// reported that yet.
+  /// Blocks until `done()`. Throws if work before the event failed and `Queue::synchronize` has not
+  /// yet reported that failure.
   void synchronize() const;
 
  private:
@@ -28,9 +28,9 @@ class Event {
   std::shared_ptr<detail::Task> task_;
 };
 
-/// Runs work in order, while the caller goes on. It keeps the operands of that work alive, and
-/// waits by itself for other queues' work on the same bytes. A cheap, thread-safe handle; dropping
-/// the last one waits for the work that is left.
+/// Runs work asynchronously and in order. A queue keeps the operands of its work alive, and
+/// automatically waits for other queues' work on the same bytes. It is a cheap, thread-safe handle.
+/// Destroying the last handle waits for the remaining work.
 class Queue {
  public:
   explicit Queue(const Device& device);
@@ -40,7 +40,7 @@ class Queue {
   /// An event for the work enqueued so far.
   Event record() const;
 
-  /// Holds later work back until `event`, which may belong to any device. Does not block.
+  /// Makes later work wait for `event`, which may belong to any device. Does not block.
   void wait(const Event& event) const;
 
   /// Blocks until the queue is empty. Throws the first failure since the last call.

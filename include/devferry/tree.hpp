@@ -18,9 +18,9 @@
 
 namespace devferry {
 
-/// What a checkpoint holds: one value, or a container of further trees. The types are
+/// The contents of a checkpoint: one value, or a container of further trees. A value is a
 /// `std::nullptr_t`, `bool`, `std::int64_t`, `double`, `std::complex<double>`, `std::string` (in
-/// UTF-8), `Array` and those below.
+/// UTF-8), `Array`, or one of the nested types below.
 class Tree {
  public:
   using List = std::vector<Tree>;
@@ -43,7 +43,7 @@ class Tree {
     std::string bytes;
   };
 
-  /// A kernel in its stored form, which may also hold what only Python can use.
+  /// A serialized kernel. It may also contain parts that only Python can use.
   struct Code {
     std::string bytes;
 

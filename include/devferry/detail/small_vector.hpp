@@ -10,8 +10,8 @@
 
 namespace devferry::detail {
 
-/// A vector that holds up to `Inline` elements without allocating, which is most of the cost of
-/// describing a small copy.
+/// A vector that holds up to `Inline` elements without allocating. Allocation would otherwise be
+/// most of the cost of describing a small copy.
 template <class T, std::size_t Inline>
   requires std::is_trivially_copyable_v<T>
 class SmallVector {
@@ -77,7 +77,7 @@ class SmallVector {
  private:
   std::array<T, Inline> inline_{};
   std::size_t inline_size_ = 0;
-  std::vector<T> spilled_;  // Holds every element once it holds any.
+  std::vector<T> spilled_;  // Empty while the elements are inline. Otherwise it holds all of them.
 };
 
 }  // namespace devferry::detail
