@@ -32,7 +32,8 @@ Selection select(const Slice& slice, std::int64_t extent) {
   return {first, ((distance - 1) / (step > 0 ? step : -step)) + 1, step};
 }
 
-/// How many axes the ellipsis stands for, or would if it came last.
+/// The number of axes that the ellipsis covers. An index without one has an implied ellipsis at the
+/// end.
 std::size_t count_skipped_axes(std::span<const Index> indices, std::size_t rank) {
   std::size_t indexed = 0;
   std::size_t ellipses = 0;
@@ -95,7 +96,7 @@ Layout Layout::index(std::span<const Index> indices) const {
   if (shape.size() > kMaxRank) {
     fail<std::out_of_range>("an array has at most 64 axes, but the index gives ", shape.size());
   }
-  // An empty array's strides may lead outside its buffer.
+  // An empty array keeps its offset, because its strides may point outside its buffer.
   return {std::move(shape), std::move(strides), itemsize_, nbytes() == 0 ? offset_ : offset};
 }
 

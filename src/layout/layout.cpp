@@ -23,7 +23,7 @@ Dims axes_in_order(const Dims& strides, Order order) {
   for (std::size_t i = 0; i < strides.size(); ++i) axes.push_back(static_cast<std::int64_t>(i));
   if (order == Order::Fortran) std::ranges::reverse(axes);
   if (order == Order::Keep) {
-    // A broadcast axis has no place in memory, so it keeps its position.
+    // A broadcast axis has no stride to sort by, so it keeps its position.
     Dims placed;
     for (const std::int64_t axis : axes) {
       if (strides[axis] != 0) placed.push_back(axis);
@@ -77,7 +77,8 @@ Layout::Layout(Dims shape, Dims strides, std::int64_t itemsize, std::int64_t off
   }
   if (itemsize < 0) fail<invalid_argument>("item size ", itemsize, " is negative");
 
-  // Empty axes are left out of the checks, so that no view of this layout can overflow either.
+  // The overflow checks treat an empty axis as having extent 1, so that no view of this layout can
+  // overflow either.
   std::int64_t bytes = std::max<std::int64_t>(itemsize, 1);
   span_ = {offset, checked_add(offset, itemsize)};
   for (std::size_t i = 0; i < rank(); ++i) {
@@ -145,8 +146,9 @@ Layout Layout::reshape(Dims shape) const {
   complete_shape(shape, size_);
   if (is_contiguous()) return compact(std::move(shape), itemsize_).shifted(offset_);
 
-  // From the inside out, new axes are cut from an evenly strided stretch of old axes, which takes
-  // in another old axis whenever it is too short.
+  // Work from the innermost axis outwards. Each new axis is split off an evenly strided group of
+  // old axes. Whenever the new extent does not divide what is left of the group, the next old axis
+  // is merged into it.
   Dims strides(shape.size());
   std::size_t old_axis = rank();
   std::int64_t left = 1;

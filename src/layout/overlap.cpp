@@ -8,20 +8,22 @@
 #include "layout/plan.hpp"
 #include "support/arithmetic.hpp"
 
-// The layouts share a byte when some index counted up from the start of `a` and some index counted
-// down from the end of `b` meet: a sum of strides times bounded counts must equal a given distance.
+// Two layouts share a byte if an offset counted up from the start of `a` meets an offset counted
+// down from the end of `b`. So the test searches for bounded counts such that the sum of each
+// stride times its count equals a given distance.
 
 namespace devferry::detail {
 namespace {
 
-// Slices of one array are decided in a few steps per axis. This many take about a millisecond.
+// The search gives up after this many steps, which take about a millisecond. Slices of one array
+// need only a few steps per axis.
 constexpr int kMaxSteps = 50'000;
 
 struct Term {
   std::int64_t stride = 0;
   std::int64_t max_count = 0;
   std::int64_t later_reach = 0;  ///< The most that the later terms can add.
-  std::int64_t divisor = 0;      ///< Of every sum of this and the later terms.
+  std::int64_t divisor = 0;      ///< Divides every sum of this term and the later ones.
 };
 
 void add_term(std::vector<Term>& terms, std::int64_t stride, std::int64_t max_count) {
@@ -73,7 +75,7 @@ bool may_overlap(const Layout& a, const Layout& b) {
 }
 
 bool may_overlap_itself(const Layout& layout) {
-  // A plan leaves out the axes that only repeat.
+  // A plan omits broadcast axes, so it has fewer bytes than a layout that has any.
   const CopyPlan plan = plan_copy(layout, layout);
   return plan.bytes() < layout.nbytes() || plan.is_ordered();
 }

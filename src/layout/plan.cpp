@@ -15,13 +15,15 @@ ByteRange span_of(const CopyPlan& plan, std::int64_t offset, std::int64_t Axis::
   return span;
 }
 
-/// Whether `outer` goes on exactly where `inner` ends, on both sides.
+/// Whether one step of `outer` equals the full length of `inner` in both the source and the
+/// destination, so that the two axes can be merged.
 bool continues(const Axis& outer, const Axis& inner) {
   return outer.dst_stride - inner.dst_stride == (inner.extent - 1) * inner.dst_stride &&
          outer.src_stride - inner.src_stride == (inner.extent - 1) * inner.src_stride;
 }
 
-/// Keeps `axes` in descending order of destination stride, and equal ones in their first order.
+/// Inserts `axis`, keeping `axes` in descending order of destination stride. Axes with equal
+/// strides stay in insertion order.
 void insert_sorted(Axes& axes, const Axis& axis) {
   axes.push_back(axis);
   for (std::size_t i = axes.size() - 1; i > 0 && axes[i - 1].dst_stride < axis.dst_stride; --i) {
@@ -70,7 +72,8 @@ CopyPlan simplify(const CopyPlan& plan) {
     if (axis.extent == 0) return {};
     if (axis.extent == 1) continue;
     if (axis.dst_stride <= 0) {
-      // Start from the far end. With a stride of zero, that element is the only one to survive.
+      // Start from the axis's last element. If the stride is zero, that element overwrites all the
+      // others, so it is the only one to copy.
       simple.dst_offset += (axis.extent - 1) * axis.dst_stride;
       simple.src_offset += (axis.extent - 1) * axis.src_stride;
       if (axis.dst_stride == 0) continue;
@@ -109,7 +112,7 @@ void for_each_piece(const CopyPlan& plan, std::int64_t max_bytes,
     if (plan.run > 0) visit(plan);
     return;
   }
-  // The run joins the loops as an axis of bytes, so that it can be cut like any other.
+  // Treat the run as an innermost axis of bytes, so that it can be split like any other axis.
   Axes outer = plan.axes;
   outer.push_back({plan.run, 1, 1});
   Axes whole;

@@ -19,14 +19,15 @@ struct Axis {
 
 using Axes = SmallVector<Axis, 6>;
 
-/// A copy as nested loops around a `memcpy` of `run` bytes. Element types are gone: a transpose of
-/// `float32` has a run of 4, and a byte swap has a run of 1 inside an axis with source stride -1.
+/// A copy, described as nested loops around a `memcpy` of `run` bytes. A plan has no element type:
+/// a transpose of `float32` has a run of 4, and a byte swap has a run of 1 inside an axis with
+/// source stride -1.
 ///
 /// Every function here returns plans in the form that `simplify` gives.
 struct CopyPlan {
   std::int64_t run = 0;         ///< 0 if there is nothing to copy.
-  std::int64_t dst_offset = 0;  ///< Of the first run, which is also the lowest byte written.
-  std::int64_t src_offset = 0;  ///< Of the first run.
+  std::int64_t dst_offset = 0;  ///< Offset of the first run, and of the lowest byte written.
+  std::int64_t src_offset = 0;  ///< Offset of the first run.
   Axes axes = {};               ///< Outermost first.
 
   std::int64_t bytes() const;
@@ -37,9 +38,10 @@ struct CopyPlan {
   bool is_ordered() const;
 };
 
-/// Gives the fewest and longest loops. Afterwards every extent is at least 2; destination strides
-/// are positive and descend; source strides may have any sign or be zero; and no axis can be merged
-/// with its neighbour or into the run. Where runs overwrite each other, loop order is NumPy's.
+/// Rewrites a plan with the fewest and longest loops. In the result, every extent is at least 2,
+/// destination strides are positive and in descending order, source strides may have any sign or be
+/// zero, and no axis can be merged with its neighbour or into the run. If runs overwrite each
+/// other, they are written in the same order as in NumPy.
 CopyPlan simplify(const CopyPlan& plan);
 
 /// The plan for two layouts of the same shape and item size.

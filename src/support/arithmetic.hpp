@@ -10,7 +10,7 @@ namespace devferry::detail {
 inline constexpr std::int64_t kKiB = std::int64_t{1} << 10;
 inline constexpr std::int64_t kMiB = std::int64_t{1} << 20;
 
-/// `a + b`, or `std::invalid_argument` on overflow.
+/// Returns `a + b`. Throws `std::invalid_argument` on overflow.
 inline std::int64_t checked_add(std::int64_t a, std::int64_t b) {
   std::int64_t sum = 0;
   if (__builtin_add_overflow(a, b, &sum)) {
@@ -19,7 +19,7 @@ inline std::int64_t checked_add(std::int64_t a, std::int64_t b) {
   return sum;
 }
 
-/// `a * b`, or `std::invalid_argument` on overflow.
+/// Returns `a * b`. Throws `std::invalid_argument` on overflow.
 inline std::int64_t checked_mul(std::int64_t a, std::int64_t b) {
   std::int64_t product = 0;
   if (__builtin_mul_overflow(a, b, &product)) {
@@ -28,7 +28,7 @@ inline std::int64_t checked_mul(std::int64_t a, std::int64_t b) {
   return product;
 }
 
-/// For `a >= 0` and `b > 0`.
+/// Divides, rounding up. Requires `a >= 0` and `b > 0`.
 constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) {
   return (a / b) + (a % b != 0 ? 1 : 0);
 }

@@ -78,7 +78,8 @@ bool has_instruction() {
 #endif
 }
 
-/// Takes every whole word from `bytes`. Three streams run at once, to hide the latency of a step.
+/// Consumes every whole word of `bytes`, leaving only the tail there. Three independent CRCs are
+/// computed at once, to hide the latency of the instruction.
 std::uint32_t hardware_words(std::span<const std::byte>& bytes, std::uint32_t state) {
   constexpr std::size_t kStream = 1024;
   static constexpr Advance kOverStream(kStream);

@@ -7,15 +7,15 @@
 
 namespace devferry::detail {
 
-/// The CRC-32C (Castagnoli) of `bytes`, continuing from that of the bytes before them. Uses the
-/// processor's instruction where there is one.
+/// The CRC-32C (Castagnoli) of `bytes`. `previous` is the CRC of the data that precedes them. Uses
+/// the processor's CRC instruction if it has one.
 std::uint32_t crc32c(std::span<const std::byte> bytes, std::uint32_t previous = 0);
 
 inline std::uint32_t crc32c(std::string_view bytes, std::uint32_t previous = 0) {
   return crc32c(std::as_bytes(std::span(bytes)), previous);
 }
 
-/// The same, by tables alone.
+/// Computes the same CRC with lookup tables only.
 std::uint32_t crc32c_portable(std::span<const std::byte> bytes, std::uint32_t previous = 0);
 
 }  // namespace devferry::detail

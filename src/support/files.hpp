@@ -8,7 +8,7 @@
 
 namespace devferry::detail {
 
-/// Closes itself.
+/// Owns a file descriptor, and closes it when destroyed.
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
@@ -26,7 +26,7 @@ class Descriptor {
   int number_;
 };
 
-/// The whole file, unless it cannot be read.
+/// The contents of the file, or nullopt if it cannot be read.
 std::optional<std::string> read_file(const std::filesystem::path& path);
 
 /// Writes all of `bytes` to an open file. False, with `errno` set, if that fails.

@@ -9,13 +9,14 @@
 namespace devferry::detail {
 namespace {
 
-// A thread holds this shared while it holds any `Mutex`.
+// A thread holds a read lock on this while it holds any `Mutex`. `fork` takes the write lock.
 pthread_rwlock_t gate = PTHREAD_RWLOCK_INITIALIZER;
 std::atomic<long> background_jobs{0};
 std::atomic<unsigned> generation{0};
 
-// A fork from inside one of our locks is a driver's, which is about to run a helper program, as
-// NVIDIA's does when it starts. It could never get the gate, and has no use for it.
+// The number of `Mutex`es that this thread holds. A fork while it is nonzero comes from a driver
+// that is about to run a helper program, as NVIDIA's does at startup. Such a fork skips the gate:
+// it could never lock it, and does not need to.
 thread_local int locks_held = 0;
 
 void before_fork() {

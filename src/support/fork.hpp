@@ -1,18 +1,18 @@
 #pragma once
 
-// What lets a forked child go on. `fork` waits until no thread is inside one of devferry's locks
-// and no background job is left, so the child inherits consistent state and finished data.
+// Fork safety. `fork` waits until no thread holds one of devferry's locks and all background jobs
+// have ended, so the child inherits consistent state and fully written data.
 
 #include <mutex>
 
 namespace devferry::detail {
 
-/// How many forks lie between the first process and this one. State that stands for a thread or a
-/// driver remembers it, and is dead once it differs.
+/// The number of forks between the original process and this one. An object that represents a
+/// thread or a driver records this value, and becomes unusable when it changes.
 unsigned fork_generation();
 
-/// A mutex that is never held across `fork`. Nothing that needs Python's GIL, such as dropping a
-/// buffer, may run under one.
+/// A mutex that is never held across `fork`. While holding one, do nothing that needs Python's GIL,
+/// such as releasing a buffer.
 class Mutex {
  public:
   void lock();
@@ -22,7 +22,7 @@ class Mutex {
   std::mutex mutex_;
 };
 
-/// Bracket each background job, from when it is posted until it has run.
+/// Call the first when a background job is posted, and the second once the job has run.
 void begin_background_job();
 void end_background_job();
 

@@ -9,7 +9,7 @@ namespace devferry::detail {
 template <class Signature>
 class FunctionRef;
 
-/// A callable that is borrowed for the length of a call, so passing one never allocates.
+/// A non-owning reference to a callable, for use as a parameter. Passing one never allocates.
 template <class Result, class... Arguments>
 class FunctionRef<Result(Arguments...)> {
  public:

@@ -5,7 +5,8 @@
 
 namespace devferry::detail {
 
-/// Holds two things, either of which may be null, and releases `first` before `second`.
+/// Returns a pointer that keeps both objects alive, and releases `first` before `second`. Either
+/// may be null.
 inline std::shared_ptr<const void> keep_both(std::shared_ptr<const void> first,
                                              std::shared_ptr<const void> second) {
   if (!first) return second;

@@ -11,7 +11,8 @@ namespace {
 using State = std::array<std::uint32_t, 8>;
 constexpr std::size_t kBlockBytes = 64;
 
-/// The standard's constants: the first 32 bits after the point, of a root of each of the primes.
+/// Computes the constants of SHA-256: the first 32 fractional bits of the square or cube root of
+/// each of the first `Count` primes.
 template <std::size_t Count>
 constexpr std::array<std::uint32_t, Count> root_fractions(int degree) {
   __extension__ using Wide = unsigned __int128;

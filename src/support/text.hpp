@@ -12,7 +12,7 @@ inline void append(std::string& text, std::string_view piece) { text += piece; }
 inline void append(std::string& text, char piece) { text += piece; }
 void append(std::string& text, std::integral auto number) { text += std::to_string(number); }
 
-/// As Python prints a tuple.
+/// Formats the numbers as a Python tuple.
 inline void append(std::string& text, std::span<const std::int64_t> numbers) {
   text += '(';
   for (std::size_t i = 0; i < numbers.size(); ++i) {

@@ -28,7 +28,7 @@ bool lists_cpu(const std::string& controllers) {
   return std::ranges::count(split(controllers, ','), "cpu") > 0;
 }
 
-/// The list of mounts writes a space as `\040`.
+/// Decodes the octal escapes in `mountinfo`, which writes a space as `\040`.
 std::string unescape(std::string text) {
   for (std::size_t at = 0; at + 3 < text.size(); ++at) {
     if (text[at] != '\\') continue;
@@ -39,7 +39,7 @@ std::string unescape(std::string text) {
   return text;
 }
 
-/// The process's group, from lines of `number:controllers:path`. Empty if it has none.
+/// The process's cgroup, parsed from lines of `number:controllers:path`. Empty if it has none.
 fs::path own_group(const std::string& memberships, Version version) {
   for (const std::string& line : split(memberships, '\n')) {
     const std::vector<std::string> fields = split(line, ':');
@@ -50,7 +50,8 @@ fs::path own_group(const std::string& memberships, Version version) {
   return {};
 }
 
-/// A group without a quota says "max" or -1, or lacks the files.
+/// The group's quota in CPUs, or nullopt if it has none. In that case its files say "max" or -1, or
+/// are missing.
 std::optional<std::int64_t> quota_of(const fs::path& group, Version version) {
   std::istringstream numbers(version == Version::Two ? text_of(group / "cpu.max")
                                                      : text_of(group / "cpu.cfs_quota_us") + ' ' +
@@ -67,15 +68,16 @@ std::optional<std::int64_t> cpu_quota(const fs::path& root) {
   const std::string memberships = text_of(root / "proc/self/cgroup");
   std::optional<std::int64_t> least;
   for (const std::string& line : split(text_of(root / "proc/self/mountinfo"), '\n')) {
-    // Field 3 is the group that is mounted and field 4 where. The type, the source and the options
-    // follow a dash.
+    // Field 3 is the mounted group, and field 4 is the mount point. The file system type, the
+    // source and the options follow a dash.
     const std::vector<std::string> fields = split(line, ' ');
     const auto dash = std::ranges::find(fields, "-");
     if (dash - fields.begin() < 5 || fields.end() - dash < 4) continue;
     if (dash[1] != "cgroup2" && (dash[1] != "cgroup" || !lists_cpu(dash[3]))) continue;
     const Version version = dash[1] == "cgroup2" ? Version::Two : Version::One;
 
-    // A container sees only part of the hierarchy, and a mount may show a part that it is not in.
+    // A container sees only part of the hierarchy. Skip a mount that does not contain this
+    // process's group.
     const fs::path below = own_group(memberships, version).lexically_relative(unescape(fields[3]));
     if (below.empty() || std::ranges::count(below, "..") > 0) continue;
     fs::path group = root;

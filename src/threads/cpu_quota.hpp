@@ -6,9 +6,9 @@
 
 namespace devferry::detail {
 
-/// How many CPUs' worth of time the process's control group allows, rounded up: the least of its
-/// own quota and its ancestors', in either version of cgroups. Nothing if none can be read.
-/// `root` is the folder that has `proc` and the mounts.
+/// How many CPUs' worth of time the process's control group allows, rounded up. This is the
+/// smallest quota among the group and its ancestors, in cgroups v1 or v2, or nullopt if no quota
+/// can be read. `root` is the folder that contains `proc` and the mount points.
 std::optional<std::int64_t> cpu_quota(const std::filesystem::path& root);
 
 }  // namespace devferry::detail

@@ -24,7 +24,7 @@
 namespace devferry::detail {
 namespace {
 
-/// Far more than any memory system can feed; a larger request is a typing mistake.
+/// Far more threads than any memory system can keep busy, so a larger value must be a typo.
 constexpr int kMaxThreads = 1024;
 
 int allowed_cpus() {
@@ -33,8 +33,8 @@ int allowed_cpus() {
   return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
 }
 
-/// Waits for `is_ready` for about as long as falling asleep and being woken would take. Yielding
-/// leaves the core to any thread that has work.
+/// Spins until `is_ready`, but for no longer than sleeping and waking up would take. It yields the
+/// core to any thread that has work.
 void linger_until(FunctionRef<bool()> is_ready) {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::microseconds kLinger{50};
@@ -45,13 +45,13 @@ void linger_until(FunctionRef<bool()> is_ready) {
   }
 }
 
-/// For a mutex that is held too briefly to be worth a sleep.
+/// Locks a mutex, spinning first, because the mutex is held too briefly to be worth sleeping for.
 void take(std::unique_lock<std::mutex>& lock) {
   linger_until([&] { return lock.try_lock(); });
   if (!lock) lock.lock();
 }
 
-/// One call of `parallel_for`, which lives on its caller's stack.
+/// The state of one `parallel_for` call. It lives on the caller's stack.
 struct Job {
   FunctionRef<void(std::int64_t)> task;
   std::int64_t count = 0;
@@ -63,8 +63,8 @@ struct Job {
   }
 };
 
-/// A caller never waits for a worker that has not started on its job, so a busy or sleeping pool
-/// costs nothing but the wake-up call.
+/// The thread pool. A caller waits only for workers that have started on its job, so a busy or
+/// sleeping pool costs it only the wake-up call.
 class Pool {
  public:
   const int threads = choose_thread_count(std::getenv("DEVFERRY_NUM_THREADS"));
@@ -80,7 +80,7 @@ class Pool {
     for (int i = 0; i < wanted; ++i) job_opened_.notify_one();
     job.work();
 
-    // Helpers are within one task of the end, which is usually less than a sleep would cost.
+    // Each helper has at most one task left, so spinning is usually cheaper than sleeping.
     linger_until([&] { return job.helpers == 0; });
     take(lock);
     std::erase(open_jobs_, &job);
@@ -96,7 +96,7 @@ class Pool {
     sigfillset(&blocked);
     for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    // If the system has no more threads to give, the callers do the work themselves.
+    // If a thread cannot be created, the callers do the work themselves.
     for (pthread_t thread{}; workers_ < wanted; ++workers_) {
       if (pthread_create(&thread, nullptr, &Pool::serve, this) != 0) break;
       pthread_setname_np(thread, "devferry-copy");
@@ -119,7 +119,8 @@ class Pool {
       if (--job->helpers == 0) pool.helper_left_.notify_all();
       if (!pool.open_jobs_.empty()) continue;
 
-      // A loop of copies or launches brings the next job sooner than a sleeper could wake.
+      // Spin before sleeping. In a loop of copies or launches, the next job arrives sooner than a
+      // sleeping thread could wake up.
       const std::uint64_t seen = pool.jobs_opened_;
       lock.unlock();
       linger_until([&] { return pool.jobs_opened_ != seen; });
