@@ -18,11 +18,13 @@ Offsets offsets_at(std::span<const Axis> axes, std::int64_t index);
 /// The offsets of every step of the loops, in order.
 std::vector<Offsets> list_offsets(std::span<const Axis> axes);
 
-/// The same for one side, `&Axis::dst_stride` or `&Axis::src_stride`, counted from `start`.
+/// The same offsets for one side only, with `start` added. `stride` is `&Axis::dst_stride` or
+/// `&Axis::src_stride`.
 std::vector<std::int64_t> list_offsets(std::span<const Axis> axes, std::int64_t Axis::* stride,
                                        std::int64_t start = 0);
 
-/// The positions of the axes that move in the source, from the shortest step to the longest.
+/// The indices of the axes with a nonzero source stride, sorted by the magnitude of that stride,
+/// smallest first.
 SmallVector<std::size_t, 6> source_order(std::span<const Axis> axes);
 
 /// A plan's axes, divided into those that write one contiguous row and those that step over rows.

@@ -19,15 +19,16 @@ namespace {
 /// Preparing tiles takes a microsecond or two, in which plain loops copy this many runs.
 constexpr std::int64_t kMinTiledRuns = 4096;
 
-/// From here on a run is a long stretch on both sides by itself, and tiles have nothing to add.
+/// Runs of at least this size are already long contiguous accesses on both sides, so tiling gains
+/// nothing.
 constexpr std::int64_t kLongRun = 4 * kKiB;
 
-/// Each task starts with cold prefetchers, so large copies use few: just enough to even out
+/// Each task starts with cold prefetchers, so large copies use few tasks: just enough to balance
 /// threads that run at different speeds.
 constexpr std::int64_t kTasksPerThread = 16;
 
-/// In the cache, long runs move about this many times faster than tiles. So they have to be that
-/// much larger before threads or streaming stores pay.
+/// In the cache, long runs are copied about this many times faster than tiles. A copy of long runs
+/// must therefore be this many times larger before threads or streaming stores help.
 constexpr std::int64_t kLongRunAdvantage = 4;
 
 enum class Route : std::uint8_t { Loops, LongRuns, Tiles };
@@ -39,8 +40,9 @@ Route choose_route(const CopyPlan& plan, const Machine& machine) {
   return small ? Route::Loops : Route::Tiles;
 }
 
-/// The size of a tiled copy that takes as long as this one. It counts the source's cache lines,
-/// because a sparse copy is as slow as what it reads.
+/// Estimates the cost of a copy, as the size in bytes of a tiled copy that would take as long. It
+/// counts the source's cache lines, because the time of a sparse copy depends on the lines it
+/// reads.
 std::int64_t effort(const CopyPlan& plan) {
   if (plan.run >= kLongRun) return plan.bytes() / kLongRunAdvantage;
   const std::int64_t lines = std::min(index_count(plan.axes), plan.src_span().size() / kLineBytes);
@@ -83,7 +85,8 @@ class Sharing {
   std::int64_t threads_ = 1;
 };
 
-/// Shares the work by bytes, so that one huge run divides like many.
+/// Copies a plan of long runs. The work is divided among threads by bytes, so that even a single
+/// huge run is shared.
 void run_long(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine,
               bool stream) {
   const Kernels& kernels = *machine.kernels;
@@ -102,7 +105,8 @@ void run_long(const CopyPlan& plan, std::byte* dst, const std::byte* src, const 
   });
 }
 
-/// Where the two sides interleave, the source's gaps may be what another thread is writing.
+/// Whether the source and destination spans overlap. If so, another thread may be writing to the
+/// gaps between the source's runs.
 bool sides_interleave(const CopyPlan& plan, const std::byte* dst, const std::byte* src) {
   const auto distance = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(dst) -
                                                   reinterpret_cast<std::uintptr_t>(src));
@@ -130,7 +134,8 @@ void run_loops(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
   }
 }
 
-/// The edges that tiles leave over are smaller plans, which keep the options of the whole.
+/// Runs a plan, or one of the edges that its tiles leave over. The edges are smaller plans that use
+/// the same options as the whole copy.
 void run_part(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine,
               Route route, TileOptions options) {
   if (route == Route::Loops) {

@@ -8,16 +8,17 @@
 
 namespace devferry::detail::hostcopy {
 
-/// Runs a simplified plan on host memory; its offsets count from `dst` and `src`. No byte that is
-/// read may also be written, though the two sides may interleave. Only the plan's runs are written,
-/// and nothing outside its source span is read. Thread-safe. Throws `std::invalid_argument` for a
-/// bad `DEVFERRY_SIMD`, or for a bad `DEVFERRY_NUM_THREADS` if the copy is worth sharing.
+/// Runs a simplified plan on host memory. The plan's offsets are relative to `dst` and `src`. No
+/// byte that is read may also be written, though the two sides may interleave. Only the plan's runs
+/// are written, and nothing outside its source span is read. Thread-safe. Throws
+/// `std::invalid_argument` for a bad `DEVFERRY_SIMD`, or for a bad `DEVFERRY_NUM_THREADS` if the
+/// copy is large enough to use threads.
 void run(const CopyPlan& plan, std::byte* dst, const std::byte* src);
 
-/// A few words on how `run` would do it, such as "tiled transpose, avx2, 2 threads".
+/// Describes how `run` would copy the plan, such as "tiled transpose, avx2, 2 threads".
 std::string describe(const CopyPlan& plan);
 
-/// The same two as if on another machine, whose kernels this CPU must be able to run.
+/// Overloads that use the given machine settings. This CPU must be able to run `machine.kernels`.
 void run(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine);
 std::string describe(const CopyPlan& plan, const Machine& machine);
 

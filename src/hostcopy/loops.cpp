@@ -29,14 +29,15 @@ struct LibraryCall {
   }
 };
 
-/// Doubling costs a library call a step, which pays from about this many repeats.
+/// Filling by doubling costs one library call per step, which is worthwhile from about this many
+/// repeats.
 constexpr std::int64_t kMinRepeats = 64;
 
 bool repeats_one_run(const Axis& axis, std::int64_t run) {
   return axis.src_stride == 0 && axis.dst_stride == run && axis.extent >= kMinRepeats;
 }
 
-/// Fills `nbytes` with copies of one run, by doubling what is there.
+/// Fills `nbytes` with copies of one run, by repeatedly doubling the part that is already filled.
 void repeat(std::byte* dst, const std::byte* src, std::int64_t run, std::int64_t nbytes) {
   if (run == 1) {
     std::memset(dst, std::to_integer<int>(*src), static_cast<std::size_t>(nbytes));
@@ -48,7 +49,7 @@ void repeat(std::byte* dst, const std::byte* src, std::int64_t run, std::int64_t
   }
 }
 
-/// The axes come by value, so that the compiler knows that no store changes them.
+/// The axes are passed by value, so that the compiler knows that the stores cannot change them.
 template <class Move>
 void copy_plane(std::byte* dst, const std::byte* src, std::int64_t run, Axis outer, Axis inner) {
   for (std::int64_t i = 0; i < outer.extent; ++i) {

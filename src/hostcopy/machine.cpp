@@ -19,7 +19,7 @@ struct Caches {
   std::int64_t level3 = 16 * kMiB;
 };
 
-/// Keeps the typical sizes where the C library does not know better, as on AArch64.
+/// Falls back on typical sizes if the C library does not report them, as on AArch64.
 Caches detect_caches() {
   Caches caches;
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -35,8 +35,9 @@ Machine detect_machine() {
       .kernels = &choose_kernels(std::getenv("DEVFERRY_SIMD")),
       // A tile, its staged copy and the next tile share the second-level cache.
       .tile_bytes = std::clamp(caches.level2 / 4, 32 * kKiB, 128 * kKiB),
-      // Streaming loses while both sides sit well inside the last-level cache. Server parts report
-      // the sum of caches that no single core can use, hence the cap.
+      // Streaming stores are slower while both sides fit easily in the last-level cache. The size
+      // is capped because server CPUs report the total of their caches, which no single core can
+      // use.
       .min_stream_bytes = std::clamp(caches.level3 / 8, 1 * kMiB, 4 * kMiB),
       // Some 50 microseconds of work, which is about what waking a thread takes.
       .task_bytes = 512 * kKiB,

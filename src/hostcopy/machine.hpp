@@ -7,13 +7,13 @@
 
 namespace devferry::detail::hostcopy {
 
-/// Everything about the host that shapes a copy. Tests shrink the sizes to reach every path with
-/// little data.
+/// The properties of the host that affect how a copy is done. Tests shrink the sizes to reach every
+/// code path with little data.
 struct Machine {
   const Kernels* kernels = nullptr;
-  std::int64_t tile_bytes = 0;        ///< What one tile should hold.
+  std::int64_t tile_bytes = 0;        ///< The target size of one tile.
   std::int64_t min_stream_bytes = 0;  ///< Smaller tiled copies leave their result in the cache.
-  std::int64_t task_bytes = 0;        ///< The least tiled work that is worth a thread.
+  std::int64_t task_bytes = 0;        ///< The smallest amount of tiled work that is worth a thread.
 };
 
 /// Detected on first use. Throws `std::invalid_argument` for a bad `DEVFERRY_SIMD`.

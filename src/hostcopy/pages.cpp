@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::int64_t kHugePage = 2 * kMiB;
 
-/// Below two huge pages, `malloc` reusing warm memory beats fresh pages of any size.
+/// Below two huge pages, memory that `malloc` reuses is faster than fresh pages of any size.
 constexpr std::int64_t kMinHugeBytes = 2 * kHugePage;
 
 /// A multiple of every base page size in use, so that a mapping can be trimmed to it.
@@ -36,7 +36,8 @@ void unmap(std::byte* address, std::int64_t nbytes) {
   if (nbytes > 0) munmap(address, static_cast<std::size_t>(nbytes));
 }
 
-/// Maps a huge page too many, and trims the mapping so that it starts on a huge page.
+/// Maps one huge page more than needed, then trims the mapping so that it starts on a huge page
+/// boundary.
 HostBlock map_huge_pages(std::int64_t nbytes) {
   const std::int64_t length = round_up(nbytes, kMappingUnit);
   void* mapping = mmap(nullptr, static_cast<std::size_t>(length + kHugePage),
@@ -72,7 +73,8 @@ void prefer_huge_pages(std::byte* address, std::int64_t nbytes) {
   madvise(address + lead, static_cast<std::size_t>(length), MADV_HUGEPAGE);
 }
 
-// The kernel does an atomic `word |= 0` for us, and reports a fault where we would get a signal.
+// The futex call makes the kernel do an atomic `word |= 0`. If the page is not writable, the call
+// fails with `EFAULT`, where a direct write would raise a signal.
 bool is_writable(void* address) {
   const std::uintptr_t word = reinterpret_cast<std::uintptr_t>(address) & ~std::uintptr_t{3};
   std::uint32_t unused = 0;

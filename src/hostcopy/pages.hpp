@@ -17,7 +17,8 @@ struct HostBlock {
 /// Throws `OutOfMemoryError`.
 HostBlock allocate_host(std::int64_t nbytes);
 
-/// Asks for huge pages under a large block that someone else allocated and has not yet touched.
+/// Asks the kernel to use huge pages for a large block that was allocated elsewhere and has not
+/// been touched yet.
 void prefer_huge_pages(std::byte* address, std::int64_t nbytes);
 
 /// Whether the process may write to the page that holds `address`. This changes no value, but

@@ -11,15 +11,16 @@
 namespace devferry::detail::hostcopy {
 namespace {
 
-/// Working out the patterns costs a few nanoseconds a byte.
+/// Rows are limited to this size, because computing the patterns costs a few nanoseconds per byte.
 constexpr std::int64_t kMaxRowBytes = 32 * kKiB;
 
-/// Rough costs, counted in loads and stores: of a scalar move, and of starting each kind of loop.
+/// Rough costs, in loads and stores, of one scalar move, of starting a sweep, and of starting a
+/// pattern.
 constexpr std::int64_t kMoveCost = 2;
 constexpr std::int64_t kSweepCost = 16;
 constexpr std::int64_t kPatternCost = 32;
 
-/// Extends the last sweep if it leads to `lane`, and starts a new one otherwise.
+/// Extends the last sweep if `lane` is its next step, and otherwise starts a new sweep.
 void append_lane(std::vector<Sweep>& sweeps, Offsets lane) {
   if (!sweeps.empty()) {
     Sweep& last = sweeps.back();
@@ -35,8 +36,8 @@ void append_lane(std::vector<Sweep>& sweeps, Offsets lane) {
 
 }  // namespace
 
-/// Long rows waste no part of a lane, but short ones have fewer patterns, so every way to take the
-/// innermost axes as the row is tried.
+/// Long rows waste no part of a lane, but short rows have fewer patterns. So this tries each number
+/// of innermost axes as the row, and keeps the cheapest.
 std::optional<ShuffleTile> ShuffleTile::prepare(const CopyPlan& tile, const Kernels& kernels) {
   if (kernels.shuffle == nullptr || tile.run >= kLaneBytes) return std::nullopt;
 
@@ -104,7 +105,8 @@ std::int64_t ShuffleTile::cost() const {
   return row_cost * std::ssize(rows_);
 }
 
-/// The fewest windows: each starts at the lowest byte that is still missing.
+/// Covers a lane's source bytes with the fewest windows. Each window starts at the lowest byte that
+/// is not yet covered.
 std::vector<Window> ShuffleTile::cover(const Sources& sources) {
   auto ascending = sources.bytes;
   std::ranges::sort(ascending);

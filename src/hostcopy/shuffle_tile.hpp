@@ -19,13 +19,14 @@ class ShuffleTile {
  public:
   static constexpr const char* kName = "byte shuffle";
 
-  /// Needs rows that fill a lane, and gives up unless it is cheaper than moving run by run.
+  /// Returns nullopt unless the rows are at least a lane long and shuffling is cheaper than copying
+  /// run by run.
   static std::optional<ShuffleTile> prepare(const CopyPlan& tile, const Kernels& kernels);
 
   void copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const;
 
  private:
-  /// Where the bytes of a lane come from, counted from the first.
+  /// The source offset of each byte of a lane, relative to that of its first byte.
   struct Sources {
     std::array<std::int64_t, kLaneBytes> bytes;
     std::int64_t last_load;  ///< No window may start after this.

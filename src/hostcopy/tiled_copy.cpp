@@ -13,20 +13,20 @@ namespace {
 /// Shorter rows are mostly partial lines, which cannot be streamed.
 constexpr std::int64_t kMinStreamedRow = 2 * kLineBytes;
 
-/// An inner loop of fewer steps spends more time starting than copying.
+/// An inner loop with fewer iterations spends more time on setup than on copying.
 constexpr std::int64_t kMinInnerExtent = 8;
 
 /// Preparing a shuffle costs about as much as moving this many tiles run by run.
 constexpr std::int64_t kMinShuffledTiles = 16;
 
-/// A prefetch must come this many lines early to have arrived when it is needed.
+/// A prefetch must be issued this many lines ahead for the data to arrive in time.
 constexpr std::int64_t kMinLinesAhead = 96;
 
 }  // namespace
 
 LoopTile::LoopTile(const CopyPlan& tile) : run_(tile.run), axes_(tile.axes) {
   if (axes_.empty()) axes_.push_back({});
-  // The tile is in the cache, so the order of its loops is free.
+  // The tile is in the cache, so its loops can run in any order.
   if (axes_.back().extent < kMinInnerExtent) {
     Axis* const longest = std::ranges::max_element(axes_, {}, &Axis::extent);
     std::rotate(longest, longest + 1, axes_.end());
@@ -50,7 +50,8 @@ TiledCopy::Stage TiledCopy::lay_out_stage(const CopyPlan& tile) {
   const Rows rows = split_rows(tile);
   if (rows.row_bytes < kMinStreamedRow) return {};
 
-  // Each row follows a line for its seam. An odd number of lines spreads rows over all cache sets.
+  // Each row is preceded by one line for the end of the previous tile's row. A pitch of an odd
+  // number of lines spreads the rows over all cache sets.
   const std::int64_t pitch = ((ceil_div(rows.row_bytes, kLineBytes) + 1) | 1) * kLineBytes;
   Stage stage{.tile = tile, .row_bytes = rows.row_bytes, .bytes = pitch};
   Axes outward(rows.across);

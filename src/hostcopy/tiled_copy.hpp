@@ -27,7 +27,7 @@ class LoopTile {
 };
 
 struct TileOptions {
-  bool stream = false;     ///< Wanted, but dropped where the destination's rows are short.
+  bool stream = false;     ///< Use streaming stores, unless the destination's rows are too short.
   bool read_gaps = false;  ///< Whether bytes between the source's runs may be loaded.
 };
 
@@ -41,7 +41,7 @@ class TiledCopy {
   bool streams() const { return stage_bytes() > 0; }
   std::int64_t stage_bytes() const { return stage_.bytes; }
 
-  /// Copies the tiles from `first` up to `last`, using `stage_bytes()` of the thread's own memory.
+  /// Copies the tiles `[first, last)`. `stage` is `stage_bytes()` of memory private to the thread.
   void copy(std::byte* dst, const std::byte* src, std::int64_t first, std::int64_t last,
             std::byte* stage) const;
 
@@ -50,7 +50,7 @@ class TiledCopy {
 
   /// Where a tile's contiguous rows lie in the staging buffer. Empty without streaming.
   struct Stage {
-    CopyPlan tile = {};  ///< From the source to the buffer.
+    CopyPlan tile = {};  ///< The copy from the source to the staging buffer.
     std::vector<Offsets> rows = {};
     std::int64_t row_bytes = 0;
     std::int64_t bytes = 0;

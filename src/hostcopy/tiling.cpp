@@ -10,30 +10,35 @@
 namespace devferry::detail::hostcopy {
 namespace {
 
-/// Consecutive tiles continue each other's destination rows, so these can be short. That keeps
-/// down the number of source rows, which compete for the same cache sets.
+/// The target length of a tile's destination rows. They can be short, because consecutive tiles
+/// continue each other's rows. Short rows keep down the number of source rows, which compete for
+/// the same cache sets.
 constexpr std::int64_t kDstStretch = 256;
 
-/// Each read from a new place opens a page of the memory chips. Past this length that no longer
-/// shows, and the tile only crowds the cache.
+/// The target length of a tile's contiguous source reads. Each read from a new address opens a DRAM
+/// page. Beyond this length that cost is negligible, and a larger tile only takes up more cache.
 constexpr std::int64_t kSrcStretch = 2048;
 
-/// Bytes read plus bytes written that hide the cost of starting a tile. Where the stretches need
-/// no more, a tile this small stays in the first-level cache and overlaps its neighbours' traffic.
+/// The traffic, in bytes read plus bytes written, that hides the cost of starting a tile. If the
+/// lengths above do not require more, a tile this small stays in the first-level cache, and its
+/// traffic overlaps that of its neighbours.
 constexpr std::int64_t kMinTileTraffic = 4096;
 
-/// Longer rows would leave too little of a tile for the source's side.
+/// Rows up to this length are kept whole rather than cut unevenly. Longer rows would leave too
+/// little of the tile's budget for the source side.
 constexpr std::int64_t kMaxUncutRow = 1024;
 
-/// Shorter reads waste so much of their first and last lines that a larger tile is the lesser evil.
+/// Shorter reads waste so much of their first and last cache lines that it is better to enlarge the
+/// tile.
 constexpr std::int64_t kMinSrcStretch = 256;
 
-/// How many times its budget a tile may grow to for the sake of `kMinSrcStretch`.
+/// The factor by which a tile may exceed its budget in order to reach `kMinSrcStretch`.
 constexpr std::int64_t kMaxOverdraft = 4;
 
 using Extents = SmallVector<std::int64_t, 6>;
 
-/// Rounds to whole vectors, and takes the whole axis rather than leave a thin edge.
+/// How many steps of `axis` a tile should cover. Rounds `wanted` up to whole vectors, and takes the
+/// whole axis rather than leave a thin edge.
 std::int64_t steps_to_take(const Axis& axis, std::int64_t wanted) {
   if (wanted > kLaneBytes) wanted = round_up(wanted, kLaneBytes);
   return axis.extent <= wanted + (wanted / 2) ? axis.extent : wanted;
@@ -45,7 +50,8 @@ std::int64_t tile_size(const CopyPlan& plan, const Extents& extents) {
   return bytes;
 }
 
-/// A source that skips items reads more than it delivers, so its tiles can be smaller.
+/// The smallest worthwhile tile. If the source skips items, more bytes are read than written, so
+/// the tile can be smaller.
 std::int64_t min_tile_bytes(const CopyPlan& plan) {
   constexpr std::int64_t kMaxReadsPerWrite = 3;  // Beyond this, tiles get too short to stream.
   const auto order = source_order(plan.axes);
@@ -62,8 +68,8 @@ void grow_along_destination(const CopyPlan& plan, Extents& extents, std::int64_t
   }
 }
 
-/// Cutting a row leaves an edge, and with it partial lines that cannot be streamed. In a short row
-/// those would be a large share.
+/// Extends the tile to cover short rows whole. Cutting a row leaves an edge with partial lines that
+/// cannot be streamed, and in a short row those would be a large share of it.
 void complete_short_rows(const CopyPlan& plan, Extents& extents) {
   std::int64_t row_bytes = plan.run;
   for (std::size_t i = extents.size(); i-- > 0;) {
@@ -74,7 +80,8 @@ void complete_short_rows(const CopyPlan& plan, Extents& extents) {
   }
 }
 
-/// Whether stepping `axis` leaves no line unread after a stretch of `reach` bytes.
+/// Whether a step along `axis` continues a contiguous read of `reach` bytes without skipping a
+/// cache line.
 bool extends_stretch(const Axis& axis, std::int64_t reach) {
   return std::abs(axis.src_stride) < reach + kLineBytes;
 }
@@ -150,7 +157,8 @@ std::vector<std::int64_t> source_lines(const CopyPlan& tile) {
       for (const std::int64_t first : together) lines.push_back(first + at);
     };
     for (std::int64_t at = 0; at < reach; at += kLineBytes) add_line_of_each(at);
-    // A stretch that starts inside a line may end in one more. For a short one, that is rare.
+    // A read that starts inside a line may extend into one extra line. That is rare for a short
+    // read.
     if (reach >= kLineBytes) add_line_of_each(reach - 1);
     rest = rest.subspan(together.size());
   }

@@ -15,7 +15,8 @@ class TransposeTile {
  public:
   static constexpr const char* kName = "tiled transpose";
 
-  /// Needs a run that divides a lane, and different axes that fill a lane on each side.
+  /// Returns nullopt unless the run's size divides the lane size, and the source and destination
+  /// each have their own axes that are contiguous for at least a lane.
   static std::optional<TransposeTile> prepare(const CopyPlan& tile, const Kernels& kernels);
 
   void copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const;

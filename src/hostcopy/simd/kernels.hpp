@@ -19,11 +19,13 @@ namespace devferry::detail::hostcopy {
 
 inline constexpr std::int64_t kLineBytes = 64;
 
-/// Every instruction set can rearrange bytes cheaply within this many.
+/// The size of a lane: the part of a vector within which every instruction set can rearrange bytes
+/// cheaply.
 inline constexpr std::int64_t kLaneBytes = 16;
 
-/// The processor runs ahead of each stretch that is read in order, but only by so many lines. This
-/// many stretches, read in turns, keep memory 5 to 10% busier than one. More gain nothing.
+/// The processor prefetches ahead of each sequential read, but only by a limited number of lines.
+/// Alternating between this many sequential reads keeps memory 5 to 10% busier than one does. Using
+/// more gains nothing.
 inline constexpr std::int64_t kReadStreams = 4;
 
 inline constexpr std::uint8_t kNoByte = 0x80;
@@ -35,8 +37,9 @@ struct Offsets {
   std::int64_t src;
 };
 
-/// The source lines of a tile still to come. Kernels prefetch some as they work and pass on the
-/// rest, because memory would otherwise idle while a tile is put together.
+/// The source cache lines of an upcoming tile. Each kernel prefetches some of them as it works and
+/// leaves the rest to the next kernel, because memory would otherwise be idle while a tile is
+/// assembled.
 struct Lookahead {
   const std::byte* tile;
   const std::int64_t* next_line;
@@ -50,7 +53,7 @@ struct Matrix {
   std::int64_t rows;
   const std::int64_t* column_starts;
   std::int64_t columns;
-  bool rows_collide;  ///< The rows of a band would evict each other from the cache.
+  bool rows_collide;  ///< True if the rows of a band would evict each other from the cache.
 };
 
 /// One load, and where its bytes go in the lane being built.
@@ -59,8 +62,8 @@ struct Window {
   std::int64_t offset;
 };
 
-/// Evenly spaced lanes to build. Stepping beats a table of positions, because a load may have to
-/// wait until the addresses of all earlier stores are known.
+/// A series of evenly spaced lanes to build. A fixed step is faster than a table of positions,
+/// because a load may have to wait until the addresses of all earlier stores are known.
 struct Sweep {
   Offsets first;
   Offsets step;
@@ -75,7 +78,8 @@ struct StagedRows {
   std::int64_t row_bytes;
 };
 
-/// How a tile's rows join those of its neighbours, with which they share cache lines.
+/// Whether a tile's rows continue those of the previous and next tiles, and so share cache lines
+/// with them.
 struct Seams {
   bool continues_previous;
   bool continued_by_next;
@@ -93,10 +97,11 @@ struct Kernels {
                   std::int64_t window_count, const Sweep* sweeps, std::int64_t sweep_count,
                   std::int64_t prefetch_distance);
 
-  /// A `memcpy` whose speed does not depend on the distance between the sides.
+  /// A `memcpy` whose speed does not depend on the distance between the source and destination.
   void (*copy)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
 
-  /// The rest are null without streaming stores. `fence` makes those visible to other threads.
+  /// The remaining functions are null if the instruction set has no streaming stores. `fence` makes
+  /// streaming stores visible to other threads.
   void (*stream)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
   void (*stream_rows)(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
                       Lookahead ahead);

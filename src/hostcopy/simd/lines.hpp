@@ -15,7 +15,8 @@ namespace devferry::detail::hostcopy::simd {
   return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(address) % kLineBytes);
 }
 
-/// A line that `edge` cuts gets ordinary stores, which hold up the streamed ones until it arrives.
+/// Prefetches the cache line at `edge` if `edge` falls inside it. Such a partial line is written
+/// with ordinary stores, which stall the streaming stores until the line has been fetched.
 [[gnu::always_inline]] static inline void prefetch_partial_line(const std::byte* edge) {
   if (bytes_into_line(edge) != 0) __builtin_prefetch(edge, 1);
 }
@@ -49,8 +50,9 @@ template <class Isa>
   }
 }
 
-/// A load waits for recent stores whose addresses match its own modulo a page. Copying forwards to
-/// a destination just past the source does that on every line, and runs up to three times slower.
+/// Whether a forward copy would stall. A load waits for recent stores whose addresses match its own
+/// modulo the page size. If the destination is just past the source, modulo the page size, that
+/// happens on every line, and the copy runs up to three times slower.
 [[gnu::always_inline]] static inline bool stalls_forwards(const std::byte* dst,
                                                           const std::byte* src) {
   constexpr std::uintptr_t kPage = 4096;
@@ -74,7 +76,8 @@ void copy(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
   copy_line<Isa>(dst, src);
 }
 
-/// Streams whole lines. A long run is cut into `kReadStreams` parts, which take turns.
+/// Streams whole lines. A long run is split into `kReadStreams` parts, which are copied in
+/// alternation.
 template <class Isa, bool Backwards>
 void stream_lines(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
   using Vector = typename Isa::Vector;
@@ -113,8 +116,8 @@ void stream(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
   std::memcpy(dst + end, src + end, static_cast<std::size_t>(nbytes - end));
 }
 
-/// A row's last partial line is held back when the next tile will complete it. Prefetches spread
-/// evenly between the stores keep memory busy in both directions.
+/// A row's last partial line is left for the next tile if that tile will complete it. Prefetches
+/// are spread evenly between the stores, to keep memory busy with both reads and writes.
 template <class Isa>
 void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
                  Lookahead ahead) {

@@ -43,7 +43,8 @@ class Shuffler {
   std::int64_t offsets_[Count];
 };
 
-/// Builds two lanes at a time if they are neighbours on either side. Returns how many it did.
+/// Builds two lanes at a time if they are adjacent in the source or the destination. Returns the
+/// number of lanes built.
 template <class Isa, int Count>
 std::int64_t shuffle_pairs(std::byte* dst, const std::byte* src, const Window* windows,
                            Offsets step, std::int64_t count, std::int64_t prefetch_distance) {

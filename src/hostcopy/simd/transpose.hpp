@@ -12,8 +12,9 @@ namespace devferry::detail::hostcopy::simd {
 
 inline constexpr int kLanesPerLine = kLineBytes / kLaneBytes;
 
-/// Unaligned rows touch one line extra, so wider is better, but 64 rows of bytes must stay well
-/// inside the first-level cache.
+/// The row width of the buffer in `transpose_packed_band`. Unaligned rows touch one extra line, so
+/// wider is better, but the 64 rows needed for 1-byte items must fit easily in the first-level
+/// cache.
 inline constexpr std::int64_t kPackedRowBytes = 4 * kLineBytes;
 
 /// Loads rows and transposes one square of items in each lane. Zipping the first half of the rows
@@ -55,14 +56,15 @@ template <std::size_t Index, class Vector, int Stack, int Side>
   }
 }
 
-/// Transposes the rows from `row` on that fill `Stack` lanes of every column. The last step goes
-/// back to overlap the one before, so there is no scalar edge.
+/// Transposes one band: the rows, starting at `row`, that fill `Stack` lanes of every column. The
+/// last step moves back to overlap the previous one, so no scalar code is needed for the remainder.
 template <class Isa, class Vector, std::int64_t Item, int Stack>
 [[gnu::noinline]] void transpose_band(std::byte* dst, const std::byte* src, const Matrix matrix,
                                       std::int64_t row, Lookahead& ahead) {
   constexpr int kSide = kLaneBytes / Item;
   constexpr std::int64_t kColumns = sizeof(Vector) / Item;
-  // Half of the next tile arrives meanwhile, and the other half while this one is written out.
+  // Prefetch half of the next tile here. The other half is prefetched while this tile is written
+  // out.
   constexpr std::int64_t kPrefetches = kColumns * Stack * kLaneBytes / kLineBytes / 2;
   Lookahead in_registers = ahead;
   dst += row * Item;
@@ -90,7 +92,8 @@ template <class Isa, class Vector, std::int64_t Item, int Stack>
   ahead = in_registers;
 }
 
-/// Copies the band to a compact buffer first, where each source line is fetched only once.
+/// Transposes a band after copying it to a compact buffer, so that each source line is fetched only
+/// once.
 template <class Isa, class Vector, std::int64_t Item>
 void transpose_packed_band(std::byte* dst, const std::byte* src, const Matrix& matrix,
                            std::int64_t row, Lookahead& ahead) {
@@ -120,7 +123,7 @@ void transpose_bands(std::byte* dst, const std::byte* src, const Matrix& matrix,
   constexpr std::int64_t kSide = kLaneBytes / Item;
   constexpr std::int64_t kBandRows = kLineBytes / Item;
   std::int64_t row = 0;
-  // One band that overlaps the last is cheaper than two or more thin ones.
+  // One full band that overlaps the previous one is cheaper than two or more thin bands.
   for (; matrix.rows >= kBandRows && matrix.rows - row > kSide; row += kBandRows) {
     const std::int64_t first = at_most(row, matrix.rows - kBandRows);
     if (matrix.rows_collide && matrix.columns * Item >= kPackedRowBytes) {

@@ -24,12 +24,13 @@ template <class Vector>
   std::memcpy(address, &vector, sizeof vector);
 }
 
-/// Stands in for `std::min`, which is shared with baseline code.
+/// Replaces `std::min`, whose instantiations the linker would share with baseline code.
 [[gnu::always_inline]] static inline std::int64_t at_most(std::int64_t value, std::int64_t limit) {
   return value < limit ? value : limit;
 }
 
-/// Lane `Index` of `a`, then lane `Index` of `b` if there are enough `Byte`s.
+/// Returns lane `Index` of `a`, followed by lane `Index` of `b` if the `Byte` sequence is two lanes
+/// long.
 template <std::size_t Index, class Vector, std::size_t... Byte>
 [[gnu::always_inline]] static inline auto pick_lanes(Vector a, Vector b,
                                                      std::index_sequence<Byte...> /*bytes*/) {
@@ -37,7 +38,7 @@ template <std::size_t Index, class Vector, std::size_t... Byte>
       a, b, ((Byte / kLaneBytes * sizeof(Vector)) + (Index * kLaneBytes) + (Byte % kLaneBytes))...);
 }
 
-/// Which byte of two joined vectors lands at `byte` when they are zipped.
+/// The index, in two concatenated vectors, of the byte that `zip` puts at position `byte`.
 static constexpr std::size_t zip_source(std::size_t byte, std::size_t width, std::size_t item,
                                         std::size_t half) {
   const std::size_t lane_start = byte / kLaneBytes * kLaneBytes;
