@@ -11,19 +11,20 @@
 
 namespace devferry::detail {
 
-/// `Write` promises to overwrite every element; work that may leave some alone is `ReadWrite`.
+/// How work uses its bytes. `Write` promises to overwrite every element. Work that may leave some
+/// elements unchanged must use `ReadWrite`.
 enum class Mode : std::uint8_t { Read, Write, ReadWrite };
 
-/// Every byte that a space can have.
+/// A range that covers a whole address space.
 inline constexpr ByteRange kAllBytes{0, std::numeric_limits<std::int64_t>::max()};
 
 /// The bytes that some work uses, and how.
 struct Footprint {
-  const void* space = nullptr;  ///< As in `Position`.
-  ByteRange range = {};         ///< In `space`.
+  const void* space = nullptr;  ///< The address space; see `Position`.
+  ByteRange range = {};         ///< The bytes within `space`.
   Mode mode = Mode::Read;
 
-  /// `span` counts from the start of `buffer`.
+  /// `span` is relative to the start of `buffer`.
   static Footprint of(const Buffer& buffer, ByteRange span, Mode mode);
 
   friend bool operator==(const Footprint&, const Footprint&) = default;
@@ -32,16 +33,18 @@ struct Footprint {
   bool writes() const { return mode != Mode::Read; }
 };
 
-/// What code may do that devferry cannot see into.
+/// The footprint assumed for code that devferry cannot inspect: it may read any address.
 inline constexpr Footprint kReadOfAllAddresses{nullptr, kAllBytes, Mode::Read};
 
 /// One operand of some work. It keeps the memory alive.
 struct Access : Footprint {
   std::shared_ptr<Memory> memory;
-  /// 0 if every byte of `range` is used. Otherwise equal for accesses that use the same ones.
+  /// Identifies which bytes of `range` are used: 0 if all are, and otherwise a hash of the layout,
+  /// which is equal for accesses that use the same bytes.
   std::uint64_t pattern = 0;
-  /// The bytes are worthless until this write has happened, because they are new or half written.
-  /// So they count as damaged even if the work fails before it writes anything.
+  /// True if the destination has no valid contents until this write succeeds, because it is newly
+  /// allocated or half written. It is then marked as damaged even if the work fails before writing
+  /// anything.
   bool is_essential = false;
 
   static Access of(const Buffer& buffer, const Layout& layout, Mode mode);
@@ -52,9 +55,10 @@ struct Access : Footprint {
 
 using Accesses = std::vector<Access>;
 
-/// Tells work that failed halfway from work that was refused, which leaves its destinations intact.
-/// Work of several steps calls `begin` as soon as it has written to a destination, or a stream has
-/// accepted a command that will. Work of one step need not: it either throws or succeeds.
+/// Records whether work has started to write. This distinguishes work that failed halfway from work
+/// that was refused, which leaves its destinations intact. Work with several steps calls `begin` as
+/// soon as it has written to a destination, or a stream has accepted a command that will. Work with
+/// one step need not call it, since that step either throws or succeeds.
 class Writing {
  public:
   void begin() { has_begun_ = true; }

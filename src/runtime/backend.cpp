@@ -3,7 +3,7 @@
 #include "devferry/error.hpp"
 #include "support/text.hpp"
 
-// The optional calls. The core asks before it makes one.
+// Default implementations of the optional calls. The core checks for support before it makes one.
 
 namespace devferry::detail {
 

@@ -1,9 +1,10 @@
 #pragma once
 
-// What a back end implements. It translates these calls to one vendor's API and nothing more: the
-// core has validated, planned and ordered them, keeps operands alive, and never passes zero bytes.
-// Failures throw `DeviceError`, `OutOfMemoryError` or `CompileError`. Destructors never throw.
-// Every call may come from any thread, but one `Stream` is fed by one thread at a time.
+// The interface that a back end implements. A back end only translates these calls to one vendor's
+// API. The core has already validated, planned and ordered them, keeps operands alive, and never
+// passes zero bytes. Failures throw `DeviceError`, `OutOfMemoryError` or `CompileError`.
+// Destructors never throw. Any call may come from any thread, but only one thread at a time submits
+// to a given `Stream`.
 
 #include <array>
 #include <cstddef>
@@ -21,7 +22,7 @@
 
 namespace devferry::detail {
 
-/// What a stream has to know about memory in order to move it.
+/// Where memory resides, which a stream has to know in order to copy it.
 enum class Residence : std::uint8_t {
   Pageable,  ///< Ordinary host memory, or another context's pinned memory.
   Pinned,
@@ -29,11 +30,12 @@ enum class Residence : std::uint8_t {
   Device,
 };
 
-/// One byte of memory. It has a handle, an address or both: a `cl_mem` is no pointer.
+/// The location of one byte. It has a handle, an address or both, because some memory, such as a
+/// `cl_mem`, has no pointer.
 struct Location {
   void* handle = nullptr;
   std::int64_t offset = 0;       ///< From the start of `handle`; 0 without one.
-  std::byte* address = nullptr;  ///< Of this very byte.
+  std::byte* address = nullptr;  ///< The address of this byte, with `offset` already applied.
   Residence residence = Residence::Pageable;
 
   Location operator+(std::int64_t bytes) const {
@@ -42,19 +44,22 @@ struct Location {
   }
 };
 
-/// Memory as a back end hands it over.
+/// A block of memory that a back end has allocated or adopted.
 struct Region {
   Location start = {};
   bool host_accessible = false;   ///< The host may dereference `start.address` when work has ended.
   bool kernel_accessible = true;  ///< The context's kernels can take it as an argument.
-  bool host_transferable = true;  ///< If not, it is neither mapped nor sent to or from the host.
+  /// If false, it is never mapped or transferred to or from the host.
+  bool host_transferable = true;
   bool zeroed = false;
-  std::shared_ptr<const void> keeper = nullptr;  ///< Frees it. No work is pending by then.
+  /// Releasing this frees the memory. No work is pending on the memory by then.
+  std::shared_ptr<const void> keeper = nullptr;
 };
 
-/// `depth` slices of `height` rows of `width` bytes. Where there are several rows, a row pitch is
-/// at least `width`. Where there are several slices, a slice pitch is a multiple of the row pitch
-/// and at least `height` of them. The two sides share no byte, and one at least is on the device.
+/// A copy of `depth` slices of `height` rows of `width` bytes. If there are several rows, each row
+/// pitch is at least `width`. If there are several slices, each slice pitch is a multiple of the
+/// row pitch and at least `height` times the row pitch. The source and destination share no byte,
+/// and at least one of them is on the device.
 struct Transfer {
   struct Side {
     Location start = {};
@@ -73,7 +78,8 @@ struct Transfer {
 class Context;
 class DlpackRules;
 
-/// Contiguous bytes between the device memory of two contexts that `Context::connect` has joined.
+/// A contiguous copy between the device memory of two contexts that `Context::connect` has
+/// connected.
 struct PeerTransfer {
   struct Side {
     Context* context = nullptr;
@@ -92,11 +98,11 @@ class Fence {
   virtual void wait() = 0;
 };
 
-/// An entry point of a loaded program, which it keeps alive.
+/// An entry point of a loaded program. It keeps the program alive.
 class Function {
  public:
   virtual ~Function() = default;
-  /// The most threads that one block of it may have.
+  /// The maximum number of threads per block for this function.
   virtual std::int64_t max_block_size() const = 0;
 };
 
@@ -107,9 +113,9 @@ class Program {
   virtual std::shared_ptr<Function> function(const std::string& name) = 0;
 };
 
-/// Bytes passed by value, or memory. For memory the kernel receives the start of the handle if
-/// there is one, else the address, so callers pass `Location::offset` along in an argument of its
-/// own.
+/// A kernel argument: either bytes passed by value, or memory. For memory, the kernel receives the
+/// start of the handle if there is one, and otherwise the address. Callers therefore pass
+/// `Location::offset` as a separate argument.
 struct Argument {
   std::span<const std::byte> value = {};
   std::optional<Location> memory = std::nullopt;
@@ -121,14 +127,15 @@ struct Launch {
   std::span<const Argument> arguments = {};  ///< Valid during the call only.
 };
 
-/// From a driver that does part of a transfer within the call, and cannot say how far it got.
+/// Thrown when a transfer fails in a driver that does part of the copy during the call and cannot
+/// report how much it wrote.
 class PartialTransfer : public DeviceError {
  public:
   using DeviceError::DeviceError;
 };
 
-/// An in-order sequence of commands. Only `synchronize` has to block. A command that throws has not
-/// been enqueued, and writes nothing, unless it throws `PartialTransfer`.
+/// An in-order sequence of commands. Only `synchronize` has to block. If a command throws, it has
+/// not been enqueued and has written nothing, unless the exception is `PartialTransfer`.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -137,12 +144,13 @@ class Stream {
   virtual void fill(Location start, std::int64_t nbytes, std::uint8_t value) = 0;
   virtual void launch(Function& function, const Launch& launch) = 0;
 
-  /// `launch` on an idle stream that is synchronized next, so it may run on the calling thread.
+  /// Like `launch`, but the stream is idle and the caller will synchronize it next, so the kernel
+  /// may run on the calling thread.
   virtual void launch_blocking(Function& function, const Launch& launch) {
     this->launch(function, launch);
   }
 
-  /// On a stream of either context.
+  /// May be called on a stream of either of the two contexts.
   virtual void transfer_between_peers(const PeerTransfer& transfer);
 
   /// A hint to move shared memory to this stream's device, or to the host.
@@ -151,13 +159,16 @@ class Stream {
   /// Whether `call` is available. Without it the core waits for the stream and runs the job itself.
   virtual bool can_call() const { return false; }
 
-  /// Runs `job` in stream order on a thread where it may block and use any driver. It never throws.
+  /// Runs `job` in stream order, on a thread where it may block and use any driver. The job never
+  /// throws.
   virtual void call(std::function<void()> job);
 
-  /// Holds later commands back until `fence`. Returns false if it is not one this driver knows.
+  /// Makes later commands wait for `fence`. Returns false if this driver does not recognize the
+  /// fence.
   virtual bool wait(const std::shared_ptr<Fence>& fence) = 0;
 
-  /// A fence behind everything so far, which will be reached without any further call.
+  /// Records a fence after all the commands so far. It must be reached without any further call,
+  /// such as a flush.
   virtual std::shared_ptr<Fence> record() = 0;
 
   virtual void synchronize() = 0;
@@ -166,7 +177,7 @@ class Stream {
   virtual void* native_handle() const { return nullptr; }
 };
 
-/// What the core plans by.
+/// The properties of a device that the core uses for planning.
 struct DeviceInfo {
   std::string backend = {};
   int index = 0;
@@ -174,9 +185,9 @@ struct DeviceInfo {
   bool is_gpu = false;
   std::vector<MemoryKind> kinds = {};
   std::int64_t max_allocation = 0;
-  std::int64_t alignment = 1;  ///< Of every allocation.
+  std::int64_t alignment = 1;  ///< The alignment that every allocation has.
 
-  /// Its memory is the host's, so that `Context::map` is cheap and beats a transfer.
+  /// The device's memory is host memory, so `Context::map` is cheap and faster than a transfer.
   bool shares_host_memory = false;
   /// Large transfers of pageable memory go faster through the core's pinned staging.
   bool stages_pageable = false;
@@ -184,25 +195,27 @@ struct DeviceInfo {
   /// kernel wins for rows of 8 bytes and loses from 64.
   std::int64_t wide_row = 64;
 
-  /// What its compiler takes. Null if it runs no kernels.
+  /// The C dialect that the device's compiler accepts. Null if the device cannot run kernels.
   const Dialect* dialect = nullptr;
   /// A binary that was built under another `Context::binary_key` may run here, and `Context::load`
   /// can tell whether it does. The core tries such binaries when there is no compiler.
   bool checks_foreign_binaries = false;
-  /// The driver builds more code for each block shape at launch, which later binaries include.
+  /// The driver compiles more code at launch for each block shape, and binaries retrieved later
+  /// include that code.
   bool compiles_at_launch = false;
   std::array<std::int64_t, 3> max_grid = {};
   std::array<std::int64_t, 3> max_block = {};
 };
 
-/// Someone else's memory, as its driver describes it.
+/// Memory that devferry did not allocate, as described by its driver.
 struct AdoptedRegion {
   Region region = {};
   MemoryKind kind = MemoryKind::Device;
 };
 
-/// One device in one vendor context. Creating one is cheap: the vendor's context may be made on
-/// first use. Streams, regions and programs keep alive whatever of it they need.
+/// One device in one vendor context. Creating one is cheap, because the vendor's context may be
+/// created on first use. Streams, regions and programs keep alive the parts of the context that
+/// they need.
 class Context {
  public:
   virtual ~Context() = default;
@@ -213,37 +226,39 @@ class Context {
   virtual Region allocate(std::int64_t nbytes, MemoryKind kind) = 0;
 
   /// Describes `nbytes` at a raw address. Throws `std::invalid_argument` if the driver can tell
-  /// that they are not this context's.
+  /// that the memory does not belong to this context.
   virtual AdoptedRegion adopt(std::byte* address, std::int64_t nbytes) = 0;
 
   virtual std::unique_ptr<Stream> create_stream() = 0;
 
-  /// Whether the driver takes this transfer of several rows. It takes every linear one.
+  /// Whether the driver supports this multi-row transfer. Linear transfers are always supported.
   virtual bool accepts(const Transfer& /*transfer*/) const { return true; }
 
-  /// Whether the driver has pinned this host memory, for whichever context or library.
+  /// Whether the driver has pinned this host memory, for any context or library.
   virtual bool has_pinned(const std::byte* /*address*/, std::int64_t /*nbytes*/) { return false; }
 
   /// Prepares for `PeerTransfer`s with `other`, and for streams of each to wait for the other's
   /// fences. Returns false if the driver has no such transfers.
   virtual bool connect(Context& /*other*/) { return false; }
 
-  /// Lends the host `nbytes` that it cannot otherwise reach, until the result is dropped. Called
-  /// only if `info().shares_host_memory`, with one of this context's streams, which is idle.
+  /// Maps `nbytes` that the host cannot otherwise access, until the result is released. Called only
+  /// if `info().shares_host_memory`. `stream` belongs to this context and is idle.
   virtual std::shared_ptr<std::byte> map(Stream& stream, Location start, std::int64_t nbytes,
                                          bool writable);
 
-  /// How its memory and streams are named in DLPack. By default only what the host can reach is.
+  /// How DLPack describes this context's memory and streams. The default rules cover only
+  /// host-accessible memory.
   virtual const DlpackRules& dlpack_rules() const;
 
   /// Whether `compile` is available on this machine. May open the compiler to find out.
   virtual bool can_compile() { return false; }
 
-  /// Names the architecture and driver: contexts with equal keys can load each other's binaries.
-  /// Empty if what `compile` returns is not worth keeping.
+  /// Identifies the architecture and driver. Contexts with equal keys can load each other's
+  /// binaries. Empty if the output of `compile` is not worth caching.
   virtual std::string binary_key() { return {}; }
 
-  /// Source in `info().dialect` to bytes for `load`. Throws `CompileError` with the build log.
+  /// Compiles source in `info().dialect` to a binary for `load`. Throws `CompileError` with the
+  /// build log.
   virtual std::string compile(const std::string& source, std::span<const std::string> options);
 
   /// Throws `CompileError` if the driver refuses the bytes.
@@ -256,9 +271,11 @@ struct Backend {
   /// Opens the driver and returns a context for each device, in index order. Throws `DeviceError`
   /// with the reason and remedy if there is none. Called at most once.
   std::function<std::vector<std::shared_ptr<Context>>()> discover;
-  /// The DLPack device types that it imports. Known here, so that no other driver has to be opened.
+  /// The DLPack device types that this back end imports. They are listed here so that an import
+  /// does not have to open any other driver.
   std::vector<std::int32_t> dlpack_types = {};
-  /// Its devices' dialect. Known here, so that a kernel's `language` is checked without a driver.
+  /// The dialect of this back end's devices. It is given here so that a kernel's `language` can be
+  /// checked without opening a driver.
   const Dialect* dialect = nullptr;
 };
 

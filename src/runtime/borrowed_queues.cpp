@@ -22,7 +22,7 @@ BorrowedQueues& borrowed_queues() {
 
 Queue borrow_queue(const Device& device, const void* native_handle,
                    FunctionRef<std::unique_ptr<Stream>()> wrap) {
-  // They are looked at outside the lock, since that may release operands and owners.
+  // Examine the queues outside the lock, because doing so may release operands and their owners.
   std::vector<Queue> kept;
   {
     const std::scoped_lock lock(borrowed_queues().mutex);

@@ -8,9 +8,10 @@
 
 namespace devferry::detail {
 
-/// A queue for another library's stream: the one that is still busy with `native_handle`, else a
-/// new one over `wrap()`. A null handle always gives a new one. Dropping the result does not wait:
-/// it is kept until a later call finds it idle.
+/// Returns a queue for another library's stream. If a queue for `native_handle` still has pending
+/// work, it is reused. Otherwise, and always for a null handle, a new queue is created over
+/// `wrap()`. Dropping the result does not block, because the queue is kept until a later call finds
+/// it idle.
 Queue borrow_queue(const Device& device, const void* native_handle,
                    FunctionRef<std::unique_ptr<Stream>()> wrap);
 

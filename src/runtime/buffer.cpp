@@ -43,7 +43,7 @@ Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kin
   } catch (const OutOfMemoryError&) {
     if (nbytes > device.state().info().max_allocation) throw;
   }
-  // Dropped buffers may be waiting for their last work.
+  // Buffers that have been dropped may still be held by pending work. Finishing it frees them.
   finish_all_queues();
   return allocate_region_now(device, nbytes, kind);
 }

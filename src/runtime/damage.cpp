@@ -14,7 +14,7 @@
 namespace devferry::detail {
 namespace {
 
-/// From the most lasting to the least.
+/// Why bytes are marked as damaged, from the longest-lasting cause to the shortest.
 enum class Cause : std::uint8_t { Failure, Refusal, Fault, ReportedFault };
 
 struct Mark {
@@ -24,15 +24,16 @@ struct Mark {
   std::uint64_t pattern;
   std::string message;
   Cause cause;
-  const void* queue;  ///< The one that has yet to report a `Refusal` or `Fault`.
+  const void* queue;  ///< The queue that has yet to report a `Refusal` or `Fault`.
 };
 
 std::atomic<bool> any_marks{false};
 
-/// Every mark, by the bytes that it covers. Not thread-safe.
+/// All damage marks, indexed by the bytes that they cover. Not thread-safe.
 class Marks {
  public:
-  /// Also drops the marks of freed memory, whenever the number of marks has doubled.
+  /// Adds a mark. Each time the number of marks has doubled, it also drops the marks on freed
+  /// memory.
   void add(const Mark& mark) {
     if (all_.size() >= next_sweep_) {
       for (auto next = all_.begin(); next != all_.end();) {
@@ -43,7 +44,8 @@ class Marks {
     insert(mark);
   }
 
-  /// The most lasting mark that stops `footprint`, or null. It is valid until the next change.
+  /// The longest-lasting mark that forbids the access `footprint`, or null. The pointer is valid
+  /// until the marks next change.
   const Mark* find(const Footprint& footprint) {
     const auto tree = by_range_.find(footprint.space);
     if (tree == by_range_.end()) return nullptr;
@@ -62,7 +64,8 @@ class Marks {
     return found;
   }
 
-  /// A strided write repairs only what the very same write has damaged.
+  /// Clears the marks on the bytes that `written` overwrites. A strided write clears only marks
+  /// with exactly the same range and pattern.
   void clear(const Access& written) {
     if (written.pattern != 0) {
       const Key key = key_of(written);
@@ -71,7 +74,9 @@ class Marks {
       }
       return;
     }
-    // What is left on one side of the write starts at its edge, so the widest part covers the rest.
+    // Marks may stick out on either side of the write. All the remainders on one side start at the
+    // write's edge, so among those with the same cause, queue and memory, the widest covers the
+    // rest.
     using ByMemory = std::map<std::weak_ptr<Memory>, Mark, std::owner_less<>>;
     std::map<std::tuple<bool, Cause, const void*>, ByMemory> widest;
     for (const IntervalTree::Entry& entry : meeting(written)) {
@@ -138,7 +143,7 @@ class Marks {
   }
 
   std::multimap<Key, Mark> all_;
-  std::map<const void*, IntervalTree> by_range_;  // By space.
+  std::map<const void*, IntervalTree> by_range_;  // One tree per address space.
   std::size_t next_sweep_ = 0;
 };
 
@@ -152,7 +157,8 @@ Damage& damage() {
   return instance;
 }
 
-/// Work that failed by reading marked bytes passes on the first cause, not a chain of them.
+/// The error for work that read damaged bytes. It carries the message of the original failure, so
+/// that messages do not nest as the damage spreads.
 class DamagedInput : public DeviceError {
  public:
   DamagedInput(const std::string& device, const Mark& mark)
@@ -248,7 +254,8 @@ void record_refusal(std::span<const Access> accesses, const std::exception_ptr& 
   const std::scoped_lock lock(damage().mutex);
   for (const Access& access : accesses) {
     if (!writes_bytes(access)) continue;
-    // A later part of a write, whose earlier parts were refused too, has left nothing half done.
+    // If the earlier parts of this write were refused too, nothing is half written, so the bytes do
+    // not count as damaged by a failure.
     const Mark* earlier = access.is_essential ? damage().marks.find(access) : nullptr;
     if (access.is_essential && (earlier == nullptr || earlier->cause != Cause::Refusal)) {
       damage().marks.add(mark_for(access, failure));

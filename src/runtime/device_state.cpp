@@ -11,7 +11,7 @@
 namespace devferry::detail {
 namespace {
 
-// Streams beyond these are dropped after use, so a burst of threads does not pin memory for ever.
+// Further streams are freed after use, so that a burst of threads does not pin memory forever.
 constexpr std::size_t kMaxIdleStreams = 4;
 
 bool offers(const DeviceInfo& info, MemoryKind kind) {
@@ -72,7 +72,7 @@ void DeviceState::with_borrowed_stream(FunctionRef<void(BorrowedStream&)> work) 
   try {
     work(*borrowed);
   } catch (...) {
-    // Commands that were enqueued still use the caller's operands.
+    // Wait, because the commands already enqueued still use the caller's operands.
     try {
       borrowed->stream().synchronize();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first failure says more.

@@ -13,7 +13,7 @@
 
 namespace devferry::detail {
 
-/// What one blocking call needs on a device: a stream, and staging memory that is kept for reuse.
+/// A stream that a blocking call borrows from a device, with staging memory that is kept for reuse.
 class BorrowedStream {
  public:
   /// Staging is double-buffered, so that one piece can be prepared while another is in flight.
@@ -23,10 +23,10 @@ class BorrowedStream {
 
   Stream& stream() { return *stream_; }
 
-  /// Host memory, pinned if the device has that kind. Growing it waits for the stream.
+  /// Host staging memory, pinned if the device supports that. Growing it waits for the stream.
   Location host_staging(int slot, std::int64_t nbytes);
 
-  /// Device memory. One is enough, since the stream uses it in order.
+  /// Device staging memory. One buffer is enough, because the stream uses it in order.
   Location device_staging(std::int64_t nbytes);
 
  private:
@@ -42,7 +42,7 @@ class BorrowedStream {
   Staging device_;
 };
 
-/// The core's side of one `Context`: what a `Device` handle points to.
+/// The core's state for one `Context`. A `Device` handle points to this.
 class DeviceState {
  public:
   explicit DeviceState(std::shared_ptr<Context> context);
@@ -58,7 +58,7 @@ class DeviceState {
   /// Throws `DeviceError` unless `is_usable()`.
   void check_usable() const;
 
-  /// The context, after `check_usable()`.
+  /// Calls `check_usable()`, then returns the context.
   Context& context() const {
     check_usable();
     return *context_;

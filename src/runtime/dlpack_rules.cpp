@@ -14,7 +14,7 @@ dlpack::DeviceIds DlpackRules::devices_of(const Buffer& buffer) const {
 dlpack::Waiter DlpackRules::waiter_for(const Buffer& buffer,
                                        std::optional<std::int64_t> stream) const {
   if (stream) {
-    // This is how MPI asks, and it would go on to treat a `cl_mem` as an address.
+    // MPI passes a stream when it asks for a tensor, and would then treat a `cl_mem` as an address.
     fail<BufferError>("DLPack: memory of ", buffer.device().spec(), " has no numbered streams as ",
                       "it is exported, so stream must be None, not ", *stream);
   }

@@ -21,7 +21,7 @@ inline constexpr std::int32_t kOpenCl = 4;
 inline constexpr std::int32_t kCudaManaged = 13;
 inline constexpr std::int32_t kOneApi = 14;
 
-/// `DLDevice`. By default, the host.
+/// The equivalent of `DLDevice`. The default value is the host.
 struct DeviceId {
   std::int32_t type = kCpu;
   std::int32_t index = 0;
@@ -31,37 +31,44 @@ struct DeviceId {
 
 using DeviceIds = SmallVector<DeviceId, 2>;
 
-/// Who waits for devferry's pending work on exported memory.
+/// Says who waits for devferry's pending work on exported memory.
 struct Waiter {
   bool is_needed = true;
-  std::shared_ptr<Stream> stream = nullptr;  ///< The consumer's. Without one, the caller waits.
+  std::shared_ptr<Stream> stream = nullptr;  ///< The consumer's stream. If null, the caller waits.
 };
 
 /// What to tell a producer before it exports.
 struct Request {
-  std::optional<std::int64_t> stream = std::nullopt;  ///< Its work has to come before this one's.
-  std::shared_ptr<const void> scope = nullptr;        ///< Held by the thread while it exports.
+  /// The stream to pass to the producer, which must order its own work before that stream's.
+  std::optional<std::int64_t> stream = std::nullopt;
+  /// The importing thread holds this while the producer exports.
+  std::shared_ptr<const void> scope = nullptr;
 };
 
 }  // namespace dlpack
 
-/// As it stands, the rules of a back end that can share only what the host can reach.
+/// A back end's DLPack rules. The base class implements those of a back end that can share only
+/// host-accessible memory.
 class DlpackRules {
  public:
   virtual ~DlpackRules() = default;
 
-  /// The devices that describe `buffer`, the usual one first. None if DLPack has no name for it.
+  /// The DLPack devices that can describe `buffer`, with the usual one first. Empty if there is
+  /// none.
   virtual dlpack::DeviceIds devices_of(const Buffer& buffer) const;
 
-  /// `stream` is the consumer's, as DLPack numbers it. Throws `BufferError` if the back end's
-  /// streams have no numbers, and `std::invalid_argument` for a bad one.
+  /// Decides who waits for pending work on `buffer`. `stream` is the consumer's stream, as DLPack
+  /// numbers it. Throws `BufferError` if the back end's streams have no numbers, and
+  /// `std::invalid_argument` for an invalid number.
   virtual dlpack::Waiter waiter_for(const Buffer& buffer, std::optional<std::int64_t> stream) const;
 
-  // For imports, in the order of their use. `id` has one of the back end's `Backend::dlpack_types`.
+  // An import calls the following in this order. The type of `id` is one of the back end's
+  // `Backend::dlpack_types`.
 
   virtual dlpack::Request request_for(dlpack::DeviceId /*id*/) const { return {}; }
 
-  /// All of the memory that a tensor's `data` stands for, if that is a handle and not an address.
+  /// If a tensor's `data` is a handle rather than an address, returns a buffer over all of the
+  /// handle's memory.
   virtual std::optional<Buffer> import_handle(void* /*data*/,
                                               const std::shared_ptr<const void>& /*owner*/) const {
     return std::nullopt;

@@ -47,7 +47,8 @@ void check_present(const Buffer& buffer) {
 }
 
 void check_writable(const Buffer& buffer) {
-  if (buffer.readonly() || buffer.nbytes() == 0) return;  // The write will be refused, or is none.
+  // A write to a read-only buffer is refused later, and an empty buffer is not written at all.
+  if (buffer.readonly() || buffer.nbytes() == 0) return;
   for (const auto& exporter : buffer.memory()->exporters) exporter->check_writable(buffer);
 }
 

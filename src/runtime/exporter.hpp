@@ -1,6 +1,6 @@
 #pragma once
 
-// What devferry owes another library whose memory it uses.
+// The checks and notifications that another library needs when devferry uses its memory.
 
 #include <memory>
 
@@ -9,8 +9,8 @@
 
 namespace devferry::detail {
 
-/// Stands for the library that exported some memory. Each call comes on the thread of the caller
-/// whose work it is about, with none of devferry's locks held.
+/// Represents the library that exported some memory. Each method is called on the thread that
+/// requested the work, with none of devferry's locks held.
 class Exporter {
  public:
   virtual ~Exporter() = default;
@@ -18,27 +18,30 @@ class Exporter {
   /// Throws `std::invalid_argument` if the library has moved or freed the memory.
   virtual void check_present() const {}
 
-  /// Throws `std::invalid_argument` if `buffer`, which is about to be written, is read-only though
-  /// the library did not say so.
+  /// Called before `buffer` is written. Throws `std::invalid_argument` if the memory is read-only
+  /// although the library did not flag it so.
   virtual void check_writable(const Buffer& /*buffer*/) const {}
 
-  /// The memory has been written, or a write to it has been enqueued.
+  /// Called after the memory has been written, or a write to it has been enqueued.
   virtual void note_write() const {}
 
-  /// Work on the memory has been enqueued, and the library's own has to come after `fence`.
+  /// Called after work on the memory has been enqueued. The library's later work must wait for
+  /// `fence`.
   virtual void follow(const std::shared_ptr<Fence>& /*fence*/) const {}
 };
 
-/// For a library that uses the memory on `stream`, which then waits for queued work on it. Where it
-/// cannot, or is null, whoever queues that work waits instead. Any thread may call its `wait`.
+/// An exporter for a library that uses the memory on `stream`. It makes that stream wait for
+/// enqueued work on the memory. If the stream is null or cannot wait, the thread that enqueues the
+/// work waits instead. `stream->wait` may be called from any thread.
 std::shared_ptr<const Exporter> exporter_on(std::shared_ptr<Stream> stream);
 
-/// `imported` is new, and has not been handed out yet. Its parts inherit `exporter`, which is told
-/// things after those that were added before it.
+/// Attaches `exporter` to `imported`, which must be new and not yet shared. Sub-buffers inherit the
+/// exporter. Exporters are called in the order in which they were added.
 void add_exporter(const Buffer& imported, std::shared_ptr<const Exporter> exporter);
 
-/// For code that takes a buffer from its user: before each use, before a write, and after one.
-/// The core does not make these calls itself, since it also copies on threads of its own.
+/// Code that takes a buffer from its user calls these: `check_present` before each use,
+/// `check_writable` before a write, and `note_write` after it. The core does not call them itself,
+/// because it also copies on its own threads.
 void check_present(const Buffer& buffer);
 void check_writable(const Buffer& buffer);
 void note_write(const Buffer& buffer);

@@ -12,7 +12,7 @@ void Hazards::Track::clear(ByteRange range) {
 }
 
 void Hazards::Track::sweep() {
-  // Waiting until the ranges have doubled spreads a sweep's cost over the calls that made them.
+  // Sweep only once the number of ranges has doubled, which amortizes the cost.
   if (latest.size() <= (2 * size_after_sweep) + 16) return;
   for (const IntervalTree::Entry& entry : latest.meeting(extent)) {
     if (entry.number < first_number) latest.erase(entry);
@@ -59,7 +59,8 @@ void Hazards::add(const Footprint& footprint, const std::shared_ptr<Task>& task,
   if (range.size() == 0) return;
   const Use own_use{footprint.space, footprint.writes()};
   Track& own = tracks_[{queue, own_use}];
-  // A write comes after every earlier use of its bytes, so it can stand for them from now on.
+  // A write is ordered after every earlier use of its bytes, so later work need only wait for the
+  // write. Forget the earlier uses.
   for (const bool written : {true, false}) {
     if (!footprint.writes()) break;
     const Use use{footprint.space, written};

@@ -15,47 +15,50 @@ namespace devferry::detail {
 class Task;
 using Tasks = std::vector<std::shared_ptr<Task>>;
 
-/// Which unfinished tasks read and write which bytes. Not thread-safe.
+/// Tracks which bytes each unfinished task reads and writes. Not thread-safe.
 ///
-/// A queue runs in order, so waiting for its latest task that conflicts is as good as waiting for
-/// all of them. That keeps each call logarithmic in the number of tasks, however their ranges lie.
-/// It is linear in the number of queues that have work around those bytes.
+/// A queue runs in order, so waiting for its latest conflicting task is as good as waiting for all
+/// of them. Each call is therefore logarithmic in the number of tasks, whatever their ranges. It is
+/// linear in the number of queues that have work around those bytes.
 class Hazards {
  public:
-  /// Adds to `found` the tasks that `footprint` must wait for. Those wait for any earlier ones.
+  /// Appends to `found` the tasks that `footprint` must wait for directly. Those tasks in turn wait
+  /// for any earlier conflicting ones.
   void find(const Footprint& footprint, Tasks& found) const;
 
-  /// `task` is the newest of `queue`, and waits for the tasks that `find` gives.
+  /// Records that `task` uses `footprint`. The task must be the newest in `queue`, and must wait
+  /// for the tasks that `find` returns.
   void add(const Footprint& footprint, const std::shared_ptr<Task>& task, const void* queue);
 
   /// Undoes one `add` of the oldest task of `queue`.
   void remove(const Footprint& footprint, const void* queue);
 
  private:
-  /// One queue's reads, or its writes, in one space.
+  /// The reads, or the writes, of one queue in one address space.
   struct Track {
-    /// One for each `add`, oldest first, with consecutive numbers from `first_number`.
+    /// One entry per `add`, oldest first, numbered consecutively from `first_number`.
     std::deque<std::shared_ptr<Task>> tasks;
     std::uint64_t first_number = 1;
-    /// The number of the latest task on each byte. These ranges never overlap. Numbers of tasks
-    /// that have been removed stay until there are enough of them to be worth a sweep.
+    /// Maps each byte to the number of the latest task that uses it. The ranges never overlap.
+    /// Entries for removed tasks stay until there are enough of them to be worth a sweep.
     IntervalTree latest;
     std::size_t size_after_sweep = 0;
-    /// Covers all of `latest`. It is the track's entry in `extents_`, unless it is empty.
+    /// A range that covers all of `latest`. Unless it is empty, it is this track's entry in
+    /// `extents_`.
     ByteRange extent;
 
     void clear(ByteRange range);
     void sweep();
   };
 
-  /// A space, and whether it is written.
+  /// An address space, and true for writes or false for reads.
   using Use = std::pair<const void*, bool>;
 
   std::vector<Track*> tracks_meeting(Use use, ByteRange range) const;
   void set_extent(Use use, Track& track, ByteRange extent);
 
-  std::map<std::pair<const void*, Use>, Track> tracks_;  // By queue.
-  /// Finds the tracks that matter to a range. An entry's number is the track's address.
+  std::map<std::pair<const void*, Use>, Track> tracks_;  // Keyed by queue and use.
+  /// An index of the tracks by their extents. Each entry's number is the address of a track.
   std::map<Use, IntervalTree> extents_;
 };
 

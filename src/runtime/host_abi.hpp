@@ -1,7 +1,7 @@
 #pragma once
 
-// How a program is called if its dialect is host code. That dialect declares the same types in C,
-// as `dv_launch` and `dv_entry`.
+// The calling convention for programs that are compiled to host code. Their dialect declares the
+// same types in C, as `dv_launch` and `dv_entry`.
 
 #include <array>
 #include <cstddef>
@@ -10,19 +10,21 @@
 
 namespace devferry::detail {
 
-/// Stored binaries read this too, so it may only grow at the end.
+/// Stored binaries depend on this layout, so new fields may only be added at the end.
 struct HostLaunch {
   std::array<std::int64_t, 3> grid = {};
   std::array<std::int64_t, 3> block = {};
-  const void* const* arguments = nullptr;  ///< The address of each.
-  std::int64_t stack_bytes = 0;            ///< For each thread of a block.
-  std::int64_t workers = 0;                ///< The threads that share the blocks.
+  const void* const* arguments = nullptr;  ///< The address of each argument.
+  std::int64_t stack_bytes = 0;            ///< The stack size of each thread in a block.
+  std::int64_t workers = 0;                ///< The number of host threads that share the blocks.
 };
 
-/// What a program exports under `kHostEntryPrefix` and a function's name.
+/// The structure that a program exports for each function, under the name `kHostEntryPrefix`
+/// followed by the function's name.
 struct HostEntry {
-  /// Runs the blocks `[first, last)`, give or take those that it trades with the neighbouring
-  /// calls. If it needs them, `stacks` has room for one block's threads.
+  /// Runs the blocks `[first, last)`, except that it may exchange some blocks with the calls for
+  /// the neighbouring ranges. If `needs_stacks` is set, `stacks` has room for the stacks of one
+  /// block's threads.
   void (*run)(const HostLaunch* launch, std::int64_t first, std::int64_t last, std::byte* stacks);
   std::int64_t needs_stacks;
 };

@@ -12,14 +12,17 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// The shortest sleep takes some 60 microseconds, which would show in a wait shorter than this.
+/// Poll by yielding for this long before sleeping. The shortest sleep takes about 60 microseconds,
+/// which would be noticeable in a shorter wait.
 constexpr std::chrono::microseconds kYieldFor{500};
 
-/// Later, each sleep is this fraction of the wait so far, which bounds what polling adds to it.
+/// After that, each sleep lasts the time waited so far divided by this, which bounds the delay that
+/// polling adds.
 constexpr int kSleepDivisor = 64;
 constexpr std::chrono::milliseconds kLongestSleep{1};
 
-/// Too soon for a person to notice, and rare enough that taking Python's lock costs nothing.
+/// The interval between interruption checks: too short for a person to notice, and long enough that
+/// the cost of taking the GIL is negligible.
 constexpr std::chrono::milliseconds kCheckEvery{50};
 
 std::atomic<void (*)()> interruption_check{nullptr};

@@ -121,7 +121,7 @@ void IntervalTree::raise_to_highest(const Node* tree, ByteRange range, std::uint
   if (tree->entry.range.intersects(range)) highest = std::max(highest, tree->entry.number);
   const Node* first = tree->left.get();
   const Node* second = tree->entry.range.begin < range.end ? tree->right.get() : nullptr;
-  // The more promising side first, so that the other can usually be skipped.
+  // Search the subtree with the higher number first, so that the other can usually be skipped.
   if (first != nullptr && second != nullptr && second->highest_number > first->highest_number) {
     std::swap(first, second);
   }

@@ -12,14 +12,15 @@
 
 namespace devferry::detail {
 
-/// The parts of `whole` before and after `hole`, which meets it, unless they are empty.
+/// The non-empty parts of `whole` before and after `hole`. The two ranges must overlap.
 SmallVector<ByteRange, 2> outside(ByteRange whole, ByteRange hole);
 
-/// Byte ranges, which may overlap, each with a number that its user gives a meaning. Inserting and
-/// erasing take logarithmic time, and so does finding each entry that meets a range.
+/// A set of byte ranges, which may overlap, each tagged with a number of the caller's choice.
+/// Inserting and erasing take logarithmic time, and so does finding each entry that overlaps a
+/// range.
 ///
-/// It is a treap: a search tree that random priorities keep balanced. Each node also knows the
-/// highest end and the highest number below it, which lets a search skip whole subtrees.
+/// It is a treap: a search tree that random priorities keep balanced. Each node also stores the
+/// highest end and the highest number in its subtree, which lets a search skip whole subtrees.
 class IntervalTree {
  public:
   struct Entry {
@@ -32,18 +33,18 @@ class IntervalTree {
 
   void insert(const Entry& entry);
 
-  /// `entry` is in the tree.
+  /// `entry` must be in the tree.
   void erase(const Entry& entry);
 
-  /// Whether `is_wanted` accepts an entry that meets `range`. It sees them by their first bytes,
-  /// until it accepts one, and must not change the tree.
+  /// Whether `is_wanted` returns true for any entry that overlaps `range`. Entries are visited in
+  /// order of their first byte, up to the first match. `is_wanted` must not change the tree.
   bool any_of(ByteRange range, FunctionRef<bool(const Entry&)> is_wanted) const;
 
-  /// The entries that meet `range`, by their first bytes.
+  /// The entries that overlap `range`, in order of their first byte.
   std::vector<Entry> meeting(ByteRange range) const;
 
-  /// The highest number of an entry that meets `range`, or 0. Where no entries overlap each other,
-  /// this visits only a few paths, however many entries meet `range`.
+  /// The highest number among the entries that overlap `range`, or 0 if there are none. If the
+  /// entries are disjoint, this visits only a few paths, however many of them overlap `range`.
   std::uint64_t highest_number(ByteRange range) const;
 
  private:

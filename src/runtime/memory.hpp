@@ -12,13 +12,14 @@ namespace devferry::detail {
 
 class Exporter;
 
-/// Where stored data was when it was saved. By name, since this process may know neither.
+/// The device and memory kind that data was saved from. They are stored as names, because this
+/// process may have neither.
 struct SavedPlacement {
   std::string device;
   std::string kind;
 };
 
-/// What a `Buffer` handle points to. Constant once it has been handed out.
+/// The state behind a `Buffer` handle. It does not change once the buffer has been handed out.
 struct Memory {
   Device device;
   Region region = {};
@@ -26,16 +27,18 @@ struct Memory {
   MemoryKind kind = MemoryKind::Device;
   std::int64_t alignment = 0;
   bool readonly = false;
-  /// Set where loading had to put the data elsewhere, so that saving it again changes nothing.
+  /// The saved placement, if loading had to put the data somewhere else. Saving the data again then
+  /// records the original placement.
   std::shared_ptr<const SavedPlacement> displaced_from = nullptr;
-  /// The outermost memory that this is a part of, if any.
+  /// For a sub-buffer, the outermost memory that contains it.
   std::weak_ptr<Memory> whole = {};
-  /// What the library that exported it has to be asked and told. Empty for devferry's own memory.
+  /// The hooks of the library that exported the memory. Empty for devferry's own memory.
   std::vector<std::shared_ptr<const Exporter>> exporters = {};
 };
 
-/// Where memory starts, in a form that can be compared between buffers. Memory with an address is
-/// in the null space, so separate imports of the same bytes are recognised.
+/// Where memory starts, in a form that can be compared between buffers. `space` identifies an
+/// address space. It is null for all memory that has an address, so that separate imports of the
+/// same bytes are recognised. For other memory it is the handle.
 struct Position {
   const void* space = nullptr;
   std::int64_t offset = 0;
@@ -47,14 +50,16 @@ inline Position position_of(const Memory& memory) {
   return {nullptr, reinterpret_cast<std::intptr_t>(start.address)};
 }
 
-/// Memory straight from the device. Throws `std::invalid_argument` for a kind that it lacks, and
-/// `OutOfMemoryError` once waiting for pending work has not helped.
+/// Allocates directly from the device. Throws `std::invalid_argument` for a kind that the device
+/// lacks. If memory runs out, it waits for pending work and retries, then throws
+/// `OutOfMemoryError`.
 Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind);
 
-/// The same without that wait.
+/// Like `allocate_region`, but without the wait and retry.
 Region allocate_region_now(const Device& device, std::int64_t nbytes, MemoryKind kind);
 
-/// `allocate_region` as a buffer, for temporaries, which no placement or allocator has a say in.
+/// Like `allocate_region`, but returns a buffer. Used for temporaries, which ignore placements and
+/// allocators.
 Buffer allocate_buffer(const Device& device, std::int64_t nbytes, MemoryKind kind);
 
 /// Throws `std::invalid_argument` unless `device` has `kind`.
@@ -65,16 +70,17 @@ void check_kind(const Device& device, MemoryKind kind);
 Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes,
                   std::shared_ptr<const void> keeper = nullptr);
 
-/// `imported` is new, and has not been handed out yet.
+/// Marks `imported` as read-only. It must be new and not yet shared.
 void make_read_only(const Buffer& imported);
 
-/// `twin` is a new copy of `original`, and is saved as if it were where that one is.
+/// Gives `twin`, a new copy of `original`, the placement that `original` was displaced from, if
+/// any, so that both are saved with it.
 void inherit_saved_placement(const Buffer& twin, const Buffer& original);
 
 /// Throws `std::invalid_argument` unless `nbytes` at `pointer` could be real memory.
 void check_pointer(const void* pointer, std::int64_t nbytes);
 
-/// A buffer over someone else's memory, which `owner` keeps valid.
+/// Wraps memory that devferry did not allocate. `owner` keeps the memory valid.
 Buffer adopt_region(const Device& device, AdoptedRegion adopted, std::int64_t nbytes,
                     std::shared_ptr<const void> owner);
 

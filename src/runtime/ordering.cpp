@@ -14,8 +14,9 @@ namespace devferry::detail {
 
 struct FailureLog {
   std::exception_ptr first;
-  /// What the failed tasks wrote. A mark of damage ends with its memory, and that of an imported
-  /// array would otherwise end with the task, before anybody has been told.
+  /// Keeps alive the memory that the failed tasks wrote. A damage mark lasts only as long as its
+  /// `Memory`, and that of an imported array would otherwise be released with the task, before the
+  /// failure is reported.
   std::vector<std::shared_ptr<Memory>> spoiled;
   /// The writes whose marks change once the failure has been reported.
   Accesses awaiting_report;
@@ -57,16 +58,18 @@ void throw_if_damaged(std::span<const Access> accesses) {
   if (const std::exception_ptr damage = find_damage(accesses)) std::rethrow_exception(damage);
 }
 
-/// The failure of `writes` in the queue of `log` is about to reach its caller.
+/// Updates the damage marks of `writes` just before their failure is reported to the caller. `log`
+/// identifies their queue.
 void announce(const Accesses& writes, const FailureLog& log) {
   if (writes.empty()) return;
-  // Work that was queued before this report expects the new values, and has to fail too.
+  // Work that was enqueued before this report expects the new values, so it must fail too. Finish
+  // it while the marks are still in place.
   for (const std::shared_ptr<Task>& task : conflicts_with(writes)) task->finish();
   record_report(writes, &log);
 }
 
-/// A query may fail while the work goes on, and only a wait can tell that from a failure of the
-/// work.
+/// Whether `fence` has been reached. The query itself may fail while the work is still running, and
+/// only waiting can distinguish that from a failure of the work.
 bool has_passed(Fence& fence) {
   try {
     return fence.done();
@@ -81,7 +84,7 @@ bool has_passed(Fence& fence) {
 std::shared_ptr<FailureLog> Task::make_log() { return std::make_shared<FailureLog>(); }
 
 std::exception_ptr Task::take_failure(FailureLog& log) {
-  FailureLog taken;  // Released after the lock.
+  FailureLog taken;  // Destroyed after the lock is released.
   {
     const std::scoped_lock lock(schedule().mutex);
     std::swap(taken, log);
@@ -108,7 +111,7 @@ void Task::enroll(Tasks& predecessors) {
 }
 
 bool Task::extend(const Accesses& accesses, const void* keep_alive) {
-  // Bounds the search below, and the memory that one task keeps from being freed.
+  // This limit bounds the cost of the search below, and the memory that one task keeps alive.
   constexpr std::size_t kMaxAccesses = 16;
   const auto is_new = [&](const Access& access) {
     return std::ranges::find(accesses_, access) == accesses_.end();
@@ -187,7 +190,7 @@ void Task::finish_unless_interrupted() {
 }
 
 std::exception_ptr Task::unreported_failure() const {
-  FailureLog taken;  // Released after the lock.
+  FailureLog taken;  // Destroyed after the lock is released.
   {
     const std::scoped_lock lock(schedule().mutex);
     if (!queue_failure_ || queue_failure_ != log_->first) return nullptr;
@@ -237,7 +240,7 @@ void Task::settle() {
 }
 
 void Task::conclude() {
-  // Declared before the lock, so that they are released after it.
+  // These are declared before the lock so that they are destroyed after it is released.
   Accesses accesses;
   Attachments attachments;
   Tasks predecessors;

@@ -20,72 +20,76 @@ namespace devferry::detail {
 struct Attachments {
   /// Kept until the work has ended, and released on a caller's thread with no lock held.
   std::shared_ptr<const void> keep_alive = nullptr;
-  /// Called once the work has ended, on a caller's thread; it throws to mark the work as failed. It
-  /// runs under a lock, so it may only look at host memory.
+  /// Called on a caller's thread once the work has ended. It throws to mark the work as failed. It
+  /// runs under a lock, so it may only read host memory.
   std::function<void()> check = nullptr;
 };
 
-/// The first failure in a queue that `Queue::synchronize` has not yet reported.
+/// Holds the first failure in a queue that `Queue::synchronize` has not yet reported.
 struct FailureLog;
 
-/// One piece of asynchronous work. It is enrolled, then published with its fence, and once that is
-/// reached, settled: its outcome is recorded and its operands are released. Nothing settles by
-/// itself, so no operand is ever released on a driver's or worker's thread.
+/// One piece of asynchronous work. A task goes through three steps. It is enrolled, which makes it
+/// visible to later work. It is then published, which gives it its fence. Once the fence is reached
+/// it is settled, which records its outcome and releases its operands. Only callers' threads settle
+/// tasks, so no operand is ever released on a driver or worker thread.
 class Task : public std::enable_shared_from_this<Task> {
  public:
   static std::shared_ptr<FailureLog> make_log();
 
-  /// Gives the logged failure, if any, and forgets it. Destinations that the queue's failed work
-  /// never touched become readable again, once other queues' work on them has ended.
+  /// Returns the logged failure, if any, and clears the log. Destinations that the queue's failed
+  /// work never wrote to become readable again, once other queues' work on them has ended.
   static std::exception_ptr take_failure(FailureLog& log);
 
-  /// `log` stands for the queue.
+  /// `log` is the queue's failure log, which also identifies the queue.
   Task(Device device, std::shared_ptr<FailureLog> log, Accesses accesses, Attachments attachments);
 
-  /// Only before `enroll`.
+  /// May only be called before `enroll`.
   const Accesses& accesses() const { return accesses_; }
 
-  /// Makes the task visible to later work. It comes after `predecessors`, to which this adds the
-  /// tasks that it conflicts with. `publish` must follow.
+  /// Makes the task visible to later work. Appends the tasks that it conflicts with to
+  /// `predecessors`, and orders it after all of those. The caller must then call `publish`.
   void enroll(Tasks& predecessors);
 
-  /// Takes on more work behind its own, if that needs no wait for another queue and nothing has
-  /// depended on the task yet. Only for the newest task of a queue. `publish` must follow if true.
+  /// Tries to append more work to this task. That is possible if the new work need not wait for
+  /// another queue and nothing depends on the task yet. The task must be the newest in its queue.
+  /// If this returns true, the caller must then call `publish`.
   bool extend(const Accesses& accesses, const void* keep_alive);
 
-  /// `fence` is null if nothing was enqueued.
+  /// Sets the task's fence, which is null if nothing was enqueued.
   void publish(std::shared_ptr<Fence> fence);
 
-  /// The queue will report `failure`. Any thread may call this before the fence is reached.
+  /// Records `failure` for the queue to report. Any thread may call this before the fence is
+  /// reached.
   void fail(std::exception_ptr failure, bool may_have_written = true);
 
-  /// The latest work that the task took on has not been enqueued and never will be, and its caller
-  /// is told so at once. Before `publish`.
+  /// Records that the work most recently added to the task was not enqueued and never will be. Its
+  /// caller gets the error at once. Must be called before `publish`.
   void refuse(std::exception_ptr refusal);
 
-  /// Waits for `publish`. Null if there is nothing to wait for.
+  /// Waits for `publish`, then returns the fence, or null if there is nothing to wait for.
   const std::shared_ptr<Fence>& fence() const;
 
   bool shares_queue_with(const Task& other) const { return log_ == other.log_; }
   bool is_settled() const { return settled_.load(); }
 
-  /// False in a forked child, if its driver is the parent's.
+  /// False in a forked child if the parent had opened the task's driver.
   bool is_usable() const;
 
   /// Blocks until the fence is reached, without settling.
   void await();
 
-  /// Settles the task if it has ended.
+  /// Settles the task if it has ended, and returns whether it has.
   bool poll();
 
   /// Blocks until the task has ended, and settles it.
   void finish();
 
-  /// The same, but throws what the interruption check throws. The task then goes on.
+  /// Like `finish`, but an exception from the interruption check ends the wait. The task keeps
+  /// running.
   void finish_unless_interrupted();
 
-  /// After settling: the logged failure, if it was this task's or an earlier one's. It stays in the
-  /// log, but otherwise this counts as `take_failure` does.
+  /// For a settled task, returns the logged failure if it came from this task or an earlier one.
+  /// This has the same effects as `take_failure`, except that the failure stays in the log.
   std::exception_ptr unreported_failure() const;
 
  private:
@@ -98,37 +102,40 @@ class Task : public std::enable_shared_from_this<Task> {
   std::shared_ptr<Fence> fence_;
   std::atomic<bool> published_{false};
   std::atomic<bool> ended_{false};
-  /// Someone relies on its fence, so it can no longer be extended. Set under the lock.
+  /// True once something depends on the task's fence, after which the task cannot be extended. Set
+  /// under the lock.
   mutable std::atomic<bool> sealed_{false};
   std::atomic<bool> settled_{false};
 
-  // Guarded by the one lock of all tasks.
+  // The rest is guarded by the mutex that all tasks share.
   Accesses accesses_;
   Attachments attachments_;
   Tasks predecessors_;
-  std::size_t first_new_access_ = 0;  ///< Where those of the latest work start.
+  /// Index of the first access of the most recently added work.
+  std::size_t first_new_access_ = 0;
   std::exception_ptr refusal_;
   std::exception_ptr failure_;
-  bool may_have_written_ = false;  ///< Before `failure_`.
+  /// Whether the work may have written before `failure_` occurred.
+  bool may_have_written_ = false;
   std::exception_ptr queue_failure_;
 };
 
-/// Whether these bytes conflict with no pending work and have no failed write, so that a blocking
-/// call that cannot fail halfway may skip `run_blocking`. In an idle process it costs two loads.
+/// Whether these bytes have no conflicting pending work and no damage. If so, a blocking call that
+/// cannot fail halfway may skip `run_blocking`. In an idle process this costs two atomic loads.
 bool is_unhindered(const Footprint& footprint);
 
-/// Runs `work` on this thread, after the tasks that it conflicts with. Throws first if it would
-/// read what a failed write left behind.
+/// Waits for the tasks that conflict with `accesses`, then runs `work` on this thread. Throws
+/// without running it if it would read bytes that a failed write damaged.
 void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> work);
 
 /// Waits for the tasks that `footprint` conflicts with.
 void finish_conflicts(const Footprint& footprint);
 
-/// Settles those of them that have ended, without waiting.
+/// Settles the tasks that `footprint` conflicts with and that have already ended. Does not wait.
 void settle_ended_conflicts(const Footprint& footprint);
 
-/// Waits until someone outside devferry may make `access`. If they will make it on the stream
-/// `consumer`, that waits in place of the caller where it can.
+/// Waits until code outside devferry can safely perform `access`. If that code will use the stream
+/// `consumer`, the stream waits instead of the caller where possible.
 void prepare_export(const Access& access, Stream* consumer = nullptr);
 
 }  // namespace devferry::detail

@@ -30,7 +30,7 @@ ProcessDefault& process_default() {
   return instance;
 }
 
-/// The levels that users set, from the highest to the lowest.
+/// The placement levels that users set, from the highest precedence to the lowest.
 class Levels {
  public:
   explicit Levels(const Placement& first) {
@@ -68,7 +68,7 @@ Device default_device() {
 }
 
 std::optional<Device> implied_device(const Placement& level) {
-  // The queue comes first because it may bring a context of its own.
+  // The queue takes precedence, because it may belong to a different context on the same device.
   if (level.queue) return level.queue->device();
   if (level.device) return level.device;
   return level.allocator ? level.allocator->device() : std::nullopt;
@@ -88,8 +88,8 @@ void check_allocator(const Placement& level, const std::optional<Device>& device
   }
 }
 
-/// Marks an allocator as running on this thread. One that allocates through devferry would
-/// otherwise be handed its own request, for ever.
+/// Marks an allocator as running on this thread. Without this, an allocator that allocates through
+/// devferry would be called for its own request, and recurse forever.
 class Running {
  public:
   explicit Running(const Allocator* allocator) : allocator_(allocator), outer_(innermost) {
@@ -111,7 +111,7 @@ class Running {
   const Running* outer_;
 };
 
-/// One allocation, while the levels are taken in turn.
+/// The state of one allocation while the placement levels are applied in turn.
 class Request {
  public:
   Request(std::int64_t nbytes, std::int64_t alignment)
@@ -128,7 +128,8 @@ class Request {
   const std::optional<Device>& device() const { return device_; }
   bool has_kind() const { return kind_.has_value(); }
 
-  /// Takes what is still open from `level`. Gives the buffer if the level's allocator applies.
+  /// Fills in the device and kind from `level`, if they are still unset. If the level's allocator
+  /// applies, returns a buffer from it.
   std::optional<Buffer> take(const Placement& level) {
     check_level(level);
     if (level.allocator && !Running::includes(level.allocator.get()) &&
@@ -143,7 +144,7 @@ class Request {
     return std::nullopt;
   }
 
-  /// Like a level, except that a kind which the device lacks is passed over.
+  /// Fills in the device and kind if they are still unset, but skips a kind that the device lacks.
   void prefer(const Device& device, MemoryKind kind) {
     if (!device_) device_ = device;
     if (!kind_ && device_->state().has_kind(kind)) kind_ = kind;
@@ -163,7 +164,7 @@ class Request {
     return (!device || !device_ || *device == *device_) && (!kind || !kind_ || *kind == *kind_);
   }
 
-  /// What to ask for from a source that guarantees the alignment `given`.
+  /// The size to request from a source of memory that guarantees the alignment `given`.
   std::int64_t padded_size(std::int64_t given) const {
     return nbytes_ > 0 && alignment_ > given ? nbytes_ + alignment_ - given : nbytes_;
   }

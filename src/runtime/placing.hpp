@@ -15,24 +15,25 @@ namespace devferry::detail {
 /// Throws `std::invalid_argument` if the parts of one level are known to contradict each other.
 void check_level(const Placement& level);
 
-/// The device that `placement` gives, without calling an allocator.
+/// The device that `placement` resolves to, found without calling an allocator.
 Device resolve_device(const Placement& placement);
 
-/// A buffer of exactly `nbytes`. Given a `source`, its device and kind rank just below the first
-/// level of `placement`.
+/// Allocates a buffer of exactly `nbytes`. If `source` is given, its device and kind take
+/// precedence over every level of `placement` except the first.
 Buffer allocate(std::int64_t nbytes, std::int64_t alignment, const Placement& placement,
                 const Buffer* source = nullptr);
 
-/// What to store for `buffer`.
+/// The placement to record when `buffer` is saved.
 SavedPlacement saved_placement(const Buffer& buffer);
 
 struct Restored {
   Buffer buffer;
-  /// Set if the saved device or kind is missing here, and says what was done instead.
+  /// Set if the saved device or kind is not available. It says what was used instead.
   std::optional<std::string> warning;
 };
 
-/// A buffer for stored data. `saved` ranks just below `DEVFERRY_DEVICE`.
+/// Allocates a buffer for loaded data. In order of precedence, `saved` comes just after
+/// `DEVFERRY_DEVICE`.
 Restored allocate_saved(std::int64_t nbytes, std::int64_t alignment, const Placement& placement,
                         const SavedPlacement& saved);
 

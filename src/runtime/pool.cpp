@@ -18,14 +18,14 @@ namespace devferry {
 
 using detail::Region;
 
-/// A block comes back only when its buffer's last work has ended, so any queue may reuse it at
-/// once.
+/// The pool's blocks. A block is returned only after the last work on its buffer has ended, so any
+/// queue may reuse it at once.
 class Pool::Blocks {
  public:
   Blocks(Device device, const PoolOptions& options) : device(std::move(device)), options(options) {}
 
-  /// Eight sizes to each power of two, so that at most an eighth is wasted. Rounding never turns a
-  /// request that would fit the limits into one that does not.
+  /// Rounds `nbytes` up to a size class. There are eight classes per power of two, so at most an
+  /// eighth is wasted. Rounding never makes a request exceed a limit that it would otherwise fit.
   std::int64_t block_size(std::int64_t nbytes) {
     constexpr std::int64_t kSmallestStep = 256;
     const std::int64_t cap = device.state().info().max_allocation;
@@ -111,8 +111,9 @@ Buffer Pool::allocate(std::int64_t nbytes) {
   if (nbytes < 0) detail::fail<std::invalid_argument>("a buffer cannot have ", nbytes, " bytes");
   if (nbytes == 0) return detail::allocate_buffer(device, 0, kind);
 
-  // Each remedy costs more than the one before. Dropped buffers may be waiting for their last work,
-  // and what they give back may fit as it is.
+  // When memory runs out, try these in order of increasing cost. Waiting for the queues returns the
+  // blocks of dropped buffers that pending work was holding. One of those may fit, so retry before
+  // trimming again.
   const std::array<void (*)(Pool&), 3> remedies{[](Pool& pool) { pool.trim(); },
                                                 [](Pool&) { detail::finish_all_queues(); },
                                                 [](Pool& pool) { pool.trim(); }};

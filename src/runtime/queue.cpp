@@ -23,8 +23,8 @@ LiveQueues& live_queues() {
   return instance;
 }
 
-/// The operands that have exporters. Keeps them alive, since another thread may settle their task
-/// as soon as it is published.
+/// The operands that have exporters. This keeps them alive, because another thread may settle their
+/// task as soon as it is published.
 class Exported {
  public:
   explicit Exported(const Accesses& accesses) {
@@ -72,7 +72,7 @@ void QueueState::enqueue_launch(Accesses accesses, Commands commands,
                                 const std::shared_ptr<Function>& function) {
   device_.state().check_usable();
   const Exported exported(accesses);
-  std::shared_ptr<Task> newest;  // Released after the locks.
+  std::shared_ptr<Task> newest;  // Destroyed after the locks are released.
   std::shared_ptr<Fence> fence;
   {
     const std::scoped_lock lock(stream_mutex_);
@@ -159,7 +159,7 @@ std::shared_ptr<Fence> QueueState::run_and_publish(Task& task, const Tasks& pred
     task.publish(fence);
     return fence;
   } catch (...) {
-    // Later work waits for this task in place of its predecessors.
+    // Later work will wait only for this task, so wait here for its remaining predecessors.
     for (; awaited != predecessors.end(); ++awaited) {
       if (!(*awaited)->shares_queue_with(task)) (*awaited)->await();
     }
@@ -173,8 +173,9 @@ std::shared_ptr<Fence> QueueState::run_and_publish(Task& task, const Tasks& pred
   }
 }
 
-// Null if the stream has been waited for instead, as it must be after half a write: no exporter is
-// held back for that. Failures here are dropped, since the first one says more.
+// Returns the fence to publish after a failure, or null if it synchronized the stream instead. It
+// must synchronize after a partial write, because exporters are not made to wait for failed work.
+// Errors here are ignored, since the first failure is more informative.
 std::shared_ptr<Fence> QueueState::fence_after_failure(const Writing& writing) {
   try {
     if (!writing.has_begun()) return stream_->record();
@@ -230,7 +231,7 @@ void QueueState::finish() {
 
 void QueueState::synchronize() {
   device_.state().check_usable();
-  // Others may have put work of their own on a stream that they know the handle of.
+  // Other libraries that know the stream's handle may have enqueued their own work on it.
   if (native_handle() != nullptr) enqueue_marker();
   if (const std::shared_ptr<Task> newest = newest_task()) newest->finish_unless_interrupted();
   retire_ended_tasks();

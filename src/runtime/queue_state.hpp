@@ -13,16 +13,17 @@
 
 namespace devferry::detail {
 
-/// Puts work on a stream. It must not block or drop a buffer.
+/// A function that enqueues work on a stream. It must not block or release a buffer.
 using Commands = FunctionRef<void(Stream&, Writing&)>;
 
-/// Work for the host. It may block and use any device's borrowed streams, but not `run_blocking`.
+/// Work for the host. It may block and borrow any device's streams, but not call `run_blocking`.
 using Job = std::function<void(Writing&)>;
 
-/// What a `Queue` handle points to.
+/// The state behind a `Queue` handle.
 class QueueState {
  public:
-  /// A queue over a new stream, or over someone else's that a back end has wrapped.
+  /// Creates a queue over a new stream, or over another library's stream that a back end has
+  /// wrapped.
   static Queue create(const Device& device, std::unique_ptr<Stream> stream);
 
   QueueState(Device device, std::unique_ptr<Stream> stream);
@@ -33,27 +34,29 @@ class QueueState {
   const Device& device() const { return device_; }
   void* native_handle() const { return stream_->native_handle(); }
 
-  /// Has `commands` put work on the stream, now, behind the tasks that it conflicts with.
+  /// Calls `commands` now to enqueue work on the stream, ordered after the tasks that it conflicts
+  /// with.
   void enqueue(Accesses accesses, Commands commands);
 
-  /// The same for a launch of `function`. A run of launches of one function becomes one task, which
-  /// saves most of the cost of each; they then fail, and release their operands, together.
+  /// Like `enqueue`, for a launch of `function`. Consecutive launches of one function are merged
+  /// into one task, which saves most of the cost of each. Merged launches fail together and release
+  /// their operands together.
   void enqueue_launch(Accesses accesses, Commands commands,
                       const std::shared_ptr<Function>& function);
 
-  /// Runs `job` in queue order. Where the stream cannot call the host, this waits for the queue and
-  /// runs it before returning.
+  /// Runs `job` in queue order. If the stream cannot run host calls, this waits for the queue and
+  /// runs the job before returning.
   void enqueue_job(Accesses accesses, Job job);
 
-  /// A task that does nothing, behind the work so far and `after`.
+  /// Enqueues an empty task that waits for the queue's earlier work and for `after`.
   std::shared_ptr<Task> enqueue_marker(const std::shared_ptr<Task>& after = nullptr);
 
-  /// A task that fails if `check` throws, as `Attachments` describes it.
+  /// Enqueues a task that fails if `check` throws. See `Attachments::check`.
   void enqueue_check(Accesses accesses, std::function<void()> check);
 
   void synchronize();
 
-  /// Waits for the enqueued tasks. A failure stays for `synchronize` to report.
+  /// Waits for the enqueued tasks. Any failure is left for `synchronize` to report.
   void finish();
 
   /// Whether every task has ended. Does not block.
@@ -77,18 +80,19 @@ class QueueState {
   std::deque<std::shared_ptr<Task>> tasks_;
 };
 
-/// Waits for every queue, which releases the buffers that only their work was keeping.
+/// Waits for every queue, which frees the buffers that only pending work was keeping alive.
 void finish_all_queues();
 
-/// Runs `job` after the work that it conflicts with: now, or as `QueueState::enqueue_job` does.
+/// Runs `job` after the work that it conflicts with: on this thread if there is no queue, and
+/// otherwise through `QueueState::enqueue_job`.
 void run_job(const std::optional<Queue>& queue, Accesses accesses, Job job);
 
-/// Puts `commands` on a stream of `device`, in order with `queue`, which may be another device's.
-/// Without a queue it waits for them. `commands` may be kept and called later.
+/// Runs `commands` on a stream of `device`, in order with `queue`, which may belong to another
+/// device. Without a queue, this waits for the commands. `commands` may be stored and called later.
 void run_on_device(const Device& device, const std::optional<Queue>& queue, Accesses accesses,
                    std::function<void(Stream&, Writing&)> commands);
 
-/// Puts `transfer` on `stream`, and notes in `writing` if that may write anything.
+/// Enqueues `transfer` on `stream`, and calls `writing.begin()` if the transfer may write anything.
 void enqueue_transfer(Stream& stream, const Transfer& transfer, Writing& writing);
 
 /// Puts `commands` on a stream borrowed from `device`, and waits for them.

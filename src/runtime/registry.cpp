@@ -17,7 +17,7 @@ namespace devferry {
 namespace detail {
 namespace {
 
-/// A back end, and what it found once it was asked.
+/// A back end and its devices, which are discovered on first use.
 class Entry {
  public:
   explicit Entry(Backend backend) : backend_(std::move(backend)) {}

@@ -15,7 +15,7 @@ namespace devferry::detail {
 /// Adds a back end beside the built-in ones. Tests use it.
 void register_backend(Backend backend);
 
-/// `cpu`, without a look-up.
+/// The `cpu` device, without a lookup by name.
 const Device& cpu_device();
 
 /// The first usable GPU, else `cpu`. Opens drivers until it finds one.
@@ -24,7 +24,8 @@ Device first_gpu_or_cpu();
 /// The name of the back end that imports a DLPack device type. Opens no driver.
 std::optional<std::string> backend_of_dlpack_type(std::int32_t type);
 
-/// The languages that back ends take for hand-written kernels, besides "portable". Opens no driver.
+/// The languages that back ends accept for hand-written kernels, besides "portable". Opens no
+/// driver.
 std::vector<std::string_view> kernel_languages();
 
 /// The handle for a context. A back end returns the same `Context` object for the same vendor

@@ -29,7 +29,7 @@ class Worker::Thread {
 
   std::uint64_t posted() const { return posted_; }
 
-  // `fork` waits for every job, so an inherited thread has none left.
+  // `fork` waits for every job, so a thread inherited from the parent has no jobs left.
   bool has_finished(std::uint64_t count) {
     if (is_inherited()) return true;
     const std::scoped_lock lock(mutex_);
@@ -79,7 +79,7 @@ class Worker::Thread {
   }
 
   const unsigned generation_ = fork_generation();
-  // A plain mutex will do, since a child never touches an inherited one.
+  // A plain mutex is enough, because a forked child never locks the mutex of an inherited thread.
   std::mutex mutex_;
   std::condition_variable job_posted_;
   std::condition_variable job_finished_;
@@ -119,7 +119,8 @@ std::shared_ptr<Fence> Worker::fence() { return std::make_shared<Thread::Mark>(t
 
 void Worker::forget_parents_thread() {
   if (!thread_->is_inherited()) return;
-  // Its thread does not exist here, so it can be neither joined nor destroyed.
+  // Leak the old object. Its thread does not exist in the child, so it cannot be joined or
+  // destroyed.
   new std::shared_ptr(std::exchange(thread_, std::make_shared<Thread>()));
 }
 

@@ -7,8 +7,8 @@
 
 namespace devferry::detail {
 
-/// Runs jobs in order on a thread of its own, which starts with the first job, and again in a
-/// forked child. Destroying it waits for the jobs. Fed by one thread at a time.
+/// Runs jobs in order on its own thread. The thread starts with the first job, and is started again
+/// in a forked child. The destructor waits for the jobs. Only one thread at a time may post jobs.
 class Worker {
  public:
   Worker();
@@ -19,7 +19,7 @@ class Worker {
   /// `job` must not throw. Throws `DeviceError` if the thread cannot be started.
   void post(std::function<void()> job);
 
-  /// A fence behind the jobs posted so far.
+  /// A fence that is reached once the jobs posted so far have run.
   std::shared_ptr<Fence> fence();
 
  private:
