@@ -11,8 +11,8 @@
 namespace devferry::detail {
 namespace {
 
-/// The stretches of an element that one plan each can copy. `swapped` marks those whose byte order
-/// differs between the two types.
+/// Splits an element into byte ranges that can each be copied by one plan. `swapped` marks the
+/// ranges whose byte order differs between the two types.
 std::vector<DType::Part> stretches(const DType& dst, const DType& src) {
   std::vector<DType::Part> merged;
   for (std::size_t i = 0; i < dst.parts().size(); ++i) {

@@ -8,19 +8,21 @@
 
 namespace devferry::detail {
 
-/// `dst[...] = src`, checked and turned into plans. It borrows both arrays.
+/// Validates `dst[...] = src` and turns it into copy plans. Both arrays must outlive it.
 class Assignment {
  public:
-  /// Throws if `dst` is read-only, or the types or shapes do not fit.
+  /// Throws if `dst` is read-only, or if the types or shapes are incompatible.
   Assignment(const Array& dst, const Array& src);
 
   /// Whether nothing would change: there are no bytes, or each element would be copied to itself.
   bool is_empty() const;
 
-  /// Whether the two sides share a byte, so that the source has to be set aside first.
+  /// Whether the source and destination share a byte, in which case the source must first be copied
+  /// to a temporary.
   bool overlaps() const;
 
-  /// Calls `visit` with one plan, or for records with padding or mixed byte order, one per stretch.
+  /// Calls `visit` with each plan. There is usually one, but a record with padding or mixed byte
+  /// order needs one for each contiguous part that is copied the same way.
   void for_each_plan(FunctionRef<void(const CopyPlan&)> visit) const;
 
  private:

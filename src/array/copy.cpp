@@ -67,7 +67,8 @@ void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
   }
 }
 
-/// Builds the kernels that `assignment` needs, so that none can fail to build halfway through it.
+/// Builds the kernels that `assignment` needs in advance, so that a build cannot fail halfway
+/// through the copy.
 void build_kernels(const Assignment& assignment, const Memory& dst, const Memory& src) {
   assignment.for_each_plan([&](const CopyPlan& plan) {
     if (choose_route(plan, dst, src) != Route::Kernel) return;
@@ -76,7 +77,8 @@ void build_kernels(const Assignment& assignment, const Memory& dst, const Memory
   });
 }
 
-/// A compact copy beside `src`, straight from its device.
+/// Copies `src` to a compact temporary, allocated directly on its device, or on `cpu` if `src` is
+/// in host memory.
 Array set_aside(const Array& src, const std::optional<Queue>& queue) {
   const Layout layout = src.layout().compacted(Order::Keep);
   const Device& device = is_on_host(*src.buffer().memory()) ? cpu_device() : src.device();
@@ -85,7 +87,7 @@ Array set_aside(const Array& src, const std::optional<Queue>& queue) {
   return aside;
 }
 
-/// `is_essential` is as in `Access`.
+/// For `is_essential`, see `Access::is_essential`.
 void assign(const Array& dst, const Array& src, const std::optional<Queue>& queue,
             bool is_essential) {
   const Assignment assignment(dst, src);
@@ -112,7 +114,8 @@ void assign(const Array& dst, const Array& src, const std::optional<Queue>& queu
   const Access read = Access::of(src.buffer(), src.layout(), Mode::Read);
   assignment.for_each_plan([&](const CopyPlan& plan) {
     run_plan(plan, to, from, queue, {written, read});
-    // A record's later fields build on the first, and must not clear the mark of its failure.
+    // The plans for a record's later fields only complete the first one's write, so they must not
+    // clear the damage mark if it failed.
     written.mode = Mode::ReadWrite;
     written.is_essential = true;
   });

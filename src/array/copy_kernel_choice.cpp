@@ -12,15 +12,17 @@ namespace {
 using Method = CopyKernelForm::Method;
 
 constexpr std::int64_t kWidestWord = 16;
-// GPUs move memory in sectors. Where neighbours share none, tiles have nothing to coalesce.
+// GPUs access memory in sectors of this size. If neighbouring items never share a sector, tiling
+// cannot coalesce their accesses.
 constexpr std::int64_t kSector = 32;
-// Less than this stays in cache whatever the order, and is not worth another kernel's build.
+// A smaller copy stays in cache in any access order, so it is not worth building another kernel
+// for.
 constexpr std::int64_t kGatherBelow = 4 * kKiB;
 constexpr std::int64_t kMaxChannels = 8;
-// What one thread holds in registers, and what one block holds in shared memory.
+// Limits on what one thread holds in registers, which also bound a block's shared memory.
 constexpr std::int64_t kThreadBytes = 64;
 constexpr std::int64_t kMaxCellsPerThread = 16;
-// A side of a tile takes in further axes until it has this many items to choose from.
+// Axes are added to a side of a tile until the side spans at least this many items.
 constexpr std::int64_t kLongSide = 256;
 
 std::int64_t widest_word(std::int64_t bits) {
@@ -34,13 +36,15 @@ std::int64_t stride_bits(const Axes& axes) {
   return bits;
 }
 
-/// A plan whose runs are single items, and whose sides are closest together along different axes.
+/// A plan whose runs are single items, and whose source and destination have their smallest strides
+/// along different axes.
 struct Transposition {
   std::int64_t item = 0;
   Axis along_dst = {};
   Axis along_src = {};
   Axes others = {};
-  std::int64_t other_bits = 0;  ///< Of every position and stride that a wider word must divide.
+  /// The bitwise OR of every address and stride that a wider word must divide.
+  std::int64_t other_bits = 0;
 };
 
 Axis take(Axes& axes, Axis* chosen) {
@@ -88,7 +92,8 @@ std::optional<CopyKernelChoice> choose_planes(const Transposition& t) {
   return choice;
 }
 
-/// Moves the axis that continues `side` in memory over from `others`, if `side` is short.
+/// If `side` is short, finds the axis in `others` that continues it in memory and moves that axis
+/// to `side`. Returns whether it did.
 bool lengthen(Axes& side, Axes& others, std::int64_t Axis::* stride) {
   const std::int64_t next = std::abs(side.back().*stride) * side.back().extent;
   Axis* found =
@@ -106,7 +111,7 @@ std::int64_t widest_cell_word(const Transposition& t) {
   return word;
 }
 
-/// As square as the sides' lengths allow, and at least one cell for each thread.
+/// Makes the tile as square as the lengths of the sides allow, with at least one cell per thread.
 void shape_tile(CopyKernelForm& form, std::int64_t x_cells, std::int64_t y_cells) {
   const std::int64_t cell_bytes = form.word * form.word / form.item;
   const std::int64_t cells =

@@ -39,8 +39,8 @@ typedef union { word whole; item items[ITEMS]; } dv_items;
 
 DV_KERNEL void dv_copy(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src, const dv_loops a) )";
 
-// A thread past the end loads the last word again: loads without branches overlap each other. A
-// single thread stores in loop order.
+// A thread past the end reloads the last word instead of branching, because branch-free loads can
+// overlap each other. When launched with a single thread, the kernel stores in loop order.
 constexpr std::string_view kGather = R"({
   const dv_u32 block = (dv_u32)DV_BLOCK_DIM_X, last = a.x_count - 1;
   for (dv_u32 first = (dv_u32)DV_BLOCK_X * block * BATCH + (dv_u32)DV_THREAD_X; first <= last;
@@ -62,8 +62,9 @@ constexpr std::string_view kGather = R"({
   }
 })";
 
-// Each side of a tile may span several axes, so a block first tabulates the offsets of its rows
-// and columns. Those past the end repeat the last one. The first two block loops count tiles.
+// Each side of a tile may span several axes, so a block first builds a table of the offsets of its
+// rows and columns. Entries past the end repeat the last offset. The first two block loops iterate
+// over tiles.
 constexpr std::string_view kTiled = R"({
   DV_SHARED word tile[ITEMS][TILE_X * PITCH];
   DV_SHARED dv_i64 dst_at[TILE_X + TILE_Y], src_at[TILE_X + TILE_Y];
@@ -118,8 +119,9 @@ constexpr std::string_view kTiled = R"({
   }
 })";
 
-// A thread shuffles one word of each plane in registers. The pixels pass through shared memory, so
-// that neighbouring threads move neighbouring words. The first loop counts a plane's stretches.
+// Each thread shuffles one word of each plane in registers. The pixels pass through shared memory,
+// so that neighbouring threads access neighbouring words. The first loop iterates over the
+// block-sized chunks of a plane.
 constexpr std::string_view kPlanesStart = R"({
   DV_SHARED word run[THREADS * CHANNELS];
   dv_u32 block = (dv_u32)DV_BLOCK_X, stretch;

@@ -1,8 +1,8 @@
 #pragma once
 
 // The generated copy kernels. Extents and strides are arguments, not constants, so that a few
-// kernels serve every layout. Each keeps several loads in flight per thread, since a GPU needs
-// that to reach its bandwidth, and none divides.
+// kernels serve every layout. Each kernel keeps several loads in flight per thread, which a GPU
+// needs to reach its bandwidth. Indices are computed without division instructions.
 
 #include <array>
 #include <cstddef>
@@ -13,7 +13,7 @@
 
 namespace devferry::detail {
 
-/// Kernels are written for blocks of this many threads, and are still right with fewer.
+/// Kernels are written for blocks of this many threads, but are also correct with fewer.
 inline constexpr std::int64_t kCopyBlockSize = 256;
 inline constexpr std::int64_t kGatherWordsPerThread = 4;
 
@@ -22,28 +22,30 @@ struct CopyKernelForm {
   enum class Method : std::uint8_t {
     Gather,        ///< Word by word, in the destination's order.
     Tiled,         ///< A transpose through shared memory, so that both sides are coalesced.
-    Interleave,    ///< A few planes into one run of pixels.
-    Deinterleave,  ///< The reverse.
+    Interleave,    ///< Interleaves a few planes into contiguous pixels.
+    Deinterleave,  ///< Splits contiguous pixels into a few planes.
   };
 
   Method method = Method::Gather;
-  std::int64_t item = 1;  ///< The bytes that stay together.
-  std::int64_t word = 1;  ///< The bytes of one access: `item` times a power of two, up to 16.
+  std::int64_t item = 1;  ///< The size of the unit that is moved without being split, in bytes.
+  /// The size of one load or store: `item` times a power of two, up to 16 bytes.
+  std::int64_t word = 1;
   std::int64_t channels = 0;
-  /// A tile's sides along the destination and the source, in cells. A cell is a square of items
-  /// whose side is one word, and one thread transposes it in registers.
+  /// The size of a tile along the destination and along the source, in cells. A cell is a square of
+  /// items, one word on each side, that one thread transposes in registers.
   std::int64_t tile_x = 0;
   std::int64_t tile_y = 0;
 
-  /// Such as "gather/scatter of 4-byte words". Different forms have different descriptions.
+  /// A description such as "gather/scatter of 4-byte words". It is unique to the form.
   std::string describe() const;
 
-  /// With the entry point "dv_copy", which takes the destination, the source and `CopyLoops`.
+  /// The kernel's source. Its entry point is "dv_copy", which takes the destination, the source and
+  /// a `CopyLoops`.
   std::string source(const Dialect& dialect) const;
 };
 
-/// An index is divided by `extent` as `(high32(index * multiplier) + index) >> shift`, which is
-/// exact below 2^31.
+/// One loop of a copy kernel. The kernel divides an index by `extent` by computing
+/// `(high32(index * multiplier) + index) >> shift`, which is exact for indices below 2^31.
 struct CopyLoop {
   std::int64_t dst_stride = 0;
   std::int64_t src_stride = 0;
@@ -53,19 +55,24 @@ struct CopyLoop {
   std::uint32_t padding = 0;
 };
 
-/// Fits the 1 KiB of arguments that every OpenCL device allows.
+/// The argument that describes a copy to its kernel. It fits in the 1 KiB of arguments that every
+/// OpenCL device allows.
 struct CopyLoops {
   static constexpr std::size_t kCapacity = 24;
 
   std::int64_t dst_offset = 0;
   std::int64_t src_offset = 0;
-  /// Between the words that a thread reads or writes together: the rows of a cell, or the planes.
+  /// The strides between the words that a thread reads or writes together, which are the rows of a
+  /// cell or the planes.
   std::int64_t dst_step = 0;
   std::int64_t src_step = 0;
-  std::uint32_t x_count = 1;  ///< Of words; of cells along x; or of words in a plane.
+  /// The number of words in a gather, of cells along x in a tiled transpose, or of words in a
+  /// plane.
+  std::uint32_t x_count = 1;
   std::uint32_t y_count = 1;
-  /// `loops[0, x_end)` number the cells along x, and `[x_end, y_end)` those along y. The rest
-  /// number the blocks, or the words of a gather. Each group is innermost first.
+  /// `loops[0, x_end)` iterate over the cells along x, and `[x_end, y_end)` over the cells along y.
+  /// The rest iterate over the blocks, or over the words of a gather. Each group is innermost
+  /// first.
   std::int32_t x_end = 0;
   std::int32_t y_end = 0;
   std::int32_t end = 0;

@@ -56,7 +56,7 @@ void KernelCopy::enqueue(Stream& stream, const Piece& piece, Writing& writing) c
   for (const Axis& axis : choice.y) loops.loops.at(loops.end++) = to_loop(axis);
   loops.y_end = loops.end;
 
-  Axes on_host;  // Loops beyond the capacity take a launch for each index.
+  Axes on_host;  // Loops that do not fit in `CopyLoops` run on the host, with one launch per index.
   std::int64_t count = 1;
   for (const Axis& axis : choice.rest) {
     if (std::cmp_less(loops.end, CopyLoops::kCapacity)) {
@@ -77,7 +77,7 @@ void KernelCopy::enqueue(Stream& stream, const Piece& piece, Writing& writing) c
   if (choice.form.method == CopyKernelForm::Method::Gather) {
     loops.x_count = count;
     launch.grid[0] = ceil_div(count, launch.block[0] * kGatherWordsPerThread);
-    // Runs that overwrite each other take a single thread, which writes them in loop order.
+    // If runs overwrite each other, use a single thread, which writes them in loop order.
     if (ordered_) launch.grid[0] = launch.block[0] = 1;
   } else {
     loops.x_count = choice.x.empty() ? choice.plane_words : index_count(choice.x);

@@ -12,7 +12,7 @@
 
 namespace devferry::detail {
 
-/// A plan as launches of generated kernels, between two places in one context's memory.
+/// Runs a plan with generated kernels. The source and destination belong to one context.
 class KernelCopy {
  public:
   KernelCopy(const CopyPlan& plan, Location dst, Location src);
@@ -23,7 +23,7 @@ class KernelCopy {
   /// Builds the kernels that `device` has not used before.
   void prepare(DeviceState& device);
 
-  /// After `prepare`.
+  /// Launches the kernels. `prepare` must have been called.
   void enqueue(Stream& stream, Writing& writing) const;
 
  private:

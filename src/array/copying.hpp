@@ -1,6 +1,6 @@
 #pragma once
 
-// What later layers need beside the public `copy`.
+// Copy functions that later layers need in addition to the public `copy`.
 
 #include <optional>
 
@@ -9,15 +9,16 @@
 
 namespace devferry::detail {
 
-/// Fills a new array of the same shape. Unlike `copy`, it may write the padding inside elements,
-/// which is faster and leaves no stale bytes there.
+/// Copies `src` into `fresh`, a new array of the same shape. Unlike `copy`, it may write the
+/// padding inside elements, which is faster and leaves no stale bytes there.
 void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue);
 
 /// Whether the host could use the array's bytes now: no pending work conflicts, and no write to
 /// them has failed.
 bool is_unhindered(const Array& array, Mode mode);
 
-/// Waits for the pending work that conflicts. Throws if `mode` reads what a failed write left.
+/// Waits for pending work that conflicts with the array. Throws if `mode` reads bytes that a failed
+/// write damaged.
 void wait_for_queues(const Array& array, Mode mode);
 
 }  // namespace devferry::detail

@@ -13,21 +13,22 @@
 
 namespace devferry::detail {
 
-/// Elements in ordinary host memory. It owns nothing.
+/// A non-owning view of elements in ordinary host memory.
 struct HostView {
   std::byte* first = nullptr;
   std::span<const std::int64_t> shape;
   std::span<const std::int64_t> strides;
   const DType* dtype = nullptr;
-  std::int64_t stride_unit = 1;  ///< The bytes that a stride of 1 stands for.
+  std::int64_t stride_unit = 1;  ///< The unit of `strides`, in bytes.
 };
 
-/// The addresses that a view spans. Nothing if it is empty, or cannot be real memory.
+/// The address range that a view spans, or nullopt if the view is empty or cannot be real memory.
 std::optional<ByteRange> addresses_of(const HostView& view);
 
-/// The plan that `hostcopy::run` may run at once between the two first elements. There is none
-/// where `copy` has more to do or to refuse: broadcasting, byte order, padding, overlapping spans,
-/// or work pending on them. The caller checks that `dst` is writable.
+/// Returns a plan that can be passed straight to `hostcopy::run`, with `dst.first` and `src.first`.
+/// Returns nullopt if `copy` would have to do more, or would reject the arguments: for
+/// broadcasting, byte swaps, padding, overlapping spans, or pending work on the spans. The caller
+/// must check that `dst` is writable.
 std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& src);
 
 }  // namespace devferry::detail

@@ -38,8 +38,9 @@ void copy_on_host(const CopyPlan& plan, const Memory& dst, const Memory& src, Wr
     writing.begin();
   };
 
-  // Bytes that are mapped for writing may not be mapped again, even to reach other elements that
-  // lie between them. So threads take turns, and two sides in one buffer share a mapping.
+  // Bytes that are mapped for writing may not be mapped again, even to access other elements that
+  // lie between them. So only one thread maps at a time, and a source and destination in the same
+  // buffer share one mapping.
   static Mutex& mapping_mutex = *new Mutex;
   std::unique_lock lock(mapping_mutex, std::defer_lock);
   if (!is_on_host(dst) || !is_on_host(src)) lock.lock();

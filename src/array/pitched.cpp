@@ -6,9 +6,11 @@
 namespace devferry::detail {
 namespace {
 
-// So few rows cost less than building and launching a kernel, however narrow they are.
+// Transferring this few rows is cheaper than building and launching a kernel, however narrow the
+// rows are.
 constexpr std::int64_t kFewRows = 256;
-// A transfer costs some microseconds, which is negligible for a few of them or for large ones.
+// Each transfer has an overhead of some microseconds, which is negligible if the transfers are few
+// or large.
 constexpr std::int64_t kFewTransfers = 4;
 constexpr std::int64_t kLargeTransfer = 256 * kKiB;
 

@@ -8,8 +8,9 @@
 
 namespace devferry::detail {
 
-/// A plan as the fewest rectangular transfers that a context takes: up to two of its axes become
-/// rows and slices, and the others are looped over. Any plan can be done this way, if slowly.
+/// Runs a plan as the fewest rectangular transfers that a context accepts. Up to two of the plan's
+/// axes become rows and slices, and the others are looped over. This works for any plan, but may be
+/// slow.
 class PitchedCopy {
  public:
   PitchedCopy(const CopyPlan& plan, Location dst, Location src, const Context& context);

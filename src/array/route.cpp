@@ -6,11 +6,12 @@
 namespace devferry::detail {
 namespace {
 
-// Mapping takes two round trips to the driver and a transfer one. It pays once the host's threads
-// join in, or for rows so short that the driver's loop over them is slower than the host's.
+// Mapping takes two round trips to the driver, and a transfer takes one. Mapping is faster once the
+// copy is large enough to use several host threads, or if the rows are so short that the driver
+// loops over them more slowly than the host does.
 constexpr std::int64_t kMapFrom = kMiB;
 constexpr std::int64_t kMapRowsBelow = kKiB;
-// Below this the pieces would be too small to beat the driver's own staging.
+// Below this size, the staged pieces would be too small to beat the driver's own staging.
 constexpr std::int64_t kStagePageableFrom = 16 * kMiB;
 constexpr std::int64_t kFewGpuTransfers = 4;
 
@@ -73,7 +74,8 @@ Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src) {
   }
   if (linear) return Route::Transfer;
   const PitchedCopy pitched(plan, to, from, device.context());
-  // A GPU moves megabytes of its own memory in the time that it takes to start a transfer.
+  // A GPU can copy megabytes of its own memory in the time that it takes to start a transfer, so a
+  // kernel beats more than a few transfers.
   const bool kernel_wins = !pitched.is_efficient() ||
                            (device.info().is_gpu && pitched.transfer_count() > kFewGpuTransfers);
   if (on_devices && kernel_wins && has_copy_kernels(dst) && has_copy_kernels(src)) {

@@ -9,16 +9,16 @@
 namespace devferry::detail {
 
 enum class Route : std::uint8_t {
-  Host,      ///< The host copies, after mapping any side that is not already its own.
+  Host,      ///< The host copies, after mapping any side that is not host memory.
   Transfer,  ///< One linear transfer.
   Pitched,   ///< A few rectangular transfers.
   Kernel,    ///< A copy kernel, within one context.
-  Peer,      ///< Straight from one device to another, which pack and unpack where need be.
+  Peer,      ///< Directly between two devices, which pack and unpack the data if needed.
   Staged,    ///< In pieces, through bounded staging memory.
 };
 
-/// Whether the host should copy this memory itself. CUDA managed memory, for one, is left to its
-/// device, because touching it would migrate it.
+/// Whether the host should copy this memory itself. For example, CUDA managed memory is left to its
+/// device, because accessing it from the host would migrate it.
 inline bool is_on_host(const Memory& memory) {
   const Residence residence = memory.region.start.residence;
   return memory.region.host_accessible &&
@@ -30,13 +30,14 @@ inline const Device& moving_device(const Memory& dst, const Memory& src) {
   return is_on_host(dst) ? src.device : dst.device;
 }
 
-/// How `device`'s streams see `memory`, which is their own or on the host.
+/// The location of `memory` for use on `device`'s streams. The memory must be on that device or on
+/// the host.
 Location location_for(const DeviceState& device, const Memory& memory);
 
-/// For a plan whose sides share no byte.
+/// Chooses the route for a plan whose source and destination share no byte.
 Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src);
 
-/// Whether copy kernels can be built for `memory`'s device, and can reach it.
+/// Whether copy kernels can be built for `memory`'s device, and can access the memory.
 bool has_copy_kernels(const Memory& memory);
 
 }  // namespace devferry::detail

@@ -16,32 +16,35 @@
 namespace devferry::detail {
 namespace {
 
-/// Enough pieces that most of the host's work hides behind transfers, but none so small that a
-/// transfer's fixed cost shows. A linear copy, such as a pickle's, keeps its staging within a few
-/// percent of its size; a strided one needs larger pieces for its rows to stay long.
+/// The size of the pieces that a staged copy is split into. There must be enough pieces for most of
+/// the host's work to overlap with transfers, and each must be large enough to hide a transfer's
+/// fixed cost. A linear copy, as in pickling, keeps its staging within a few percent of its size. A
+/// strided copy needs larger pieces so that its rows stay long.
 std::int64_t piece_bytes(const CopyPlan& plan) {
   const bool linear = plan.axes.empty();
   const auto share = std::bit_floor(static_cast<std::uint64_t>(plan.bytes() / (linear ? 64 : 8)));
   return std::clamp(static_cast<std::int64_t>(share), linear ? 256 * kKiB : kMiB, 8 * kMiB);
 }
 
-/// The host, tuned for the pieces of `plan`. One thread is slower than a GPU's bus, and would only
-/// match the driver's own staging, so pieces are shared sooner than a lone copy of their size.
+/// The host copy settings for the pieces of `plan`. One thread is slower than a GPU's bus and would
+/// only match the driver's own staging, so a piece is split among threads at a smaller size than a
+/// standalone copy would be.
 hostcopy::Machine machine_for_pieces(const CopyPlan& plan) {
   hostcopy::Machine machine = hostcopy::this_machine();
   if (plan.bytes() > piece_bytes(plan)) machine.task_bytes /= 4;
   return machine;
 }
 
-/// A piece as two copies that meet in `nbytes` of staging.
+/// A piece split into two copies: `in` writes to `nbytes` of staging memory, and `out` reads from
+/// it.
 struct Split {
   CopyPlan in;
   CopyPlan out;
   std::int64_t nbytes = 0;
 };
 
-/// Lays the staging out densely, with the axes nested in `order`, outermost first. Axes that are
-/// not listed must be broadcast ones, and are staged once.
+/// Splits a piece with a dense staging layout, whose axes are nested in `order`, outermost first.
+/// Axes that are not listed must be broadcast axes, whose data is staged only once.
 Split split_through(const CopyPlan& piece, const Dims& order, bool follow_source_direction) {
   Split split{piece, piece, piece.run};
   split.in.dst_offset = 0;
@@ -70,14 +73,15 @@ Dims staged_axes(const CopyPlan& piece, bool include_broadcast) {
   return axes;
 }
 
-/// Staging in the source's own order, so that the device only closes gaps.
+/// Splits a piece with the staging in the source's axis order, so that the device only has to
+/// remove the gaps between elements.
 Split split_for_download(const CopyPlan& piece) {
   Dims order = staged_axes(piece, false);
   std::ranges::sort(order, std::greater(),
                     [&](std::int64_t axis) { return std::abs(piece.axes[axis].src_stride); });
   Split split = split_through(piece, order, true);
   if (const ByteRange span = piece.src_span(); span.size() < split.nbytes) {
-    // The elements overlap each other, so their span is the smaller thing to move.
+    // The elements overlap each other, so transferring their whole span moves fewer bytes.
     split = {{span.size(), 0, span.begin}, piece, span.size()};
     split.out.src_offset -= span.begin;
   }
@@ -93,12 +97,13 @@ class DeviceEnd {
         start_(memory.region.start),
         borrowed_(borrowed) {}
 
-  /// Takes the host staging for pieces of `nbytes` now, while a failure still damages nothing.
+  /// Allocates the host staging for pieces of `nbytes` in advance, so that a failure to allocate
+  /// cannot leave the destination half written.
   void reserve(std::int64_t nbytes) {
     for (int slot = 0; slot < BorrowedStream::kSlots; ++slot) borrowed_.host_staging(slot, nbytes);
   }
 
-  /// Starts to bring `split.in` into a slot of host staging, whose address it returns.
+  /// Starts to download `split.in` into a slot of host staging, and returns the slot's address.
   const std::byte* download(const Split& split, int slot) {
     Writing staging;
     const Location host = borrowed_.host_staging(slot, split.nbytes);
@@ -111,7 +116,8 @@ class DeviceEnd {
     return host.address;
   }
 
-  /// Starts to write `piece`, whose source is on the host. `source` is free again on return.
+  /// Starts to upload `piece`, whose source is on the host. `source` may be reused once this
+  /// returns.
   void upload(const CopyPlan& piece, const std::byte* source, int slot,
               const hostcopy::Machine& machine, Writing& writing) {
     const bool host_broadcasts = !has_copy_kernels(memory_);
@@ -127,7 +133,7 @@ class DeviceEnd {
     in_flight_.at(slot) = borrowed_.stream().record();
   }
 
-  /// Starts to bring `split` to a peer's memory.
+  /// Starts to copy `split` to a peer's memory.
   void send(const Split& split, DeviceEnd& peer, Writing& writing) {
     const bool packs = !split.in.axes.empty();
     const bool unpacks = !split.out.axes.empty();
@@ -159,7 +165,7 @@ class DeviceEnd {
     return true;
   }
 
-  /// Between the memory and the device's staging.
+  /// Copies between the memory and the device's staging buffer, in either direction.
   void copy_within(const CopyPlan& plan, Location dst, Location src, Writing& writing) {
     if (memory_.region.host_transferable || !try_transfers(plan, dst, src, writing)) {
       launch(plan, dst, src, writing);
@@ -179,7 +185,7 @@ class DeviceEnd {
   std::array<std::shared_ptr<Fence>, BorrowedStream::kSlots> in_flight_;
 };
 
-/// Calls `use` with the end for `memory`, or with null if that is on the host.
+/// Calls `use` with a `DeviceEnd` for `memory`, or with null if the memory is on the host.
 void with_end(const Memory& memory, FunctionRef<void(DeviceEnd*)> use) {
   if (is_on_host(memory)) {
     use(nullptr);
@@ -191,7 +197,7 @@ void with_end(const Memory& memory, FunctionRef<void(DeviceEnd*)> use) {
   });
 }
 
-/// A piece whose source is on the host, or on its way there.
+/// A piece whose source is on the host, or is being downloaded to it.
 struct Fetched {
   CopyPlan plan;
   const std::byte* source = nullptr;
@@ -201,7 +207,7 @@ struct Fetched {
 void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, const Memory& src,
                   DeviceEnd* src_end, Writing& writing) {
   for (DeviceEnd* end : {dst_end, src_end}) {
-    // A single piece takes its staging before it writes anyway.
+    // A copy of one piece need not reserve, because it allocates its staging before it writes.
     if (end != nullptr && plan.bytes() > piece_bytes(plan)) end->reserve(piece_bytes(plan));
   }
   const hostcopy::Machine machine = machine_for_pieces(plan);

@@ -17,7 +17,7 @@ void copy_staged(const CopyPlan& plan, const Memory& dst, const Memory& src, Wri
 void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src,
                         Writing& writing);
 
-/// The most device memory that `copy_between_peers` stages in.
+/// The most device memory that `copy_between_peers` uses for staging.
 std::int64_t peer_staging_bytes(const CopyPlan& plan);
 
 /// The most staging memory that `copy_staged` uses, on the host and devices together. Never above
