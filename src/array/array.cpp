@@ -17,9 +17,9 @@ const DType& byte_type() {
 }
 
 Array compact_copy(const Array& src, const DType& dtype, Order order, const Placement& placement,
-                   const Buffer* stay_with) {
+                   const Buffer* placed_like) {
   const Layout layout = src.layout().compacted(order);
-  Array fresh(detail::allocate(layout.nbytes(), 0, placement, stay_with), dtype, layout);
+  Array fresh(detail::allocate(layout.nbytes(), 0, placement, placed_like), dtype, layout);
   detail::initialize(fresh, src, placement.queue);
   return fresh;
 }

@@ -79,17 +79,18 @@ void build_kernels(const Assignment& assignment, const Memory& dst, const Memory
 
 /// Copies `src` to a compact temporary, allocated directly on its device, or on `cpu` if `src` is
 /// in host memory.
-Array set_aside(const Array& src, const std::optional<Queue>& queue) {
+Array copy_to_temporary(const Array& src, const std::optional<Queue>& queue) {
   const Layout layout = src.layout().compacted(Order::Keep);
   const Device& device = is_on_host(*src.buffer().memory()) ? cpu_device() : src.device();
-  Array aside(allocate_buffer(device, layout.nbytes(), MemoryKind::Device), src.dtype(), layout);
-  initialize(aside, src, queue);
-  return aside;
+  Array temporary(allocate_buffer(device, layout.nbytes(), MemoryKind::Device), src.dtype(),
+                  layout);
+  initialize(temporary, src, queue);
+  return temporary;
 }
 
-/// For `is_essential`, see `Access::is_essential`.
+/// For `damages_if_refused`, see `Access`.
 void assign(const Array& dst, const Array& src, const std::optional<Queue>& queue,
-            bool is_essential) {
+            bool damages_if_refused) {
   const Assignment assignment(dst, src);
   if (assignment.is_empty()) return;
   const Memory& to = *dst.buffer().memory();
@@ -97,7 +98,7 @@ void assign(const Array& dst, const Array& src, const std::optional<Queue>& queu
   to.device.state().check_usable();
   from.device.state().check_usable();
   if (assignment.overlaps()) {
-    assign(dst, set_aside(src, queue), queue, is_essential);
+    assign(dst, copy_to_temporary(src, queue), queue, damages_if_refused);
     return;
   }
   if (!queue && is_on_host(to) && is_on_host(from) && is_unhindered(dst, Mode::Write) &&
@@ -110,14 +111,14 @@ void assign(const Array& dst, const Array& src, const std::optional<Queue>& queu
 
   if (dst.dtype().parts().size() > 1) build_kernels(assignment, to, from);
   Access written = Access::of(dst.buffer(), dst.layout(), Mode::Write);
-  written.is_essential = is_essential;
+  written.damages_if_refused = damages_if_refused;
   const Access read = Access::of(src.buffer(), src.layout(), Mode::Read);
   assignment.for_each_plan([&](const CopyPlan& plan) {
     run_plan(plan, to, from, queue, {written, read});
     // The plans for a record's later fields only complete the first one's write, so they must not
     // clear the damage mark if it failed.
     written.mode = Mode::ReadWrite;
-    written.is_essential = true;
+    written.damages_if_refused = true;
   });
 }
 

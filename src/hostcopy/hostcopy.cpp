@@ -43,7 +43,7 @@ Route choose_route(const CopyPlan& plan, const Machine& machine) {
 /// Estimates the cost of a copy, as the size in bytes of a tiled copy that would take as long. It
 /// counts the source's cache lines, because the time of a sparse copy depends on the lines it
 /// reads.
-std::int64_t effort(const CopyPlan& plan) {
+std::int64_t estimated_cost(const CopyPlan& plan) {
   if (plan.run >= kLongRun) return plan.bytes() / kLongRunAdvantage;
   const std::int64_t lines = std::min(index_count(plan.axes), plan.src_span().size() / kLineBytes);
   return std::max(plan.bytes(), lines * kLineBytes);
@@ -51,15 +51,15 @@ std::int64_t effort(const CopyPlan& plan) {
 
 bool wants_streaming(const CopyPlan& plan, const Machine& machine) {
   return machine.kernels->stream != nullptr &&
-         std::min(plan.bytes(), effort(plan)) >= machine.min_stream_bytes;
+         std::min(plan.bytes(), estimated_cost(plan)) >= machine.min_stream_bytes;
 }
 
 /// Divides a range of work among threads.
-class Sharing {
+class WorkSplit {
  public:
-  Sharing(const CopyPlan& plan, std::int64_t units, const Machine& machine)
+  WorkSplit(const CopyPlan& plan, std::int64_t units, const Machine& machine)
       : units_(units),
-        tasks_(std::clamp<std::int64_t>(effort(plan) / machine.task_bytes, 1, units)) {
+        tasks_(std::clamp<std::int64_t>(estimated_cost(plan) / machine.task_bytes, 1, units)) {
     if (tasks_ == 1) return;
     threads_ = std::min<std::int64_t>(thread_count(), tasks_);
     tasks_ = threads_ == 1 ? 1 : std::min(tasks_, threads_ * kTasksPerThread);
@@ -90,8 +90,8 @@ class Sharing {
 void run_long(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine,
               bool stream) {
   const Kernels& kernels = *machine.kernels;
-  const Sharing sharing(plan, plan.bytes(), machine);
-  sharing.run([&](std::int64_t first, std::int64_t last, std::int64_t /*thread*/) {
+  const WorkSplit split(plan, plan.bytes(), machine);
+  split.run([&](std::int64_t first, std::int64_t last, std::int64_t /*thread*/) {
     while (first < last) {
       const Offsets run = offsets_at(plan.axes, first / plan.run);
       const std::int64_t skipped = first % plan.run;
@@ -117,10 +117,10 @@ bool sides_interleave(const CopyPlan& plan, const std::byte* dst, const std::byt
 void run_tiles(const Tiling& tiling, const CopyPlan& plan, std::byte* dst, const std::byte* src,
                const Machine& machine, TileOptions options) {
   const TiledCopy tiles(tiling, machine, options);
-  const Sharing sharing(plan, index_count(tiling.grid), machine);
+  const WorkSplit split(plan, index_count(tiling.grid), machine);
   const HostBlock stages =
-      tiles.streams() ? allocate_host(sharing.threads() * tiles.stage_bytes()) : HostBlock{};
-  sharing.run([&](std::int64_t first, std::int64_t last, std::int64_t thread) {
+      tiles.streams() ? allocate_host(split.threads() * tiles.stage_bytes()) : HostBlock{};
+  split.run([&](std::int64_t first, std::int64_t last, std::int64_t thread) {
     tiles.copy(dst + plan.dst_offset, src + plan.src_offset, first, last,
                stages.bytes.get() + (thread * tiles.stage_bytes()));
   });
@@ -185,7 +185,7 @@ std::string describe(const CopyPlan& plan, const Machine& machine) {
     streams = tiles.streams();
     units = index_count(tiling.grid);
   }
-  const std::int64_t threads = Sharing(plan, units, machine).threads();
+  const std::int64_t threads = WorkSplit(plan, units, machine).threads();
   return concat(method, ", ", machine.kernels->name, streams ? ", streaming stores, " : ", ",
                 threads, threads == 1 ? " thread" : " threads");
 }

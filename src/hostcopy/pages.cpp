@@ -45,10 +45,10 @@ HostBlock map_huge_pages(std::int64_t nbytes) {
   if (mapping == MAP_FAILED) fail_allocation(nbytes);
 
   auto* first = static_cast<std::byte*>(mapping);
-  const std::int64_t lead = bytes_to_huge_page(first);
-  std::byte* start = first + lead;
-  unmap(first, lead);
-  unmap(start + length, kHugePage - lead);
+  const std::int64_t padding_before = bytes_to_huge_page(first);
+  std::byte* start = first + padding_before;
+  unmap(first, padding_before);
+  unmap(start + length, kHugePage - padding_before);
   prefer_huge_pages(start, length);
   return {{start, [length](std::byte* address) { unmap(address, length); }}, true};
 }
@@ -67,10 +67,10 @@ HostBlock allocate_host(std::int64_t nbytes) {
 
 void prefer_huge_pages(std::byte* address, std::int64_t nbytes) {
   if (nbytes < kMinHugeBytes) return;
-  const std::int64_t lead = bytes_to_huge_page(address);
-  const std::int64_t length = (nbytes - lead) / kHugePage * kHugePage;
+  const std::int64_t padding_before = bytes_to_huge_page(address);
+  const std::int64_t length = (nbytes - padding_before) / kHugePage * kHugePage;
   // This is only advice: a kernel without huge pages refuses it, and the memory works as before.
-  madvise(address + lead, static_cast<std::size_t>(length), MADV_HUGEPAGE);
+  madvise(address + padding_before, static_cast<std::size_t>(length), MADV_HUGEPAGE);
 }
 
 // The futex call makes the kernel do an atomic `word |= 0`. If the page is not writable, the call

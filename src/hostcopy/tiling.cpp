@@ -33,7 +33,7 @@ constexpr std::int64_t kMaxUncutRow = 1024;
 constexpr std::int64_t kMinSrcStretch = 256;
 
 /// The factor by which a tile may exceed its budget in order to reach `kMinSrcStretch`.
-constexpr std::int64_t kMaxOverdraft = 4;
+constexpr std::int64_t kMaxBudgetFactor = 4;
 
 using Extents = SmallVector<std::int64_t, 6>;
 
@@ -95,7 +95,7 @@ void grow_along_source(const CopyPlan& plan, Extents& extents, std::int64_t budg
     const std::int64_t stride = std::abs(axis.src_stride);
     const std::int64_t affordable = budget / (tile_size(plan, extents) / extents[i]);
     const std::int64_t least =
-        std::min(ceil_div(kMinSrcStretch, stride), kMaxOverdraft * affordable);
+        std::min(ceil_div(kMinSrcStretch, stride), kMaxBudgetFactor * affordable);
     const std::int64_t wanted = std::clamp(affordable, least, ceil_div(kSrcStretch, stride));
     if (wanted > extents[i]) extents[i] = steps_to_take(axis, wanted);
     if (extents[i] < axis.extent) return;

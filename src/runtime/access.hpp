@@ -45,7 +45,7 @@ struct Access : Footprint {
   /// True if the destination has no valid contents until this write succeeds, because it is newly
   /// allocated or half written. It is then marked as damaged even if the work fails before writing
   /// anything.
-  bool is_essential = false;
+  bool damages_if_refused = false;
 
   static Access of(const Buffer& buffer, const Layout& layout, Mode mode);
   static Access whole(const Buffer& buffer, Mode mode);

@@ -79,7 +79,7 @@ class Marks {
     // rest.
     using ByMemory = std::map<std::weak_ptr<Memory>, Mark, std::owner_less<>>;
     std::map<std::tuple<bool, Cause, const void*>, ByMemory> widest;
-    for (const IntervalTree::Entry& entry : meeting(written)) {
+    for (const IntervalTree::Entry& entry : overlapping(written)) {
       const Mark& mark = mark_of(entry);
       for (const ByteRange part : outside(entry.range, written.range)) {
         ByMemory& alike = widest[{part.begin < written.range.begin, mark.cause, mark.queue}];
@@ -95,7 +95,7 @@ class Marks {
   }
 
   void report(const Footprint& footprint, const void* queue) {
-    for (const IntervalTree::Entry& entry : meeting(footprint)) {
+    for (const IntervalTree::Entry& entry : overlapping(footprint)) {
       Mark mark = mark_of(entry);
       if (mark.queue != queue) continue;
       erase(mark_of(entry));
@@ -121,10 +121,10 @@ class Marks {
     return *reinterpret_cast<const Mark*>(entry.number);
   }
 
-  std::vector<IntervalTree::Entry> meeting(const Footprint& footprint) const {
+  std::vector<IntervalTree::Entry> overlapping(const Footprint& footprint) const {
     const auto tree = by_range_.find(footprint.space);
     if (tree == by_range_.end()) return {};
-    return tree->second.meeting(footprint.range);
+    return tree->second.overlapping(footprint.range);
   }
 
   void insert(const Mark& mark) {
@@ -256,8 +256,8 @@ void record_refusal(std::span<const Access> accesses, const std::exception_ptr& 
     if (!writes_bytes(access)) continue;
     // If the earlier parts of this write were refused too, nothing is half written, so the bytes do
     // not count as damaged by a failure.
-    const Mark* earlier = access.is_essential ? damage().marks.find(access) : nullptr;
-    if (access.is_essential && (earlier == nullptr || earlier->cause != Cause::Refusal)) {
+    const Mark* earlier = access.damages_if_refused ? damage().marks.find(access) : nullptr;
+    if (access.damages_if_refused && (earlier == nullptr || earlier->cause != Cause::Refusal)) {
       damage().marks.add(mark_for(access, failure));
     } else if (queue != nullptr) {
       damage().marks.add(mark_for(access, failure, Cause::Refusal, queue));

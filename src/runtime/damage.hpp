@@ -25,7 +25,7 @@ void record_success(std::span<const Access> accesses);
 /// Marks the bytes that `accesses` write.
 void record_failure(std::span<const Access> accesses, const std::exception_ptr& failure);
 
-/// Records a refusal: work that failed before it wrote anything. Essential writes (see `Access`)
+/// Records a refusal: work that failed before it wrote anything. Writes with `damages_if_refused`
 /// are marked. If `queue` is given, it has not yet reported the failure to the caller, so the other
 /// writes are marked too, until `record_report`. That stops their old values from being mistaken
 /// for results.

@@ -13,7 +13,7 @@ class ExporterOnStream final : public Exporter {
   explicit ExporterOnStream(std::shared_ptr<Stream> stream) : stream_(std::move(stream)) {}
 
   void follow(const std::shared_ptr<Fence>& fence) const override {
-    if (try_holding_back(fence)) return;
+    if (try_stream_wait(fence)) return;
     try {
       fence->wait();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the fence's own queue reports it.
@@ -21,7 +21,7 @@ class ExporterOnStream final : public Exporter {
   }
 
  private:
-  bool try_holding_back(const std::shared_ptr<Fence>& fence) const {
+  bool try_stream_wait(const std::shared_ptr<Fence>& fence) const {
     try {
       return stream_ && stream_->wait(fence);
     } catch (const Error&) {

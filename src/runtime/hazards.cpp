@@ -5,7 +5,7 @@
 namespace devferry::detail {
 
 void Hazards::Track::clear(ByteRange range) {
-  for (const IntervalTree::Entry& entry : latest.meeting(range)) {
+  for (const IntervalTree::Entry& entry : latest.overlapping(range)) {
     latest.erase(entry);
     for (const ByteRange rest : outside(entry.range, range)) latest.insert({rest, entry.number});
   }
@@ -14,13 +14,13 @@ void Hazards::Track::clear(ByteRange range) {
 void Hazards::Track::sweep() {
   // Sweep only once the number of ranges has doubled, which amortizes the cost.
   if (latest.size() <= (2 * size_after_sweep) + 16) return;
-  for (const IntervalTree::Entry& entry : latest.meeting(extent)) {
+  for (const IntervalTree::Entry& entry : latest.overlapping(extent)) {
     if (entry.number < first_number) latest.erase(entry);
   }
   size_after_sweep = latest.size();
 }
 
-std::vector<Hazards::Track*> Hazards::tracks_meeting(Use use, ByteRange range) const {
+std::vector<Hazards::Track*> Hazards::tracks_overlapping(Use use, ByteRange range) const {
   std::vector<Track*> tracks;
   const auto extents = extents_.find(use);
   if (extents == extents_.end()) return tracks;
@@ -44,7 +44,7 @@ void Hazards::set_extent(Use use, Track& track, ByteRange extent) {
 void Hazards::find(const Footprint& footprint, Tasks& found) const {
   for (const bool written : {true, false}) {
     if (!written && !footprint.writes()) continue;
-    for (const Track* track : tracks_meeting({footprint.space, written}, footprint.range)) {
+    for (const Track* track : tracks_overlapping({footprint.space, written}, footprint.range)) {
       const std::uint64_t number = track->latest.highest_number(footprint.range);
       if (number < track->first_number) continue;
       const std::shared_ptr<Task>& task = track->tasks[number - track->first_number];
@@ -64,7 +64,7 @@ void Hazards::add(const Footprint& footprint, const std::shared_ptr<Task>& task,
   for (const bool written : {true, false}) {
     if (!footprint.writes()) break;
     const Use use{footprint.space, written};
-    for (Track* track : tracks_meeting(use, range)) {
+    for (Track* track : tracks_overlapping(use, range)) {
       if (track == &own) continue;
       track->clear(range);
       if (track->latest.empty()) set_extent(use, *track, {});

@@ -54,7 +54,7 @@ class Hazards {
   /// An address space, and true for writes or false for reads.
   using Use = std::pair<const void*, bool>;
 
-  std::vector<Track*> tracks_meeting(Use use, ByteRange range) const;
+  std::vector<Track*> tracks_overlapping(Use use, ByteRange range) const;
   void set_extent(Use use, Track& track, ByteRange extent);
 
   std::map<std::pair<const void*, Use>, Track> tracks_;  // Keyed by queue and use.

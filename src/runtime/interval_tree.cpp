@@ -99,7 +99,7 @@ bool IntervalTree::any_of(const Node* tree, ByteRange range,
   return false;
 }
 
-std::vector<IntervalTree::Entry> IntervalTree::meeting(ByteRange range) const {
+std::vector<IntervalTree::Entry> IntervalTree::overlapping(ByteRange range) const {
   std::vector<Entry> found;
   any_of(range, [&](const Entry& entry) {
     found.push_back(entry);

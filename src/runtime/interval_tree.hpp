@@ -41,7 +41,7 @@ class IntervalTree {
   bool any_of(ByteRange range, FunctionRef<bool(const Entry&)> is_wanted) const;
 
   /// The entries that overlap `range`, in order of their first byte.
-  std::vector<Entry> meeting(ByteRange range) const;
+  std::vector<Entry> overlapping(ByteRange range) const;
 
   /// The highest number among the entries that overlap `range`, or 0 if there are none. If the
   /// entries are disjoint, this visits only a few paths, however many of them overlap `range`.

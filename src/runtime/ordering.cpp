@@ -17,7 +17,7 @@ struct FailureLog {
   /// Keeps alive the memory that the failed tasks wrote. A damage mark lasts only as long as its
   /// `Memory`, and that of an imported array would otherwise be released with the task, before the
   /// failure is reported.
-  std::vector<std::shared_ptr<Memory>> spoiled;
+  std::vector<std::shared_ptr<Memory>> damaged_memory;
   /// The writes whose marks change once the failure has been reported.
   Accesses awaiting_report;
 };
@@ -60,7 +60,7 @@ void throw_if_damaged(std::span<const Access> accesses) {
 
 /// Updates the damage marks of `writes` just before their failure is reported to the caller. `log`
 /// identifies their queue.
-void announce(const Accesses& writes, const FailureLog& log) {
+void mark_as_reported(const Accesses& writes, const FailureLog& log) {
   if (writes.empty()) return;
   // Work that was enqueued before this report expects the new values, so it must fail too. Finish
   // it while the marks are still in place.
@@ -89,7 +89,7 @@ std::exception_ptr Task::take_failure(FailureLog& log) {
     const std::scoped_lock lock(schedule().mutex);
     std::swap(taken, log);
   }
-  announce(taken.awaiting_report, log);
+  mark_as_reported(taken.awaiting_report, log);
   return taken.first;
 }
 
@@ -197,7 +197,7 @@ std::exception_ptr Task::unreported_failure() const {
     std::swap(taken, *log_);
     log_->first = taken.first;
   }
-  announce(taken.awaiting_report, *log_);
+  mark_as_reported(taken.awaiting_report, *log_);
   return taken.first;
 }
 
@@ -280,7 +280,7 @@ void Task::conclude() {
   queue_failure_ = log_->first;
   for (const Access& access : ran) {
     if (!failure_ || !access.writes()) continue;
-    log_->spoiled.push_back(access.memory);
+    log_->damaged_memory.push_back(access.memory);
     if (wrote_nothing || is_fault) log_->awaiting_report.push_back(access);
   }
   for (const Access& access : accesses) schedule().hazards.remove(access, log_.get());

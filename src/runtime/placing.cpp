@@ -90,25 +90,25 @@ void check_allocator(const Placement& level, const std::optional<Device>& device
 
 /// Marks an allocator as running on this thread. Without this, an allocator that allocates through
 /// devferry would be called for its own request, and recurse forever.
-class Running {
+class RunningAllocator {
  public:
-  explicit Running(const Allocator* allocator) : allocator_(allocator), outer_(innermost) {
+  explicit RunningAllocator(const Allocator* allocator) : allocator_(allocator), outer_(innermost) {
     innermost = this;
   }
-  ~Running() { innermost = outer_; }
-  Running(const Running&) = delete;
-  Running& operator=(const Running&) = delete;
+  ~RunningAllocator() { innermost = outer_; }
+  RunningAllocator(const RunningAllocator&) = delete;
+  RunningAllocator& operator=(const RunningAllocator&) = delete;
 
   static bool includes(const Allocator* allocator) {
-    const Running* entry = innermost;
+    const RunningAllocator* entry = innermost;
     while (entry != nullptr && entry->allocator_ != allocator) entry = entry->outer_;
     return entry != nullptr;
   }
 
  private:
-  static inline thread_local const Running* innermost = nullptr;
+  static inline thread_local const RunningAllocator* innermost = nullptr;
   const Allocator* allocator_;
-  const Running* outer_;
+  const RunningAllocator* outer_;
 };
 
 /// The state of one allocation while the placement levels are applied in turn.
@@ -132,9 +132,9 @@ class Request {
   /// applies, returns a buffer from it.
   std::optional<Buffer> take(const Placement& level) {
     check_level(level);
-    if (level.allocator && !Running::includes(level.allocator.get()) &&
+    if (level.allocator && !RunningAllocator::includes(level.allocator.get()) &&
         suits(level.allocator->device(), level.allocator->kind())) {
-      const Running running(level.allocator.get());
+      const RunningAllocator running(level.allocator.get());
       const Buffer block = level.allocator->allocate(padded_size(1));
       check_allocator(level, block.device(), block.kind());
       if (suits(block.device(), block.kind())) return carve(block);

@@ -25,15 +25,15 @@ LiveQueues& live_queues() {
 
 /// The operands that have exporters. This keeps them alive, because another thread may settle their
 /// task as soon as it is published.
-class Exported {
+class ExportedOperands {
  public:
-  explicit Exported(const Accesses& accesses) {
+  explicit ExportedOperands(const Accesses& accesses) {
     for (const Access& access : accesses) {
       if (!access.memory->exporters.empty()) all_.push_back(access.memory);
     }
   }
 
-  void hold_back(const std::shared_ptr<Fence>& fence) const {
+  void make_exporters_wait(const std::shared_ptr<Fence>& fence) const {
     for (const std::shared_ptr<Memory>& memory : all_) {
       for (const auto& exporter : memory->exporters) exporter->follow(fence);
     }
@@ -71,7 +71,7 @@ void QueueState::enqueue(Accesses accesses, Commands commands) {
 void QueueState::enqueue_launch(Accesses accesses, Commands commands,
                                 const std::shared_ptr<Function>& function) {
   device_.state().check_usable();
-  const Exported exported(accesses);
+  const ExportedOperands exported(accesses);
   std::shared_ptr<Task> newest;  // Destroyed after the locks are released.
   std::shared_ptr<Fence> fence;
   {
@@ -82,7 +82,7 @@ void QueueState::enqueue_launch(Accesses accesses, Commands commands,
     }
   }
   if (fence) {
-    exported.hold_back(fence);
+    exported.make_exporters_wait(fence);
   } else {
     submit(make_task(std::move(accesses), {.keep_alive = function}), commands);
   }
@@ -128,7 +128,7 @@ std::shared_ptr<Task> QueueState::make_task(Accesses accesses, Attachments attac
 void QueueState::submit(const std::shared_ptr<Task>& task, Commands commands,
                         const std::shared_ptr<Task>& after) {
   retire_ended_tasks();
-  const Exported exported(task->accesses());
+  const ExportedOperands exported(task->accesses());
   Tasks predecessors;
   if (after) predecessors.push_back(after);
   std::shared_ptr<Fence> fence;
@@ -142,7 +142,7 @@ void QueueState::submit(const std::shared_ptr<Task>& task, Commands commands,
     }
     fence = run_and_publish(*task, predecessors, commands);
   }
-  exported.hold_back(fence);
+  exported.make_exporters_wait(fence);
 }
 
 std::shared_ptr<Fence> QueueState::run_and_publish(Task& task, const Tasks& predecessors,
@@ -151,7 +151,7 @@ std::shared_ptr<Fence> QueueState::run_and_publish(Task& task, const Tasks& pred
   auto awaited = predecessors.begin();
   try {
     for (; awaited != predecessors.end(); ++awaited) {
-      if (!(*awaited)->shares_queue_with(task)) hold_back_until(*awaited);
+      if (!(*awaited)->shares_queue_with(task)) make_stream_wait_for(*awaited);
     }
     commands(*stream_, writing);
     writing.begin();
@@ -188,7 +188,7 @@ std::shared_ptr<Fence> QueueState::fence_after_failure(const Writing& writing) {
   return nullptr;
 }
 
-void QueueState::hold_back_until(const std::shared_ptr<Task>& earlier) {
+void QueueState::make_stream_wait_for(const std::shared_ptr<Task>& earlier) {
   if (earlier->is_settled()) return;
   const std::shared_ptr<Fence>& fence = earlier->fence();
   if (!fence || (earlier->is_usable() && stream_->wait(fence))) return;

@@ -68,7 +68,7 @@ class QueueState {
               const std::shared_ptr<Task>& after = nullptr);
   std::shared_ptr<Fence> run_and_publish(Task& task, const Tasks& predecessors, Commands commands);
   std::shared_ptr<Fence> fence_after_failure(const Writing& writing);
-  void hold_back_until(const std::shared_ptr<Task>& earlier);
+  void make_stream_wait_for(const std::shared_ptr<Task>& earlier);
   void retire_ended_tasks();
   std::shared_ptr<Task> newest_task();
 

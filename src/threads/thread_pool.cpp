@@ -35,19 +35,19 @@ int allowed_cpus() {
 
 /// Spins until `is_ready`, but for no longer than sleeping and waking up would take. It yields the
 /// core to any thread that has work.
-void linger_until(FunctionRef<bool()> is_ready) {
+void spin_until(FunctionRef<bool()> is_ready) {
   using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::microseconds kLinger{50};
+  constexpr std::chrono::microseconds kSpinTime{50};
   if (is_ready()) return;
-  for (const auto end = Clock::now() + kLinger; Clock::now() < end;) {
+  for (const auto end = Clock::now() + kSpinTime; Clock::now() < end;) {
     std::this_thread::yield();
     if (is_ready()) return;
   }
 }
 
 /// Locks a mutex, spinning first, because the mutex is held too briefly to be worth sleeping for.
-void take(std::unique_lock<std::mutex>& lock) {
-  linger_until([&] { return lock.try_lock(); });
+void spin_then_lock(std::unique_lock<std::mutex>& lock) {
+  spin_until([&] { return lock.try_lock(); });
   if (!lock) lock.lock();
 }
 
@@ -72,7 +72,7 @@ class Pool {
   void run(Job& job) {
     const int wanted = static_cast<int>(std::min<std::int64_t>(threads, job.count)) - 1;
     std::unique_lock lock(mutex_, std::defer_lock);
-    take(lock);
+    spin_then_lock(lock);
     start_workers(wanted);
     open_jobs_.push_back(&job);
     lock.unlock();
@@ -81,8 +81,8 @@ class Pool {
     job.work();
 
     // Each helper has at most one task left, so spinning is usually cheaper than sleeping.
-    linger_until([&] { return job.helpers == 0; });
-    take(lock);
+    spin_until([&] { return job.helpers == 0; });
+    spin_then_lock(lock);
     std::erase(open_jobs_, &job);
     helper_left_.wait(lock, [&] { return job.helpers == 0; });
   }
@@ -114,7 +114,7 @@ class Pool {
       ++job->helpers;
       lock.unlock();
       job->work();
-      take(lock);
+      spin_then_lock(lock);
       std::erase(pool.open_jobs_, job);
       if (--job->helpers == 0) pool.helper_left_.notify_all();
       if (!pool.open_jobs_.empty()) continue;
@@ -123,8 +123,8 @@ class Pool {
       // sleeping thread could wake up.
       const std::uint64_t seen = pool.jobs_opened_;
       lock.unlock();
-      linger_until([&] { return pool.jobs_opened_ != seen; });
-      take(lock);
+      spin_until([&] { return pool.jobs_opened_ != seen; });
+      spin_then_lock(lock);
     }
   }
 

@@ -35,7 +35,7 @@ TEST(IntervalTree, AnswersAsAPlainListDoes) {
       if (range.begin < asked.end && asked.begin < range.end) expected.push_back(number);
     }
     std::vector<std::uint64_t> found;
-    for (const IntervalTree::Entry& entry : tree.meeting(asked)) found.push_back(entry.number);
+    for (const IntervalTree::Entry& entry : tree.overlapping(asked)) found.push_back(entry.number);
     std::ranges::sort(found);
     ASSERT_EQ(found, expected);
     ASSERT_EQ(tree.highest_number(asked), expected.empty() ? 0 : expected.back());
