@@ -18,9 +18,9 @@
 namespace devferry::python {
 namespace {
 
-/// `kept_alive` is the object that keeps the memory valid. By default it is the NumPy array itself.
-Imported import_ndarray(nb::handle object, nb::handle kept = {}) {
-  if (!kept) kept = object;
+/// `owner` is the object that keeps the memory valid. By default it is the NumPy array itself.
+Imported import_ndarray(nb::handle object, nb::handle owner = {}) {
+  if (!owner) owner = object;
   refuse_masked_elements(object);
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const auto rank = static_cast<std::size_t>(PyArray_NDIM(array));
@@ -29,8 +29,8 @@ Imported import_ndarray(nb::handle object, nb::handle kept = {}) {
                       Dims(std::span<const std::int64_t>(PyArray_STRIDES(array), rank)),
                       type.core.itemsize());
   return {detail::array_at(PyArray_DATA(array), layout, type.core, detail::cpu_device(),
-                           !PyArray_ISWRITEABLE(array), keep_alive(kept)),
-          std::move(type.numpy), kept};
+                           !PyArray_ISWRITEABLE(array), keep_alive(owner)),
+          std::move(type.numpy), owner};
 }
 
 nb::object byte_dtype() {

@@ -61,7 +61,7 @@ Number to_numpy_number(nb::handle value, std::size_t position) {
   return number;
 }
 
-/// For anything but a devferry array.
+/// Converts a kernel argument that is not a devferry `Array`.
 Kernel::Argument to_argument(nb::handle value, std::size_t position) {
   PyObject* const object = value.ptr();
   if (PyArray_IsScalar(object, Generic)) return to_numpy_number(value, position);
@@ -84,7 +84,8 @@ Kernel::Argument to_argument(nb::handle value, std::size_t position) {
                                 : std::move(imported->array);
 }
 
-/// The other libraries' memory that a launch may write. Throws if it must not.
+/// The buffers borrowed from other libraries that a launch may write. Throws if one of them must
+/// not be written.
 std::vector<Buffer> exported_destinations(const detail::Signature& signature,
                                           detail::Arguments arguments) {
   std::vector<Buffer> destinations;

@@ -19,7 +19,8 @@
 namespace devferry::python {
 namespace {
 
-/// Dropping the last handle waits for the queue's work, during which other threads should run.
+/// Releases the GIL while it destroys the `Queue`, because dropping the last handle waits for the
+/// queue's work.
 struct PyQueue {
   explicit PyQueue(Queue queue) : queue(std::move(queue)) {}
   ~PyQueue() {
@@ -49,7 +50,8 @@ class CallableAllocator final : public Allocator {
 
   Buffer allocate(std::int64_t nbytes) override {
     const GilHeld gil;
-    // PyOpenCL's and dpctl's allocators have no empty block to tell their device by.
+    // Request at least one byte, because an empty block from PyOpenCL's or dpctl's allocators would
+    // not reveal its device.
     const nb::object block = callable_(std::max<std::int64_t>(nbytes, 1));
     const Imported imported = import_array(block, "the allocator's result");
     watch_for_resizing(block, imported);
@@ -63,7 +65,7 @@ class CallableAllocator final : public Allocator {
 
 std::shared_ptr<Allocator> to_allocator(nb::handle value) {
   if (value.is_none()) return nullptr;
-  // A subclass may have its own `__call__`.
+  // Compare the exact type, because a subclass of `Pool` may override `__call__`.
   if (value.type().is(nb::type<PyPool>())) return instance<PyPool>(value)->pool;
   if (PyCallable_Check(value.ptr()) == 0) {
     fail<TypeError>("allocator must be callable, not ", class_name(value));
@@ -71,6 +73,7 @@ std::shared_ptr<Allocator> to_allocator(nb::handle value) {
   return std::make_shared<CallableAllocator>(value);
 }
 
+/// Converts the keywords to one level of a placement, without the ambient placement as a fallback.
 Placement to_level(DEVFERRY_PLACEMENT_PARAMETERS) {
   Placement level{to_device_argument(device), to_queue(queue), to_allocator(allocator)};
   if (!kind.is_none()) level.kind = parse_memory_kind(to_text(kind, "kind"));

@@ -24,7 +24,7 @@ struct Atomic {
     return concat(space == "global" ? "DV_GLOBAL " : "DV_IN_SHARED ", element, '*');
   }
 
-  /// What to store, given the `old` value.
+  /// The C expression for the value to store, given the expression `old` for the current value.
   std::string updated(const std::string& old) const {
     if (operation == "min") return concat("value < ", old, " ? value : ", old);
     if (operation == "max") return concat("value > ", old, " ? value : ", old);
@@ -34,7 +34,7 @@ struct Atomic {
   }
 };
 
-/// The call that does `atomic`, if the language has one built in.
+/// The language's built-in call that implements `atomic`, if it has one.
 std::optional<std::string_view> native_call(const Atomic& atomic,
                                             const AtomicSpellings& spellings) {
   for (const NativeAtomic& native : spellings.native) {

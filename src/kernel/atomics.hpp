@@ -7,7 +7,8 @@
 
 namespace devferry::detail {
 
-/// Defines, in `dialect`, each `dv_atomic_<operation>_<type>_<space>` that `source` mentions.
+/// Returns the source, in `dialect`, of each function `dv_atomic_<operation>_<type>_<space>` that
+/// `source` mentions.
 std::string atomic_functions(std::string_view source, const Dialect& dialect);
 
 }  // namespace devferry::detail

@@ -34,18 +34,19 @@ std::optional<fs::path> folder() {
       return std::nullopt;
     }
   }
-  // A folder for each user, since they may share the root.
+  // Each user gets a separate folder, because several users may share the root.
   return *root / concat("kernels-", geteuid());
 }
 
-/// What is found here gets executed, so nobody else may be able to put it there.
+/// Whether only the current user can write to `path`. Cached binaries are executed, so no other
+/// user may be able to add or change one.
 bool is_private(const fs::path& path) {
   struct stat status{};
   return lstat(path.c_str(), &status) == 0 && !S_ISLNK(status.st_mode) &&
          status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
-/// An entry's first line. The key is in it so that a renamed file is refused.
+/// The first line of a cache entry. It includes the key, so that a renamed file is rejected.
 std::string header(const std::string& key, std::string_view binary) {
   return concat("devferry binary 1 ", key, ' ', binary.size(), ' ', crc32c(binary), '\n');
 }

@@ -32,10 +32,11 @@ static inline void dv_enter(dv_thread_state* state, int axis, dv_i64 position) {
 }
 )";
 
-// Without barriers, threads are the passes of a loop nest. If they cannot tell their blocks apart,
-// neighbouring blocks join into long rows, which is what vector code needs, and whole rows into
-// planes, which is what the prefetcher needs. Where there are several rows for each worker, none is
-// split between two. Threads outside the source's `dv_active_range`, if it has one, are left out.
+// Runs a kernel without barriers, whose threads are the iterations of a loop nest. If the kernel
+// does not depend on block boundaries, neighbouring blocks are merged into long rows, which helps
+// vectorization, and whole rows are merged into planes, which helps the prefetcher. If there are
+// several rows per worker, no row is split between two workers. If the source defines
+// `dv_active_range`, threads outside that range are skipped.
 constexpr std::string_view kLoops = R"(
 static inline dv_i64 dv_least(dv_i64 a, dv_i64 b) { return a < b ? a : b; }
 
@@ -81,8 +82,9 @@ static inline void dv_run(const dv_launch* launch, const dv_arguments* arguments
 }
 )";
 
-// With barriers, the threads of a block are fibers in a ring, and each barrier passes control on.
-// A switch saves three registers, and tells the compiler that it loses all the others.
+// In a kernel with barriers, the threads of a block are fibers linked in a ring, and each barrier
+// switches to the next fiber. A switch saves three registers, and declares all the others as
+// clobbered.
 constexpr std::string_view kFiberSwitch = R"(
 typedef struct dv_fiber {
   void *stack, *resume, *frame;
@@ -173,12 +175,13 @@ static inline void dv_run(const dv_launch* launch, const dv_arguments* arguments
 _Static_assert(sizeof(dv_fiber) <= 256, "a fiber fits above its stack");
 )";
 
+/// Whether the kernel can observe how its threads are divided into blocks.
 bool knows_blocks(std::string_view source) {
   return mentions(source, "DV_THREAD_IDX") || mentions(source, "DV_BLOCK_IDX") ||
          mentions(source, "DV_SHARED");
 }
 
-/// The C types of what the kernel receives.
+/// The C types of the arguments that the kernel function receives.
 std::vector<std::string> argument_types(const Signature& signature, bool boundscheck) {
   std::vector<std::string> types;
   for (const Parameter& parameter : signature.parameters) {

@@ -31,7 +31,8 @@ bool is_plain_bytes(const Kernel::Argument& argument) {
   return array != nullptr && array->layout().rank() == 1 && array->dtype().name() == "uint8";
 }
 
-/// Null if the driver refuses the binary, in which case the source is still there.
+/// Loads the function `name` from a binary. Returns null if there is no binary or the driver
+/// rejects it, so that the caller can fall back to compiling the source.
 std::shared_ptr<Function> try_load(Context& context,
                                    const std::shared_ptr<const std::string>& bytes,
                                    const std::string& name) {

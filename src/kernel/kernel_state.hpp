@@ -12,36 +12,41 @@
 
 namespace devferry::detail {
 
-/// What a `Kernel` handle points to. Specializations are only ever added, and never move.
+/// The shared state behind a `Kernel` handle. Specializations are never removed or moved, so
+/// references to them stay valid.
 class KernelState {
  public:
-  /// A kernel with no specialization yet. `name` is for messages.
+  /// Creates a kernel with no specializations yet. `name` is used in error messages.
   KernelState(std::string name, Kernel::Options options);
 
   const std::string& name() const { return name_; }
   const Kernel::Options& options() const { return options_; }
   Kernel::CacheInfo cache_info();
 
-  /// Does nothing if it has that very specialization already.
+  /// Adds a specialization, unless an identical one exists already.
   void add(std::string source, const std::string& entry, std::string_view signature);
 
   /// The specialization that `arguments` fit exactly, or null. Throws `TypeError` if no signature
   /// could describe them.
   Specialization* exact_match(Arguments arguments);
 
-  /// The one that they fit best. Throws `TypeError` if there is none.
+  /// The specialization that `arguments` fit best. Throws `TypeError` if they fit none.
   Specialization& best_match(Arguments arguments);
 
-  /// Loaded on `device`, from the first of: a binary that it has, the disk cache, the source.
+  /// Returns `specialization` loaded on `device`. It tries the binaries that the specialization
+  /// already holds, then the disk cache, and then compiles the source.
   std::shared_ptr<Function> function(Specialization& specialization, const Device& device);
 
   std::string serialize();
-  /// The same without binaries, so that launches do not change it.
+  /// Like `serialize`, but omits the binaries, so that launching the kernel does not change the
+  /// result.
   std::string serialize_sources();
   static std::shared_ptr<KernelState> deserialize(std::string_view bytes);
 
  private:
   std::shared_ptr<Function> build(Specialization& specialization, const Device& device);
+  /// Compiles again each binary that has `improvable_on` set, to pick up the code that the driver
+  /// has built during launches.
   void improve_binaries();
   std::string write_stored_form(bool with_binaries);
   void check_language(const Device& device) const;

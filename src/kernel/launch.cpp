@@ -74,13 +74,14 @@ Launch choose_sizes(const KernelState& kernel, const LaunchConfig& config, const
   return sizes;
 }
 
-/// Directly usable arguments in the back end's terms, with the accesses that they stand for.
+/// Converts a launch's arguments to the form that back ends take, and collects their memory
+/// accesses. Every array must satisfy `is_directly_usable`.
 class PackedArguments {
  public:
   PackedArguments(const Signature& signature, Arguments arguments, const Buffer* fault) {
     std::size_t word_count = 0;
     for (const Parameter& parameter : signature.parameters) word_count += 2 + (2 * parameter.rank);
-    // Reserved in full, because `packed_` points into it.
+    // Reserve the full size now, because `packed_` points into `words_`.
     words_.reserve(word_count);
     packed_.reserve((2 * arguments.size()) + 1);
     accesses_.reserve(arguments.size() + 1);
@@ -129,15 +130,16 @@ class PackedArguments {
     return std::as_bytes(std::span(words_).subspan(start));
   }
 
-  std::array<std::byte, 2048> stack_;  // Spares most launches two allocations.
+  std::array<std::byte, 2048> stack_;  // Saves most launches two heap allocations.
   std::pmr::monotonic_buffer_resource arena_{stack_.data(), stack_.size()};
   std::pmr::vector<std::int64_t> words_{&arena_};
   std::pmr::vector<Argument> packed_{&arena_};
   Accesses accesses_;
 };
 
-/// Throws `std::out_of_range` if `record` holds a fault: at once, or when `queue` gets here. In a
-/// queue, what the kernel should have written is then damaged, since its caller has gone on.
+/// Throws `std::out_of_range` if `record` holds a failed bounds check. With a `queue`, the check is
+/// enqueued instead. The caller has moved on by the time it runs, so a failure then marks the
+/// kernel's outputs as damaged.
 void report_fault(const std::string& kernel_name, const Buffer& record, const Signature& signature,
                   Arguments arguments, const std::optional<Queue>& queue) {
   const auto fault = std::make_shared<Fault>();

@@ -5,16 +5,18 @@
 
 namespace devferry::detail {
 
-/// Throws `std::invalid_argument` for sizes that no device takes.
+/// Throws `std::invalid_argument` for a grid, block or thread count that is invalid on any device.
 void check_sizes(const LaunchConfig& config);
 
-/// Enough threads to hide a GPU's latency, and few enough for nearly any kernel to fit.
+/// The default block size. It is large enough to hide a GPU's latency, and small enough for nearly
+/// any kernel.
 inline constexpr std::int64_t kUsualBlockSize = 256;
 
-/// The grid and block of a checked `config`. `block_size` applies if it gives only a thread count.
+/// The grid and block sizes for `config`, which must have passed `check_sizes`. `block_size` is
+/// used if `config` gives only a thread count.
 Launch sizes_of(const LaunchConfig& config, std::int64_t block_size = kUsualBlockSize);
 
-/// `Kernel::launch`, with a specialization that `arguments` fit.
+/// Implements `Kernel::launch`. `arguments` must fit `specialization`.
 void launch(KernelState& kernel, Specialization& specialization, const LaunchConfig& config,
             Arguments arguments);
 

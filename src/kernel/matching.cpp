@@ -14,8 +14,9 @@ namespace {
 
 using Number = Kernel::Argument::Number;
 
-/// Outweighs all other conversions. Such a signature is still chosen where there is no other, so
-/// that the launch can name the argument that is out of range.
+/// The cost of a number that is out of range for its parameter, which exceeds the cost of all other
+/// conversions. Such a signature is still chosen if no other fits, so that the launch can report
+/// which argument is out of range.
 constexpr int kOutOfRange = 1 << 16;
 
 std::int64_t part_size(const Parameter& parameter) {
@@ -118,7 +119,8 @@ std::string signature_of(Arguments arguments) {
 
 std::optional<std::array<std::byte, 16>> encode_number(const Number& number,
                                                        const Parameter& parameter) {
-  // The host is little-endian, so a narrower type is a prefix, as is the real part of a complex.
+  // The host is little-endian, so a narrower integer is a prefix of the wider value's bytes.
+  // Likewise, a real number is a prefix of the complex value.
   std::array<std::byte, 16> bytes{};
   const auto write = [&](const auto& value) { std::memcpy(bytes.data(), &value, sizeof value); };
   if (parameter.letter != 'f' && parameter.letter != 'c') {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which arguments fit which parameters.
+// Matches a launch's arguments against a kernel's parameters.
 
 #include <array>
 #include <cstddef>
@@ -15,15 +15,17 @@ namespace devferry::detail {
 
 using Arguments = std::span<const Kernel::Argument>;
 
-/// 0 if the arguments have exactly the parameters' types, more the further they must be converted,
-/// and nothing if they do not fit. Arrays are never converted, and no number loses its kind.
-/// A number that is out of range for its parameter costs more than any conversion.
+/// The cost of converting `arguments` to the types of `signature`: 0 for an exact match, higher for
+/// larger conversions, and `nullopt` if they do not fit. Arrays are never converted, and a number
+/// is never converted to a lower kind, such as a float to an integer. A number that is out of range
+/// for its parameter costs more than any conversion.
 std::optional<int> mismatch(const Signature& signature, Arguments arguments);
 
 /// The signature that `arguments` fit exactly.
 std::string signature_of(Arguments arguments);
 
-/// The bytes of `number` as the type of `parameter`, which it fits. Nothing if it is out of range.
+/// Encodes `number` as the type of `parameter`, which must accept that kind of number. Returns
+/// `nullopt` if the value is out of range.
 std::optional<std::array<std::byte, 16>> encode_number(const Kernel::Argument::Number& number,
                                                        const Parameter& parameter);
 

@@ -1,5 +1,5 @@
-// The stored form of a kernel. Numbers are 64-bit little-endian, and a string is its length and its
-// bytes.
+// The stored form of a kernel. Numbers are 64-bit little-endian, and a string is its length
+// followed by its bytes.
 //
 //   "DVKERNEL", version, index (a string), the index's CRC32C, then each binary's bytes in turn
 //   index:          name, language, boundscheck, count of options, each option,
@@ -7,7 +7,7 @@
 //   specialization: entry point, signature, source, count of binaries, each binary
 //   binary:         target, key, length, CRC32C
 //
-// Binaries stand outside the index so that damage to one costs only a compilation.
+// Binaries are stored outside the index, so that a damaged binary only has to be compiled again.
 
 #include <cstring>
 #include <mutex>

@@ -14,7 +14,7 @@ namespace {
 struct NumberType {
   char letter;
   std::int64_t itemsize;
-  std::string_view aliases;  ///< Besides NumPy's name and its code, such as "f8".
+  std::string_view aliases;  ///< Accepted besides NumPy's name and type code, such as "f8".
 };
 
 constexpr std::array<NumberType, 13> kNumberTypes = {{

@@ -15,7 +15,7 @@ namespace {
 using Tokens = std::vector<std::string_view>;
 using Declaration = std::span<const std::string_view>;
 
-/// Names and single characters, without comments and spaces.
+/// Splits `source` into words and single characters, dropping comments and white space.
 Tokens tokenize(std::string_view source) {
   Tokens tokens;
   while (!source.empty()) {
@@ -34,7 +34,7 @@ Tokens tokenize(std::string_view source) {
   return tokens;
 }
 
-/// The parameters of `void name(...)`, if it is written exactly once.
+/// The parameter declarations of `void name(...)`, or `nullopt` unless that occurs exactly once.
 std::optional<std::vector<Declaration>> find_parameters(const Tokens& tokens,
                                                         std::string_view name) {
   const Tokens head = {"void", name, "("};
@@ -66,13 +66,15 @@ bool contains(Declaration declaration, std::string_view token) {
   return std::ranges::find(declaration, token) != declaration.end();
 }
 
+/// Whether `declaration` is simple enough to check without a preprocessor or a compiler.
 bool is_readable(Declaration declaration) {
   if (declaration.front() == "DV_FAULT_PARAMETER" || contains(declaration, "DV_ARRAY")) return true;
   return declaration.size() > 1 && !contains(declaration, "#") && !contains(declaration, "(") &&
          !contains(declaration, "<");
 }
 
-/// OpenCL's qualifier, which is told from a parameter named `local` by the `*` that follows.
+/// Whether `declaration` has OpenCL's `local` qualifier. The qualifier comes before a `*`, which
+/// distinguishes it from a parameter named `local`.
 bool is_local_memory(Declaration declaration) {
   const Declaration target(declaration.begin(), std::ranges::find(declaration, "*"));
   return target.size() < declaration.size() &&
@@ -85,8 +87,8 @@ struct CNumber {
   std::int64_t itemsize;
 };
 
-// The first that a declaration holds decides, so `long int` has 8 bytes. Bytes are left out, since
-// a pointer to them may be meant for any type.
+// The first entry whose word occurs in a declaration gives its type, so `long int` has 8 bytes.
+// One-byte types are left out, because a pointer to bytes may be used for data of any type.
 constexpr std::array<CNumber, 22> kCNumbers{{
     {"float", 'f', 4},   {"dv_f32", 'f', 4},   {"double", 'f', 8},  {"dv_f64", 'f', 8},
     {"short", 'i', 2},   {"dv_i16", 'i', 2},   {"ushort", 'u', 2},  {"dv_u16", 'u', 2},
@@ -110,8 +112,9 @@ std::optional<CNumber> declared_number(Declaration declaration, const Tokens& so
                  number->itemsize};
 }
 
-/// Signs may differ, and complex numbers may be taken as their parts. Plain bytes, and a type that
-/// C lacks, such as `float16`, may be taken as anything.
+/// Whether the C type `number` is compatible with `parameter`. Signedness may differ, and a pointer
+/// to complex numbers may be declared as a pointer to their parts. A pointer to plain bytes, or to
+/// a type that C lacks such as `float16`, may be declared with any type.
 bool agrees(const CNumber& number, const Parameter& parameter) {
   const bool is_pointer = parameter.form == Parameter::Form::Pointer;
   if (parameter.letter == '\0' || (is_pointer && parameter.dtype.name() == "uint8")) return true;
@@ -123,7 +126,8 @@ bool agrees(const CNumber& number, const Parameter& parameter) {
   return family(number.letter) == family(parameter.letter) && number.itemsize == itemsize;
 }
 
-/// What to write in the signature, if `parameter` contradicts `declaration`.
+/// If `parameter` contradicts `declaration`, returns the end of the error message, which says what
+/// the source declares and how to fix the mismatch.
 std::optional<std::string> correction(Declaration declaration, const Parameter& parameter,
                                       const Tokens& source) {
   using Form = Parameter::Form;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What can be told from kernel source without a compiler.
+// Inspects kernel source text without compiling it.
 
 #include <string>
 #include <string_view>
@@ -10,16 +10,17 @@
 
 namespace devferry::detail {
 
-/// Whether `word` occurs in `source` as a whole name.
+/// Whether `word` occurs in `source` as a whole identifier.
 bool mentions(std::string_view source, std::string_view word);
 
 inline bool has_barriers(std::string_view source) { return mentions(source, "DV_BARRIER"); }
 
-/// The functions that follow `DV_KERNEL void`.
+/// The names of the functions that `source` declares with `DV_KERNEL void`.
 std::vector<std::string> portable_kernel_names(std::string_view source);
 
-/// Throws `std::invalid_argument` if the parameter list of `name` plainly contradicts `signature`,
-/// which a driver might not notice. A list that depends on the preprocessor passes.
+/// Throws `std::invalid_argument` if the parameter list of the kernel `name` clearly contradicts
+/// `signature`, which a driver might not notice. A list that depends on the preprocessor is not
+/// checked.
 void check_parameter_list(std::string_view source, const std::string& name,
                           const Signature& signature, bool boundscheck);
 

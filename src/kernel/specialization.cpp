@@ -13,7 +13,7 @@
 namespace devferry::detail {
 namespace {
 
-// Offsets and strides count elements.
+// The macros for array parameters. Offsets and strides are in elements, not bytes.
 constexpr std::string_view kArrays = R"(
 #define DV_ARRAY(type, rank, name) DV_GLOBAL type* name##_base, dv_layout##rank name
 #define DV_PASS(name) name##_base, name
@@ -32,7 +32,8 @@ DV_FUNCTION dv_i64 dv_wrap(dv_i64 index, dv_i64 extent) {
 typedef struct { dv_i64 offset; } dv_layout0;
 )";
 
-// The words of `dv_fault` are the members of `Fault`.
+// The helpers for bounds checking. `dv_fault` points to a `Fault`, and indexes its members as
+// 64-bit words.
 constexpr std::string_view kBounds = R"(
 #define DV_FAULT_PARAMETER DV_GLOBAL dv_i64* dv_fault
 DV_FUNCTION int dv_has_fault(DV_FAULT_PARAMETER) {
@@ -53,7 +54,7 @@ DV_FUNCTION int dv_in_bounds(DV_FAULT_PARAMETER, dv_i64 index, dv_i64 extent, in
 std::string layout_types(const Signature& signature) {
   std::set<std::size_t> ranks;
   for (const Parameter& parameter : signature.parameters) ranks.insert(parameter.rank);
-  // The usual ranks are always there, for the other functions of a hand-written source.
+  // Ranks 1 to 4 are always defined, because other functions in a hand-written source may use them.
   ranks.insert({1, 2, 3, 4});
   ranks.erase(0);
   std::string text;

@@ -13,31 +13,33 @@
 
 namespace devferry::detail {
 
-/// Compiled code. `key` is the digest of everything that went into it.
+/// Compiled code. `key` is a hash of all inputs to the compilation, from `BuildInput::key`.
 struct Binary {
   std::string key;
   std::shared_ptr<const std::string> bytes;
-  /// Where it has been launched, if compiling there again would now give a more complete binary.
+  /// The device that this binary has been launched on, if its driver compiles more code at launch.
+  /// Compiling there again would give a more complete binary.
   std::optional<Device> improvable_on = std::nullopt;
 };
 
-/// One entry point, with what has been built from it.
+/// A kernel's source and entry point for one signature, with the binaries and loaded functions
+/// built from them.
 struct Specialization {
   const std::string source;
   const std::string name;
   const Signature signature;
 
   // Guarded by the kernel's lock.
-  std::map<std::string, Binary> binaries = {};  ///< By `Context::binary_key`.
+  std::map<std::string, Binary> binaries = {};  ///< Keyed by `Context::binary_key`.
   std::vector<std::pair<Device, std::shared_ptr<Function>>> functions = {};
 };
 
-/// What a context's compiler is given.
+/// The input to `Context::compile`.
 struct BuildInput {
   std::string source;
   std::vector<std::string> options;
 
-  /// Equal keys mean interchangeable binaries.
+  /// A hash of this input and `binary_key`. Binaries with equal keys are interchangeable.
   std::string key(const std::string& binary_key) const;
 };
 

@@ -15,7 +15,8 @@ namespace {
 
 constexpr std::int64_t kLargestItem = 16;
 
-/// In the coordinates of its memory's `Position`.
+/// The layout of `array`, shifted by its memory's `Position`, so that it can be compared with other
+/// layouts in the same address space.
 Layout absolute_layout(const Array& array) {
   return array.layout().shifted(position_of(*array.buffer().memory()).offset);
 }
@@ -25,7 +26,8 @@ bool share_memory(const Array& a, const Array& b) {
          may_overlap(absolute_layout(a), absolute_layout(b));
 }
 
-/// `layout` is relative to what the kernel receives: a handle if there is one, else address 0.
+/// Whether `layout` can be passed in the form that `parameter` declares. Its offset must be
+/// relative to the memory's handle if there is one, and otherwise to address 0.
 bool is_describable(const Layout& layout, const Parameter& parameter, bool has_handle) {
   const std::int64_t itemsize = layout.itemsize();
   if (layout.offset() % itemsize != 0) return false;
@@ -38,7 +40,7 @@ bool is_describable(const Layout& layout, const Parameter& parameter, bool has_h
   return true;
 }
 
-/// Each element once: an axis that only repeats them gets the extent 1.
+/// A view of `array` in which each broadcast axis (one with a stride of 0) has the extent 1.
 Array without_repeats(const Array& array) {
   const Layout& layout = array.layout();
   Dims shape = layout.shape();
@@ -93,7 +95,7 @@ StandIns::StandIns(const Signature& signature, Arguments originals, const Device
     });
     const bool is_written =
         std::ranges::any_of(group, [&](std::size_t i) { return mode(i) != Mode::Read; });
-    // A compact copy would take the elements of a sliding window apart.
+    // Elements that overlap, as in a sliding window, would no longer overlap in a compact copy.
     const bool shares_bytes =
         !is_one_array || (is_written && may_overlap_itself(without_repeats(first).layout()));
     if (!shares_bytes || !try_replacing_as_span(group)) {

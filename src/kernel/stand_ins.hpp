@@ -9,25 +9,26 @@
 
 namespace devferry::detail {
 
-/// Whether a kernel on `device` can take `array` as it is. It cannot if the memory is out of its
-/// reach, unaligned or byte-swapped, or if a pointer cannot describe it.
+/// Whether a kernel on `device` can use `array` without a copy. It cannot if the memory is
+/// inaccessible to it, unaligned or byte-swapped, or if `parameter` is a pointer and a pointer
+/// alone cannot describe the array.
 bool is_directly_usable(const Array& array, const Parameter& parameter, const Device& device);
 
-/// Whether the two may share a byte, without being the same elements in the same order.
+/// Whether `a` and `b` may share a byte, without being the same elements in the same order.
 bool overlaps_partly(const Array& a, const Array& b);
 
-/// Memory that `device`'s kernels can take, whatever placement is in force.
+/// Allocates memory that kernels on `device` can use, ignoring the current placement.
 Buffer kernel_memory(const Device& device, std::int64_t nbytes);
 
-/// Copies on a device, for the arguments that are not directly usable. Arguments that share memory,
-/// where the kernel writes to it, share it again.
+/// Temporary copies on a device that replace the arguments that are not directly usable. If
+/// arguments overlap and the kernel writes to one of them, their copies overlap in the same way.
 class StandIns {
  public:
-  /// Allocates, and copies nothing yet. Throws `std::invalid_argument` for arguments whose overlap
-  /// no copy can keep.
+  /// Allocates the copies, which `copy_in` then fills. Throws `std::invalid_argument` if arguments
+  /// overlap in a way that the copies cannot reproduce.
   StandIns(const Signature& signature, Arguments originals, const Device& device);
 
-  /// What to launch with.
+  /// The arguments to launch with, in which the copies replace their originals.
   Arguments arguments() const { return arguments_; }
 
   void copy_in(const std::optional<Queue>& queue) const;

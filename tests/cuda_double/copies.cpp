@@ -10,7 +10,8 @@
 namespace cuda_double {
 namespace {
 
-/// Within a device, the driver promises to take only pitches like those that it allocates.
+/// For copies within a device, the real driver guarantees only pitches like those that
+/// `cuMemAllocPitch` returns.
 constexpr std::size_t kPitchAlignment = 512;
 
 struct Box {
@@ -45,7 +46,8 @@ void check_bounds(const Side& side, const Box& box) {
           CUDA_ERROR_INVALID_VALUE, "runs past the end of its allocation");
 }
 
-/// The rows of each side ascend, so they are compared as in a merge.
+/// Whether any row of `a` overlaps a row of `b`. The rows of each side are in ascending order, so
+/// one pass over both is enough, as in a merge.
 bool overlap(const Side& a, const Side& b, const Box& box) {
   for (std::size_t i = 0, j = 0; i < box.rows() && j < box.rows();) {
     if (a.row(box, i) + box.width <= b.row(box, j)) {

@@ -15,7 +15,8 @@ struct Devices {
   std::array<Context, 2> contexts = {{{0, 80}, {1, 90}}};
 };
 
-/// Without a destructor, because a thread's last calls may come after those have run.
+/// This type has no destructor, because a thread may still call the driver after its thread-local
+/// destructors have run.
 struct ContextStack {
   std::array<Context*, 16> entries;
   std::size_t depth;

@@ -18,7 +18,7 @@ namespace {
 struct Injection {
   CUresult code = CUDA_SUCCESS;
   int calls_to_spare = 0;
-  int calls_to_fail = 0;  ///< Negative for all of them.
+  int calls_to_fail = 0;  ///< If negative, all further calls fail.
 };
 
 struct Driver {
@@ -57,8 +57,8 @@ void inject(const char* name) {
   }
 }
 
-/// The driver forks to run nvidia-modprobe where its device files are missing, which runs the
-/// process's fork handlers from inside `cuInit`.
+/// Imitates the real driver, which forks to run nvidia-modprobe if its device files are missing.
+/// That runs the process's fork handlers from inside `cuInit`.
 void run_helper_process() {
   const pid_t child = fork();
   if (child == 0) _exit(0);
@@ -122,7 +122,7 @@ void check_fault(const Context& context) {
 CUresult enter(const char* name, const std::function<void()>& body) {
   auto& driver = immortal<Driver>();
   const pid_t owner = driver.initialized_in;
-  // Before the lock, which a forked child may have inherited in its locked state.
+  // Check this before locking, because a forked child may have inherited the mutex while locked.
   if (owner != 0 && owner != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
   const std::scoped_lock locked(driver.lock);
   try {
@@ -163,7 +163,8 @@ CUresult cuDriverGetVersion(int* version) {
   return CUDA_SUCCESS;
 }
 
-// The real NVRTC asks for the driver's private cache, and crashes if it cannot even ask.
+// The real NVRTC calls this to reach the driver's private cache, and crashes if the function is
+// missing.
 CUresult cuGetExportTable(const void** table, const CUuuid* /*id*/) {
   *table = nullptr;
   return CUDA_ERROR_NOT_SUPPORTED;
@@ -181,19 +182,21 @@ CUresult cuGetErrorString(CUresult code, const char** text) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-/// Lets `spare` calls of an entry point through, then fails `count` of them: all, if negative.
+/// Lets `spare` calls of an entry point succeed, and then fails the next `count` calls, or all
+/// further calls if `count` is negative.
 void cudaDoubleFail(const char* entry_point, int code, int spare, int count) {
   const std::scoped_lock locked(immortal<Driver>().lock);
   immortal<Driver>().injections[entry_point] = {static_cast<CUresult>(code), spare, count};
 }
 
-/// The calls of an entry point so far, or one of the statistics that docs/cuda.md lists.
+/// The number of calls to the entry point `name` so far, or one of the statistics that docs/cuda.md
+/// lists.
 long long cudaDoubleCount(const char* name) {
   const std::scoped_lock locked(immortal<Driver>().lock);
   return counter(name);
 }
 
-/// The last rule that was broken. Valid until the next one is.
+/// The last rule that a caller broke. The string stays valid until the next violation.
 const char* cudaDoubleLastViolation() {
   const std::scoped_lock locked(immortal<Driver>().lock);
   return immortal<Driver>().last_violation.c_str();

@@ -1,6 +1,7 @@
 #pragma once
 
-// What every entry point of the driver double shares. One lock guards all of its state.
+// State and helpers shared by all entry points of the driver double. One lock guards all of the
+// state.
 
 #pragma GCC visibility push(default)
 #include <cuda.h>
@@ -29,15 +30,16 @@ struct Context {
   int ordinal = 0;
   int architecture = 0;  ///< 80 for sm_80.
   int retained = 0;
-  CUresult fault = CUDA_SUCCESS;  ///< Sticky.
+  CUresult fault = CUDA_SUCCESS;  ///< Sticky: once set, it is never cleared.
   std::size_t bytes_in_use = 0;
-  std::vector<const Context*> peers = {};  ///< Whose memory its kernels may touch.
+  std::vector<const Context*> peers = {};  ///< Contexts whose memory its kernels may access.
   std::shared_ptr<Stream> legacy_stream = nullptr;
   std::map<std::thread::id, std::shared_ptr<Stream>> per_thread_streams = {};
-  std::vector<std::shared_ptr<Stream>> streams = {};  ///< All, while they are alive or have work.
+  /// Every stream that is still in use or has pending work.
+  std::vector<std::shared_ptr<Stream>> streams = {};
 };
 
-/// Ends an entry point with a result other than success.
+/// Thrown to make an entry point return a result other than success.
 struct Outcome : std::exception {
   explicit Outcome(CUresult code, std::string broken_rule = {})
       : code(code), broken_rule(std::move(broken_rule)) {}
@@ -46,10 +48,11 @@ struct Outcome : std::exception {
   std::string broken_rule;  ///< Empty if a correct caller can get this result too.
 };
 
-/// Refuses the call because the caller broke `rule`, unless `condition` holds.
+/// Unless `condition` holds, fails the call with `code` and records that the caller broke `rule`.
 void require(bool condition, CUresult code, const char* rule);
 
-/// Records a rule that work broke after its call had returned, and ruins the context with `code`.
+/// Records that enqueued work broke `rule` after its call had returned, and sets the context's
+/// sticky fault to `code`.
 void raise_fault(Context& context, CUresult code, const std::string& rule);
 
 /// Runs an entry point's body under the lock, after the checks that all entry points share.

@@ -26,7 +26,7 @@ struct Fiber {
   bool started = false;
   std::jmp_buf resume_point = {};
   Index3 thread_index = {};
-  int barrier_site = -1;  ///< -1 unless it is waiting.
+  int barrier_site = -1;  ///< The barrier that it is waiting at, or -1.
 };
 
 /// The launch in progress. The driver's lock makes it the only one.
@@ -130,11 +130,13 @@ void restore_handlers() {
   }
 }
 
-/// Exposes an allocation when the kernel first touches it, wherever it got the address from.
+/// Handles a signal during a launch. An allocation is made accessible when the kernel first touches
+/// it, so it does not matter how the kernel got the address.
 void on_signal(int signal, siginfo_t* info, void* /*registers*/) {
   Scheduler& s = scheduler();
   if (pthread_equal(pthread_self(), s.host_thread) == 0) {
-    restore_handlers();  // Host code crashed. It will do so again on return, in the usual way.
+    // Another thread crashed. On return it faults again, and the original handler runs.
+    restore_handlers();
     return;
   }
   if (signal == SIGILL || signal == SIGTRAP) {

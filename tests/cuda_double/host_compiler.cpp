@@ -40,7 +40,8 @@ bool run_compiler(std::vector<std::string> arguments, const std::filesystem::pat
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
-  // The compiler finds its assembler and linker even where a test has emptied the search path.
+  // Add the system folders, so that the compiler finds its assembler and linker even if a test has
+  // emptied PATH.
   const char* inherited = std::getenv("PATH");
   std::string path = std::string("PATH=/usr/bin:/bin:") + (inherited != nullptr ? inherited : "");
   char* environment[] = {path.data(), nullptr};
@@ -69,7 +70,7 @@ std::size_t closing_parenthesis(const std::string& text, std::size_t open) {
   return position;
 }
 
-/// Whether the declaration at `position` has C linkage, by its own words or an enclosing block.
+/// Whether the declaration at `position` is marked `extern "C"`, directly or by an enclosing block.
 bool has_c_linkage(const std::string& text, std::size_t position) {
   for (std::size_t at = text.find("extern \"C\""); at < position;
        at = text.find("extern \"C\"", at + 1)) {
@@ -83,8 +84,8 @@ bool has_c_linkage(const std::string& text, std::size_t position) {
   return false;
 }
 
-/// Finds the `__global__` functions of preprocessed source. Those with C++ linkage get a name that
-/// starts as the mangled one does.
+/// Finds the `__global__` functions in preprocessed source. A function with C++ linkage gets a
+/// symbol that starts like its real mangled name.
 std::vector<KernelDeclaration> find_kernels(const std::string& text) {
   std::vector<KernelDeclaration> kernels;
   for (std::size_t at = text.find("__global__"); at != std::string::npos;
@@ -142,7 +143,7 @@ HostModule compile_for_host(const std::string& source,
                             const std::vector<std::string>& preprocessor_options) {
   std::filesystem::create_directories(CACHE_FOLDER);
   const ScratchFolder scratch(CACHE_FOLDER);
-  // Like NVRTC, it knows neither the host's macros nor its headers.
+  // Like NVRTC, preprocess without the host's macros and headers.
   std::vector<std::string> arguments = {"-E", "-undef", "-nostdinc", "-w", "-std=c++17"};
   arguments.insert(arguments.end(), preprocessor_options.begin(), preprocessor_options.end());
   arguments.insert(arguments.end(),

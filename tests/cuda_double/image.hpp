@@ -1,7 +1,7 @@
 #pragma once
 
-// The double's cubins and PTX: text that holds a host shared object, so that they load in any
-// process on this kind of machine.
+// The double's format for cubins and PTX. Both are text that embeds a host shared object, so they
+// can be loaded in any process on this kind of machine.
 
 #include <cstddef>
 #include <optional>
@@ -20,7 +20,8 @@ struct Image {
   int architecture = 0;
   std::string shared_object = {};
 
-  /// Names the kernels as real PTX does, for those who search it.
+  /// The result lists `kernels` in `.entry` lines as real PTX does, because callers search for
+  /// those.
   std::string encode(const std::vector<std::string>& kernels) const {
     std::ostringstream header;
     header << kMagic << (is_ptx ? " ptx " : " cubin ") << architecture << ' '

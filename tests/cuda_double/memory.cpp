@@ -17,7 +17,8 @@ using Allocations = std::map<const std::byte*, std::shared_ptr<Allocation>>;
 constexpr std::size_t kAlignment = 256;
 constexpr std::byte kMarginByte{0xA5};
 constexpr std::byte kGarbageByte{0xCD};
-/// Enough to expose a reliance on zeroed memory, without touching all of a huge block.
+/// How much of a new block is filled with garbage. This is enough to catch code that relies on
+/// zeroed memory, without touching all of a huge block.
 constexpr std::size_t kGarbageBytes = std::size_t{1} << 20;
 
 std::size_t device_capacity() { return setting("MEMORY", std::int64_t{8} << 30); }
@@ -44,7 +45,8 @@ void retire(Allocation& allocation) {
   allocation.mark_freed();
 }
 
-/// Does not wait for pending work, since the driver only says that it may.
+/// Frees an allocation without waiting for pending work, because the real driver may wait but does
+/// not promise to.
 void release(const void* start, bool pinned) {
   current_context();
   const auto allocation = find_allocation(start);
@@ -61,7 +63,7 @@ void store(void* output, T value) {
   std::memcpy(output, static_cast<const void*>(&value), sizeof(T));
 }
 
-/// Pageable memory has zeros for most attributes.
+/// Writes one attribute of `address` to `output`. Most attributes are zero for pageable memory.
 void query(CUpointer_attribute attribute, void* output, CUdeviceptr address) {
   const auto block = find_allocation(to_pointer(address));
   const bool known = block != nullptr;
@@ -103,7 +105,7 @@ Allocation::Allocation(Context& owner, Kind kind, std::size_t size)
       size_(size),
       page_bytes_(round_up(size + kAlignment, page_size())),
       // Without concurrent access, the host may touch managed memory only while no kernel of any
-      // library runs, which a library can never know.
+      // library is running. A library can never know that, so the memory is hidden.
       hidden_(kind == Kind::Device ||
               (kind == Kind::Managed && setting("CONCURRENT_MANAGED", 1) == 0)) {
   void* mapping = mmap(nullptr, page_bytes_ + (2 * page_size()), PROT_NONE,

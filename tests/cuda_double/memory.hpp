@@ -23,7 +23,7 @@ class Allocation {
   std::byte* start() const { return start_; }
   std::size_t size() const { return size_; }
 
-  /// Pending work keeps the pages, so that it can find out that they were freed under it.
+  /// Pending work keeps the pages mapped after a free, so that it can detect the use after free.
   bool is_freed() const { return freed_; }
   void mark_freed() { freed_ = true; }
 
@@ -33,7 +33,8 @@ class Allocation {
   /// Makes the pages of `count` bytes at `first` accessible, or hides them from the host again.
   void expose(const std::byte* first, std::size_t count, bool exposed) const;
 
-  /// Whether the bytes between the block and its guard pages are as they were. Must be exposed.
+  /// Whether the bytes between the block and its guard pages are unchanged. The block must be
+  /// exposed.
   bool has_intact_margins() const;
 
  private:

@@ -17,7 +17,7 @@
 namespace cuda_double {
 namespace {
 
-/// The limit before CUDA 12.1.
+/// The limit on the total size of a kernel's parameters before CUDA 12.1.
 constexpr std::size_t kMaxParameterBytes = 4096;
 
 struct Module {
@@ -45,7 +45,8 @@ void check_cubin_fits(int architecture, const Context& context) {
   }
 }
 
-/// Takes the real NVRTC's output, so that a test can have it compile whatever a workload needs.
+/// Accepts a cubin from the real NVRTC, so that a test can check that the real compiler builds
+/// every kernel that a workload needs.
 Module accept_real_cubin(Context& context, const char* image) {
   require(setting("COMPILE_ONLY", 0) != 0, CUDA_ERROR_INVALID_IMAGE,
           "the double cannot run a real cubin");
@@ -101,7 +102,7 @@ void check_shape(Index3 blocks, Index3 threads, int max_threads) {
           CUDA_ERROR_INVALID_VALUE, "the block is too large");
 }
 
-/// The arguments of a launch, copied while the caller's are valid.
+/// A copy of a launch's arguments, made while the caller's pointers are still valid.
 struct Arguments {
   std::vector<std::vector<std::max_align_t>> values;
   std::vector<void*> addresses;
@@ -118,7 +119,7 @@ struct Arguments {
       if (!parameters[i].is_pointer) continue;
       const void* pointer = *static_cast<void* const*>(addresses.back());
       operands.push_back(find_allocation(pointer));
-      // The host could dereference it, but a GPU could not.
+      // The double could dereference a pointer to pageable memory, but a GPU could not.
       if (pointer != nullptr && operands.back() == nullptr) has_pageable_pointer = true;
     }
     require(total <= kMaxParameterBytes, CUDA_ERROR_INVALID_VALUE, "the arguments are too large");

@@ -50,7 +50,8 @@ std::vector<int> supported_architectures() {
   return all;
 }
 
-/// Lets a test hand the real NVRTC what another has run. The first line holds the options.
+/// Saves `source`, so that one test can give the real NVRTC the sources that other tests have run.
+/// The file's first line holds the options.
 void keep_source(const std::string& source, std::span<const char* const> options) {
   const char* folder = std::getenv("CUDA_DOUBLE_KEEP_SOURCES");
   if (folder == nullptr) return;
@@ -93,7 +94,7 @@ nvrtcResult compile(_nvrtcProgram& program, std::span<const char* const> options
   return NVRTC_SUCCESS;
 }
 
-/// Sizes count the terminator. Only a missing cubin has size 0.
+/// Reported sizes include the null terminator. Only a missing cubin has size 0.
 nvrtcResult size_of(const std::string& text, size_t* size) {
   *size = text.size() + 1;
   return NVRTC_SUCCESS;

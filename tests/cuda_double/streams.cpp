@@ -35,7 +35,8 @@ std::shared_ptr<Stream> stream_of(CUstream handle) {
   return stream;
 }
 
-/// Appends a command, behind what the legacy stream's rules put before it.
+/// Appends a command, and adds the dependencies that the legacy stream's implicit synchronization
+/// requires.
 Point append(const std::shared_ptr<Stream>& stream, Command command) {
   const auto& legacy = stream->context->legacy_stream;
   for (const auto& other : stream->context->streams) {
@@ -71,7 +72,8 @@ void wait_for(const Point& point) {
   if (point.stream != nullptr) check_fault(*point.stream->context);
 }
 
-/// Work must end for a caller that only polls, so the second query of a point runs it.
+/// The first query of a point reports that it is not ready, and the second runs the work, so that a
+/// caller that only polls still finishes.
 void poll(const Point& point) {
   if (point.stream != nullptr &&
       point.count > std::max(point.stream->completed, point.stream->polled)) {
@@ -121,7 +123,7 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
                [&] { *context = reinterpret_cast<CUcontext>(stream_of(handle)->context); });
 }
 
-// Only commands are promised the legacy stream's order, so this waits for no other stream.
+// CUDA orders only commands with the legacy stream, so this call waits for no other stream.
 CUresult cuStreamSynchronize(CUstream handle) {
   return enter(__func__, [&] { wait_for(end_of(stream_of(handle))); });
 }

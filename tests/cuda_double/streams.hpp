@@ -14,7 +14,7 @@
 
 namespace cuda_double {
 
-/// The first `count` commands of a stream.
+/// The point in a stream after its first `count` commands.
 struct Point {
   std::shared_ptr<Stream> stream = nullptr;
   std::uint64_t count = 0;

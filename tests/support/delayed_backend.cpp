@@ -34,7 +34,7 @@ void require(bool condition, const char* rule) {
   std::abort();
 }
 
-/// What a handle points to.
+/// One allocation. The handle in a `Location` points to it.
 struct Block {
   Block(int device, std::int64_t size)
       : device(device), size(size), bytes(std::make_unique_for_overwrite<std::byte[]>(size)) {
@@ -217,7 +217,7 @@ class DelayedContext final : public detail::Context {
     return std::make_unique<DelayedStream>(info_.index);
   }
 
-  // Users' kernels run as host code. `can_compile` stays false, so that copies use none.
+  // User kernels run as host code. `can_compile` stays false, so that copies never use kernels.
   std::string binary_key() override { return "delayed|" + detail::cpu::instruction_set(); }
   std::string compile(const std::string& source, std::span<const std::string> options) override {
     return detail::cpu::compile(source, options);
@@ -234,7 +234,8 @@ std::vector<std::shared_ptr<detail::Context>> discover() {
   return {std::make_shared<DelayedContext>(0), std::make_shared<DelayedContext>(1)};
 }
 
-// This is how Python tests reach it: the development build links this file into the extension.
+// Registers the back end for the Python tests. The development build links this file into the
+// extension module.
 [[maybe_unused]] const bool kRegisteredOnLoad = [] {
   if (std::getenv("DEVFERRY_TEST_BACKEND") != nullptr) register_delayed_backend();
   return true;

@@ -1,15 +1,16 @@
 #pragma once
 
 // A back end for tests, which adds `delayed:0` and `delayed:1`. Its memory has no address, its work
-// starts late, it has no kernels, and it aborts on any call that breaks the `Backend` contract. So
-// a missing wait shows up as wrong data, and every copy must also work by transfers alone.
+// starts late, it offers no kernels for copies, and it aborts on any call that breaks the `Backend`
+// contract. So a missing wait shows up as wrong data, and every copy must also work by transfers
+// alone.
 
 #include <atomic>
 #include <cstdint>
 
 namespace devferry::testing {
 
-/// What both devices have been asked to do, and what to make of it.
+/// Counters and switches for tests, shared by both devices.
 struct DelayedControls {
   std::atomic<std::int64_t> transfers{0};
   std::atomic<std::int64_t> transferred_bytes{0};
@@ -22,7 +23,7 @@ struct DelayedControls {
 
 DelayedControls& delayed_controls();
 
-/// Does nothing the second time.
+/// Registers the back end. Later calls do nothing.
 void register_delayed_backend();
 
 }  // namespace devferry::testing

@@ -15,13 +15,13 @@
 namespace devferry::testing {
 namespace {
 
-/// What is known of an entry point.
+/// Describes how the hook treats one driver function.
 struct Role {
   const char* name = nullptr;
   int error = 0;             ///< The status to fail with.
-  bool may_fail = true;      ///< Not so for releases, whose failure nobody could act on.
-  bool runs_anyway = false;  ///< A real wait fails only once its work has stopped.
-  int objects_made = 0;      ///< Negative for a release.
+  bool may_fail = true;      ///< False for releases, whose failure nobody could act on.
+  bool runs_anyway = false;  ///< Set for waits, which in reality fail only after the work ends.
+  int objects_made = 0;      ///< The change in live objects: negative for a release.
 };
 
 std::atomic<std::int64_t> calls_to_spare{-1};
@@ -87,8 +87,8 @@ Role opencl_role(const char* name) {
           has_any(name, {"Create", "Retain", "Alloc", "MapBuffer"}) ? 1 : 0};
 }
 
-/// Events are not counted, because the back end keeps a pool of them. Pushing a context is part of
-/// each release.
+/// Events are not counted, because the back end keeps a pool of them. Pushing or popping a context
+/// never fails, because every release does both.
 Role cuda_role(const char* name) {
   constexpr int kUnknownError = 999;
   if (has_any(name, {"Free", "StreamDestroy", "Unload"})) return {name, 0, false, false, -1};
@@ -96,7 +96,8 @@ Role cuda_role(const char* name) {
           has_any(name, {"Synchronize"}), has_any(name, {"Alloc", "StreamCreate", "Load"}) ? 1 : 0};
 }
 
-/// dpctl can report a failure only by returning no object, or no status.
+/// dpctl can report a failure only by returning a null object or an unknown event status, so only
+/// those calls may fail.
 Role sycl_role(const char* name, bool returns_object) {
   if (has_any(name, {"Delete", "free"})) return {name, 0, false, false, -1};
   return {name, 0, returns_object || has_any(name, {"ExecutionStatus"}), false,

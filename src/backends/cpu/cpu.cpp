@@ -44,7 +44,8 @@ class CpuStream final : public Stream {
   void launch(Function& function, const Launch& launch) override {
     worker_.post(launcher_.prepare(function, launch));
   }
-  /// Waking the worker and being woken by it would take longer than a small kernel does.
+  /// Runs the kernel on the calling thread if its stack has room, because a round trip to the
+  /// worker thread takes longer than a small kernel.
   void launch_blocking(Function& function, const Launch& launch) override {
     if (has_stack_for_kernels()) {
       launcher_.prepare(function, launch)();

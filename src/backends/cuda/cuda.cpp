@@ -37,7 +37,8 @@ DeviceInfo describe(const Gpu& gpu) {
       .max_allocation = static_cast<std::int64_t>(own_bytes) + host_bytes,
       .alignment = 256,
       .stages_pageable = true,
-      // Packing on the GPU costs a small part of the time on the bus, which short rows waste.
+      // Short rows waste time on the bus, and packing them on the GPU first costs only a small part
+      // of the transfer time.
       .wide_row = 1024,
       .dialect = &kDialect,
       // Another driver's cubin, or an older GPU's PTX, may run here.
@@ -51,8 +52,8 @@ DeviceInfo describe(const Gpu& gpu) {
   return info;
 }
 
-/// Lets transfers go straight between the two where the hardware can. Failure is harmless: access
-/// is enabled already, or the driver will pass the bytes through the host.
+/// Enables direct transfers between the two GPUs if the hardware supports them. A failure is
+/// harmless: either access is already enabled, or the driver will copy through the host.
 void try_enable_peer_access(Gpu& gpu, Gpu& peer) {
   int possible = 0;
   driver().cuDeviceCanAccessPeer(&possible, gpu.device(), peer.device());

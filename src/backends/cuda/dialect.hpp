@@ -4,7 +4,7 @@
 
 namespace devferry::detail::cuda {
 
-/// CUDA C++, as NVRTC takes it.
+/// CUDA C++, as accepted by NVRTC.
 extern const Dialect kDialect;
 
 }  // namespace devferry::detail::cuda

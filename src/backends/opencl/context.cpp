@@ -18,14 +18,16 @@
 namespace devferry::detail::opencl {
 namespace {
 
-// The least that a full-profile device promises.
+// The minimum alignment that every full-profile device guarantees.
 constexpr std::int64_t kAlignment = 128;
 
-// Discrete GPUs allocate on first use, too late for a pool to trim and retry. From here on, a round
-// trip to find out at once is worth its cost.
+// Discrete GPUs allocate on first use, which is too late for a pool to trim its cache and retry.
+// For buffers of at least this size, it is worth a round trip to the device to detect a failed
+// allocation at once.
 constexpr std::int64_t kCommitFrom = kMiB;
 
-// From here on, our own huge pages save more in page faults than they cost.
+// On devices that share host memory, buffers of at least this size are backed by devferry's own
+// huge pages, which then save more in page faults than they cost.
 constexpr std::int64_t kOwnPagesFrom = 4 * kMiB;
 
 /// `DEVFERRY_OPENCL_DISCRETE` lists device indices, or is "all". Those devices are used as a plain
@@ -37,7 +39,8 @@ bool is_forced_discrete(int index) {
   return listed == ",all," || listed.find(concat(',', index, ',')) != std::string::npos;
 }
 
-/// Zero where the device does not know the query, as happens across OpenCL versions.
+/// Queries a device property. Returns 0 if the device does not support the query, which depends on
+/// its OpenCL version.
 template <class Value>
 Value optional_property(DeviceId device, Uint key) {
   Value value = 0;
@@ -163,13 +166,14 @@ Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {
   });
   if (info_.shares_host_memory) hostcopy::prefer_huge_pages(address, nbytes);
   const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, address);
-  // Coarse-grained SVM may be touched only while it is mapped, which no export could guarantee.
+  // The host may access coarse-grained SVM only while it is mapped, which an export cannot
+  // guarantee.
   return {.start = {buffer.get(), 0, address, residence},
           .host_accessible = has_fine_svm_,
           .keeper = keep_both(buffer, svm)};
 }
 
-// A buffer that stays mapped is how OpenCL pins memory. Kernels may not use it while it is.
+// OpenCL pins memory by keeping a buffer mapped. Kernels may not use a buffer while it is mapped.
 Region OpenClContext::allocate_pinned(std::int64_t nbytes) {
   const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemAllocHostPtr, nbytes, nullptr);
   const std::shared_ptr<std::byte> mapped =
@@ -188,7 +192,7 @@ void OpenClContext::remember(const Region& region, std::int64_t nbytes, MemoryKi
     std::erase_if(addressed_, [](const auto& known) { return known.second.keeper.expired(); });
     next_sweep_ = (2 * addressed_.size()) + 16;
   }
-  // Whatever started inside the new allocation has been freed.
+  // Any recorded allocation that starts inside the new one must have been freed, so forget it.
   addressed_.erase(addressed_.lower_bound(region.start.address),
                    addressed_.lower_bound(region.start.address + nbytes));
   addressed_.emplace(region.start.address, std::move(entry));
@@ -237,7 +241,8 @@ std::unique_ptr<Stream> OpenClContext::create_stream() {
   return std::make_unique<OpenClStream>(context(), device_);
 }
 
-// Within one buffer OpenCL demands equal pitches, and drivers differ on what counts as overlap.
+// Rejects pitched transfers within one buffer, because OpenCL requires equal pitches there, and
+// drivers disagree on what counts as overlap.
 bool OpenClContext::accepts(const Transfer& transfer) const {
   return transfer.dst.start.handle != transfer.src.start.handle;
 }

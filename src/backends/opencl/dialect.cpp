@@ -5,9 +5,9 @@
 namespace devferry::detail::opencl {
 namespace {
 
-// Intel's compiler for CPUs has a fault: when a pointer stays live across a barrier, it forgets
-// that the pointer leads into a shared array. It gets this right if the array's address escapes,
-// which the annotation in `DV_SHARED` makes it do.
+// Intel's compiler for CPUs has a bug: when a pointer stays live across a barrier, the compiler
+// forgets that it points into a shared array. The bug does not occur if the array's address
+// escapes, so `DV_SHARED` adds an annotation that makes it escape.
 constexpr std::string_view kDefinitions = R"(
 typedef char dv_i8;
 typedef long dv_i64;
@@ -45,7 +45,7 @@ typedef uint4 dv_u128;
 #define DV_NAN NAN
 )";
 
-// The same compiler has a second fault: it gives some values that stay live across a barrier to the
+// The same compiler has a second bug: it gives some values that stay live across a barrier to the
 // wrong thread, namely negated floats and the results of branches. So no value may stay live:
 // - Variables that are `DV_KEPT` escape, and so stay in memory. The compiler's vector code for
 //   such variables is slower than its scalar code, hence the vector length of 1.

@@ -1,6 +1,7 @@
 #pragma once
 
-// Typed forms of the clGet...Info calls. `keys` are the arguments before the size.
+// Typed wrappers for the clGet...Info functions. `keys` are the arguments that come before the
+// size.
 
 #include <string>
 #include <vector>

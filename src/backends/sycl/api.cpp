@@ -18,7 +18,8 @@ constexpr const char* kLibrary = "libDPCTLSyclInterface.so";
 unsigned opened_in_generation = 0;
 
 Api open_library() {
-  // The copy that `import dpctl` loads comes first, so that both share one SYCL runtime.
+  // Prefer the library that `import dpctl` loads, so that devferry and dpctl share one SYCL
+  // runtime.
   std::vector<std::string> candidates;
   for (const std::string& root : package_roots()) {
     const std::string path = concat(root, "/dpctl/", kLibrary);

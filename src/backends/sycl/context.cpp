@@ -14,7 +14,7 @@
 namespace devferry::detail::sycl {
 namespace {
 
-// The most that every OpenCL device accepts for unified shared memory.
+// The largest alignment that every OpenCL device accepts for unified shared memory.
 constexpr std::int64_t kAlignment = 128;
 
 Region region_at(void* address, MemoryKind kind) {
@@ -105,7 +105,8 @@ AdoptedRegion SyclContext::adopt(std::byte* address, std::int64_t nbytes) {
   auto* first = reinterpret_cast<UsmRef>(address);
   const Enum type = api().DPCTLUSM_GetPointerType(first, owner.get());
   const auto number = reinterpret_cast<std::uintptr_t>(address);
-  // Where the driver does not tell where an allocation ends, the last byte is the best evidence.
+  // If the driver cannot report where the allocation ends, the best available check is that the
+  // last byte has the same pointer type as the first.
   const std::optional<std::int64_t> room =
       type != kUsmUnknown ? bytes_left_at(address, owner.get(), device()) : std::nullopt;
   auto* last = reinterpret_cast<UsmRef>(address + nbytes - 1);

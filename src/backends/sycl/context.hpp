@@ -12,18 +12,20 @@ namespace devferry::detail::sycl {
 
 class SyclContext final : public Context {
  public:
-  /// `position` counts all of SYCL's devices, and `index` only those with unified shared memory.
-  /// Without `imported` it works in the platform's default context, as dpctl and dpnp do.
+  /// `position` is the device's number among all SYCL devices, and `index` its number among those
+  /// with unified shared memory. If `imported` is null, the platform's default context is used, as
+  /// in dpctl and dpnp.
   SyclContext(DeviceHandle device, int index, int position, ContextHandle imported = nullptr);
 
   DeviceRef device() const { return device_.get(); }
   int position() const { return position_; }
   ContextHandle context();
 
-  /// A queue that no work is put on. SYCL allocates through one, and exports name one.
+  /// A queue that never gets any work. SYCL needs a queue to allocate memory, and exports must name
+  /// one.
   QueueRef idle_queue();
 
-  /// A real allocation of `kind`, which stands for empty ones in exports.
+  /// The address of a real allocation of `kind`, which is exported in place of an empty allocation.
   std::byte* placeholder(MemoryKind kind);
 
   const DeviceInfo& info() const override { return info_; }
