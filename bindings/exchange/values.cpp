@@ -86,7 +86,7 @@ nb::object tensor_as_ndarray(nb::handle tensor) {
   return export_ndarray(view, nb::none(), nb::none());
 }
 
-nb::object ready_at(nb::handle value, std::size_t depth) {
+nb::object prepare_for_numpy(nb::handle value, std::size_t depth) {
   PyObject* raw = value.ptr();
   if (is_scalar(raw)) return nb::borrow(value);
   if (PyArray_Check(raw) && !holds_objects(raw)) {
@@ -113,7 +113,9 @@ nb::object ready_at(nb::handle value, std::size_t depth) {
   const nb::object items = checked(PySequence_List(raw));
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(items.ptr()); ++i) {
     PyObject* item = PyList_GET_ITEM(items.ptr(), i);
-    if (!PyFloat_CheckExact(item) && !PyLong_CheckExact(item)) items[i] = ready_at(item, depth + 1);
+    if (!PyFloat_CheckExact(item) && !PyLong_CheckExact(item)) {
+      items[i] = prepare_for_numpy(item, depth + 1);
+    }
   }
   return PyTuple_Check(raw) ? checked(PyList_AsTuple(items.ptr())) : items;
 }
@@ -121,10 +123,10 @@ nb::object ready_at(nb::handle value, std::size_t depth) {
 }  // namespace
 
 bool is_all_readable() {
-  const auto is_so = [] { return detail::is_unhindered(detail::kReadOfAllAddresses); };
-  if (is_so()) return true;
+  const auto is_readable = [] { return detail::is_unhindered(detail::kReadOfAllAddresses); };
+  if (is_readable()) return true;
   without_gil([] { detail::settle_ended_conflicts(detail::kReadOfAllAddresses); });
-  return is_so();
+  return is_readable();
 }
 
 std::optional<Imported> try_import_values(nb::handle object) {
@@ -153,6 +155,6 @@ Buffer import_value_bytes(nb::handle object, const char* what) {
   return contiguous_part(import_values(object, what).array, what);
 }
 
-nb::object ready_for_numpy(nb::handle value) { return ready_at(value, 0); }
+nb::object ready_for_numpy(nb::handle value) { return prepare_for_numpy(value, 0); }
 
 }  // namespace devferry::python

@@ -17,13 +17,13 @@ namespace devferry::python {
 /// `check_writable` on them.
 template <class Buffers, class Write>
 void write_to_each(const Buffers& destinations, const Write& write) {
-  const auto tell = [&] {
+  const auto notify_exporters = [&] {
     for (const Buffer& destination : destinations) detail::note_write(destination);
   };
   try {
     write();
   } catch (const std::out_of_range&) {
-    tell();  // A kernel ran, and may have written, before it hit a bad index.
+    notify_exporters();  // A kernel ran, and may have written, before it hit a bad index.
     throw;
   } catch (const Error&) {
     // Work that failed halfway has either marked its destination as damaged, or left a pending task
@@ -35,7 +35,7 @@ void write_to_each(const Buffers& destinations, const Write& write) {
     }
     throw;
   }
-  tell();
+  notify_exporters();
 }
 
 template <class Write>

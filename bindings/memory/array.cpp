@@ -73,7 +73,7 @@ PyArray view_as(const PyArray& self, nb::handle dtype) {
 }
 
 /// Converts the arguments of a method that takes either one sequence or separate integers.
-Dims spread_or_packed(const nb::args& arguments, const char* what) {
+Dims dims_from_varargs(const nb::args& arguments, const char* what) {
   return to_dims(arguments.size() == 1 ? arguments[0] : nb::handle(arguments), what);
 }
 
@@ -108,11 +108,11 @@ void fill_with(const PyArray& self, nb::handle value) {
 
 nb::object get(const PyArray& self, nb::handle out, nb::handle queue) {
   const Array source = self.core();
-  const std::optional<Queue> carrier = to_queue(queue);
+  const std::optional<Queue> core_queue = to_queue(queue);
   if (out.is_none()) {
     nb::object fresh = new_ndarray(source.shape(), self.type.numpy);
     const Array target = import_array(fresh, "out").array;
-    without_gil([&] { detail::initialize(target, source, carrier); });
+    without_gil([&] { detail::initialize(target, source, core_queue); });
     return fresh;
   }
   const Array target = import_array(out, "out").array;
@@ -120,7 +120,7 @@ nb::object get(const PyArray& self, nb::handle out, nb::handle queue) {
     fail<std::invalid_argument>("get: out has shape ", target.shape(), ", but the array has shape ",
                                 source.shape());
   }
-  copy_arrays(target, source, carrier);
+  copy_arrays(target, source, core_queue);
   return nb::borrow(out);
 }
 
@@ -208,14 +208,14 @@ void bind_views(nb::class_<PyArray>& type) {
             const bool reverse = axes.empty() || (axes.size() == 1 && axes[0].is_none());
             return with_layout(self, reverse
                                          ? self.layout.transpose()
-                                         : self.layout.transpose(spread_or_packed(axes, "axes")));
+                                         : self.layout.transpose(dims_from_varargs(axes, "axes")));
           },
           nb::sig("def transpose(self, *axes)"),
           "A view with the axes reversed, or in the given order.")
       .def(
           "reshape",
           [](const PyArray& self, const nb::args& shape) {
-            return with_layout(self, self.layout.reshape(spread_or_packed(shape, "shape")));
+            return with_layout(self, self.layout.reshape(dims_from_varargs(shape, "shape")));
           },
           nb::sig("def reshape(self, *shape)"),
           "A view in another shape. Raises ValueError where NumPy would copy.");

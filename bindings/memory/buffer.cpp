@@ -123,9 +123,9 @@ void bind_pickling_support(nb::module_& module) {
   module.def("duplicate_buffer", [](nb::handle_t<PyBuffer> self) {
     const Buffer& original = instance<PyBuffer>(self)->usable();
     const Placement placement = ambient_placement();
-    const Buffer twin = without_gil([&] { return clone(original, placement); });
-    detail::inherit_saved_placement(twin, original);
-    return make_instance(self.type(), PyBuffer{twin});
+    const Buffer duplicate = without_gil([&] { return clone(original, placement); });
+    detail::inherit_saved_placement(duplicate, original);
+    return make_instance(self.type(), PyBuffer{duplicate});
   });
 }
 
@@ -202,9 +202,9 @@ void bind_buffer(nb::module_& module) {
           "prefetch",
           [](const PyBuffer& self, nb::handle device, nb::handle queue) {
             const std::optional<Device> target = to_device_argument(device);
-            const std::optional<Queue> carrier = to_queue(queue);
+            const std::optional<Queue> core_queue = to_queue(queue);
             const Buffer& buffer = self.usable();
-            without_gil([&] { buffer.prefetch(target, carrier); });
+            without_gil([&] { buffer.prefetch(target, core_queue); });
           },
           optional("device"), nb::kw_only(), optional("queue"),
           "Hint that shared memory is about to be used on `device`, by default its own.")

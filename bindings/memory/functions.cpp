@@ -21,7 +21,7 @@ namespace {
 
 // Host copies below this size keep the GIL. They take microseconds, while taking the GIL back can
 // take milliseconds.
-constexpr std::int64_t kReleaseGilFrom = 16384;
+constexpr std::int64_t kMinBytesToReleaseGil = 16384;
 
 /// Imports an array, or anything else that NumPy can convert to an array.
 Imported import_anything(nb::handle x) {
@@ -121,7 +121,7 @@ bool try_host_shortcut(nb::handle dst, nb::handle src) {
   const std::optional<detail::CopyPlan> plan = detail::plan_host_shortcut(*to.view, *from.view);
   if (!plan) return false;
   const auto run = [&] { detail::hostcopy::run(*plan, to.view->first, from.view->first); };
-  plan->bytes() < kReleaseGilFrom ? run() : without_gil(run);
+  plan->bytes() < kMinBytesToReleaseGil ? run() : without_gil(run);
   if (to.tensor_storage) raise_version(dst);
   if (to.own_buffer != nullptr) detail::note_write(*to.own_buffer);
   return true;
@@ -130,12 +130,12 @@ bool try_host_shortcut(nb::handle dst, nb::handle src) {
 }  // namespace
 
 void copy_arrays(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
-  const bool is_brief = dst.layout().nbytes() < kReleaseGilFrom && !queue &&
-                        dst.device().state().is_cpu() && src.device().state().is_cpu() &&
-                        detail::is_unhindered(dst, detail::Mode::Write) &&
-                        detail::is_unhindered(src, detail::Mode::Read);
+  const bool keeps_gil = dst.layout().nbytes() < kMinBytesToReleaseGil && !queue &&
+                         dst.device().state().is_cpu() && src.device().state().is_cpu() &&
+                         detail::is_unhindered(dst, detail::Mode::Write) &&
+                         detail::is_unhindered(src, detail::Mode::Read);
   const auto run = [&] { copy(dst, src, queue); };
-  write_to(dst.buffer(), [&] { is_brief ? run() : without_gil(run); });
+  write_to(dst.buffer(), [&] { keeps_gil ? run() : without_gil(run); });
 }
 
 void bind_functions(nb::module_& module) {

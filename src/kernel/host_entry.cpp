@@ -176,7 +176,7 @@ _Static_assert(sizeof(dv_fiber) <= 256, "a fiber fits above its stack");
 )";
 
 /// Whether the kernel can observe how its threads are divided into blocks.
-bool knows_blocks(std::string_view source) {
+bool observes_blocks(std::string_view source) {
   return mentions(source, "DV_THREAD_IDX") || mentions(source, "DV_BLOCK_IDX") ||
          mentions(source, "DV_SHARED");
 }
@@ -235,7 +235,7 @@ std::string host_epilogue(std::string_view source, const std::string& name,
                  "  dv_body(state", passed, ");\n}\n");
   text += concat("static inline void dv_narrow(dv_i64* begin, dv_i64* end, ",
                  "const dv_arguments* arguments) {\n  ", narrowing, "\n}\n");
-  text += concat("enum { dv_joins_blocks = ", knows_blocks(source) ? 0 : 1, " };\n");
+  text += concat("enum { dv_joins_blocks = ", observes_blocks(source) ? 0 : 1, " };\n");
   text += uses_fibers ? kFibers : kLoops;
   text += concat("static __attribute__((flatten)) void dv_blocks(const dv_launch* launch, ",
                  "dv_i64 first, dv_i64 last, char* stacks) {\n  dv_arguments arguments;\n", copies,

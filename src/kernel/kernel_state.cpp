@@ -44,7 +44,7 @@ std::shared_ptr<Function> try_load(Context& context,
   }
 }
 
-void check_known(const std::string& language) {
+void check_language_exists(const std::string& language) {
   if (language == "portable") return;
   const std::vector<std::string_view> known = kernel_languages();
   if (std::ranges::count(known, language) > 0) return;
@@ -59,7 +59,7 @@ void check_known(const std::string& language) {
 
 KernelState::KernelState(std::string name, Kernel::Options options)
     : name_(std::move(name)), options_(std::move(options)) {
-  check_known(options_.language);
+  check_language_exists(options_.language);
 }
 
 Kernel::CacheInfo KernelState::cache_info() {
@@ -95,7 +95,7 @@ void KernelState::add(std::string source, const std::string& entry, std::string_
 Specialization* KernelState::exact_match(Arguments arguments) {
   const std::scoped_lock lock(mutex_);
   for (Specialization& candidate : specializations_) {
-    if (mismatch(candidate.signature, arguments) == 0) return &candidate;
+    if (conversion_cost(candidate.signature, arguments) == 0) return &candidate;
   }
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const Array* array = arguments[i].array();
@@ -112,7 +112,7 @@ Specialization& KernelState::best_match(Arguments arguments) {
   Specialization* best = nullptr;
   int lowest = std::numeric_limits<int>::max();
   for (Specialization& candidate : specializations_) {
-    const std::optional<int> cost = mismatch(candidate.signature, arguments);
+    const std::optional<int> cost = conversion_cost(candidate.signature, arguments);
     if (cost && *cost < lowest) {
       best = &candidate;
       lowest = *cost;
@@ -170,7 +170,7 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
   std::shared_ptr<Function> function = try_load(context, binary.bytes, specialization.name);
   const bool has_binaries = !target.empty();
   if (!function && has_binaries) {
-    if (context.info().compiles_at_launch) binary.improvable_on = device;
+    if (context.info().compiles_at_launch) binary.recompile_on = device;
     std::optional<std::string> cached = disk_cache::find(binary.key);
     binary.bytes = cached ? std::make_shared<const std::string>(*std::move(cached)) : nullptr;
     function = try_load(context, binary.bytes, specialization.name);
@@ -201,19 +201,19 @@ std::shared_ptr<Function> KernelState::build(Specialization& specialization, con
 
   const std::scoped_lock lock(mutex_);
   ++(compiles ? counts_.compiled : counts_.loaded);
-  if (std::shared_ptr<Function> rival = find_loaded(specialization, device)) return rival;
+  if (std::shared_ptr<Function> existing = find_loaded(specialization, device)) return existing;
   if (has_binaries) specialization.binaries.insert_or_assign(target, std::move(binary));
   specialization.functions.emplace_back(device, function);
   return function;
 }
 
-void KernelState::improve_binaries() {
+void KernelState::refresh_binaries() {
   std::vector<std::pair<Specialization*, Device>> wanted;
   {
     const std::scoped_lock lock(mutex_);
     for (Specialization& specialization : specializations_) {
       for (auto& [target, binary] : specialization.binaries) {
-        const std::optional<Device> device = std::exchange(binary.improvable_on, std::nullopt);
+        const std::optional<Device> device = std::exchange(binary.recompile_on, std::nullopt);
         if (device) wanted.emplace_back(&specialization, *device);
       }
     }

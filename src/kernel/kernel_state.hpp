@@ -45,9 +45,9 @@ class KernelState {
 
  private:
   std::shared_ptr<Function> build(Specialization& specialization, const Device& device);
-  /// Compiles again each binary that has `improvable_on` set, to pick up the code that the driver
+  /// Compiles again each binary that has `recompile_on` set, to pick up the code that the driver
   /// has built during launches.
-  void improve_binaries();
+  void refresh_binaries();
   std::string write_stored_form(bool with_binaries);
   void check_language(const Device& device) const;
 

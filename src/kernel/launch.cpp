@@ -53,7 +53,7 @@ Launch choose_sizes(const KernelState& kernel, const LaunchConfig& config, const
                     const Function& function) {
   const DeviceInfo& info = device.state().info();
   const std::int64_t limit = function.max_block_size();
-  const Launch sizes = sizes_of(config, std::min({kUsualBlockSize, limit, info.max_block[0]}));
+  const Launch sizes = sizes_of(config, std::min({kDefaultBlockSize, limit, info.max_block[0]}));
   for (std::size_t axis = 0; axis < sizes.grid.size(); ++axis) {
     if (sizes.grid[axis] > info.max_grid[axis]) {
       fail<invalid_argument>("the grid ", std::span<const std::int64_t>(sizes.grid),
@@ -224,7 +224,7 @@ void launch(KernelState& kernel, Specialization& specialization, const LaunchCon
   }
   std::optional<Buffer> fault;
   if (kernel.options().boundscheck) {
-    fault = kernel_memory(device, sizeof(Fault));
+    fault = allocate_for_kernel(device, sizeof(Fault));
     fill(*fault, 0, config.queue);
   }
 

@@ -17,7 +17,7 @@ using Number = Kernel::Argument::Number;
 /// The cost of a number that is out of range for its parameter, which exceeds the cost of all other
 /// conversions. Such a signature is still chosen if no other fits, so that the launch can report
 /// which argument is out of range.
-constexpr int kOutOfRange = 1 << 16;
+constexpr int kOutOfRangeCost = 1 << 16;
 
 std::int64_t part_size(const Parameter& parameter) {
   return parameter.dtype.itemsize() / (parameter.letter == 'c' ? 2 : 1);
@@ -29,7 +29,7 @@ Order natural_order(const Layout& layout) {
   return layout.is_contiguous(Order::Fortran) ? Order::Fortran : Order::Keep;
 }
 
-std::optional<int> mismatch(const Parameter& parameter, const Array& array) {
+std::optional<int> conversion_cost(const Parameter& parameter, const Array& array) {
   if (parameter.form == Parameter::Form::Number || !array.dtype().matches(parameter.dtype)) {
     return std::nullopt;
   }
@@ -62,7 +62,7 @@ bool is_in_range(const Number& number, const Parameter& parameter) {
          !(overflows(value->real()) || overflows(value->imag()));
 }
 
-std::optional<int> mismatch(const Parameter& parameter, const Number& number) {
+std::optional<int> conversion_cost(const Parameter& parameter, const Number& number) {
   if (parameter.form != Parameter::Form::Number) return std::nullopt;
   const auto level = [](char letter) {
     return static_cast<int>(std::string_view("bifc").find(letter == 'u' ? 'i' : letter));
@@ -71,7 +71,7 @@ std::optional<int> mismatch(const Parameter& parameter, const Number& number) {
   if (rise < 0) return std::nullopt;
   const std::int64_t growth = parameter.dtype.itemsize() - number.itemsize;
   if (parameter.letter == number.letter && growth == 0) return 0;
-  return (4 * rise) + (growth < 0 ? 3 : 2) + (is_in_range(number, parameter) ? 0 : kOutOfRange);
+  return (4 * rise) + (growth < 0 ? 3 : 2) + (is_in_range(number, parameter) ? 0 : kOutOfRangeCost);
 }
 
 /// Converts straight to `Real`, so that an integer is rounded only once.
@@ -87,14 +87,15 @@ std::complex<Real> as_complex(const Number& number) {
 
 }  // namespace
 
-std::optional<int> mismatch(const Signature& signature, Arguments arguments) {
+std::optional<int> conversion_cost(const Signature& signature, Arguments arguments) {
   if (signature.parameters.size() != arguments.size()) return std::nullopt;
   int total = 0;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const Parameter& parameter = signature.parameters[i];
     const Array* array = arguments[i].array();
-    const std::optional<int> cost = array != nullptr ? mismatch(parameter, *array)
-                                                     : mismatch(parameter, *arguments[i].number());
+    const std::optional<int> cost = array != nullptr
+                                        ? conversion_cost(parameter, *array)
+                                        : conversion_cost(parameter, *arguments[i].number());
     if (!cost) return std::nullopt;
     total += *cost;
   }

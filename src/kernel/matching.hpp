@@ -19,7 +19,7 @@ using Arguments = std::span<const Kernel::Argument>;
 /// larger conversions, and `nullopt` if they do not fit. Arrays are never converted, and a number
 /// is never converted to a lower kind, such as a float to an integer. A number that is out of range
 /// for its parameter costs more than any conversion.
-std::optional<int> mismatch(const Signature& signature, Arguments arguments);
+std::optional<int> conversion_cost(const Signature& signature, Arguments arguments);
 
 /// The signature that `arguments` fit exactly.
 std::string signature_of(Arguments arguments);

@@ -91,7 +91,7 @@ Specialization read_specialization(Reader& index, Reader& payloads) {
 }  // namespace
 
 std::string KernelState::serialize() {
-  improve_binaries();
+  refresh_binaries();
   return write_stored_form(true);
 }
 

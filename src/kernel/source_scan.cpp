@@ -67,7 +67,7 @@ bool contains(Declaration declaration, std::string_view token) {
 }
 
 /// Whether `declaration` is simple enough to check without a preprocessor or a compiler.
-bool is_readable(Declaration declaration) {
+bool is_checkable(Declaration declaration) {
   if (declaration.front() == "DV_FAULT_PARAMETER" || contains(declaration, "DV_ARRAY")) return true;
   return declaration.size() > 1 && !contains(declaration, "#") && !contains(declaration, "(") &&
          !contains(declaration, "<");
@@ -115,7 +115,7 @@ std::optional<CNumber> declared_number(Declaration declaration, const Tokens& so
 /// Whether the C type `number` is compatible with `parameter`. Signedness may differ, and a pointer
 /// to complex numbers may be declared as a pointer to their parts. A pointer to plain bytes, or to
 /// a type that C lacks such as `float16`, may be declared with any type.
-bool agrees(const CNumber& number, const Parameter& parameter) {
+bool is_compatible(const CNumber& number, const Parameter& parameter) {
   const bool is_pointer = parameter.form == Parameter::Form::Pointer;
   if (parameter.letter == '\0' || (is_pointer && parameter.dtype.name() == "uint8")) return true;
   const std::int64_t itemsize = parameter.dtype.itemsize();
@@ -128,15 +128,15 @@ bool agrees(const CNumber& number, const Parameter& parameter) {
 
 /// If `parameter` contradicts `declaration`, returns the end of the error message, which says what
 /// the source declares and how to fix the mismatch.
-std::optional<std::string> correction(Declaration declaration, const Parameter& parameter,
-                                      const Tokens& source) {
+std::optional<std::string> describe_mismatch(Declaration declaration, const Parameter& parameter,
+                                             const Tokens& source) {
   using Form = Parameter::Form;
   if (is_local_memory(declaration)) {
     return "local memory, which a launch cannot size: declare it in the kernel, with a constant "
            "size";
   }
   if (const auto number = declared_number(declaration, source);
-      number && !agrees(*number, parameter)) {
+      number && !is_compatible(*number, parameter)) {
     return concat("of the type ", number->word, ": write ",
                   number_name(number->letter, number->itemsize));
   }
@@ -181,7 +181,7 @@ void check_parameter_list(std::string_view source, const std::string& name,
                           const Signature& signature, bool boundscheck) {
   const Tokens tokens = tokenize(source);
   const std::optional<std::vector<Declaration>> declared = find_parameters(tokens, name);
-  if (!declared || !std::ranges::all_of(*declared, is_readable)) return;
+  if (!declared || !std::ranges::all_of(*declared, is_checkable)) return;
 
   const std::size_t count = signature.parameters.size();
   if (declared->size() != count + (boundscheck ? 1 : 0)) {
@@ -191,7 +191,7 @@ void check_parameter_list(std::string_view source, const std::string& name,
                                 boundscheck ? ", which DV_FAULT_PARAMETER must follow" : "");
   }
   for (std::size_t i = 0; i < count; ++i) {
-    if (const auto remedy = correction((*declared)[i], signature.parameters[i], tokens)) {
+    if (const auto remedy = describe_mismatch((*declared)[i], signature.parameters[i], tokens)) {
       fail<std::invalid_argument>("parameter ", i + 1, " of kernel '", name, "' is ",
                                   to_string(signature.parameters[i]),
                                   " in its signature, but in its source it is ", *remedy);

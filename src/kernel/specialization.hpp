@@ -19,7 +19,7 @@ struct Binary {
   std::shared_ptr<const std::string> bytes;
   /// The device that this binary has been launched on, if its driver compiles more code at launch.
   /// Compiling there again would give a more complete binary.
-  std::optional<Device> improvable_on = std::nullopt;
+  std::optional<Device> recompile_on = std::nullopt;
 };
 
 /// A kernel's source and entry point for one signature, with the binaries and loaded functions

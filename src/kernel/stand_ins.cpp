@@ -28,7 +28,7 @@ bool share_memory(const Array& a, const Array& b) {
 
 /// Whether `layout` can be passed in the form that `parameter` declares. Its offset must be
 /// relative to the memory's handle if there is one, and otherwise to address 0.
-bool is_describable(const Layout& layout, const Parameter& parameter, bool has_handle) {
+bool is_passable(const Layout& layout, const Parameter& parameter, bool has_handle) {
   const std::int64_t itemsize = layout.itemsize();
   if (layout.offset() % itemsize != 0) return false;
   if (parameter.form == Parameter::Form::Pointer) {
@@ -41,7 +41,7 @@ bool is_describable(const Layout& layout, const Parameter& parameter, bool has_h
 }
 
 /// A view of `array` in which each broadcast axis (one with a stride of 0) has the extent 1.
-Array without_repeats(const Array& array) {
+Array without_broadcast_axes(const Array& array) {
   const Layout& layout = array.layout();
   Dims shape = layout.shape();
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
@@ -63,16 +63,16 @@ bool is_directly_usable(const Array& array, const Parameter& parameter, const De
   const Location& start = memory.region.start;
   const bool has_handle = start.handle != nullptr;
   const auto base = has_handle ? start.offset : reinterpret_cast<std::intptr_t>(start.address);
-  const bool base_is_neutral =
+  const bool can_ignore_base =
       base % layout.itemsize() == 0 && (base == 0 || parameter.form == Parameter::Form::Array);
-  return is_describable(base_is_neutral ? layout : layout.shifted(base), parameter, has_handle);
+  return is_passable(can_ignore_base ? layout : layout.shifted(base), parameter, has_handle);
 }
 
 bool overlaps_partly(const Array& a, const Array& b) {
   return share_memory(a, b) && absolute_layout(a) != absolute_layout(b);
 }
 
-Buffer kernel_memory(const Device& device, std::int64_t nbytes) {
+Buffer allocate_for_kernel(const Device& device, std::int64_t nbytes) {
   return Buffer(std::make_shared<Memory>(
       Memory{device, allocate_region(device, nbytes, MemoryKind::Device), nbytes}));
 }
@@ -97,7 +97,7 @@ StandIns::StandIns(const Signature& signature, Arguments originals, const Device
         std::ranges::any_of(group, [&](std::size_t i) { return mode(i) != Mode::Read; });
     // Elements that overlap, as in a sliding window, would no longer overlap in a compact copy.
     const bool shares_bytes =
-        !is_one_array || (is_written && may_overlap_itself(without_repeats(first).layout()));
+        !is_one_array || (is_written && may_overlap_itself(without_broadcast_axes(first).layout()));
     if (!shares_bytes || !try_replacing_as_span(group)) {
       if (!is_one_array) {
         fail<std::invalid_argument>(
@@ -135,9 +135,10 @@ void StandIns::replace_compactly(const Group& group) {
   const bool needs_c_order = std::ranges::any_of(group, [&](std::size_t i) {
     return signature_.parameters[i].form == Parameter::Form::Pointer;
   });
-  const Layout compact = needs_c_order ? array.layout().compacted(Order::C)
-                                       : without_repeats(array).layout().compacted(Order::Keep);
-  const Array stand_in(kernel_memory(device_, compact.nbytes()), array.dtype().native(),
+  const Layout compact = needs_c_order
+                             ? array.layout().compacted(Order::C)
+                             : without_broadcast_axes(array).layout().compacted(Order::Keep);
+  const Array stand_in(allocate_for_kernel(device_, compact.nbytes()), array.dtype().native(),
                        compact.broadcast_to(array.shape()));
   for (const std::size_t i : group) arguments_[i] = stand_in;
 }
@@ -149,7 +150,7 @@ bool StandIns::try_replacing_as_span(const Group& group) {
     const ByteRange own = absolute_layout(original(i)).span();
     span = {std::min(span.begin, own.begin), std::max(span.end, own.end)};
   }
-  const Buffer buffer = kernel_memory(device_, span.size() + kLargestItem);
+  const Buffer buffer = allocate_for_kernel(device_, span.size() + kLargestItem);
   const DType& first_type = original(group.front()).dtype();
   for (std::int64_t padding = 0; padding < kLargestItem; ++padding) {
     if (std::ranges::all_of(group, [&](std::size_t i) {
@@ -157,9 +158,9 @@ bool StandIns::try_replacing_as_span(const Group& group) {
           const Array moved(buffer, dtype.native(),
                             absolute_layout(original(i)).shifted(padding - span.begin));
           arguments_[i] = moved;
-          const bool swaps_alike =
+          const bool swaps_like_first =
               dtype == first_type || (dtype.is_native() && first_type.is_native());
-          return swaps_alike && is_directly_usable(moved, signature_.parameters[i], device_);
+          return swaps_like_first && is_directly_usable(moved, signature_.parameters[i], device_);
         })) {
       return true;
     }
@@ -170,16 +171,16 @@ bool StandIns::try_replacing_as_span(const Group& group) {
 void StandIns::copy_in(const std::optional<Queue>& queue) const {
   for (const std::size_t i : replaced_) {
     if (mode(i) == Mode::Write) continue;
-    const Array target = without_repeats(*arguments_[i].array());
+    const Array target = without_broadcast_axes(*arguments_[i].array());
     const bool repeats = target.layout().size() < original(i).layout().size();
-    copy(target, repeats ? without_repeats(original(i)) : original(i), queue);
+    copy(target, repeats ? without_broadcast_axes(original(i)) : original(i), queue);
   }
 }
 
 void StandIns::copy_back(const std::optional<Queue>& queue) const {
   for (const std::size_t i : replaced_) {
     if (mode(i) == Mode::Read) continue;
-    const Array target = without_repeats(original(i));
+    const Array target = without_broadcast_axes(original(i));
     const Array& stand_in = *arguments_[i].array();
     const Layout& layout = stand_in.layout();
     copy(

@@ -18,7 +18,7 @@ bool is_directly_usable(const Array& array, const Parameter& parameter, const De
 bool overlaps_partly(const Array& a, const Array& b);
 
 /// Allocates memory that kernels on `device` can use, ignoring the current placement.
-Buffer kernel_memory(const Device& device, std::int64_t nbytes);
+Buffer allocate_for_kernel(const Device& device, std::int64_t nbytes);
 
 /// Temporary copies on a device that replace the arguments that are not directly usable. If
 /// arguments overlap and the kernel writes to one of them, their copies overlap in the same way.

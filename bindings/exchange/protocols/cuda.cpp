@@ -69,7 +69,7 @@ std::optional<Imported> import_cuda_array(nb::handle object) {
     // Assume the legacy stream if none is given: versions before 3 have no stream field, and Numba
     // leaves it unset for the default stream.
     cuda::wait_for_stream(array.buffer(), stream.value_or(cuda::kLegacyStream));
-    if (stream && !is_empty) cuda::hold_back_for(array.buffer(), *stream);
+    if (stream && !is_empty) cuda::make_stream_follow(array.buffer(), *stream);
   });
   return Imported{std::move(array), std::move(type.numpy), object};
 }

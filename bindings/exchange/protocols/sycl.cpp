@@ -91,13 +91,15 @@ Dims element_strides(const Layout& layout) {
 void describe_type(const nb::dict& fields, const Imported& own) {
   const DType& type = own.array.dtype();
   const int number = reinterpret_cast<PyArray_Descr*>(own.dtype.ptr())->type_num;
-  const bool goes_as_unsigned = !PyTypeNum_ISNUMBER(number) && type.itemsize() <= 8 &&
-                                std::has_single_bit(static_cast<std::uint64_t>(type.itemsize())) &&
-                                !is_called_by_dpnp(own.array.device());
-  fields["typestr"] = goes_as_unsigned ? nb::object(nb::str(concat("<u", type.itemsize()).c_str()))
-                                       : own.dtype.attr("str");
+  const bool exports_as_unsigned =
+      !PyTypeNum_ISNUMBER(number) && type.itemsize() <= 8 &&
+      std::has_single_bit(static_cast<std::uint64_t>(type.itemsize())) &&
+      !is_called_by_dpnp(own.array.device());
+  fields["typestr"] = exports_as_unsigned
+                          ? nb::object(nb::str(concat("<u", type.itemsize()).c_str()))
+                          : own.dtype.attr("str");
   fields["descr"] = own.dtype.attr("descr");
-  if (goes_as_unsigned) fields[kExactType] = own.dtype;
+  if (exports_as_unsigned) fields[kExactType] = own.dtype;
 }
 
 void* reference_of(nb::handle queue) {

@@ -123,7 +123,7 @@ class TemporaryFolder {
   /// A line to append to an error message if the file system is nearly full, else an empty string.
   /// Not every tool reports that it ran out of space, and each removes its partial output, so the
   /// file system may no longer be completely full.
-  std::string shortage() const {
+  std::string disk_full_hint() const {
     constexpr std::uint64_t kFewFiles = 8;
     struct statvfs room{};
     if (statvfs(path_.c_str(), &room) != 0) return "";
@@ -218,7 +218,8 @@ std::string compile(const std::string& source, std::span<const std::string> opti
   const Outcome outcome = run(command);
   std::string binary = read_file(output).value_or("");
   if (outcome.status != 0 || binary.empty()) {
-    fail<CompileError>(command.front(), " failed:", describe_failure(outcome), folder.shortage());
+    fail<CompileError>(command.front(), " failed:", describe_failure(outcome),
+                       folder.disk_full_hint());
   }
   return binary;
 }

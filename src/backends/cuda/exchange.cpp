@@ -91,7 +91,7 @@ void wait_for_stream(const Buffer& imported, std::uintptr_t stream) {
   if (imported.nbytes() > 0) stream_for(imported, stream)->record()->wait();
 }
 
-void hold_back_for(const Buffer& imported, std::uintptr_t stream) {
+void make_stream_follow(const Buffer& imported, std::uintptr_t stream) {
   add_exporter(imported, exporter_on(stream_for(imported, stream)));
 }
 

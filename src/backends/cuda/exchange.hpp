@@ -41,7 +41,7 @@ void wait_for_stream(const Buffer& imported, std::uintptr_t stream);
 
 /// From now on, `stream` waits for any work that devferry queues on `imported`. `imported` must be
 /// a new buffer, and must keep the stream valid.
-void hold_back_for(const Buffer& imported, std::uintptr_t stream);
+void make_stream_follow(const Buffer& imported, std::uintptr_t stream);
 
 /// A queue that enqueues on `stream`. A default stream refers to the device of the current context.
 /// Dropping the result does not block: the queue and `owner` are kept until a later call finds the

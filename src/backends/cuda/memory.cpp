@@ -11,7 +11,7 @@ namespace {
 
 /// The driver's attributes for an address. Fields start at zero, because the driver may write fewer
 /// bytes than a field holds.
-struct PointerFacts {
+struct PointerAttributes {
   CUctx_st* context = nullptr;  ///< Null for pool memory and virtual-memory mappings.
   int memory_type = 0;          ///< 0 if the driver does not know the address.
   Address on_device = 0;
@@ -20,7 +20,7 @@ struct PointerFacts {
   Address range_start = 0;
   std::size_t range_size = 0;
 
-  std::int64_t room_from(const void* address) const {
+  std::int64_t bytes_left_at(const void* address) const {
     return static_cast<std::int64_t>(range_start + range_size - as_address(address));
   }
 
@@ -31,41 +31,41 @@ struct PointerFacts {
 };
 
 // Without a current context, only the memory type and the device ordinal may be queried.
-constexpr unsigned kFactsWithoutContext = 2;
-constexpr unsigned kAllFacts = 7;
+constexpr unsigned kAttributesWithoutContext = 2;
+constexpr unsigned kAllAttributes = 7;
 
-PointerFacts query(const void* address, unsigned count = kAllFacts) {
-  PointerFacts facts;
-  std::array<int, kAllFacts> attributes = {
+PointerAttributes query(const void* address, unsigned count = kAllAttributes) {
+  PointerAttributes info;
+  std::array<int, kAllAttributes> attributes = {
       kPointerMemoryType, kPointerDeviceOrdinal, kPointerContext,  kPointerOnDevice,
       kPointerIsManaged,  kPointerRangeStart,    kPointerRangeSize};
-  std::array<void*, kAllFacts> outputs = {
-      &facts.memory_type, &facts.ordinal,    static_cast<void*>(&facts.context),
-      &facts.on_device,   &facts.is_managed, &facts.range_start,
-      &facts.range_size};
+  std::array<void*, kAllAttributes> outputs = {
+      &info.memory_type, &info.ordinal,    static_cast<void*>(&info.context),
+      &info.on_device,   &info.is_managed, &info.range_start,
+      &info.range_size};
   const int result = driver().cuPointerGetAttributes(count, attributes.data(), outputs.data(),
                                                      as_address(address));
   if (result != kSuccess) {
     fail<DeviceError>("cuda: looking up an address failed: ", driver().describe(result));
   }
-  return facts;
+  return info;
 }
 
-PointerFacts query_known(const void* address, unsigned count = kAllFacts) {
-  const PointerFacts facts = query(address, count);
-  if (facts.memory_type == 0) {
+PointerAttributes query_known(const void* address, unsigned count = kAllAttributes) {
+  const PointerAttributes info = query(address, count);
+  if (info.memory_type == 0) {
     fail<std::invalid_argument>("address ", as_address(address), " is not CUDA device, managed or ",
                                 "pinned memory; ordinary host memory belongs to device 'cpu'");
   }
-  return facts;
+  return info;
 }
 
-void check_extent(const PointerFacts& facts, const std::byte* address, std::int64_t nbytes) {
+void check_extent(const PointerAttributes& info, const std::byte* address, std::int64_t nbytes) {
   // For mapped virtual memory, the reported range does not tell how much of it is backed, so the
   // last byte is queried instead.
-  const bool fits = facts.context != nullptr && facts.on_device == as_address(address)
-                        ? nbytes <= facts.room_from(address)
-                        : query(address + nbytes - 1).memory_type == facts.memory_type;
+  const bool fits = info.context != nullptr && info.on_device == as_address(address)
+                        ? nbytes <= info.bytes_left_at(address)
+                        : query(address + nbytes - 1).memory_type == info.memory_type;
   if (!fits) {
     fail<std::invalid_argument>(nbytes, " bytes at address ", as_address(address),
                                 " run past the end of their CUDA allocation");
@@ -125,32 +125,33 @@ Region allocate(Gpu& gpu, std::int64_t nbytes, MemoryKind kind) {
 
 AdoptedRegion adopt(Gpu& gpu, std::byte* address, std::int64_t nbytes) {
   const Gpu::Current current(gpu);
-  const PointerFacts facts = query_known(address);
-  const MemoryKind kind = facts.kind();
-  if (kind == MemoryKind::Device && facts.ordinal != gpu.ordinal()) {
+  const PointerAttributes info = query_known(address);
+  const MemoryKind kind = info.kind();
+  if (kind == MemoryKind::Device && info.ordinal != gpu.ordinal()) {
     fail<std::invalid_argument>("address ", as_address(address),
-                                " is memory of cuda:", facts.ordinal, ", not of ", gpu.spec());
+                                " is memory of cuda:", info.ordinal, ", not of ", gpu.spec());
   }
-  check_extent(facts, address, nbytes);
+  check_extent(info, address, nbytes);
 
   Region region = describe(gpu, address, kind);
   // Transfers can access all of this memory. Kernels cannot access another context's device memory,
   // or registered host memory that the GPU sees at a different address.
   region.kernel_accessible = kind == MemoryKind::Device
-                                 ? facts.context == nullptr || facts.context == gpu.context()
-                                 : facts.on_device == as_address(address);
+                                 ? info.context == nullptr || info.context == gpu.context()
+                                 : info.on_device == as_address(address);
   return {std::move(region), kind};
 }
 
 bool is_pinned(Gpu& gpu, const std::byte* address, std::int64_t nbytes) {
   const Gpu::Current current(gpu);
-  const PointerFacts facts = query(address);
-  return facts.kind() == MemoryKind::Host && nbytes <= facts.room_from(address);
+  const PointerAttributes info = query(address);
+  return info.kind() == MemoryKind::Host && nbytes <= info.bytes_left_at(address);
 }
 
 Gpu& owner_of(const void* address) {
   const std::vector<Gpu*>& all = gpus();
-  const auto ordinal = static_cast<std::size_t>(query_known(address, kFactsWithoutContext).ordinal);
+  const auto ordinal =
+      static_cast<std::size_t>(query_known(address, kAttributesWithoutContext).ordinal);
   return *all[ordinal < all.size() ? ordinal : 0];
 }
 

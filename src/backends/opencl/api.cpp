@@ -79,7 +79,7 @@ const Api& api() {
   return table;
 }
 
-bool driver_is_ours() { return opened_in_generation == fork_generation(); }
+bool is_driver_usable() { return opened_in_generation == fork_generation(); }
 
 void check(Status status, const char* call) {
   if (status == kSuccess) return;

@@ -177,7 +177,7 @@ struct Api {
 const Api& api();
 
 /// False in a child process that was forked after `api()`, where any OpenCL call could hang.
-bool driver_is_ours();
+bool is_driver_usable();
 
 /// Throws `OutOfMemoryError` or `DeviceError`, naming `call`, unless `status` is success.
 void check(Status status, const char* call);
@@ -186,7 +186,7 @@ void check(Status status, const char* call);
 template <class Object>
 std::shared_ptr<Object> own(Object* object, Status (*release)(Object*)) {
   return {object, [release](Object* owned) {
-            if (owned != nullptr && driver_is_ours()) release(owned);
+            if (owned != nullptr && is_driver_usable()) release(owned);
           }};
 }
 

@@ -24,11 +24,11 @@ constexpr std::int64_t kAlignment = 128;
 // Discrete GPUs allocate on first use, which is too late for a pool to trim its cache and retry.
 // For buffers of at least this size, it is worth a round trip to the device to detect a failed
 // allocation at once.
-constexpr std::int64_t kCommitFrom = kMiB;
+constexpr std::int64_t kMinBytesToCommit = kMiB;
 
 // On devices that share host memory, buffers of at least this size are backed by devferry's own
 // huge pages, which then save more in page faults than they cost.
-constexpr std::int64_t kOwnPagesFrom = 4 * kMiB;
+constexpr std::int64_t kMinBytesForHugePages = 4 * kMiB;
 
 /// `DEVFERRY_OPENCL_DISCRETE` lists device indices, or is "all". Those devices are used as a plain
 /// discrete GPU would be: no mapping, no host pointers, and coarse-grained SVM only.
@@ -120,7 +120,7 @@ Region OpenClContext::allocate(std::int64_t nbytes, MemoryKind kind) {
   } else {
     region = allocate_pinned(nbytes);
   }
-  remember(region, nbytes, kind);
+  record_allocation(region, nbytes, kind);
   return region;
 }
 
@@ -134,9 +134,9 @@ std::shared_ptr<_cl_mem> OpenClContext::create_buffer(Flags flags, std::int64_t 
 }
 
 Region OpenClContext::allocate_device(std::int64_t nbytes) {
-  if (!info_.shares_host_memory || nbytes < kOwnPagesFrom) {
+  if (!info_.shares_host_memory || nbytes < kMinBytesForHugePages) {
     const std::shared_ptr<_cl_mem> buffer = create_buffer(0, nbytes, nullptr);
-    if (!info_.shares_host_memory && nbytes >= kCommitFrom)
+    if (!info_.shares_host_memory && nbytes >= kMinBytesToCommit)
       allocation_stream().commit(buffer.get());
     return {.start = {.handle = buffer.get(), .residence = Residence::Device}, .keeper = buffer};
   }
@@ -162,7 +162,7 @@ Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {
   if (address == nullptr)
     fail<OutOfMemoryError>("clSVMAlloc could not allocate ", nbytes, " bytes");
   const std::shared_ptr<void> svm(address, [owner = context()](void* allocated) {
-    if (driver_is_ours()) api().clSVMFree(owner.get(), allocated);
+    if (is_driver_usable()) api().clSVMFree(owner.get(), allocated);
   });
   if (info_.shares_host_memory) hostcopy::prefer_huge_pages(address, nbytes);
   const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, address);
@@ -184,23 +184,23 @@ Region OpenClContext::allocate_pinned(std::int64_t nbytes) {
           .keeper = keep_both(mapped, buffer)};
 }
 
-void OpenClContext::remember(const Region& region, std::int64_t nbytes, MemoryKind kind) {
-  Addressed entry{{region, kind}, nbytes, region.keeper};
+void OpenClContext::record_allocation(const Region& region, std::int64_t nbytes, MemoryKind kind) {
+  AllocationRecord entry{{region, kind}, nbytes, region.keeper};
   entry.description.region.keeper = nullptr;
   const std::scoped_lock lock(mutex_);
-  if (addressed_.size() >= next_sweep_) {
-    std::erase_if(addressed_, [](const auto& known) { return known.second.keeper.expired(); });
-    next_sweep_ = (2 * addressed_.size()) + 16;
+  if (allocations_.size() >= next_sweep_) {
+    std::erase_if(allocations_, [](const auto& known) { return known.second.keeper.expired(); });
+    next_sweep_ = (2 * allocations_.size()) + 16;
   }
   // Any recorded allocation that starts inside the new one must have been freed, so forget it.
-  addressed_.erase(addressed_.lower_bound(region.start.address),
-                   addressed_.lower_bound(region.start.address + nbytes));
-  addressed_.emplace(region.start.address, std::move(entry));
+  allocations_.erase(allocations_.lower_bound(region.start.address),
+                     allocations_.lower_bound(region.start.address + nbytes));
+  allocations_.emplace(region.start.address, std::move(entry));
 }
 
-std::optional<AdoptedRegion> OpenClContext::find_addressed(MemId buffer) {
+std::optional<AdoptedRegion> OpenClContext::find_by_handle(MemId buffer) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [base, entry] : addressed_) {
+  for (const auto& [base, entry] : allocations_) {
     if (entry.description.region.start.handle != buffer) continue;
     AdoptedRegion found = entry.description;
     found.region.keeper = entry.keeper.lock();
@@ -209,9 +209,10 @@ std::optional<AdoptedRegion> OpenClContext::find_addressed(MemId buffer) {
   return std::nullopt;
 }
 
-std::optional<AdoptedRegion> OpenClContext::find_address(std::byte* address, std::int64_t nbytes) {
+std::optional<AdoptedRegion> OpenClContext::find_by_address(std::byte* address,
+                                                            std::int64_t nbytes) {
   const std::scoped_lock lock(mutex_);
-  if (const auto next = addressed_.upper_bound(address); next != addressed_.begin()) {
+  if (const auto next = allocations_.upper_bound(address); next != allocations_.begin()) {
     const auto& [base, entry] = *std::prev(next);
     AdoptedRegion found = entry.description;
     if (nbytes <= entry.nbytes - (address - base)) found.region.keeper = entry.keeper.lock();
@@ -224,14 +225,14 @@ std::optional<AdoptedRegion> OpenClContext::find_address(std::byte* address, std
 }
 
 AdoptedRegion OpenClContext::adopt_svm(std::byte* address, std::int64_t nbytes) {
-  if (std::optional<AdoptedRegion> ours = find_address(address, nbytes)) return *std::move(ours);
+  if (std::optional<AdoptedRegion> ours = find_by_address(address, nbytes)) return *std::move(ours);
   const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, address);
   return {{.start = {buffer.get(), 0, address, Residence::Shared}, .keeper = buffer},
           MemoryKind::Shared};
 }
 
 AdoptedRegion OpenClContext::adopt(std::byte* address, std::int64_t nbytes) {
-  if (std::optional<AdoptedRegion> ours = find_address(address, nbytes)) return *std::move(ours);
+  if (std::optional<AdoptedRegion> ours = find_by_address(address, nbytes)) return *std::move(ours);
   fail<std::invalid_argument>(nbytes, " bytes at address ",
                               reinterpret_cast<std::uintptr_t>(address),
                               " do not lie in a 'shared' or 'host' buffer of opencl:", info_.index);

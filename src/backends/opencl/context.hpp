@@ -27,7 +27,7 @@ class OpenClContext final : public Context {
   bool uses(ContextId context);
 
   /// The memory behind `buffer`, if this context allocated it as shared or host memory.
-  std::optional<AdoptedRegion> find_addressed(MemId buffer);
+  std::optional<AdoptedRegion> find_by_handle(MemId buffer);
 
   /// Like `adopt`, but trusts the caller that an unknown address is SVM of this context.
   AdoptedRegion adopt_svm(std::byte* address, std::int64_t nbytes);
@@ -47,19 +47,19 @@ class OpenClContext final : public Context {
 
  private:
   /// A record of an allocation that has an address, so that `adopt` can look it up.
-  struct Addressed {
+  struct AllocationRecord {
     AdoptedRegion description;  // Without its keeper.
     std::int64_t nbytes = 0;
     std::weak_ptr<const void> keeper;
   };
 
-  std::optional<AdoptedRegion> find_address(std::byte* address, std::int64_t nbytes);
+  std::optional<AdoptedRegion> find_by_address(std::byte* address, std::int64_t nbytes);
   OpenClStream& allocation_stream();
   std::shared_ptr<_cl_mem> create_buffer(Flags flags, std::int64_t nbytes, void* host);
   Region allocate_device(std::int64_t nbytes);
   Region allocate_svm(std::int64_t nbytes, Residence residence);
   Region allocate_pinned(std::int64_t nbytes);
-  void remember(const Region& region, std::int64_t nbytes, MemoryKind kind);
+  void record_allocation(const Region& region, std::int64_t nbytes, MemoryKind kind);
 
   DeviceId device_;
   DeviceInfo info_;
@@ -69,7 +69,7 @@ class OpenClContext final : public Context {
   Mutex mutex_;
   std::shared_ptr<_cl_context> context_;
   std::unique_ptr<OpenClStream> allocation_stream_;
-  std::map<std::byte*, Addressed> addressed_;
+  std::map<std::byte*, AllocationRecord> allocations_;
   std::size_t next_sweep_ = 0;
 };
 

@@ -44,7 +44,7 @@ class ExporterStream final : public OpenClStream {
 };
 
 /// An access that orders work on `imported`, but does not keep its memory alive.
-Access stand_in(const Buffer& imported, const Layout& layout) {
+Access non_owning_access(const Buffer& imported, const Layout& layout) {
   Access access = Access::of(imported, layout, Mode::ReadWrite);
   auto alias = std::make_shared<Memory>(*access.memory);
   alias->region.keeper = nullptr;
@@ -98,14 +98,16 @@ void order_with_exporter(const Buffer& imported, const Layout& layout, void* que
   if (layout.size() == 0) return;
   const Device& device = imported.device();
   if (queue != nullptr || !events.empty()) {
-    const Queue carrier = queue != nullptr ? queue_over(queue) : borrow_queue(device, nullptr, [&] {
-      return context_of(device).create_stream();
-    });
-    carrier.state().enqueue({stand_in(imported, layout)}, [&](Stream& stream, Writing&) {
-      for (void* event : events) {
-        static_cast<OpenClStream&>(stream).enqueue_barrier(static_cast<EventId>(event));
-      }
-    });
+    const Queue ordering_queue =
+        queue != nullptr
+            ? queue_over(queue)
+            : borrow_queue(device, nullptr, [&] { return context_of(device).create_stream(); });
+    ordering_queue.state().enqueue(
+        {non_owning_access(imported, layout)}, [&](Stream& stream, Writing&) {
+          for (void* event : events) {
+            static_cast<OpenClStream&>(stream).enqueue_barrier(static_cast<EventId>(event));
+          }
+        });
   }
   std::shared_ptr<Stream> stream;
   if (queue != nullptr) {

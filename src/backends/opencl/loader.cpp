@@ -19,9 +19,9 @@ constexpr const char* kVendors = "OCL_ICD_VENDORS";
 
 /// While it exists, points `OCL_ICD_VENDORS` at a temporary folder that lists the system's drivers
 /// and `runtime`. If the folder cannot be created, the loader's configuration is left unchanged.
-class VendorsSetting {
+class ScopedVendorsOverride {
  public:
-  explicit VendorsSetting(const fs::path& runtime) {
+  explicit ScopedVendorsOverride(const fs::path& runtime) {
     std::error_code ignored;
     std::string pattern = fs::temp_directory_path(ignored) / "devferry-icd-XXXXXX";
     if (mkdtemp(pattern.data()) == nullptr) return;
@@ -35,15 +35,15 @@ class VendorsSetting {
     setenv(kVendors, folder_.c_str(), 1);
   }
 
-  ~VendorsSetting() {
+  ~ScopedVendorsOverride() {
     if (folder_.empty()) return;
     unsetenv(kVendors);
     std::error_code ignored;
     fs::remove_all(folder_, ignored);
   }
 
-  VendorsSetting(const VendorsSetting&) = delete;
-  VendorsSetting& operator=(const VendorsSetting&) = delete;
+  ScopedVendorsOverride(const ScopedVendorsOverride&) = delete;
+  ScopedVendorsOverride& operator=(const ScopedVendorsOverride&) = delete;
 
  private:
   fs::path folder_;
@@ -70,7 +70,7 @@ void start_loader(FunctionRef<void()> list_devices) {
                       "OpenCL drivers; start processes with the 'spawn' or 'forkserver' method");
   }
   const std::optional<fs::path> runtime = find_wheel_runtime();
-  std::optional<VendorsSetting> setting;
+  std::optional<ScopedVendorsOverride> setting;
   if (runtime && std::getenv(kVendors) == nullptr) setting.emplace(*runtime);
   list_devices();
   started_in = fork_generation();

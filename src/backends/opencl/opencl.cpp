@@ -96,7 +96,7 @@ ImportedBuffer import_buffer(MemId buffer, DeviceId device) {
       context_for(query<ContextId>(get, buffer, kMemContext), device);
   // devferry identifies memory by its address if it has one, so the import must recover that
   // address.
-  if (std::optional<AdoptedRegion> addressed = context->find_addressed(root)) {
+  if (std::optional<AdoptedRegion> addressed = context->find_by_handle(root)) {
     addressed->region.start = addressed->region.start + offset;
     return {std::move(context), *std::move(addressed), nbytes};
   }

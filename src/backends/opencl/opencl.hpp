@@ -8,7 +8,7 @@
 
 namespace devferry::detail::opencl {
 
-/// The devices of all platforms, in the loader's order.
+/// The devices of all platforms, in the loader's order, except that Intel's CPU runtime comes last.
 std::vector<std::shared_ptr<Context>> discover();
 
 /// A whole `cl_mem`, with the context that it was created in.

@@ -188,7 +188,7 @@ std::shared_ptr<std::byte> OpenClStream::map(Location start, std::int64_t nbytes
       size(start.offset), size(nbytes), 0, nullptr, nullptr, &status);
   check(status, "clEnqueueMapBuffer");
   return {static_cast<std::byte*>(mapped), [queue = queue_, memory = mem(start)](void* address) {
-            if (!driver_is_ours()) return;
+            if (!is_driver_usable()) return;
             api().clEnqueueUnmapMemObject(queue.get(), memory, address, 0, nullptr, nullptr);
             api().clFlush(queue.get());
           }};
@@ -196,9 +196,9 @@ std::shared_ptr<std::byte> OpenClStream::map(Location start, std::int64_t nbytes
 
 void OpenClStream::enqueue_barrier(EventId event) {
   EventId passed = nullptr;
-  const bool is_general = event == nullptr;
-  check(api().clEnqueueBarrierWithWaitList(queue_.get(), is_general ? 0 : 1,
-                                           is_general ? nullptr : &event, &passed),
+  const bool waits_for_all = event == nullptr;
+  check(api().clEnqueueBarrierWithWaitList(queue_.get(), waits_for_all ? 0 : 1,
+                                           waits_for_all ? nullptr : &event, &passed),
         "clEnqueueBarrierWithWaitList");
   last_event_ = own(passed, api().clReleaseEvent);
 }

@@ -43,7 +43,7 @@ const Api& api() {
   return table;
 }
 
-bool runtime_is_ours() { return opened_in_generation == fork_generation(); }
+bool is_runtime_usable() { return opened_in_generation == fork_generation(); }
 
 void report_failure(const char* action) {
   fail<DeviceError>("SYCL failed at ", action, "; set DPCTL_VERBOSITY=error to have it print why");

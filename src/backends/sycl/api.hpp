@@ -131,7 +131,7 @@ using QueueHandle = std::shared_ptr<DPCTLOpaqueSyclQueue>;
 const Api& api();
 
 /// False in a child process that was forked after `api()`, where any SYCL call could hang.
-bool runtime_is_ours();
+bool is_runtime_usable();
 
 /// Throws `DeviceError`, naming `action`. dpctl reports a failure only as a null result, with no
 /// details.
@@ -142,7 +142,7 @@ template <class Object>
 std::shared_ptr<Object> own(Object* object, void (*release)(Object*)) {
   if (object == nullptr) return nullptr;
   return {object, [release](Object* owned) {
-            if (runtime_is_ours()) release(owned);
+            if (is_runtime_usable()) release(owned);
           }};
 }
 

@@ -95,7 +95,7 @@ Region SyclContext::allocate(std::int64_t nbytes, MemoryKind kind) {
   }
   Region region = region_at(address, kind);
   region.keeper = std::shared_ptr<DPCTLOpaqueSyclUSM>(address, [owner = context()](UsmRef freed) {
-    if (runtime_is_ours()) api().DPCTLfree_with_context(freed, owner.get());
+    if (is_runtime_usable()) api().DPCTLfree_with_context(freed, owner.get());
   });
   return region;
 }

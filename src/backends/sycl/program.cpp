@@ -48,9 +48,9 @@ class SyclProgram final : public Program {
 
 [[noreturn]] void report_build_failure(const std::string& device_name, const std::string& source,
                                        const std::string& options) {
-  for (const Device& twin : devices()) {
-    if (twin.backend() == "opencl" && twin.name() == device_name) {
-      twin.state().context().compile(source, std::span(&options, 1));
+  for (const Device& candidate : devices()) {
+    if (candidate.backend() == "opencl" && candidate.name() == device_name) {
+      candidate.state().context().compile(source, std::span(&options, 1));
       break;
     }
   }

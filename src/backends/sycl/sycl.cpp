@@ -48,7 +48,7 @@ KnownContexts& known_contexts() {
 }
 
 /// Whether `part` is `whole` or one of its sub-devices.
-bool lies_in(DeviceHandle part, DeviceRef whole) {
+bool is_part_of(DeviceHandle part, DeviceRef whole) {
   while (part && !api().DPCTLDevice_AreEq(part.get(), whole)) {
     part = own(api().DPCTLDevice_GetParentDevice(part.get()), api().DPCTLDevice_Delete);
   }
@@ -97,7 +97,7 @@ std::shared_ptr<SyclContext> context_for(ContextRef native, const DeviceHandle& 
         api().DPCTLContext_AreEq(candidate->context().get(), native)) {
       return candidate;
     }
-    if (!root && lies_in(device, candidate->device())) root = std::move(candidate);
+    if (!root && is_part_of(device, candidate->device())) root = std::move(candidate);
   }
   if (!root) fail<std::invalid_argument>("that SYCL device has no unified shared memory");
   auto imported = std::make_shared<SyclContext>(

@@ -30,7 +30,7 @@ constexpr std::string_view kTemporarySuffix = ".tmp";
 
 /// Saves of at least this size also look for stale temporary files. Listing the folder costs little
 /// compared with writing this much.
-constexpr std::int64_t kSweepFromBytes = 16 * kMiB;
+constexpr std::int64_t kMinBytesToSweep = 16 * kMiB;
 /// A lock held by another host may not be visible here, so a temporary file counts as stale only if
 /// it has also been unmodified for this long.
 constexpr std::int64_t kStaleSeconds = 86'400;
@@ -75,14 +75,14 @@ bool try_lock(const Descriptor& file) { return flock(file.number(), LOCK_EX | LO
 
 }  // namespace
 
-AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_nameless) : path_(path) {
+AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_unnamed) : path_(path) {
   check_path(path);
   struct stat old{};
   const bool replaces = stat(path.c_str(), &old) == 0;
-  if (!replaces && (errno != ENOENT || !path.has_filename())) fail_here();
+  if (!replaces && (errno != ENOENT || !path.has_filename())) fail_with_errno();
   if (replaces && S_ISDIR(old.st_mode)) {
     errno = EISDIR;
-    fail_here();
+    fail_with_errno();
   }
   if (replaces && !S_ISREG(old.st_mode)) {
     fail<std::invalid_argument>(in_quotes(path.native()), " exists and is not a regular file");
@@ -97,10 +97,10 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_namel
     }
     final_name_ = target->filename();
     folder_ = open_folder_of(*target);
-    if (!folder_) fail_here();
+    if (!folder_) fail_with_errno();
     mode_ = replaces ? old.st_mode & kPermissions : 0666;
-    create(try_nameless);
-    if (!temporary_name_.empty() && nbytes >= kSweepFromBytes) {
+    create(try_unnamed);
+    if (!temporary_name_.empty() && nbytes >= kMinBytesToSweep) {
       remove_stale("." / target->parent_path());
     }
     if (replaces) {
@@ -110,7 +110,9 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_namel
       }
       // Restore the mode bits that the umask cleared at creation. Some file systems have no modes
       // at all.
-      if (fchmod(file_.number(), mode_) != 0 && errno != EPERM && errno != ENOTSUP) fail_here();
+      if (fchmod(file_.number(), mode_) != 0 && errno != EPERM && errno != ENOTSUP) {
+        fail_with_errno();
+      }
     }
     reserve(nbytes);
   } catch (...) {
@@ -124,7 +126,7 @@ AtomicFile::~AtomicFile() { discard(); }
 void AtomicFile::open_in_place() {
   file_ = Descriptor(::open(path_.c_str(), O_WRONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
   struct stat status{};
-  if (!file_ || fstat(file_.number(), &status) != 0) fail_here();
+  if (!file_ || fstat(file_.number(), &status) != 0) fail_with_errno();
   if (status.st_size != 0) {
     fail<std::invalid_argument>(in_quotes(path_.native()), " stands for an open file that is not ",
                                 "empty, which a failed save would destroy; truncate it first, or ",
@@ -136,13 +138,13 @@ void AtomicFile::open_in_place() {
 void AtomicFile::reserve(std::int64_t nbytes) const {
   if (fallocate(file_.number(), 0, 0, nbytes) != 0 &&
       (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
-    fail_here();
+    fail_with_errno();
   }
 }
 
-void AtomicFile::create(bool try_nameless) {
+void AtomicFile::create(bool try_unnamed) {
   // An unnamed file can be given a name only through /proc.
-  if (try_nameless && access("/proc/self/fd", X_OK) == 0) {
+  if (try_unnamed && access("/proc/self/fd", X_OK) == 0) {
     file_ = Descriptor(openat(folder_.number(), ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, mode_));
     if (file_) {
       try_lock(file_);
@@ -154,7 +156,7 @@ void AtomicFile::create(bool try_nameless) {
         Descriptor(openat(folder_.number(), name, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode_));
     if (!file_) return false;
     // Until the file is locked, another save may consider it abandoned and remove it.
-    const bool lost = (!try_lock(file_) && errno == EWOULDBLOCK) || !is_named(name, file_);
+    const bool lost = (!try_lock(file_) && errno == EWOULDBLOCK) || !refers_to(name, file_);
     errno = EEXIST;
     return !lost;
   });
@@ -167,12 +169,12 @@ void AtomicFile::claim_name(FunctionRef<bool(const char*)> try_name) {
       temporary_name_ = std::move(name);
       return;
     }
-    if (errno != EEXIST) fail_here();
+    if (errno != EEXIST) fail_with_errno();
     if (!remove_if_abandoned(name.c_str())) ++slot;
   }
 }
 
-bool AtomicFile::is_named(const char* name, const Descriptor& file) const {
+bool AtomicFile::refers_to(const char* name, const Descriptor& file) const {
   struct stat named{};
   struct stat opened{};
   return fstatat(folder_.number(), name, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
@@ -185,7 +187,7 @@ bool AtomicFile::remove_if_abandoned(const char* name) const {
   // NFS can lock only a file that is open for writing, which the file's mode may forbid.
   Descriptor other(openat(folder_.number(), name, O_WRONLY | kFlags));
   if (!other) other = Descriptor(openat(folder_.number(), name, O_RDONLY | kFlags));
-  return other && try_lock(other) && is_named(name, other) &&
+  return other && try_lock(other) && refers_to(name, other) &&
          unlinkat(folder_.number(), name, 0) == 0;
 }
 
@@ -211,7 +213,7 @@ void AtomicFile::write(std::int64_t offset, std::span<const std::byte> bytes) co
   while (!bytes.empty()) {
     const ssize_t count = pwrite(file_.number(), bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_here();
+    if (count < 0) fail_with_errno();
     bytes = bytes.subspan(count);
     offset += count;
   }
@@ -222,26 +224,28 @@ void AtomicFile::start_sync(std::int64_t offset, std::int64_t nbytes) const {
 }
 
 void AtomicFile::sync() const {
-  if (fsync(file_.number()) != 0) fail_here();
+  if (fsync(file_.number()) != 0) fail_with_errno();
 }
 
 void AtomicFile::commit(bool durable) {
   // A network file system may report a failed write only when a descriptor is closed.
-  const int twin = fcntl(file_.number(), F_DUPFD_CLOEXEC, 0);
-  if (twin < 0 || (close(twin) != 0 && errno != EINTR)) fail_here();
+  const int duplicate = fcntl(file_.number(), F_DUPFD_CLOEXEC, 0);
+  if (duplicate < 0 || (close(duplicate) != 0 && errno != EINTR)) fail_with_errno();
   if (std::exchange(is_in_place_, false)) return;
   if (temporary_name_.empty()) {
-    const std::string nameless = concat("/proc/self/fd/", file_.number());
+    const std::string proc_path = concat("/proc/self/fd/", file_.number());
     claim_name([&](const char* name) {
-      return linkat(AT_FDCWD, nameless.c_str(), folder_.number(), name, AT_SYMLINK_FOLLOW) == 0;
+      return linkat(AT_FDCWD, proc_path.c_str(), folder_.number(), name, AT_SYMLINK_FOLLOW) == 0;
     });
   }
-  if (!is_named(temporary_name_.c_str(), file_)) {
+  if (!refers_to(temporary_name_.c_str(), file_)) {
     errno = ESTALE;
-    fail_here();
+    fail_with_errno();
   }
   const int folder = folder_.number();
-  if (renameat(folder, temporary_name_.c_str(), folder, final_name_.c_str()) != 0) fail_here();
+  if (renameat(folder, temporary_name_.c_str(), folder, final_name_.c_str()) != 0) {
+    fail_with_errno();
+  }
   temporary_name_.clear();
   // Unlock explicitly, because a child forked meanwhile would keep the lock.
   flock(file_.number(), LOCK_UN);
@@ -249,18 +253,18 @@ void AtomicFile::commit(bool durable) {
   // A folder that is writable but not readable cannot be synced, and some file systems cannot sync
   // folders at all.
   const Descriptor listing(openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (listing && fsync(listing.number()) != 0 && errno != EINVAL) fail_here();
+  if (listing && fsync(listing.number()) != 0 && errno != EINVAL) fail_with_errno();
 }
 
 void AtomicFile::discard() noexcept {
   if (is_in_place_) {
     [[maybe_unused]] const int emptied = ftruncate(file_.number(), 0);
   }
-  if (!temporary_name_.empty() && is_named(temporary_name_.c_str(), file_)) {
+  if (!temporary_name_.empty() && refers_to(temporary_name_.c_str(), file_)) {
     unlinkat(folder_.number(), temporary_name_.c_str(), 0);
   }
 }
 
-void AtomicFile::fail_here() const { fail_on_file("cannot save", path_); }
+void AtomicFile::fail_with_errno() const { fail_on_file("cannot save", path_); }
 
 }  // namespace devferry::detail

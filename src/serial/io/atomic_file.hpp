@@ -25,7 +25,7 @@ class AtomicFile {
  public:
   /// If `path` is a symbolic link, its target is replaced and the link is kept. Reserves `nbytes`,
   /// so that a full disk is reported at once.
-  AtomicFile(const std::filesystem::path& path, std::int64_t nbytes, bool try_nameless = true);
+  AtomicFile(const std::filesystem::path& path, std::int64_t nbytes, bool try_unnamed = true);
   ~AtomicFile();
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
@@ -43,13 +43,13 @@ class AtomicFile {
  private:
   void open_in_place();
   void reserve(std::int64_t nbytes) const;
-  void create(bool try_nameless);
+  void create(bool try_unnamed);
   void claim_name(FunctionRef<bool(const char*)> try_name);
-  bool is_named(const char* name, const Descriptor& file) const;
+  bool refers_to(const char* name, const Descriptor& file) const;
   bool remove_if_abandoned(const char* name) const;
   void remove_stale(const std::filesystem::path& folder) const;
   void discard() noexcept;
-  [[noreturn]] void fail_here() const;
+  [[noreturn]] void fail_with_errno() const;
 
   std::filesystem::path path_;
   std::string final_name_;

@@ -21,7 +21,7 @@ namespace {
 /// Whether `file` can stay open while leaving half of the process's descriptor limit to the rest of
 /// the program. The system assigns the lowest free number, so the number shows how many descriptors
 /// are in use.
-bool is_to_spare(const Descriptor& file) {
+bool can_stay_open(const Descriptor& file) {
   rlimit limit{};
   return getrlimit(RLIMIT_NOFILE, &limit) == 0 && std::cmp_less(file.number(), limit.rlim_cur / 2);
 }
@@ -58,7 +58,7 @@ InputFile::InputFile(std::filesystem::path path, std::shared_ptr<const Descripto
       descriptor_(open()),
       status_(status_of(descriptor_)) {
   if (!S_ISREG(status_.st_mode)) refuse("it is not a regular file");
-  if (folder_ && !is_to_spare(descriptor_)) descriptor_ = Descriptor();
+  if (folder_ && !can_stay_open(descriptor_)) descriptor_ = Descriptor();
 }
 
 Descriptor InputFile::open() const {

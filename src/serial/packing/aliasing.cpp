@@ -21,7 +21,7 @@ namespace {
 constexpr std::size_t kFewViews = 8;
 constexpr int kMaxSplits = 8;
 constexpr std::int64_t kComparisonsPerView = 32;
-constexpr std::int64_t kSpareComparisons = 100'000;
+constexpr std::int64_t kInitialBudget = 100'000;
 
 struct View {
   std::uintptr_t space = 0;
@@ -148,7 +148,7 @@ class Grouping {
       std::erase_if(groups, [&](const OpenGroup& group) { return group.end <= view.span.begin; });
       OpenGroup* home = nullptr;
       for (OpenGroup& group : groups) {
-        if (!reaches(view, group)) continue;
+        if (!overlaps_group(view, group)) continue;
         join(view, *group.members.front());
         if (home == nullptr) {
           home = &group;
@@ -171,7 +171,7 @@ class Grouping {
 
   /// Whether `view` shares a byte with a member of `group`. It tests the oldest member first, which
   /// is often the whole array, and then the nearest members.
-  bool reaches(const View& view, OpenGroup& group) {
+  bool overlaps_group(const View& view, OpenGroup& group) {
     std::vector<const View*>& members = group.members;
     while (members.size() > 1 && members.back()->span.end <= view.span.begin) members.pop_back();
     const auto test = [&](const View* member) {
@@ -182,7 +182,7 @@ class Grouping {
   }
 
   std::vector<std::size_t> leaders_;
-  std::int64_t budget_ = kSpareComparisons;
+  std::int64_t budget_ = kInitialBudget;
 };
 
 }  // namespace

@@ -43,7 +43,7 @@ Array host_side(const Piece& piece) {
           Layout::compact(piece.bytes.shape(), 1)};
 }
 
-void move_alone(const Piece& piece, bool to_host) {
+void transfer_unbatched(const Piece& piece, bool to_host) {
   if (size_of(piece) < kLargePiece && is_on_host(memory_of(piece)) && is_linear(piece) &&
       is_unhindered(piece.bytes, to_host ? Mode::Read : Mode::Write)) {
     piece.bytes.device().state().check_usable();
@@ -57,13 +57,13 @@ void move_alone(const Piece& piece, bool to_host) {
 }
 
 /// Moves the pieces that gain nothing from batching, and returns the others grouped by device.
-Batches move_or_batch(std::span<const Piece> pieces, bool to_host) {
+Batches transfer_or_batch(std::span<const Piece> pieces, bool to_host) {
   Batches batches;
   for (const Piece& piece : pieces) {
     if (size_of(piece) == 0) continue;
     if (size_of(piece) >= kLargePiece || is_on_host(memory_of(piece)) ||
         !memory_of(piece).region.host_transferable) {
-      move_alone(piece, to_host);
+      transfer_unbatched(piece, to_host);
     } else {
       batches[&piece.bytes.device().state()].push_back(&piece);
     }
@@ -87,13 +87,13 @@ void run_transfers(DeviceState& device, const Accesses& accesses,
 
 /// A piece and its position in its allocation. The bytes between two pieces of the same allocation
 /// are safe to read.
-struct Located {
+struct LocatedPiece {
   std::uintptr_t allocation = 0;
   ByteRange span;
   const Piece* piece = nullptr;
 };
 
-Located locate(const Piece* piece) {
+LocatedPiece locate(const Piece* piece) {
   const Memory& memory = memory_of(*piece);
   const Position start = position_of(memory);
   const std::shared_ptr<Memory> whole = memory.whole.lock();
@@ -107,15 +107,15 @@ Located locate(const Piece* piece) {
 
 /// Neighbouring pieces that are downloaded in one transfer, together with the gaps between them.
 struct Run {
-  std::span<const Located> members;
+  std::span<const LocatedPiece> members;
   std::int64_t nbytes = 0;
 };
 
-Run first_run(std::span<const Located> rest) {
+Run first_run(std::span<const LocatedPiece> rest) {
   ByteRange span = rest.front().span;
   std::size_t count = 1;
   for (; count < rest.size(); ++count) {
-    const Located& next = rest[count];
+    const LocatedPiece& next = rest[count];
     if (next.allocation != rest.front().allocation || next.span.begin - span.end > kTransferCost ||
         next.span.end - span.begin > kMaxStaging) {
       break;
@@ -126,9 +126,10 @@ Run first_run(std::span<const Located> rest) {
 }
 
 bool is_worth_one_transfer(const Run& run) {
-  std::int64_t cost_apart = 0;
-  for (const Located& member : run.members) cost_apart += size_of(*member.piece) + kTransferCost;
-  return run.nbytes <= std::min(cost_apart, kMaxStaging);
+  std::int64_t separate_cost = 0;
+  for (const LocatedPiece& member : run.members)
+    separate_cost += size_of(*member.piece) + kTransferCost;
+  return run.nbytes <= std::min(separate_cost, kMaxStaging);
 }
 
 void download_runs(DeviceState& device, std::span<const Run> runs, std::int64_t nbytes) {
@@ -139,7 +140,7 @@ void download_runs(DeviceState& device, std::span<const Run> runs, std::int64_t 
   std::byte* next = staging.get();
   for (const Run& run : runs) {
     transfers.push_back({{{.address = next}}, {start_of(*run.members.front().piece)}, run.nbytes});
-    for (const Located& member : run.members) {
+    for (const LocatedPiece& member : run.members) {
       accesses.push_back(access_to(*member.piece, Mode::Read));
     }
     next += run.nbytes;
@@ -148,7 +149,7 @@ void download_runs(DeviceState& device, std::span<const Run> runs, std::int64_t 
 
   next = staging.get();
   for (const Run& run : runs) {
-    for (const Located& member : run.members) {
+    for (const LocatedPiece& member : run.members) {
       const Layout& layout = member.piece->bytes.layout();
       CopyPlan plan = plan_copy(Layout::compact(layout.shape(), 1), layout);
       plan.src_offset += member.span.begin - run.members.front().span.begin - layout.span().begin;
@@ -159,17 +160,18 @@ void download_runs(DeviceState& device, std::span<const Run> runs, std::int64_t 
 }
 
 void download_batch(DeviceState& device, const Batch& batch) {
-  std::vector<Located> located(batch.size());
+  std::vector<LocatedPiece> located(batch.size());
   std::ranges::transform(batch, located.begin(), locate);
-  std::ranges::sort(located, {},
-                    [](const Located& one) { return std::pair(one.allocation, one.span.begin); });
+  std::ranges::sort(located, {}, [](const LocatedPiece& one) {
+    return std::pair(one.allocation, one.span.begin);
+  });
   std::vector<Run> runs;
   std::int64_t staged = 0;
-  for (std::span<const Located> rest = located; !rest.empty();) {
+  for (std::span<const LocatedPiece> rest = located; !rest.empty();) {
     const Run run = first_run(rest);
     rest = rest.subspan(run.members.size());
     if (!is_worth_one_transfer(run)) {
-      for (const Located& member : run.members) move_alone(*member.piece, true);
+      for (const LocatedPiece& member : run.members) transfer_unbatched(*member.piece, true);
       continue;
     }
     if (staged + run.nbytes > kMaxStaging) {
@@ -206,11 +208,12 @@ void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout
 }  // namespace
 
 void download(std::span<const Piece> pieces) {
-  for (const auto& [device, batch] : move_or_batch(pieces, true)) download_batch(*device, batch);
+  for (const auto& [device, batch] : transfer_or_batch(pieces, true))
+    download_batch(*device, batch);
 }
 
 void upload(std::span<const Piece> pieces) {
-  for (const auto& [device, batch] : move_or_batch(pieces, false)) {
+  for (const auto& [device, batch] : transfer_or_batch(pieces, false)) {
     Accesses accesses;
     std::vector<Transfer> transfers;
     for (const Piece* piece : batch) {
