@@ -16,6 +16,8 @@ import numpy as np
 
 from .types import SCALAR_CODES
 
+FunctionNode = ast.FunctionDef | ast.Lambda
+
 
 @dataclass(frozen=True)
 class Symbol:
@@ -45,10 +47,10 @@ class Definition:
     line: int
     constants: dict[str, object]
     signatures: tuple[str, ...] = ()
-    _tree: ast.FunctionDef | ast.Lambda | None = field(default=None, repr=False)
+    _tree: FunctionNode | None = field(default=None, repr=False)
 
     @property
-    def tree(self) -> ast.FunctionDef | ast.Lambda:
+    def tree(self) -> FunctionNode:
         """The syntax tree, with the file's line numbers."""
         if self._tree is None:
             self._tree = parse_function(self.source, self.line)
@@ -63,7 +65,7 @@ class Definition:
         return lines[line - self.line].strip() if 0 <= line - self.line < len(lines) else ""
 
 
-def parse_function(source: str, line: int) -> ast.FunctionDef | ast.Lambda:
+def parse_function(source: str, line: int) -> FunctionNode:
     """Raises `SyntaxError` unless `source` is one function, at any indentation."""
     node: ast.AST
     if source.startswith("lambda"):
@@ -75,7 +77,7 @@ def parse_function(source: str, line: int) -> ast.FunctionDef | ast.Lambda:
     else:
         node = ast.parse(f"\n{source}")
         node = node.body[0] if node.body else node
-    if not isinstance(node, ast.FunctionDef | ast.Lambda):
+    if not isinstance(node, FunctionNode):
         raise SyntaxError("expected a plain `def` or a `lambda`")
     return ast.increment_lineno(node, line - 2)
 

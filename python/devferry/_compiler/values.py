@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from . import ir
-from .definition import Definition, Symbol
-from .frontend.scopes import FunctionNode
+from .definition import Definition, FunctionNode, Symbol
 from .types import INT64, UINT64, Number, Scalar, Type, literal_type, mixes_signs, promote
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from devferry import _core
 from devferry._errors import CompileError
 
-from ..definition import Definition, Symbol, Unusable, parse_function
+from ..definition import Definition, FunctionNode, Symbol, Unusable, parse_function
 from ..symbols import Intrinsic, symbol_for
 from ..types import SCALAR_CODES
 from . import scopes
@@ -170,7 +170,7 @@ def _evaluate(node: ast.expr, scope: Mapping[str, object]) -> object:
         ) from None
 
 
-def _constants(tree: scopes.FunctionNode, scope: Mapping[str, object]) -> dict[str, object]:
+def _constants(tree: FunctionNode, scope: Mapping[str, object]) -> dict[str, object]:
     return dict(_resolve(path, scope) for path in scopes.free_paths(tree))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from devferry._errors import CompileError
 
 from .. import ir, operators
-from ..definition import Definition, Symbol
+from ..definition import Definition, FunctionNode, Symbol
 from ..types import BOOL, Scalar
 from ..values import (
     Conflict,
@@ -158,7 +158,7 @@ class ExpressionLowering(abc.ABC):
                 return self._connective(node.op, node.values)
             return operators.truth(self.value(node))
 
-    def inner_function(self, node: scopes.FunctionNode) -> Static:
+    def inner_function(self, node: FunctionNode) -> Static:
         defaults = tuple(
             (name, map_leaves(self.value(default), self.builder.snapshot))
             for name, default in scopes.default_nodes(node).items()

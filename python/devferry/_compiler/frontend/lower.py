@@ -12,7 +12,7 @@ import numpy as np
 from devferry._errors import CompileError
 
 from .. import ir, signatures
-from ..definition import Definition, Symbol, Unusable
+from ..definition import Definition, FunctionNode, Symbol, Unusable
 from ..types import KIND_ORDER, ArrayType, Scalar, Type, promote
 from ..values import (
     NONE,
@@ -103,7 +103,7 @@ class _Program:
     def instance(
         self,
         definition: Definition,
-        node: scopes.FunctionNode,
+        node: FunctionNode,
         arguments: dict[str, Value],
         result: Type | str | None,
     ) -> _Instance:
@@ -147,7 +147,7 @@ class _FunctionLowering(StatementLowering):
         self,
         program: _Program,
         definition: Definition,
-        node: scopes.FunctionNode,
+        node: FunctionNode,
         function: ir.Function,
         arguments: set[str],
     ) -> None:
@@ -241,7 +241,7 @@ class _FunctionLowering(StatementLowering):
         self,
         call: ast.Call,
         definition: Definition,
-        node: scopes.FunctionNode,
+        node: FunctionNode,
         arguments: dict[str, Value],
         result: Type | str | None,
     ) -> Value:

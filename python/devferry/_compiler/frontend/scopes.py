@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
-FunctionNode = ast.FunctionDef | ast.Lambda
+from ..definition import FunctionNode
 
 
 def body_of(function: FunctionNode) -> list[ast.stmt]:
