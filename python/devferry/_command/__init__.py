@@ -21,7 +21,7 @@ class Status(IntEnum):
     USAGE = 2
     FAILED = 3
     INTERRUPTED = 128 + signal.SIGINT
-    READER_LEFT = 128 + signal.SIGPIPE
+    BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
 def _mebibytes(text: str) -> int:
@@ -102,4 +102,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # Python flushes once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return int(Status.READER_LEFT)
+        return int(Status.BROKEN_PIPE)

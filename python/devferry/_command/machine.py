@@ -65,14 +65,14 @@ def _rates(device: Device, kind: str, nbytes: int) -> Report:
     host = np.arange(nbytes // 4, dtype=np.uint32).reshape(-1, _ROW)
     back = np.empty_like(host)
     first, second = (_core.empty(host.shape, host.dtype, device=device, kind=kind) for _ in "12")
-    turned = second.reshape(_ROW, -1)
+    transposed = second.reshape(_ROW, -1)
     seconds = (
         _best_time(lambda: _core.copy(first, host)),
         _best_time(lambda: _core.copy(back, first)),
         _best_time(lambda: _core.copy(second, first)),
-        _best_time(lambda: _core.copy(turned, first.T)),
+        _best_time(lambda: _core.copy(transposed, first.T)),
     )
-    if not (np.array_equal(back, host) and np.array_equal(turned.T.get(), host)):
+    if not (np.array_equal(back, host) and np.array_equal(transposed.T.get(), host)):
         raise DeviceError(f"'{kind}' memory of {device} gave back other values than it was given")
     rates = {name: nbytes / time for name, time in zip(_TRANSFERS, seconds, strict=True)}
     return {"device": str(device), "kind": kind, "bytes_per_second": rates}

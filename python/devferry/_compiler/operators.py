@@ -12,7 +12,7 @@ import numpy as np
 
 from . import ir
 from .types import BOOL, FLOAT64, INT64, UINT64, Scalar, mixes_signs, promote
-from .values import Refusal, Value, convert, describe, holding_type, literal, no_one_type, number
+from .values import Refusal, Value, convert, describe, literal, number, type_conflict, unify_scalars
 
 # NumPy's name, Python's function, the spelling, and the kinds that it works in.
 _OPERATORS: dict[str, tuple[Callable[..., Any], str, str]] = {
@@ -56,8 +56,8 @@ def common_type(operands: list[ir.Expr]) -> Scalar:
 
 def choice_type(options: list[ir.Expr]) -> Scalar:
     """The type of an expression that gives one of `options`."""
-    if (common := holding_type(options)) is None:
-        raise Refusal(f"the expression has no one type: it may be {no_one_type(options).reason}")
+    if (common := unify_scalars(options)) is None:
+        raise Refusal(f"the expression has no one type: it may be {type_conflict(options).reason}")
     return common
 
 

@@ -129,10 +129,10 @@ def strong(value: ir.Expr) -> ir.Expr:
 
 def fits(value: ir.Expr, target: Scalar) -> bool:
     """False if `value` may be a constant that is out of range for `target`."""
-    return all(target.holds(each.value) for each in _options(value) if isinstance(each, ir.Const))
+    return all(target.holds(each.value) for each in _arms(value) if isinstance(each, ir.Const))
 
 
-def holding_type(values: Sequence[ir.Expr]) -> Scalar | None:
+def unify_scalars(values: Sequence[ir.Expr]) -> Scalar | None:
     """The type of a number that may be any of `values`. Integers stay exact, or there is none.
 
     A literal takes the others' type if it is known to fit, and otherwise keeps its own.
@@ -141,7 +141,7 @@ def holding_type(values: Sequence[ir.Expr]) -> Scalar | None:
     common = promote(*types)
 
     def is_within(value: ir.Expr, type_: Scalar) -> bool:
-        is_known = all(isinstance(each, ir.Const) for each in _options(value))
+        is_known = all(isinstance(each, ir.Const) for each in _arms(value))
         return fits(value, type_) and (is_known or type_.kind in "fc")
 
     if not common.weak:
@@ -154,7 +154,7 @@ def holding_type(values: Sequence[ir.Expr]) -> Scalar | None:
     return UINT64 if all(is_within(v, UINT64) for v in signed) else None
 
 
-def no_one_type(values: Iterable[Value]) -> Conflict:
+def type_conflict(values: Iterable[Value]) -> Conflict:
     options = list(dict.fromkeys(map(describe, values)))
     reason = " or ".join(options if options[1:] else [*options, "another"])
     if "uint64" in options and all("int" in each and "[" not in each for each in options):
@@ -162,11 +162,11 @@ def no_one_type(values: Iterable[Value]) -> Conflict:
     return Conflict(reason)
 
 
-def _options(value: ir.Expr) -> Iterator[ir.Expr]:
+def _arms(value: ir.Expr) -> Iterator[ir.Expr]:
     """What a conditional expression chooses among."""
     if isinstance(value, ir.Select):
-        yield from _options(value.if_true)
-        yield from _options(value.if_false)
+        yield from _arms(value.if_true)
+        yield from _arms(value.if_false)
     else:
         yield value
 

@@ -15,7 +15,7 @@ from devferry._errors import FormatError
 from devferry.interop._pyopencl_exporting import EVENTS, export, given_queues, queue_on
 
 # The attribute in which loaded memory tells its arrays their queue and allocator.
-_HOME = "_devferry_home"
+_QUEUE_AND_ALLOCATOR = "_devferry_home"
 
 
 def _given_queue(device: _core.Device) -> cl.CommandQueue | None:
@@ -59,11 +59,11 @@ def _allocate_with(allocator: Callable[[int], Any], nbytes: int) -> Any:
         # PyOpenCL's arrays cannot call such an allocator themselves, so they do not get it.
         exported = export(_core.Buffer(block))
         block = _region(exported.base_data, exported.offset, nbytes)
-    setattr(block, _HOME, (queue, allocator if is_native else None))
+    setattr(block, _QUEUE_AND_ALLOCATOR, (queue, allocator if is_native else None))
     return block
 
 
-def _standing_for(memory: Any, buffer: cl.Buffer) -> cl.Buffer:
+def _link_to_parent(memory: Any, buffer: cl.Buffer) -> cl.Buffer:
     """`buffer`, which lies in `memory`, with its home and events. It keeps `memory` alive."""
     vars(buffer).update({k: v for k, v in vars(memory).items() if k.startswith("_devferry_")})
     vars(buffer)["_devferry_parent"] = memory
@@ -73,8 +73,8 @@ def _standing_for(memory: Any, buffer: cl.Buffer) -> cl.Buffer:
 def _as_buffer(memory: Any) -> Any:
     if not isinstance(memory, cl.SVMPointer):
         return memory
-    queue, _ = getattr(memory, _HOME)
-    return _standing_for(memory, memory.as_buffer(queue.context))
+    queue, _ = getattr(memory, _QUEUE_AND_ALLOCATOR)
+    return _link_to_parent(memory, memory.as_buffer(queue.context))
 
 
 def _region(memory: Any, origin: int, nbytes: int) -> Any:
@@ -85,7 +85,7 @@ def _region(memory: Any, origin: int, nbytes: int) -> Any:
     root = memory.associated_memobject  # Sub-buffers cannot nest.
     if root is None:
         root = cl.Buffer.from_int_ptr(memory.int_ptr)
-    return _standing_for(memory, root.get_sub_region(memory.offset + origin, nbytes))
+    return _link_to_parent(memory, root.get_sub_region(memory.offset + origin, nbytes))
 
 
 def read_storage(subclass: type[cl.Buffer] | None, form: str, nbytes: int) -> Any:
@@ -100,7 +100,7 @@ def read_storage(subclass: type[cl.Buffer] | None, form: str, nbytes: int) -> An
             allocator = None
             memory = cl.Buffer.__new__(subclass or cl.Buffer)
             cl.Buffer.__init__(memory, queue.context, cl.mem_flags.READ_WRITE, nbytes)
-        setattr(memory, _HOME, (queue, allocator))
+        setattr(memory, _QUEUE_AND_ALLOCATOR, (queue, allocator))
     vars(memory)["_devferry_nbytes"] = nbytes
     vars(memory).setdefault(EVENTS, [])
     # PyOpenCL cannot read an array from SVM that is larger than the array.
@@ -114,7 +114,7 @@ def read_bytes(memory: Any, begin: int, end: int, data: object) -> None:
             f"the pickle holds {end - begin} bytes of a PyOpenCL buffer, but its frame has "
             f"{frame.nbytes}; pass the out-of-band buffers whole and in order"
         )
-    queue, _ = getattr(memory, _HOME)
+    queue, _ = getattr(memory, _QUEUE_AND_ALLOCATOR)
     _core.copy(_bytes_of(memory, queue)[begin:end], frame)
 
 
@@ -138,7 +138,7 @@ def read_array(
     if memory is None:
         cl_array.Array.__init__(array, _default_queue(), shape, dtype)
         return array
-    queue, allocator = getattr(memory, _HOME)
+    queue, allocator = getattr(memory, _QUEUE_AND_ALLOCATOR)
     events = getattr(memory, EVENTS)
     cl_array.Array.__init__(
         array, queue, shape, dtype, "C", allocator, memory, offset, strides, events

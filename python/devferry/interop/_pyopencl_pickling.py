@@ -107,14 +107,14 @@ _storages: weakref.WeakValueDictionary[tuple[bool, int, int], _Storage] = (
 )
 
 
-def _is_block(memory: Any) -> bool:
+def _may_be_padded(memory: Any) -> bool:
     return isinstance(memory, cl_tools.PooledBuffer) or hasattr(memory, OWNER)
 
 
 def _locate(memory: Any, context: cl.Context | None = None) -> tuple[_Storage, int]:
     """The storage of `memory`, and where in it that starts. SVM without a queue needs `context`."""
     origin = 0
-    form = "block" if _is_block(memory) else "buffer"
+    form = "block" if _may_be_padded(memory) else "buffer"
     if parent := getattr(memory, "associated_memobject", None):
         memory, origin = parent, memory.offset
     is_svm = isinstance(memory, cl.SVMPointer)
@@ -164,7 +164,7 @@ def _reduce_array(array: cl_array.Array, protocol: int = 2) -> _Reduced:
         if isinstance(memory, cl.SVMPointer):
             memory = storage
             pieces += storage.pieces_over(0, storage.contents.nbytes)
-        elif _is_block(memory):
+        elif _may_be_padded(memory):
             # Nothing tells where the padding of a pool's block begins, so only the span is stored.
             memory, offset = storage, origin + offset
             pieces += storage.pieces_over(begin, end)

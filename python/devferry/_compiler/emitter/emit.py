@@ -36,8 +36,8 @@ _OUT_OF_LINE = "#ifdef DV_ON_HOST\nstatic __attribute__((noinline))\n#else\nDV_F
 def emit(kernel: ir.Function, *, boundscheck: bool) -> str:
     if boundscheck:
         _stop_loops_at_a_fault(kernel)
-    has_inert_threads = lockstep.keep_in_lockstep(kernel)
-    one_barrier.add_form_with_one_barrier(kernel, has_inert_threads=has_inert_threads)
+    has_inactive_threads = lockstep.keep_in_lockstep(kernel)
+    one_barrier.add_form_with_one_barrier(kernel, has_inactive_threads=has_inactive_threads)
     active = guards.find_active_range(kernel)
     return _Printer(signs.LowerBounds(kernel, active.lowest), boundscheck).program(kernel, active)
 
@@ -74,7 +74,7 @@ def _declaration(storage: ir.Storage) -> str:
     return f"{c_type(storage.type.element)} {_storage_name(storage)}[{math.prod(storage.shape)}]"
 
 
-def _kept(function: ir.Function) -> str:
+def _kept_qualifier(function: ir.Function) -> str:
     """What goes before the declarations of variables that may outlive a barrier."""
     return "DV_KEPT " if analysis.has_barrier(function.body) else ""
 
@@ -143,7 +143,7 @@ class _Printer:
     def _function(
         self, head: str, parameters: list[str], setup: list[str], function: ir.Function
     ) -> str:
-        scope, kept = self._scopes[function], _kept(function)
+        scope, kept = self._scopes[function], _kept_qualifier(function)
         lines = [*setup, *(f"{kept}{_declaration(array)};" for array in scope.local.values())]
         for var in scope.variables:
             if var not in function.parameters:
@@ -155,7 +155,7 @@ class _Printer:
 
     def _device_function(self, function: ir.Function) -> _Scope:
         if function not in self._scopes:
-            scope, kept = self._body(function), _kept(function)
+            scope, kept = self._body(function), _kept_qualifier(function)
             # OpenCL allows a shared array to be declared only in the kernel.
             parameters = [
                 "dv_thread dv_self",
@@ -239,7 +239,7 @@ class _Printer:
         is_equality = isinstance(node, ir.Operation) and node.name == "equal"
         return text if is_equality and text.startswith("(") else f"({text})"
 
-    def _locate(self, place: ir.Place) -> tuple[str, str, str]:
+    def _address(self, place: ir.Place) -> tuple[str, str, str]:
         """The data, the offset in it, and a guard to put before a statement that uses them."""
         data, shape, strides = self._parts(place.array)
         terms, checks = [], []
@@ -254,7 +254,7 @@ class _Printer:
 
     def _load(self, target: ir.Var, place: ir.Place) -> list[str]:
         name = self._expression(target)
-        data, offset, guard = self._locate(place)
+        data, offset, guard = self._address(place)
         if isinstance(target.type, Scalar):
             element = f"{data}[{offset}]"
             # Memory may hold any nonzero byte for true.
@@ -290,10 +290,10 @@ class _Printer:
                 case ir.Load(target, place):
                     write(*self._load(target, place))
                 case ir.Store(place, value):
-                    data, offset, guard = self._locate(place)
+                    data, offset, guard = self._address(place)
                     write(f"{guard}{data}[{offset}] = {self._expression(value)};")
                 case ir.Atomic(target, name, place, operands):
-                    data, offset, guard = self._locate(place)
+                    data, offset, guard = self._address(place)
                     type_ = ir.array_type(place.array)
                     arguments = ", ".join(
                         [f"{data} + ({offset})", *map(self._expression, operands)]

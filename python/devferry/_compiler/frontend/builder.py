@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from .. import ir
 from ..types import ArrayType, Scalar, Type, unify_arrays
-from ..values import Conflict, Value, convert, holding_type, map_leaves, no_one_type, strong
+from ..values import Conflict, Value, convert, map_leaves, strong, type_conflict, unify_scalars
 
 Environment = dict[str, Value]
 
@@ -83,7 +83,7 @@ class Builder:
         self.emit(block)
         return Edge(dict(self.environment) if environment is None else environment, block.body)
 
-    def may_follow_a_pass(self) -> bool:
+    def may_follow_an_iteration(self) -> bool:
         """Whether this point could be reached only after an earlier pass of a loop."""
         if len(self.loops) != 1:
             return bool(self.loops)
@@ -93,7 +93,7 @@ class Builder:
         self.emit(ir.Jump(keyword))
         self.reachable = False
 
-    def meet(self, edges: list[Edge]) -> None:
+    def join(self, edges: list[Edge]) -> None:
         """Continues from the point where `edges` lead."""
         self.environment = self.merged([edge.environment for edge in edges])
         self.connect(edges, self.environment)
@@ -146,10 +146,10 @@ class Builder:
         arrays = [each.type for each in expressions if isinstance(each.type, ArrayType)]
         common: Type | None = None
         if len(numbers) == len(values):
-            common = holding_type(numbers)
+            common = unify_scalars(numbers)
         elif len(arrays) == len(values):
             common = unify_arrays(arrays)
-        return no_one_type(values) if common is None else self._slot(path, common)
+        return type_conflict(values) if common is None else self._slot(path, common)
 
 
 def _transfer(tail: list[ir.Statement], target: Value, value: Value) -> None:

@@ -31,18 +31,18 @@ _TEXT_FILENAME = "<source text>"
 
 def capture_function(function: types.FunctionType) -> Definition:
     code = function.__code__
-    with _refusing_depth(f"{code.co_filename}:{code.co_firstlineno}: in {function.__name__}"):
+    with _catch_too_deep(f"{code.co_filename}:{code.co_firstlineno}: in {function.__name__}"):
         return _capture_function(function)
 
 
 def capture_text(text: str, namespace: Mapping[str, object]) -> Definition:
     """The last function in `text`, which may follow imports, constants and other functions."""
-    with _refusing_depth(_TEXT_FILENAME):
+    with _catch_too_deep(_TEXT_FILENAME):
         return _capture_text(text, namespace)
 
 
 @contextlib.contextmanager
-def _refusing_depth(place: str) -> Iterator[None]:
+def _catch_too_deep(place: str) -> Iterator[None]:
     """Python's parser reports the overflow of its own stack as `MemoryError`."""
     try:
         yield

@@ -155,7 +155,7 @@ class ExpressionLowering(abc.ABC):
     def condition(self, node: ast.expr) -> ir.Expr:
         with self.at(node):
             if isinstance(node, ast.BoolOp):
-                return self._connective(node.op, node.values)
+                return self._short_circuit_condition(node.op, node.values)
             return operators.truth(self.value(node))
 
     def inner_function(self, node: FunctionNode) -> Static:
@@ -195,7 +195,7 @@ class ExpressionLowering(abc.ABC):
             case ast.UnaryOp(op, operand):
                 return operators.arithmetic(_UNARY_OPERATORS[type(op)], self.value(operand))
             case ast.BoolOp(op, operands_):
-                return self._short_circuit(op, operands_)
+                return self._short_circuit_value(op, operands_)
             case ast.Compare(left, ops, comparators):
                 return self._comparison(self.value(left), ops, comparators)
             case ast.IfExp(test, if_true, if_false):
@@ -219,7 +219,7 @@ class ExpressionLowering(abc.ABC):
             raise Refusal(f"`{node.id}` has no one type here: it may be {value.reason}")
         if value is not None:
             return value
-        if not self.builder.may_follow_a_pass():
+        if not self.builder.may_follow_an_iteration():
             raise self.unassigned(node)
         self.early_reads.append(node)
         return literal(0)
@@ -260,21 +260,24 @@ class ExpressionLowering(abc.ABC):
         self.builder.emit(branch)
         return map_leaves(merged[_CHOICE], self.builder.snapshot)
 
-    def _short_circuit(self, op: ast.boolop, operands: list[ast.expr]) -> Value:
+    def _short_circuit_value(self, op: ast.boolop, operands: list[ast.expr]) -> Value:
         """`and` or `or` as a value, which is one of its operands."""
         if len(operands) == 1:
             return self.value(operands[0])
         first = self.builder.reusable(number(self.value(operands[0])))
-        sides = [lambda: self._short_circuit(op, operands[1:]), lambda: first]
+        sides = [lambda: self._short_circuit_value(op, operands[1:]), lambda: first]
         return self._choose(operators.truth(first), *sides[:: 1 if isinstance(op, ast.And) else -1])
 
-    def _connective(self, op: ast.boolop, operands: list[ast.expr]) -> ir.Expr:
+    def _short_circuit_condition(self, op: ast.boolop, operands: list[ast.expr]) -> ir.Expr:
         """`and` or `or` where only its truth matters."""
         first = self.condition(operands[0])
         if len(operands) == 1:
             return first
         is_and = isinstance(op, ast.And)
-        sides = [lambda: self._connective(op, operands[1:]), lambda: ir.Const(BOOL, not is_and)]
+        sides = [
+            lambda: self._short_circuit_condition(op, operands[1:]),
+            lambda: ir.Const(BOOL, not is_and),
+        ]
         return number(self._choose(first, *sides[:: 1 if is_and else -1]))
 
     def _comparison(self, left: Value, ops: list[ast.cmpop], nodes: list[ast.expr]) -> Value:
@@ -292,7 +295,7 @@ class ExpressionLowering(abc.ABC):
             result = ir.Const(BOOL, (left == right) == isinstance(op, ast.Eq))
         else:
             if operators.repeats_operand(left, right):
-                left, right = (map_leaves(each, self._without_choices) for each in (left, right))
+                left, right = (map_leaves(each, self._hoist_if_select) for each in (left, right))
             result = operators.compare(_COMPARISONS[type(op)], left, right)
         if len(ops) == 1:
             return result
@@ -302,10 +305,10 @@ class ExpressionLowering(abc.ABC):
             lambda: ir.Const(BOOL, False),
         )
 
-    def _without_choices(self, operand: ir.Expr) -> ir.Expr:
+    def _hoist_if_select(self, operand: ir.Expr) -> ir.Expr:
         """A choice may be a comparison that repeats its own operand, and so on at every level."""
-        has_choice = any(isinstance(part, ir.Select) for part in ir.subexpressions(operand))
-        return self.builder.snapshot(operand) if has_choice else operand
+        has_select = any(isinstance(part, ir.Select) for part in ir.subexpressions(operand))
+        return self.builder.snapshot(operand) if has_select else operand
 
     def _call(self, node: ast.Call) -> Value:
         callee = self.value(node.func)

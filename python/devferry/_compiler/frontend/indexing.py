@@ -48,7 +48,7 @@ def place(builder: Builder, base: Value, subscript: Value, line: int) -> ir.Plac
     items = subscript if isinstance(subscript, tuple) else (subscript,)
     if len(items) > rank:
         raise Refusal(f"{len(items)} indices are too many for {describe(indexed)}")
-    return ir.Place(indexed, tuple(builder.reusable(_position(item)) for item in items), line)
+    return ir.Place(indexed, tuple(builder.reusable(_array_index(item)) for item in items), line)
 
 
 def writable_element(builder: Builder, base: Value, subscript: Value, line: int) -> ir.Place:
@@ -102,7 +102,7 @@ def attribute(base: Value, name: str) -> Value:
     return found
 
 
-def _position(value: Value) -> ir.Expr:
+def _array_index(value: Value) -> ir.Expr:
     if isinstance(value, ir.Expr) and value.type == UINT64:
         # It must stay out of range, and not turn into a negative index.
         value = operators.arithmetic("minimum", value, literal(2**63 - 1))

@@ -28,24 +28,24 @@ class LoopHeads:
     def __init__(self, loop: ast.While | ast.For) -> None:
         self.assigned = scopes.assigned_names([loop])
         self._mentioned = self.assigned | scopes.mentioned_names(loop)
-        self._settled: list[tuple[Environment, Environment]] = []
+        self._fixed_points: list[tuple[Environment, Environment]] = []
         self._widest: Environment | None = None
 
-    def start(self, builder: Builder, entry: Environment) -> Environment:
+    def first_guess(self, builder: Builder, entry: Environment) -> Environment:
         """The head to try first."""
         if self._widest is not None:
             return builder.merged([entry, self._widest])
         inputs = self._inputs(entry)
-        return entry | next((head for seen, head in self._settled if seen == inputs), {})
+        return entry | next((head for seen, head in self._fixed_points if seen == inputs), {})
 
-    def settle(self, entry: Environment, head: Environment) -> None:
+    def record(self, entry: Environment, head: Environment) -> None:
         own = {name: value for name, value in head.items() if name in self.assigned}
         if self._widest is None:
             inputs = self._inputs(entry)
-            if any(seen == inputs for seen, _ in self._settled):
+            if any(seen == inputs for seen, _ in self._fixed_points):
                 return
-            if len(self._settled) < _MAX_ENTRIES:
-                self._settled.append((inputs, own))
+            if len(self._fixed_points) < _MAX_ENTRIES:
+                self._fixed_points.append((inputs, own))
                 return
         self._widest = own
 

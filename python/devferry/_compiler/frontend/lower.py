@@ -63,11 +63,11 @@ def lower_kernel(definition: Definition, parameters: tuple[Type, ...]) -> ir.Fun
         arguments[name] = ir.Var(type_, "")
     root = definition, definition.tree, arguments, "kernel"
     try:
-        return _Program(folds_all=True).instance(*root).function
+        return _Program(always_specialize=True).instance(*root).function
     except _TooManyVersions as excess:
         reason = f"`{ast.unparse(excess.args[0])}` needs over {_MAX_VERSIONS} compiled versions"
     try:
-        return _Program(folds_all=False).instance(*root).function
+        return _Program(always_specialize=False).instance(*root).function
     except _TooManyVersions:
         raise Refusal(f"{reason}; call it with fewer combinations of types") from None
     except CompileError as error:
@@ -75,8 +75,8 @@ def lower_kernel(definition: Definition, parameters: tuple[Type, ...]) -> ir.Fun
 
 
 class _Program:
-    def __init__(self, *, folds_all: bool) -> None:
-        self._folds_all = folds_all
+    def __init__(self, *, always_specialize: bool) -> None:
+        self._always_specialize = always_specialize
         self._versions: dict[ast.Call, set[object]] = {}
         self._instances: dict[object, _Instance | None] = {}
         self._names: dict[object, str] = {}
@@ -92,9 +92,9 @@ class _Program:
         """What the callee is compiled for: the constants that it takes in, and the other types."""
         versions = self._versions.setdefault(call, set())
         patterns = {name: map_leaves(value, _pattern) for name, value in arguments.items()}
-        is_full = not self._folds_all and len(versions) >= _FEW_VERSIONS
+        is_full = not self._always_specialize and len(versions) >= _FEW_VERSIONS
         if is_full and tuple(patterns.items()) not in versions:
-            patterns = {name: map_leaves(value, _unknown) for name, value in arguments.items()}
+            patterns = {name: map_leaves(value, _placeholder) for name, value in arguments.items()}
         versions.add(tuple(patterns.items()))
         if len(versions) > _MAX_VERSIONS:
             raise _TooManyVersions(call)
@@ -169,10 +169,10 @@ class _FunctionLowering(StatementLowering):
             if builder.reachable:
                 if isinstance(result, Scalar):
                     raise Refusal(f"it may end without returning the {result} that it declares")
-                self.leave(NONE)
+                self.lower_return(NONE)
             if self.early_reads:
                 raise self.unassigned(self.early_reads[0])
-            builder.meet(builder.returns)
+            builder.join(builder.returns)
             value = builder.environment.get(RESULT, NONE)
             if isinstance(value, Conflict):
                 raise Refusal(f"its result has no one type: it may be {value.reason}")
@@ -217,10 +217,10 @@ class _FunctionLowering(StatementLowering):
             names = scopes.parameter_names(node)
             label = getattr(node, "name", "lambda")
             values = bind_arguments(label, names, values, named, dict(callee.defaults))
-            arguments = dict(zip(names, values, strict=True)) | self._enclosed(callee)
+            arguments = dict(zip(names, values, strict=True)) | self._closure_arguments(callee)
         return self._call_instance(call, definition, node, arguments, result)
 
-    def _enclosed(self, callee: InnerFunction) -> dict[str, Value]:
+    def _closure_arguments(self, callee: InnerFunction) -> dict[str, Value]:
         """The variables that an inner function reads, which become further arguments."""
         enclosed: dict[str, Value] = {}
         pending = [callee]
@@ -253,14 +253,14 @@ class _FunctionLowering(StatementLowering):
             raise CompileError(f"{error}\n  called from {self.definition.name}") from None
         targets = {var: self.builder.temporary(var.type) for var in instance.function.results}
         pairs = zip(*(leaves(tuple(each.values())) for each in (arguments, patterns)), strict=True)
-        passed = [leaf for leaf, pattern in pairs if not _is_folded(pattern)]
+        passed = [leaf for leaf, pattern in pairs if not _is_specialized(pattern)]
         self.builder.emit(ir.Call(tuple(targets.values()), instance.function, tuple(passed)))
         return map_leaves(
             instance.result, lambda leaf: targets[leaf] if isinstance(leaf, ir.Var) else leaf
         )
 
     def _parameter(self, pattern: ir.Expr) -> ir.Expr:
-        if _is_folded(pattern):
+        if _is_specialized(pattern):
             return pattern
         parameter = self.builder.temporary(pattern.type, "argument")
         self._function.parameters.append(parameter)
@@ -274,16 +274,16 @@ def _is_inner_function(value: Value) -> bool:
     return isinstance(value, Static) and isinstance(value.thing, InnerFunction)
 
 
-def _is_folded(argument: ir.Expr) -> bool:
+def _is_specialized(argument: ir.Expr) -> bool:
     """Constant integers become part of the callee, where they can size an array."""
     return isinstance(argument, ir.Const) and argument.type.kind in "biu"
 
 
 def _pattern(argument: ir.Expr) -> ir.Expr:
-    return argument if _is_folded(argument) else _unknown(argument)
+    return argument if _is_specialized(argument) else _placeholder(argument)
 
 
-def _unknown(argument: ir.Expr) -> ir.Expr:
+def _placeholder(argument: ir.Expr) -> ir.Expr:
     return ir.Var(argument.type, "")
 
 

@@ -19,7 +19,7 @@ def was_compiled_from(code: types.CodeType, text: str) -> bool:
     # A notebook compiles each statement of a cell alone, which can give other instructions.
     return any(
         (candidate.co_name, candidate.co_firstlineno) == (code.co_name, code.co_firstlineno)
-        and _meaning(candidate) == _meaning(code)
+        and _fingerprint(candidate) == _fingerprint(code)
         for by_statement in (False, True)
         for candidate in _compile(text, flags, by_statement)
     )
@@ -50,8 +50,10 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def _meaning(code: types.CodeType) -> tuple[object, ...]:
+def _fingerprint(code: types.CodeType) -> tuple[object, ...]:
     """Leaves out positions, so that comments and layout may change."""
-    constants = [_meaning(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts]
+    constants = [
+        _fingerprint(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts
+    ]
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     return code.co_code, code.co_argcount, names, constants

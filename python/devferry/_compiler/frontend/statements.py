@@ -68,7 +68,7 @@ class StatementLowering(ExpressionLowering):
             with self.at(node):
                 self._statement(node)
 
-    def leave(self, value: Value) -> None:
+    def lower_return(self, value: Value) -> None:
         declared = self.declared_result
         if isinstance(declared, str) and value != NONE:
             raise Refusal(f"a {declared} cannot return {describe(value)}; write to an array")
@@ -115,7 +115,7 @@ class StatementLowering(ExpressionLowering):
                 builder.loops[-1].continues.append(builder.edge())
                 builder.jump("continue")
             case ast.Return(source):
-                self.leave(NONE if source is None else self.value(source))
+                self.lower_return(NONE if source is None else self.value(source))
             case ast.FunctionDef():
                 builder.bind(node.name, self.inner_function(node))
             case ast.Pass():
@@ -158,7 +158,7 @@ class StatementLowering(ExpressionLowering):
                 self.block(nodes)
                 if builder.reachable:
                     edges.append(builder.edge())
-        builder.meet(edges)
+        builder.join(edges)
 
     def _for(self, node: ast.For) -> None:
         builder = self.builder
@@ -202,16 +202,16 @@ class StatementLowering(ExpressionLowering):
             raise Refusal("the step of `range` must not be zero")
         calculate, compare, select = operators.arithmetic, operators.compare, operators.select
 
-        def passes(low: ir.Expr, high: ir.Expr, stride: ir.Expr) -> ir.Expr:
+        def trip_count(low: ir.Expr, high: ir.Expr, stride: ir.Expr) -> ir.Expr:
             last = calculate("subtract", calculate("subtract", high, low), literal(1))
             whole = calculate("floor_divide", convert(last, UINT64), convert(stride, UINT64))
             count = calculate("add", convert(whole, INT64), literal(1))
             return select(compare("less", low, high), count, index(0))
 
-        downwards = passes(stop, start, calculate("negative", step))
+        downwards = trip_count(stop, start, calculate("negative", step))
         trips = select(
             compare("greater", step, literal(0)),
-            passes(start, stop, step),
+            trip_count(start, stop, step),
             select(compare("less", step, literal(0)), downwards, index(0)),
         )
         return _Iteration(trips, lambda i: calculate("add", start, calculate("multiply", i, step)))
@@ -230,7 +230,7 @@ class StatementLowering(ExpressionLowering):
         for name in sorted(heads.assigned & builder.environment.keys()):
             builder.bind(name, builder.environment[name], keep_constants=False)
         entry = builder.edge()
-        head = heads.start(builder, entry.environment)
+        head = heads.first_guess(builder, entry.environment)
         returns, early_reads = len(builder.returns), len(self.early_reads)
         while True:
             del builder.returns[returns:], self.early_reads[early_reads:]
@@ -242,14 +242,14 @@ class StatementLowering(ExpressionLowering):
             if widened == head:
                 break
             head = widened
-        heads.settle(entry.environment, head)
+        heads.record(entry.environment, head)
         builder.connect([entry, *edges.continues], head)
 
         if node.orelse and exhausted:
             self._loop_else(node, loop, exhausted, edges.breaks)
         else:
             builder.emit(loop)
-            builder.meet(exhausted + edges.breaks)
+            builder.join(exhausted + edges.breaks)
 
     def _pass(
         self,
@@ -289,10 +289,10 @@ class StatementLowering(ExpressionLowering):
         builder.emit(ir.Assign(finished, ir.Const(BOOL, False)))
         exhausted[0].tail.append(ir.Assign(finished, ir.Const(BOOL, True)))
         builder.emit(loop)
-        builder.meet(exhausted)
+        builder.join(exhausted)
         branch = ir.If(finished, [], [])
         builder.emit(branch)
         with builder.into(branch.if_true):
             self.block(node.orelse)
             ends = [builder.edge()] if builder.reachable else []
-        builder.meet(ends + breaks)
+        builder.join(ends + breaks)

@@ -8,10 +8,10 @@ from .. import ir
 
 # A function's parameters can follow the axes in exponentially many ways. The inner axis is a matter
 # of speed alone, so further calls count as the first did.
-_MAX_POLLS = 16
+_MAX_CALL_CONTEXTS = 16
 
 # For each function, its votes by the axes that each of its arguments follows.
-_Polls = dict[ir.Function, dict[tuple[frozenset[int], ...], Counter[int]]]
+_VoteCache = dict[ir.Function, dict[tuple[frozenset[int], ...], Counter[int]]]
 
 
 def written_parameters(kernel: ir.Function) -> frozenset[int]:
@@ -38,14 +38,16 @@ def inner_axis(kernel: ir.Function) -> int:
     return votes.most_common(1)[0][0]
 
 
-def _vote(function: ir.Function, passed: tuple[frozenset[int], ...], polls: _Polls) -> Counter[int]:
-    known = polls.setdefault(function, {})
-    if passed in known:
-        return known[passed]
-    if len(known) == _MAX_POLLS:
+def _vote(
+    function: ir.Function, argument_axes: tuple[frozenset[int], ...], cache: _VoteCache
+) -> Counter[int]:
+    known = cache.setdefault(function, {})
+    if argument_axes in known:
+        return known[argument_axes]
+    if len(known) == _MAX_CALL_CONTEXTS:
         return next(iter(known.values()))
-    axes = dict(zip(function.parameters, passed, strict=True))
-    votes = known[passed] = Counter()
+    axes = dict(zip(function.parameters, argument_axes, strict=True))
+    votes = known[argument_axes] = Counter()
 
     def axes_of(expression: ir.Expr) -> frozenset[int]:
         found: set[int] = set()
@@ -61,7 +63,7 @@ def _vote(function: ir.Function, passed: tuple[frozenset[int], ...], polls: _Pol
             case ir.Assign(target, value):
                 axes[target] = axes_of(value)
             case ir.Call(_, callee, arguments):
-                votes.update(_vote(callee, tuple(map(axes_of, arguments)), polls))
+                votes.update(_vote(callee, tuple(map(axes_of, arguments)), cache))
             case ir.Load(_, place) | ir.Store(place, _):
                 type_ = ir.array_type(place.array)
                 if type_.space == "global" and 0 < type_.rank == len(place.indices):

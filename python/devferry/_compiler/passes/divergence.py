@@ -9,11 +9,11 @@ from .. import ir
 from . import analysis
 
 
-class Spread(enum.IntEnum):
+class Variance(enum.IntEnum):
     """How a value differs between the threads of a block."""
 
-    NONE = 0
-    POSSIBLE = 1
+    UNIFORM = 0
+    MAY_VARY = 1
     BY_POSITION = 2
 
 
@@ -27,74 +27,76 @@ class Divergence:
     def __init__(self, kernel: ir.Function) -> None:
         self._written = analysis.written_parameters(kernel)
         # Of variables, by function and variable; of branches and loops, by identity; of functions.
-        self._spreads: dict[Hashable, Spread] = {}
+        self._variances: dict[Hashable, Variance] = {}
         self._function = kernel
-        self._has_inert_threads = False
+        self._has_inactive_threads = False
         functions = ir.functions(kernel)
         before = None
-        while before != self._spreads:
-            before = dict(self._spreads)
+        while before != self._variances:
+            before = dict(self._variances)
             for function in functions:
                 self._function = function
-                self._has_inert_threads = self.takes_inert_threads(function)
-                self._visit(function.body, [], divided=False)
+                self._has_inactive_threads = self.takes_inactive(function)
+                self._visit(function.body, [], divergent=False)
 
-    def divides(self, statement: ir.If | ir.Loop) -> bool:
+    def is_divergent(self, statement: ir.If | ir.Loop) -> bool:
         """Whether only some threads may take a branch, or make a pass of a loop."""
-        return id(statement) in self._spreads
+        return id(statement) in self._variances
 
-    def takes_inert_threads(self, function: ir.Function) -> bool:
-        return function in self._spreads
+    def takes_inactive(self, function: ir.Function) -> bool:
+        return function in self._variances
 
-    def of(self, function: ir.Function, *expressions: ir.Expr) -> Spread:
-        spread = Spread.NONE
+    def of(self, function: ir.Function, *expressions: ir.Expr) -> Variance:
+        variance = Variance.UNIFORM
         for part in (part for each in expressions for part in ir.subexpressions(each)):
             match part:
                 case ir.Position(_, "grid" | "threadIdx"):
-                    return Spread.BY_POSITION
+                    return Variance.BY_POSITION
                 case ir.Faulted():
-                    spread = max(spread, Spread.POSSIBLE)
+                    variance = max(variance, Variance.MAY_VARY)
                 case ir.Var():
-                    spread = max(spread, self._spreads.get((function, part), Spread.NONE))
-        return spread
+                    variance = max(
+                        variance, self._variances.get((function, part), Variance.UNIFORM)
+                    )
+        return variance
 
-    def _note(self, key: Hashable, *causes: Spread | bool) -> None:
-        if spread := Spread(max(self._spreads.get(key, Spread.NONE), *causes)):
-            self._spreads[key] = spread
+    def _widen(self, key: Hashable, *causes: Variance | bool) -> None:
+        if variance := Variance(max(self._variances.get(key, Variance.UNIFORM), *causes)):
+            self._variances[key] = variance
 
     def _may_change(self, array: ir.Expr) -> bool:
         type_ = ir.array_type(array)
         return type_.space in ("shared", "local") or bool(type_.parameters & self._written)
 
-    def _visit(self, body: list[ir.Statement], loops: list[ir.Loop], *, divided: bool) -> None:
+    def _visit(self, body: list[ir.Statement], loops: list[ir.Loop], *, divergent: bool) -> None:
         function = self._function
         for statement in body:
-            is_skipped = divided or self._has_inert_threads
+            is_skipped = divergent or self._has_inactive_threads
             match statement:
                 case ir.Assign(target, value):
-                    self._note((function, target), divided, self.of(function, value))
+                    self._widen((function, target), divergent, self.of(function, value))
                 case ir.Load(target, ir.Place(array, indices)):
-                    spread = self.of(function, array, *indices)
-                    self._note((function, target), is_skipped, self._may_change(array), spread)
+                    variance = self.of(function, array, *indices)
+                    self._widen((function, target), is_skipped, self._may_change(array), variance)
                 case ir.Atomic(target):
-                    self._note((function, target), Spread.BY_POSITION)
+                    self._widen((function, target), Variance.BY_POSITION)
                 case ir.Call(targets, callee, arguments):
-                    self._note(callee, is_skipped and analysis.has_barrier(callee.body))
+                    self._widen(callee, is_skipped and analysis.has_barrier(callee.body))
                     for parameter, argument in zip(callee.parameters, arguments, strict=True):
-                        self._note((callee, parameter), self.of(function, argument))
+                        self._widen((callee, parameter), self.of(function, argument))
                     for target, result in zip(targets, callee.results, strict=True):
-                        self._note((function, target), is_skipped, self.of(callee, result))
+                        self._widen((function, target), is_skipped, self.of(callee, result))
                 case ir.If(condition, if_true, if_false):
-                    self._note(id(statement), divided, self.of(function, condition))
-                    self._visit(if_true + if_false, loops, divided=self.divides(statement))
+                    self._widen(id(statement), divergent, self.of(function, condition))
+                    self._visit(if_true + if_false, loops, divergent=self.is_divergent(statement))
                 case ir.Loop(inner, counted):
                     # A `while` loop need not end if all its threads are inert.
                     is_safe = counted and analysis.has_barrier(inner)
-                    self._note(id(statement), divided, is_skipped and not is_safe)
-                    self._visit(inner, [*loops, statement], divided=self.divides(statement))
+                    self._widen(id(statement), divergent, is_skipped and not is_safe)
+                    self._visit(inner, [*loops, statement], divergent=self.is_divergent(statement))
                 case ir.Block(inner):
-                    self._visit(inner, loops, divided=divided)
-                case ir.Jump(keyword) if divided:
-                    self._has_inert_threads |= keyword == "return"
+                    self._visit(inner, loops, divergent=divergent)
+                case ir.Jump(keyword) if divergent:
+                    self._has_inactive_threads |= keyword == "return"
                     for loop in loops if keyword == "return" else loops[-1:]:
-                        self._note(id(loop), Spread.POSSIBLE)
+                        self._widen(id(loop), Variance.MAY_VARY)

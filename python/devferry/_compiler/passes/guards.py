@@ -17,7 +17,7 @@ from ..values import index
 from . import analysis
 
 # No coordinate reaches this, and sums of numbers below it cannot overflow.
-_FAR = 2**48
+_HUGE = 2**48
 
 # Stands for a value that may differ between threads in any way.
 _UNKNOWN = ir.Position(INT64, "unknown", 0)
@@ -44,7 +44,7 @@ class ActiveRange:
     """
 
     begin: list[ir.Expr] = field(default_factory=lambda: [index(0)] * 3)
-    end: list[ir.Expr] = field(default_factory=lambda: [index(_FAR)] * 3)
+    end: list[ir.Expr] = field(default_factory=lambda: [index(_HUGE)] * 3)
     lowest: list[int] = field(default_factory=lambda: [0] * 3)
 
 
@@ -58,7 +58,7 @@ def find_active_range(kernel: ir.Function) -> ActiveRange:
     return finder.range
 
 
-def _is_idle(statements: Iterable[ir.Statement]) -> bool:
+def _has_no_effect(statements: Iterable[ir.Statement]) -> bool:
     """Whether a thread gets from here to its end without any effect."""
     for statement in statements:
         if not isinstance(statement, ir.Assign):
@@ -82,9 +82,9 @@ class _Finder:
                 return
             if_true = [*ir.flattened(first.if_true), *statements]
             if_false = [*ir.flattened(first.if_false), *statements]
-            if not _is_idle(if_true) and not _is_idle(if_false):
+            if not _has_no_effect(if_true) and not _has_no_effect(if_false):
                 return
-            holds = _is_idle(if_false)
+            holds = _has_no_effect(if_false)
             first.condition = self._narrow(first.condition, holds)
             statements = deque(if_true if holds else if_false)
 
@@ -137,7 +137,7 @@ class _Finder:
             or any(isinstance(part, ir.Position) for part in ir.subexpressions(limit))
         ):
             return False
-        limit = arithmetic("maximum", arithmetic("minimum", limit, index(_FAR)), index(-_FAR))
+        limit = arithmetic("maximum", arithmetic("minimum", limit, index(_HUGE)), index(-_HUGE))
         limit = arithmetic("add", limit, index((name in ("less_equal", "greater")) - shift))
         axis, active = coordinate.axis, self.range
         if name.startswith("less"):

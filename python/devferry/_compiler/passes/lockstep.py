@@ -14,7 +14,7 @@ from ..operators import arithmetic, compare, logical_not
 from ..types import BOOL, INT64, ArrayType, Scalar
 from ..values import Refusal, index
 from . import analysis
-from .divergence import Divergence, Spread
+from .divergence import Divergence, Variance
 
 _TRUE = ir.Const(BOOL, True)
 _FALSE = ir.Const(BOOL, False)
@@ -28,7 +28,7 @@ def keep_in_lockstep(kernel: ir.Function) -> bool:
     functions = [
         function
         for function in ir.functions(kernel)
-        if divergence.takes_inert_threads(function) or _may_miss_barrier(function, divergence)
+        if divergence.takes_inactive(function) or _may_miss_barrier(function, divergence)
     ]
     for function in functions:
         _Rewriter(function, divergence).run()
@@ -38,7 +38,7 @@ def keep_in_lockstep(kernel: ir.Function) -> bool:
 def _may_miss_barrier(function: ir.Function, divergence: Divergence) -> bool:
     may_have_returned = False
     for statement in ir.walk(function.body):
-        if isinstance(statement, ir.If | ir.Loop) and divergence.divides(statement):
+        if isinstance(statement, ir.If | ir.Loop) and divergence.is_divergent(statement):
             if analysis.has_barrier([statement]):
                 return True
             may_have_returned |= ir.Jump("return") in ir.walk([statement])
@@ -62,12 +62,12 @@ class _Rewriter:
         self._flags = [self._variable(BOOL, "running")]
         # For each keyword, the first of the flags that a jump clears.
         self._exits = {"return": 0}
-        self._has_inert_threads = divergence.takes_inert_threads(function)
+        self._has_inactive_threads = divergence.takes_inactive(function)
 
     def run(self) -> None:
         function, (running,) = self._function, self._flags
         start: list[ir.Statement] = []
-        if self._has_inert_threads:
+        if self._has_inactive_threads:
             function.parameters.append(running)
         else:
             start.append(ir.Assign(running, _TRUE))
@@ -81,40 +81,42 @@ class _Rewriter:
 
     def _block(self, body: list[ir.Statement]) -> list[ir.Statement]:
         rewritten: list[ir.Statement] = []
-        for is_common, statements in itertools.groupby(ir.flattened(body), self._is_common):
-            if is_common:
-                rewritten += [new for each in statements for new in self._common(each)]
+        for on_all_threads, statements in itertools.groupby(
+            ir.flattened(body), self._runs_on_all_threads
+        ):
+            if on_all_threads:
+                rewritten += [new for each in statements for new in self._for_all_threads(each)]
             else:
-                rewritten += self._skippable(list(statements))
+                rewritten += self._predicated(list(statements))
         return rewritten
 
-    def _is_common(self, statement: ir.Statement) -> bool:
+    def _runs_on_all_threads(self, statement: ir.Statement) -> bool:
         """Whether inert threads run it too."""
         match statement:
             case ir.Assign(target):
                 return not self._divergence.of(self._function, target)
-            case ir.If() | ir.Loop() if not self._divergence.divides(statement):
+            case ir.If() | ir.Loop() if not self._divergence.is_divergent(statement):
                 return True
             case ir.Jump():
                 return len(self._flags) == 1
         return analysis.has_barrier([statement])
 
-    def _common(self, statement: ir.Statement) -> list[ir.Statement]:
+    def _for_all_threads(self, statement: ir.Statement) -> list[ir.Statement]:
         match statement:
-            case ir.If() if self._divergence.divides(statement):
-                return self._both_branches(statement)
+            case ir.If() if self._divergence.is_divergent(statement):
+                return self._linearized(statement)
             case ir.If(condition, if_true, if_false):
                 return [ir.If(condition, self._block(if_true), self._block(if_false))]
-            case ir.Loop() if self._divergence.divides(statement):
-                return self._until_all_leave(statement)
+            case ir.Loop() if self._divergence.is_divergent(statement):
+                return self._loop_until_all_leave(statement)
             case ir.Loop(body, counted):
                 return [ir.Loop(self._block(body), counted)]
-            case ir.Call(targets, callee, passed) if self._divergence.takes_inert_threads(callee):
+            case ir.Call(targets, callee, passed) if self._divergence.takes_inactive(callee):
                 return [ir.Call(targets, callee, (*passed, self._flags[-1]))]
         return [statement]
 
-    def _skippable(self, statements: list[ir.Statement]) -> list[ir.Statement]:
-        is_guarded = self._has_inert_threads or len(self._flags) > 1
+    def _predicated(self, statements: list[ir.Statement]) -> list[ir.Statement]:
+        is_guarded = self._has_inactive_threads or len(self._flags) > 1
         end = ir.Label(self._name("skipped"))
         body = self._without_exits(statements, end, in_own_loop=False)
         if ir.Goto(end) in ir.walk(body):
@@ -138,24 +140,24 @@ class _Rewriter:
                     inner = self._without_exits(inner, end, in_own_loop=True)
                     rewritten.append(ir.Loop(inner, counted))
                 case ir.Jump(keyword) if keyword == "return" or not in_own_loop:
-                    self._has_inert_threads |= keyword == "return"
+                    self._has_inactive_threads |= keyword == "return"
                     cleared = self._flags[self._exits[keyword] :]
                     rewritten += [*(ir.Assign(flag, _FALSE) for flag in cleared), ir.Goto(end)]
                 case _:
                     rewritten.append(statement)
         return rewritten
 
-    def _under(self, flags: list[ir.Var], body: list[ir.Statement]) -> list[ir.Statement]:
+    def _block_under(self, flags: list[ir.Var], body: list[ir.Statement]) -> list[ir.Statement]:
         outer, self._flags = self._flags, [*self._flags, *flags]
         rewritten = self._block(body)
         self._flags = outer
         return rewritten
 
-    def _both_branches(self, branch: ir.If) -> list[ir.Statement]:
+    def _linearized(self, branch: ir.If) -> list[ir.Statement]:
         lines = _barrier_line(branch.if_true), _barrier_line(branch.if_false)
         if (
             all(lines)
-            and self._divergence.of(self._function, branch.condition) == Spread.BY_POSITION
+            and self._divergence.of(self._function, branch.condition) == Variance.BY_POSITION
         ):
             # The branches run one after the other, so neither would see the other's writes in time.
             raise Refusal(
@@ -166,11 +168,11 @@ class _Rewriter:
         return [
             ir.Assign(taken, ir.Select(BOOL, self._flags[-1], branch.condition, _FALSE)),
             ir.Assign(passed, ir.Select(BOOL, self._flags[-1], logical_not(taken), _FALSE)),
-            *self._under([taken], branch.if_true),
-            *self._under([passed], branch.if_false),
+            *self._block_under([taken], branch.if_true),
+            *self._block_under([passed], branch.if_false),
         ]
 
-    def _until_all_leave(self, loop: ir.Loop) -> list[ir.Statement]:
+    def _loop_until_all_leave(self, loop: ir.Loop) -> list[ir.Statement]:
         """Threads vote for a pass by writing its number. Passes alternate between two cells, so
         that no vote overwrites one that a slower thread has yet to read."""
         looping, passing = self._variable(BOOL, "looping"), self._variable(BOOL, "passing")
@@ -181,7 +183,7 @@ class _Rewriter:
 
         outer, depth = self._exits, len(self._flags)
         self._exits = outer | {"break": depth, "continue": depth + 1}
-        body = self._under([looping, passing], loop.body)
+        body = self._block_under([looping, passing], loop.body)
         self._exits = outer
         ballot: list[ir.Statement] = [
             ir.Assign(number, arithmetic("add", number, index(1))),

@@ -32,32 +32,32 @@ _MAX_COPIES = 64
 # Functions are numbered from here, above every barrier, so that a thread skips all code before one.
 _FIRST_FUNCTION = 2**30
 
-_Verdicts = dict[tuple[ir.Function, bool], bool]
+_SafetyCache = dict[tuple[ir.Function, bool], bool]
 
 
-def add_form_with_one_barrier(kernel: ir.Function, *, has_inert_threads: bool) -> None:
+def add_form_with_one_barrier(kernel: ir.Function, *, has_inactive_threads: bool) -> None:
     """Leaves alone the usual shapes, which PoCL gets right and runs faster as they are."""
-    if _is_plain(kernel.body, {}, allows_loops=not has_inert_threads):
+    if _is_pocl_safe(kernel.body, {}, allows_loops=not has_inactive_threads):
         return
-    apart = []
+    out_of_line = []
     if _count_copies(kernel, {}) > _MAX_COPIES:
-        apart = [each for each in ir.functions(kernel)[1:] if analysis.has_barrier(each.body)]
-    rewriter = _Rewriter(apart)
-    passes = ir.Loop(
+        out_of_line = [each for each in ir.functions(kernel)[1:] if analysis.has_barrier(each.body)]
+    rewriter = _Rewriter(out_of_line)
+    main_loop = ir.Loop(
         [
             *rewriter.resumable(rewriter.inlined(kernel, "")),
-            *rewriter.ending(),
+            *rewriter.epilogue(),
             _WAIT,
             ir.Barrier(),
             ir.If(compare("less", _RESUME, index(0)), [ir.Jump("break")], []),
         ],
         counted=False,
     )
-    form: list[ir.Statement] = [ir.Assign(_RESUME, index(0)), passes]
+    form: list[ir.Statement] = [ir.Assign(_RESUME, index(0)), main_loop]
     kernel.body = [ir.If(ir.Defined("DV_WANTS_ONE_BARRIER"), form, kernel.body)]
 
 
-def _is_plain(body: list[ir.Statement], known: _Verdicts, *, allows_loops: bool) -> bool:
+def _is_pocl_safe(body: list[ir.Statement], known: _SafetyCache, *, allows_loops: bool) -> bool:
     """Whether every barrier is outside branches, and at most in a loop that only its test ends."""
     may_have_left = False
     for statement in ir.flattened(body):
@@ -67,16 +67,16 @@ def _is_plain(body: list[ir.Statement], known: _Verdicts, *, allows_loops: bool)
         match statement:
             case ir.Call(_, callee):
                 if (key := (callee, allows_loops)) not in known:
-                    known[key] = _is_plain(callee.body, known, allows_loops=allows_loops)
-                is_plain = known[key]
+                    known[key] = _is_pocl_safe(callee.body, known, allows_loops=allows_loops)
+                is_safe = known[key]
             case ir.Loop(inner) if allows_loops and _count_exits(inner) == 1:
                 split = next(i for i, each in enumerate(inner, 1) if _count_exits([each]))
                 head, rest = inner[:split], inner[split:]
-                is_plain = not analysis.has_barrier(head)
-                is_plain = is_plain and _is_plain(rest, known, allows_loops=False)
+                is_safe = not analysis.has_barrier(head)
+                is_safe = is_safe and _is_pocl_safe(rest, known, allows_loops=False)
             case _:
-                is_plain = isinstance(statement, ir.Barrier)
-        if may_have_left or not is_plain:
+                is_safe = isinstance(statement, ir.Barrier)
+        if may_have_left or not is_safe:
             return False
     return True
 
@@ -110,7 +110,7 @@ def _caller(function: ir.Function) -> ir.Var:
     return ir.Var(INT64, f"{function.name}_caller", volatile=True)
 
 
-def _leave_for(number: ir.Expr) -> list[ir.Statement]:
+def _jump_to(number: ir.Expr) -> list[ir.Statement]:
     return [ir.Assign(_RESUME, number), ir.Goto(_WAIT)]
 
 
@@ -130,9 +130,9 @@ def _renamed(node: Any, prefix: str) -> Any:
 
 
 class _Rewriter:
-    def __init__(self, apart: list[ir.Function]) -> None:
+    def __init__(self, out_of_line: list[ir.Function]) -> None:
         """The functions in `apart` are not inlined."""
-        self._entries = {each: index(i) for i, each in enumerate(apart, _FIRST_FUNCTION)}
+        self._entries = {each: index(i) for i, each in enumerate(out_of_line, _FIRST_FUNCTION)}
         self._calls = itertools.count()
         self._barriers = 0
 
@@ -141,28 +141,28 @@ class _Rewriter:
         end = ir.Label(f"{prefix}end")
         return [*self._without_calls(_renamed(function.body, prefix), end), end]
 
-    def ending(self) -> list[ir.Statement]:
+    def epilogue(self) -> list[ir.Statement]:
         """What follows the kernel's own code."""
         if not self._entries:
             return [ir.Assign(_RESUME, index(-1))]
-        ending: list[ir.Statement] = [ir.If(_IS_RUNNING, _leave_for(index(-1)), [])]
+        epilogue: list[ir.Statement] = [ir.If(_IS_RUNNING, _jump_to(index(-1)), [])]
         for function, entry in self._entries.items():
-            ending += [
+            epilogue += [
                 _resume_at(entry),
                 *self.resumable(self.inlined(function, f"{function.name}_")),
-                ir.If(_IS_RUNNING, _leave_for(_caller(function)), []),
+                ir.If(_IS_RUNNING, _jump_to(_caller(function)), []),
             ]
-        return ending
+        return epilogue
 
     def _without_calls(self, body: list[ir.Statement], end: ir.Label) -> list[ir.Statement]:
         rewritten: list[ir.Statement] = []
         for statement in ir.flattened(body):
             match statement:
                 case ir.Call(targets, callee, arguments) if analysis.has_barrier(callee.body):
-                    is_apart = callee in self._entries
-                    prefix = f"{callee.name}_" if is_apart else f"call{next(self._calls)}_"
+                    is_outlined = callee in self._entries
+                    prefix = f"{callee.name}_" if is_outlined else f"call{next(self._calls)}_"
                     rewritten += map(ir.Assign, _renamed(callee.parameters, prefix), arguments)
-                    rewritten += [statement] if is_apart else self.inlined(callee, prefix)
+                    rewritten += [statement] if is_outlined else self.inlined(callee, prefix)
                     rewritten += map(ir.Assign, targets, _renamed(callee.results, prefix))
                 case ir.If(condition, if_true, if_false):
                     sides = (self._without_calls(side, end) for side in (if_true, if_false))
@@ -184,29 +184,29 @@ class _Rewriter:
             if skipped:
                 rewritten.append(ir.If(_IS_RUNNING, list(statements), []))
             else:
-                rewritten += [new for each in statements for new in self._passable(each)]
+                rewritten += [new for each in statements for new in self._resumable_statement(each)]
         return rewritten
 
-    def _passable(self, statement: ir.Statement) -> list[ir.Statement]:
+    def _resumable_statement(self, statement: ir.Statement) -> list[ir.Statement]:
         """Barriers, and the calls that are left, are numbered in the order of the source."""
         match statement:
             case ir.Barrier():
                 self._barriers += 1
                 own = index(self._barriers)
-                return [ir.If(_IS_RUNNING, _leave_for(own), []), _resume_at(own)]
+                return [ir.If(_IS_RUNNING, _jump_to(own), []), _resume_at(own)]
             case ir.Call(_, callee):
                 self._barriers += 1
                 own = index(self._barriers)
-                call = [ir.Assign(_caller(callee), own), *_leave_for(self._entries[callee])]
+                call = [ir.Assign(_caller(callee), own), *_jump_to(self._entries[callee])]
                 return [ir.If(_IS_RUNNING, call, []), _resume_at(own)]
             case ir.If(condition, if_true, if_false):
                 if_true = self.resumable(if_true)
-                enters = ir.Select(BOOL, _IS_RUNNING, condition, self._resumes_by_now())
+                enters = ir.Select(BOOL, _IS_RUNNING, condition, self._runs_or_resumes_above())
                 return [ir.If(enters, if_true, self.resumable(if_false))]
             case ir.Loop(inner, counted):
                 loop = ir.Loop(self.resumable(inner), counted)
-                return [ir.If(self._resumes_by_now(), [loop], [])]
+                return [ir.If(self._runs_or_resumes_above(), [loop], [])]
         return [statement]
 
-    def _resumes_by_now(self) -> ir.Expr:
+    def _runs_or_resumes_above(self) -> ir.Expr:
         return compare("less_equal", _RESUME, index(self._barriers))

@@ -9,7 +9,7 @@ from .. import ir
 from ..types import INT64, Scalar
 
 # A bound that has fallen this often is falling in a loop.
-_MAX_FALLS = 4
+_MAX_DECREASES = 4
 
 
 class LowerBounds:
@@ -22,13 +22,13 @@ class LowerBounds:
     def __init__(self, kernel: ir.Function, lowest_coordinates: list[int]) -> None:
         self._coordinates = lowest_coordinates
         self._bounds: dict[tuple[ir.Function, ir.Expr], float] = {}
-        self._falls: Counter[tuple[ir.Function, ir.Expr]] = Counter()
+        self._decreases: Counter[tuple[ir.Function, ir.Expr]] = Counter()
         functions = ir.functions(kernel)
         for parameter in kernel.parameters:
-            self._lower(kernel, parameter, -math.inf)
-        falls = -1
-        while falls != self._falls.total():
-            falls = self._falls.total()
+            self._decrease_to(kernel, parameter, -math.inf)
+        decreases = -1
+        while decreases != self._decreases.total():
+            decreases = self._decreases.total()
             for function in functions:
                 for statement in ir.walk(function.body):
                     self._visit(function, statement)
@@ -60,20 +60,20 @@ class LowerBounds:
     def _visit(self, function: ir.Function, statement: ir.Statement) -> None:
         match statement:
             case ir.Assign(target, value):
-                self._lower(function, target, self.of(function, value))
+                self._decrease_to(function, target, self.of(function, value))
             case ir.Load(target) | ir.Atomic(target):
-                self._lower(function, target, -math.inf)
+                self._decrease_to(function, target, -math.inf)
             case ir.Call(targets, callee, arguments):
                 for parameter, argument in zip(callee.parameters, arguments, strict=True):
-                    self._lower(callee, parameter, self.of(function, argument))
+                    self._decrease_to(callee, parameter, self.of(function, argument))
                 for target, result in zip(targets, callee.results, strict=True):
-                    self._lower(function, target, self.of(callee, result))
+                    self._decrease_to(function, target, self.of(callee, result))
 
-    def _lower(self, function: ir.Function, variable: ir.Var, bound: float) -> None:
+    def _decrease_to(self, function: ir.Function, variable: ir.Var, bound: float) -> None:
         key = (function, variable)
         if bound < self._bounds.get(key, math.inf):
-            self._falls[key] += 1
-            self._bounds[key] = bound if self._falls[key] < _MAX_FALLS else -math.inf
+            self._decreases[key] += 1
+            self._bounds[key] = bound if self._decreases[key] < _MAX_DECREASES else -math.inf
 
 
 def _combine(name: str, left: float, right: float) -> float:
