@@ -1,7 +1,7 @@
-"""What a decorated function is made of, and its stored form.
+"""A decorated function as plain data, and the stored form of that data.
 
-A definition is plain data: source text, and the values that its free names had when it was
-decorated. The stored form is JSON. Its tags and symbol names are permanent.
+A definition holds the function's source text, and the values that its free names had when it was
+decorated. The stored form is JSON. Its tags and symbol names must never change.
 """
 
 from __future__ import annotations
@@ -28,17 +28,17 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Unusable:
-    """A name that kernels cannot use. It is an error only if compiled code reaches it."""
+    """A captured name that kernels cannot use. It is an error only if compiled code reaches it."""
 
     reason: str
 
 
 @dataclass(eq=False)
 class Definition:
-    """`source` is one `def` or `lambda`, which starts on `line` of `filename`.
+    """A captured function. `source` is one `def` or `lambda` that starts on `line` of `filename`.
 
     `constants` maps dotted names to numbers, strings, `None`, NumPy scalars and arrays, symbols,
-    definitions and tuples of these. The default of parameter `p` is under "p=".
+    definitions and tuples of these. The default value of parameter `p` has the key "p=".
     """
 
     name: str
@@ -66,12 +66,13 @@ class Definition:
 
 
 def parse_function(source: str, line: int) -> FunctionNode:
-    """Raises `SyntaxError` unless `source` is one function, at any indentation."""
+    """Parses one function at any indentation. Raises `SyntaxError` if `source` is anything else."""
     node: ast.AST
     if source.startswith("lambda"):
         node = ast.parse(f"(\n{source}\n)", mode="eval").body
     elif source[:1].isspace():
-        # Dedenting would change, or be defeated by, a string that spans lines.
+        # Wrap the source in a block instead of dedenting it. Dedenting would either change the
+        # contents of a multi-line string or fail because of one.
         block = ast.parse(f"if 1:\n{source}").body[0]
         node = block.body[0] if isinstance(block, ast.If) else block
     else:
@@ -83,7 +84,7 @@ def parse_function(source: str, line: int) -> FunctionNode:
 
 
 def encode(root: Definition) -> list[dict[str, Any]]:
-    """`root` and the functions that it calls, each once, callees first."""
+    """Returns one record each for `root` and the functions that it calls, callees first."""
     records: list[dict[str, Any]] = []
     positions: dict[Definition, int] = {}
 
@@ -131,7 +132,7 @@ def encode(root: Definition) -> list[dict[str, Any]]:
 
 
 def decode(records: list[dict[str, Any]]) -> Definition:
-    """The inverse of `encode`. Raises `ValueError`, `TypeError` or `LookupError` for other data."""
+    """The inverse of `encode`. Malformed data raises `ValueError`, `TypeError` or `LookupError`."""
     definitions: list[Definition] = []
 
     def value_of(record: list[Any]) -> object:

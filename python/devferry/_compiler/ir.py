@@ -1,7 +1,8 @@
-"""The typed intermediate form.
+"""The typed intermediate representation (IR).
 
-Expressions are pure, and their operands already have the types that the operation works in.
-Whatever touches memory or transfers control is a statement, so the order of evaluation is explicit.
+Expressions are pure, and their operands have already been converted to the types that the operation
+works in. Anything that accesses memory or transfers control is a statement, so the order of
+evaluation is explicit.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ class Const:
     value: Number
 
     def __eq__(self, other: object) -> bool:
-        # By spelling, because 0.0 is not -0.0 here and NaN is NaN.
+        # Compare by `repr`, so that 0.0 differs from -0.0 and NaN equals NaN.
         return isinstance(other, Const) and repr(self) == repr(other)
 
     def __hash__(self) -> int:
@@ -34,9 +35,10 @@ class Var:
 
 @dataclass(frozen=True)
 class Operation:
-    """`name` is NumPy's for the operation, or the C library's for a function of `math`.
+    """An operation on numbers. `name` is NumPy's name, or the C library's for a `math` function.
 
-    With `mixes_signs` it works in `float64` only because no integer type holds both its operands.
+    `mixes_signs` marks an integer operation that works in `float64` only because no integer type
+    holds both of its operands.
     """
 
     type: Scalar
@@ -47,7 +49,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Cast:
-    """Between numbers, or from an array to a more general type of array."""
+    """Converts a number to another type, or an array to a more general array type."""
 
     type: Type
     operand: Expr
@@ -70,7 +72,7 @@ class Extent:
 
 @dataclass(frozen=True)
 class Position:
-    """One of the thread's coordinates; `name` is that of `devferry.lang`."""
+    """One of the thread's coordinates. `name` is its name in `devferry.lang`, such as "grid"."""
 
     type: Scalar
     name: str
@@ -107,7 +109,7 @@ Expr = Const | Var | Operation | Cast | Select | Extent | Position | Storage | F
 
 @dataclass(frozen=True)
 class Place:
-    """An element or a row. Indices are `int64`, and may be negative."""
+    """An element or a row of an array. Indices are `int64`, and may be negative."""
 
     array: Expr
     indices: tuple[Expr, ...]
@@ -158,7 +160,7 @@ class If:
 
 @dataclass
 class Loop:
-    """Repeats until a `break`. A counted one ends whatever values it reads."""
+    """Repeats until a `break`. A `counted` loop terminates regardless of the values it reads."""
 
     body: list[Statement]
     counted: bool
@@ -181,14 +183,14 @@ class Label:
 
 @dataclass
 class Goto:
-    """Forwards, and never into a branch or loop."""
+    """A forward jump. It never jumps into a branch or a loop."""
 
     label: Label
 
 
 @dataclass
 class Barrier:
-    """`line` is 0 for one that the compiler has added."""
+    """A block-wide barrier. `line` is its source line, or 0 if the compiler inserted it."""
 
     line: int = 0
 
@@ -202,7 +204,7 @@ Statement = (
 class Function:
     """A kernel or device function for one set of argument types.
 
-    At each `return`, the variables in `results` hold what is returned.
+    At each `return`, the variables in `results` hold the return values.
     """
 
     name: str
@@ -212,7 +214,7 @@ class Function:
 
 
 def walk(body: list[Statement]) -> Iterator[Statement]:
-    """Every statement, in the order of the source."""
+    """Yields every statement, nested ones included, in source order."""
     for statement in body:
         yield statement
         match statement:
@@ -223,7 +225,7 @@ def walk(body: list[Statement]) -> Iterator[Statement]:
 
 
 def walk_with_callees(body: list[Statement]) -> Iterator[Statement]:
-    """Every statement, and those of each function that it reaches."""
+    """Like `walk`, but also visits once each function that is called directly or indirectly."""
     seen: set[Function] = set()
     bodies = [body]
     while bodies:
@@ -235,7 +237,7 @@ def walk_with_callees(body: list[Statement]) -> Iterator[Statement]:
 
 
 def flattened(body: list[Statement]) -> Iterator[Statement]:
-    """The statements of `body`, with those of a `Block` in its place."""
+    """Yields the statements of `body`, replacing each `Block` with its contents."""
     for statement in body:
         if isinstance(statement, Block):
             yield from flattened(statement.body)
@@ -244,7 +246,7 @@ def flattened(body: list[Statement]) -> Iterator[Statement]:
 
 
 def functions(kernel: Function) -> list[Function]:
-    """`kernel`, and each function that it reaches."""
+    """Returns `kernel`, followed by each function that it calls directly or indirectly."""
     calls = [each for each in walk_with_callees(kernel.body) if isinstance(each, Call)]
     return list(dict.fromkeys([kernel, *(call.function for call in calls)]))
 

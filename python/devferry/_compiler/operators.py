@@ -1,4 +1,4 @@
-"""Types and folds the operators, by NumPy's rules."""
+"""Type inference and constant folding for operators, following NumPy's rules."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from . import ir
 from .types import BOOL, FLOAT64, INT64, UINT64, Scalar, mixes_signs, promote
 from .values import Refusal, Value, convert, describe, literal, number, type_conflict, unify_scalars
 
-# NumPy's name, Python's function, the spelling, and the kinds that it works in.
+# Maps NumPy's name for an operator to the Python function, the spelling in error messages, and the
+# dtype kinds that the operator supports.
 _OPERATORS: dict[str, tuple[Callable[..., Any], str, str]] = {
     "add": (operator.add, "+", "biufc"),
     "subtract": (operator.sub, "-", "iufc"),
@@ -42,10 +43,11 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], str, str]] = {
     "greater_equal": (operator.ge, ">=", "biuf"),
 }
 
-# NumPy has no boolean loop for these, and takes its smallest integer one.
+# NumPy has no boolean loop for these operators, and uses its smallest integer loop instead.
 _BOOL_AS_INT8 = ("floor_divide", "remainder", "power", "left_shift", "right_shift")
 
-# Python would spend unbounded time and memory on a larger exponent, shift or power.
+# Limits on constant folding. Python would spend unbounded time and memory on a larger exponent or
+# shift count, or on a power with more bits.
 _MAX_FOLDED_EXPONENT = 2048
 _MAX_FOLDED_BITS = 2**23
 
@@ -55,14 +57,14 @@ def common_type(operands: list[ir.Expr]) -> Scalar:
 
 
 def choice_type(options: list[ir.Expr]) -> Scalar:
-    """The type of an expression that gives one of `options`."""
+    """Returns the type of an expression that evaluates to one of `options`."""
     if (common := unify_scalars(options)) is None:
         raise Refusal(f"the expression has no one type: it may be {type_conflict(options).reason}")
     return common
 
 
 def arithmetic(name: str, *values: Value) -> ir.Expr:
-    """A unary or binary operation that is not a comparison."""
+    """Builds a unary or binary operation other than a comparison."""
     operands = _numbers(name, values)
     if folded := _fold_literals(name, operands):
         return folded
@@ -93,7 +95,7 @@ def compare(name: str, *values: Value) -> ir.Expr:
     common = promote(*types).strong
     _check_kind(name, common, operands)
     if all(t.kind in "biu" for t in types):
-        # Integers compare by value, even where no type holds both.
+        # Integers compare by their exact values, even where no type can hold both operands.
         for side, operand in enumerate(operands):
             if isinstance(operand, ir.Const) and operand.type.weak and common.kind != "b":
                 if not common.holds(int(operand.value.real)):
@@ -108,7 +110,7 @@ def compare(name: str, *values: Value) -> ir.Expr:
 
 
 def repeats_operand(left: Value, right: Value) -> bool:
-    """Whether a comparison of the two may mention one of them twice."""
+    """Whether the IR for comparing `left` with `right` may contain one of them twice."""
     types = [each.type for each in (left, right) if isinstance(each, ir.Expr)]
     numbers = [each.strong for each in types if isinstance(each, Scalar)]
     return len(numbers) == 2 and mixes_signs(*numbers)
@@ -155,7 +157,10 @@ def _check_kind(name: str, common: Scalar, operands: list[ir.Expr]) -> None:
 
 
 def _fold_literals(name: str, operands: list[ir.Expr]) -> ir.Const | None:
-    """Literals among themselves follow Python, unless it would raise."""
+    """Folds an operation whose operands are all literals, with Python's semantics.
+
+    Returns `None` if an operand is not a literal, Python would raise, or the result is too large.
+    """
     values = [o.value for o in operands if isinstance(o, ir.Const) and o.type.weak]
     if len(values) < len(operands):
         return None

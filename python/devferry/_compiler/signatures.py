@@ -1,4 +1,4 @@
-"""Signatures in the compiler's types. The core parses them."""
+"""Converts signatures, which the C++ core parses, to the compiler's types."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .types import SCALAR_CODES, ArrayType, Scalar, Type
 
 @dataclass(frozen=True)
 class Signature:
-    """`result` is "void", or `None` where the text leaves it out."""
+    """A parsed signature. `result` is a type, "void", or `None` if the text omits it."""
 
     result: Type | str | None
     parameters: tuple[Type, ...]

@@ -1,4 +1,4 @@
-"""The functions and types outside a kernel that the compiler knows, by their permanent names."""
+"""The external functions and types that a kernel may use, and their permanent symbol names."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from .definition import Symbol
 from .types import SCALAR_CODES
 
-# `math`'s names, with the C library's name and the number of arguments.
+# Maps the name of a `math` function to its name in the C library and its number of arguments.
 MATH_FUNCTIONS = {
     **{
         name: (name, 1)
@@ -60,7 +60,7 @@ def _known_functions() -> dict[int, str]:
     known |= {id(cls): f"dtype.{name}" for cls, name in _BUILTIN_TYPES.items()}
     for name in (*MATH_FUNCTIONS, *_OTHER_MATH):
         for module in (math, np):
-            # `np.remainder` is Python's `%`, not the function of `math`.
+            # `np.remainder` is Python's `%`, which differs from `math.remainder`.
             if hasattr(module, name) and (module, name) != (np, "remainder"):
                 known[id(getattr(module, name))] = f"math.{name}"
     return known | {id(getattr(np, name)): symbol for name, symbol in _NUMPY_ALIASES.items()}

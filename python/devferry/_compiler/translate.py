@@ -14,7 +14,7 @@ from .values import Refusal
 
 
 def translate(definition: Definition, signature: str, *, boundscheck: bool) -> tuple[str, str, str]:
-    """The portable source, its entry point, and `signature` with each array's mode."""
+    """Returns the portable C, its entry point, and `signature` with each array's access mode."""
     parsed = signatures.parse(signature)
     if parsed.result not in ("void", None):
         raise TypeError(

@@ -24,7 +24,8 @@ SCALAR_CODES = {
     "complex128": "c128",
 }
 
-# NumPy's kinds, from bool to complex. A conversion upwards keeps the meaning of a number.
+# Ranks NumPy's dtype kinds from bool to complex. Converting a number to a higher kind preserves its
+# meaning.
 KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 Number = bool | int | float | complex
@@ -33,7 +34,7 @@ Space = Literal["global", "shared", "local", "constant"]
 
 @dataclass(frozen=True)
 class Scalar:
-    """A number. A weak one is a Python literal, which takes the type of what it meets."""
+    """The type of a number. Python literals are `weak`: they adopt the other operand's type."""
 
     name: str
     weak: bool = False
@@ -44,7 +45,7 @@ class Scalar:
 
     @property
     def kind(self) -> str:
-        """NumPy's letter: one of "biufc"."""
+        """NumPy's `dtype.kind`: one of "biufc"."""
         return self.dtype.kind
 
     @property
@@ -65,7 +66,10 @@ class Scalar:
         return Scalar(f"float{self.bits // 2}", self.weak) if self.kind == "c" else self
 
     def holds(self, value: Number) -> bool:
-        """Whether `value`, of this kind or a lower one, is in range. It may be rounded."""
+        """Whether `value` is in this type's range, even if it would be rounded.
+
+        `value` must be of this type's kind or a lower one.
+        """
         if self.kind in "fc":
             largest = float(np.finfo(self.dtype).max)
             return not any(largest < abs(part) < math.inf for part in (value.real, value.imag))
@@ -80,9 +84,9 @@ class Scalar:
 
 @dataclass(frozen=True)
 class ArrayType:
-    """`order` is "C" or "F" if the array is contiguous, else "A".
+    """The type of an array. `order` is "C" or "F" if the array is contiguous, else "A".
 
-    `parameters` holds the positions of the kernel parameters that it may be a view of.
+    `parameters` holds the positions of the kernel parameters that the array may be a view of.
     """
 
     element: Scalar
@@ -132,12 +136,12 @@ def promote(*types: Scalar) -> Scalar:
 
 
 def mixes_signs(*types: Scalar) -> bool:
-    """Whether these are integers that NumPy promotes to a float: `uint64` and a signed one."""
+    """Whether these are integer types that NumPy promotes to float: `uint64` and a signed type."""
     return all(t.kind in "biu" for t in types) and promote(*types).kind == "f"
 
 
 def unify_arrays(arrays: list[ArrayType]) -> ArrayType | None:
-    """The type of a variable that holds any of them, if there is one."""
+    """Returns a type that can hold any of `arrays`, or `None` if there is no such type."""
     if len({(each.element, each.rank, each.space) for each in arrays}) > 1:
         return None
     order = arrays[0].order if len({each.order for each in arrays}) == 1 else "A"

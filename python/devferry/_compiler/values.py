@@ -1,6 +1,6 @@
-"""What an expression stands for while it is compiled, and conversions between numbers.
+"""The compile-time values of expressions, and conversions between number types.
 
-Tuples exist only at compile time: each item is a value of its own.
+Tuples exist only at compile time: each item is a separate value.
 """
 
 from __future__ import annotations
@@ -18,7 +18,10 @@ from .types import INT64, UINT64, Number, Scalar, Type, literal_type, mixes_sign
 
 
 class Refusal(Exception):
-    """Code outside the subset. The node being compiled turns it into a `CompileError`."""
+    """Raised for code outside the supported subset of Python.
+
+    The code that catches it adds the source location and raises a `CompileError`.
+    """
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class InnerFunction:
     """A `def` or `lambda` inside the function being compiled."""
 
     node: FunctionNode
-    # These may be inner functions in turn, which a hash would visit once for each path to them.
+    # Excluded from the hash. A default may itself be an inner function, and hashing would visit
+    # that function once for each path that leads to it.
     defaults: tuple[tuple[str, Value], ...] = field(hash=False)
 
 
@@ -39,7 +43,7 @@ class Conjugate:
 
 @dataclass(frozen=True)
 class Static:
-    """Something that has no form at run time."""
+    """A value that exists only at compile time."""
 
     thing: Symbol | Definition | InnerFunction | Conjugate | str | None
 
@@ -90,7 +94,7 @@ def leaves(value: Value) -> Iterator[ir.Expr]:
 
 
 def count_items(value: Value) -> int:
-    """The items of a tuple, and those of the tuples among them."""
+    """Counts the items of a tuple, including the items of nested tuples."""
     return len(value) + sum(map(count_items, value)) if isinstance(value, tuple) else 0
 
 
@@ -107,7 +111,7 @@ def number(value: Value) -> ir.Expr:
 
 
 def integer(value: Value, role: str) -> ir.Expr:
-    """`value` as an `int64`. `role` names it in the error."""
+    """Converts `value` to `int64`. `role` describes the value in the error message."""
     if not (isinstance(value, ir.Expr) and isinstance(value.type, Scalar)) or (
         value.type.kind not in "iu"
     ):
@@ -123,7 +127,7 @@ def constant_integer(value: Value, role: str) -> int:
 
 
 def strong(value: ir.Expr) -> ir.Expr:
-    """A literal as a variable would hold it."""
+    """Gives a weakly typed value, such as a literal, the strong type that a variable would have."""
     return convert(value, value.type.strong) if isinstance(value.type, Scalar) else value
 
 
@@ -133,9 +137,10 @@ def fits(value: ir.Expr, target: Scalar) -> bool:
 
 
 def unify_scalars(values: Sequence[ir.Expr]) -> Scalar | None:
-    """The type of a number that may be any of `values`. Integers stay exact, or there is none.
+    """Returns a type that can hold any of `values`, or `None` if integers would not stay exact.
 
-    A literal takes the others' type if it is known to fit, and otherwise keeps its own.
+    A literal adopts the type of the other values if it is known to fit, and otherwise keeps its own
+    type.
     """
     types = [ir.scalar_type(value) for value in values]
     common = promote(*types)
@@ -148,7 +153,7 @@ def unify_scalars(values: Sequence[ir.Expr]) -> Scalar | None:
         pairs = zip(values, types, strict=True)
         types = [type_ if is_within(value, common) else type_.strong for value, type_ in pairs]
     if not mixes_signs(*types):
-        # A weak `uint64` would turn into a float as soon as it met another literal.
+        # Never return a weak `uint64`: combined with another literal, it would promote to float.
         return UINT64 if (common := promote(*types)).strong == UINT64 else common
     signed = [value for value in values if ir.scalar_type(value).kind == "i"]
     return UINT64 if all(is_within(v, UINT64) for v in signed) else None
@@ -163,7 +168,7 @@ def type_conflict(values: Iterable[Value]) -> Conflict:
 
 
 def _arms(value: ir.Expr) -> Iterator[ir.Expr]:
-    """What a conditional expression chooses among."""
+    """Yields the arms of a possibly nested `Select`, or `value` itself if it is not a `Select`."""
     if isinstance(value, ir.Select):
         yield from _arms(value.if_true)
         yield from _arms(value.if_false)
@@ -172,7 +177,7 @@ def _arms(value: ir.Expr) -> Iterator[ir.Expr]:
 
 
 def convert(value: ir.Expr, target: Type) -> ir.Expr:
-    """NumPy's cast. An integer literal must fit, and nothing drops an imaginary part."""
+    """Casts as NumPy does, but rejects an out-of-range integer literal and complex to real."""
     source = value.type
     if source == target and not (isinstance(source, Scalar) and source.weak):
         return value
@@ -194,7 +199,7 @@ def _convert_constant(constant: ir.Const, target: Scalar) -> ir.Const | None:
         if isinstance(value, float) and not (math.isfinite(value) and target.holds(int(value))):
             return None
         if constant.type.weak and isinstance(value, int) and not target.holds(value):
-            # Python refuses to print a very long one.
+            # Python refuses to print a very long integer.
             shown = value if value.bit_length() <= 256 else f"of {value.bit_length()} bits"
             raise Refusal(f"the Python integer {shown} is out of bounds for {target}")
     with warnings.catch_warnings():

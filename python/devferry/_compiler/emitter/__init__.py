@@ -1,1 +1,1 @@
-"""From the IR to the portable C dialect."""
+"""The emitter: translates the IR to the portable C dialect."""

@@ -1,6 +1,7 @@
-"""C for NumPy's arithmetic. No operation traps or has undefined behaviour, whatever its operands.
+"""Generates C for NumPy's arithmetic.
 
-Where C's own operator differs from NumPy's, a helper function is defined on first use.
+No operation traps or has undefined behaviour, whatever its operands. Where C's own operator differs
+from NumPy's, a helper function is defined on first use.
 """
 
 from __future__ import annotations
@@ -26,9 +27,10 @@ _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*"}
 _BITWISE = {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _BOOLEAN = {**_BITWISE, "add": "|", "maximum": "|", "multiply": "&", "minimum": "&"}
 
-# Bodies by operation and by the kinds that they serve. The operands are `a` and `b`, of type $T.
-# $U is an unsigned type that C does not promote to `int`; $R is the type of a real part. `@f` is
-# the C library's function for $R, and `#f` another helper for $T.
+# The bodies of the helper functions, keyed by operation and by the dtype kinds that they handle.
+# The operands are `a` and `b`, of type $T. $U is an unsigned type that C does not promote to `int`,
+# and $R is the type of the real part. `@f` stands for the C library's function `f` for $R, and `#f`
+# for the helper `f` for $T.
 _HELPERS = {
     ("floor_divide", "i"): """
         if (b == 0) return 0;
@@ -128,7 +130,7 @@ _HELPERS = {
         return a >= 0 && a < 2 * ($T)((dv_u64)1 << 63) ? (dv_u64)a : (dv_u64)#to_i64(a);""",
 }
 
-# Those that are not `$T f($T a, $T b)`.
+# The result type and parameters of each helper whose prototype is not `$T f($T a, $T b)`.
 _PROTOTYPES = {
     **dict.fromkeys(("square", "negative", "conjugate"), ("$T", "$T a")),
     **dict.fromkeys(("isnan", "isinf", "isfinite", "truth"), ("dv_bool", "$T a")),
@@ -146,7 +148,7 @@ def c_type(type_: Scalar) -> str:
 
 
 def initializer(type_: Scalar, value: Number) -> str:
-    """A constant expression."""
+    """Returns `value` as a C constant expression."""
     if type_.kind == "c":
         parts = (initializer(type_.component, part) for part in (value.real, value.imag))
         return f"{{{', '.join(parts)}}}"
@@ -162,7 +164,7 @@ def _float_literal(type_: Scalar, value: float) -> str:
     if not math.isfinite(value):
         sign = "-" if value < 0 else ""
         return f"({sign}({c_type(type_)}){'DV_NAN' if math.isnan(value) else 'DV_INFINITY'})"
-    # Enough digits to name the value exactly.
+    # Print enough digits for the literal to parse back to exactly the same value.
     text = f"{np.float32(value):.9e}f" if type_.strong == FLOAT32 else repr(value)
     return f"({text})" if text.startswith("-") else text
 
@@ -172,7 +174,7 @@ def _unsigned(type_: Scalar) -> str:
 
 
 class NumberSpelling:
-    """Spells operations, and collects the helper functions that they need."""
+    """Generates C expressions for operations, and collects the helper functions that they need."""
 
     def __init__(self) -> None:
         self.helpers: dict[str, str] = {}
@@ -198,7 +200,10 @@ class NumberSpelling:
         return f"(({c_type(target)}){operand})"
 
     def operation(self, name: str, type_: Scalar, operands: list[str]) -> str:
-        """`type_` is that of the first operand, or for "complex" that of the result."""
+        """Returns C for an operation. `type_` is the first operand's type.
+
+        For "complex", `type_` is the type of the result instead.
+        """
         kind, a, b = type_.kind, operands[0], operands[-1]
         if name == "positive" or (name == "absolute" and kind == "b"):
             return a

@@ -25,10 +25,12 @@ _POSITIONS = {
     "blockDim": "DV_BLOCK_DIM",
     "gridDim": "DV_GRID_DIM",
 }
-# CUDA's limit for a block, and a size that fits the stack of a thread on `cpu`.
+# The limit on shared arrays is CUDA's limit for a block. The limit on local arrays fits in the
+# stack of a thread on `cpu`.
 _MAX_BYTES = {"shared": 48 * 1024, "local": 64 * 1024}
-# On `cpu` every call is inlined, so where each function calls the next twice, the C compiler's work
-# doubles at each level. A function that would take in more bodies than this is left out of line.
+# On `cpu` every call is inlined. In a chain of functions that each call the next twice, the C
+# compiler's work then doubles at each level. A function that would contain more inlined bodies than
+# this is not inlined into its own callers.
 _MAX_INLINED = 1024
 _OUT_OF_LINE = "#ifdef DV_ON_HOST\nstatic __attribute__((noinline))\n#else\nDV_FUNCTION\n#endif\n"
 
@@ -43,7 +45,10 @@ def emit(kernel: ir.Function, *, boundscheck: bool) -> str:
 
 
 def _stop_loops_at_a_fault(kernel: ir.Function) -> None:
-    """Suppressed accesses could keep a `while` loop going for ever."""
+    """Makes each `while` loop exit once a bounds check has failed.
+
+    An access that fails its check is skipped, which could otherwise keep the loop running forever.
+    """
     for statement in list(ir.walk_with_callees(kernel.body)):
         if isinstance(statement, ir.Loop) and not statement.counted:
             statement.body.insert(0, ir.If(ir.Faulted(), [ir.Jump("break")], []))
@@ -66,7 +71,11 @@ class _Scope:
 
 
 def _storage_name(storage: ir.Storage) -> str:
-    """One call in the source gives an array for each type and shape that it is compiled with."""
+    """The C name of an array, which includes its element type and shape.
+
+    One allocation in the source gives a separate array for each type and shape that it is compiled
+    with.
+    """
     return f"{storage.name}_{storage.type.element.code}_{'x'.join(map(str, storage.shape))}"
 
 
@@ -75,7 +84,7 @@ def _declaration(storage: ir.Storage) -> str:
 
 
 def _kept_qualifier(function: ir.Function) -> str:
-    """What goes before the declarations of variables that may outlive a barrier."""
+    """The qualifier for variables of `function` that may be live across a barrier."""
     return "DV_KEPT " if analysis.has_barrier(function.body) else ""
 
 
@@ -191,7 +200,7 @@ class _Printer:
         return f"{self._type(type_)}_of({', '.join([data, *shape, *strides])})"
 
     def _parts(self, array: ir.Expr) -> tuple[str, list[str], list[str]]:
-        """An array's first element, shape, and strides in elements."""
+        """Returns C for an array's data pointer, its shape, and its strides in elements."""
         type_ = ir.array_type(array)
         axes = range(type_.rank)
         if not isinstance(array, ir.Storage):
@@ -234,13 +243,16 @@ class _Printer:
         return self._view(ir.array_type(node), *self._parts(node))
 
     def _condition(self, node: ir.Expr) -> str:
-        """Clang warns about `if ((a == b))`, and PoCL prints that on the terminal."""
+        """Parenthesizes a condition, but avoids double parentheses around an equality.
+
+        Clang warns about `if ((a == b))`, and PoCL prints that warning on the terminal.
+        """
         text = self._expression(node)
         is_equality = isinstance(node, ir.Operation) and node.name == "equal"
         return text if is_equality and text.startswith("(") else f"({text})"
 
     def _address(self, place: ir.Place) -> tuple[str, str, str]:
-        """The data, the offset in it, and a guard to put before a statement that uses them."""
+        """Returns C for the data pointer, the offset, and a bounds check to precede the access."""
         data, shape, strides = self._parts(place.array)
         terms, checks = [], []
         for axis, position in enumerate(place.indices):

@@ -1,1 +1,1 @@
-"""From a Python function to the typed IR: `capture` takes its source, and `lower` types it."""
+"""The front end: `capture` extracts a Python function's source, and `lower` builds typed IR."""

@@ -1,7 +1,8 @@
 """The state of one function while it is lowered: its statements and its variables.
 
-Types follow the flow of control. A name has one C variable for each type that it takes, and where
-paths meet, each path converts its value to the type that holds them all.
+Typing is flow-sensitive. A Python name gets one C variable for each type that it takes. Where
+control-flow paths join, each path converts its value to a type that can hold the values from all
+the paths.
 """
 
 from __future__ import annotations
@@ -21,7 +22,11 @@ Environment = dict[str, Value]
 
 @dataclass
 class Edge:
-    """A path into a meeting point: what its names hold, and room for their conversions."""
+    """A control-flow edge into a join point.
+
+    `environment` holds the value of each name on this edge. `tail` is the place at the end of the
+    edge where conversions are inserted once the types at the join point are known.
+    """
 
     environment: Environment
     tail: list[ir.Statement]
@@ -61,7 +66,7 @@ class Builder:
         return ir.Var(type_, f"v{number}_{suffix}" if suffix else f"v{number}")
 
     def snapshot(self, value: ir.Expr) -> ir.Expr:
-        """`value` as it is now, whatever is assigned later."""
+        """Copies `value` to a temporary, if needed, so that later assignments cannot change it."""
         if isinstance(value, ir.Const | ir.Storage):
             return value
         copy = self.temporary(value.type)
@@ -69,7 +74,7 @@ class Builder:
         return copy
 
     def reusable(self, value: ir.Expr) -> ir.Expr:
-        """`value` in a form that is cheap to mention twice."""
+        """Returns `value` in a form that is cheap to use more than once."""
         return value if isinstance(value, ir.Var) else self.snapshot(value)
 
     def bind(self, name: str, value: Value, *, keep_constants: bool = True) -> None:
@@ -78,13 +83,13 @@ class Builder:
         self.environment[name] = self._store(name, map_leaves(value, strong), keep_constants)
 
     def edge(self, environment: Environment | None = None) -> Edge:
-        """Leaves this point for a meeting point that is not typed yet."""
+        """Starts an edge from here to a join point whose types are not known yet."""
         block = ir.Block([])
         self.emit(block)
         return Edge(dict(self.environment) if environment is None else environment, block.body)
 
     def may_follow_an_iteration(self) -> bool:
-        """Whether this point could be reached only after an earlier pass of a loop."""
+        """Whether this point might be reached only after an earlier iteration of a loop has run."""
         if len(self.loops) != 1:
             return bool(self.loops)
         return self.statements is not self.loops[0].body or bool(self.loops[0].continues)
@@ -94,7 +99,7 @@ class Builder:
         self.reachable = False
 
     def join(self, edges: list[Edge]) -> None:
-        """Continues from the point where `edges` lead."""
+        """Merges `edges`, and continues lowering at their join point."""
         self.environment = self.merged([edge.environment for edge in edges])
         self.connect(edges, self.environment)
         self.reachable = bool(edges)

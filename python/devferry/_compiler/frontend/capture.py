@@ -1,4 +1,4 @@
-"""Makes a `Definition` of a Python function or of source text. It runs none of that code."""
+"""Builds a `Definition` from a Python function or from source text, without running that code."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ..types import SCALAR_CODES
 from . import scopes
 from .provenance import was_compiled_from
 
-# What a device with the smallest constant memory that OpenCL allows can hold.
+# The smallest constant memory that OpenCL allows a device to have.
 _MAX_CONSTANT_BYTES = 64 * 1024
 _TEXT_FILENAME = "<source text>"
 
@@ -36,14 +36,14 @@ def capture_function(function: types.FunctionType) -> Definition:
 
 
 def capture_text(text: str, namespace: Mapping[str, object]) -> Definition:
-    """The last function in `text`, which may follow imports, constants and other functions."""
+    """Captures the last function in `text`. Imports, constants and functions may precede it."""
     with _catch_too_deep(_TEXT_FILENAME):
         return _capture_text(text, namespace)
 
 
 @contextlib.contextmanager
 def _catch_too_deep(place: str) -> Iterator[None]:
-    """Python's parser reports the overflow of its own stack as `MemoryError`."""
+    """Turns a stack overflow into a `CompileError`. Python's parser reports it as `MemoryError`."""
     try:
         yield
     except (RecursionError, MemoryError):
@@ -123,7 +123,7 @@ def _capture_text(text: str, namespace: Mapping[str, object]) -> Definition:
 
 def _def_source(code: types.CodeType) -> tuple[str, int]:
     lines, first = inspect.getsourcelines(code)
-    # Decorators have done their work, and may hold anything.
+    # Drop the decorators: they have already run, and may contain arbitrary code.
     skipped = parse_function("".join(lines), first).lineno - first
     return "".join(lines[skipped:]), first + skipped
 
@@ -141,7 +141,7 @@ def _lambda_source(code: types.CodeType) -> tuple[str, int]:
 
 
 def _imported(node: ast.Import | ast.ImportFrom) -> dict[str, object]:
-    """Takes only modules that are loaded, so that source text never runs code."""
+    """Resolves an import from modules that are already loaded, so that it never runs any code."""
     names: dict[str, object] = {}
     for alias in node.names:
         if isinstance(node, ast.ImportFrom):
@@ -175,7 +175,10 @@ def _constants(tree: FunctionNode, scope: Mapping[str, object]) -> dict[str, obj
 
 
 def _resolve(path: tuple[str, ...], scope: Mapping[str, object]) -> tuple[str, object]:
-    """Follows attributes through modules and other holders, up to the first value."""
+    """Follows a dotted path through modules and other objects, and stops at the first value.
+
+    Returns the part of the path that was followed, and the frozen value.
+    """
     name = path[0]
     value = scope.get(name, _undefined(name))
     for attribute in path[1:]:

@@ -78,7 +78,8 @@ _CONSTRUCTS = {
     "AsyncFunctionDef": "`async`",
 }
 _CHOICE = "<choice>"
-# Each item becomes a variable, and each `t = (t, t)` doubles their number.
+# Limits the size of nested tuples. Each item becomes a variable, and each `t = (t, t)` doubles the
+# number of items.
 _MAX_ITEMS = 2**14
 
 
@@ -94,7 +95,7 @@ def bind_arguments(
     keywords: dict[str, Value],
     defaults: dict[str, Value],
 ) -> list[Value]:
-    """The value of each parameter, as Python assigns them."""
+    """Matches arguments to parameters as Python does, and returns each parameter's value."""
     if len(positional) > len(parameters):
         raise Refusal(f"`{name}` takes {len(parameters)} arguments, not {len(positional)}")
     rest = parameters[len(positional) :]
@@ -111,7 +112,8 @@ class ExpressionLowering(abc.ABC):
         self.definition = definition
         self.local_names = local_names
         self.builder = builder
-        # Reads of names that a later statement of an enclosing loop may yet assign.
+        # Reads of names that are still unassigned, but that a later statement of an enclosing loop
+        # may assign.
         self.early_reads: list[ast.Name] = []
 
     @abc.abstractmethod
@@ -120,7 +122,7 @@ class ExpressionLowering(abc.ABC):
 
     @abc.abstractmethod
     def site(self, node: ast.AST) -> str:
-        """A name for `node`, the same however often its function is compiled."""
+        """A name for `node` that stays the same each time its function is compiled."""
 
     @abc.abstractmethod
     def call_function(
@@ -227,7 +229,7 @@ class ExpressionLowering(abc.ABC):
     def _choose(
         self, condition: ir.Expr, if_true: Callable[[], Value], if_false: Callable[[], Value]
     ) -> Value:
-        """Evaluates one of two expressions, and no part of the other."""
+        """Lowers a conditional expression, so that no part of the untaken arm is evaluated."""
         if isinstance(condition, ir.Const):
             return if_true() if condition.value else if_false()
         branch = ir.If(condition, [], [])
@@ -261,7 +263,7 @@ class ExpressionLowering(abc.ABC):
         return map_leaves(merged[_CHOICE], self.builder.snapshot)
 
     def _short_circuit_value(self, op: ast.boolop, operands: list[ast.expr]) -> Value:
-        """`and` or `or` as a value, which is one of its operands."""
+        """Lowers `and` or `or` used as a value. The result is one of the operands."""
         if len(operands) == 1:
             return self.value(operands[0])
         first = self.builder.reusable(number(self.value(operands[0])))
@@ -269,7 +271,7 @@ class ExpressionLowering(abc.ABC):
         return self._choose(operators.truth(first), *sides[:: 1 if isinstance(op, ast.And) else -1])
 
     def _short_circuit_condition(self, op: ast.boolop, operands: list[ast.expr]) -> ir.Expr:
-        """`and` or `or` where only its truth matters."""
+        """Lowers `and` or `or` where only the truth of the result matters."""
         first = self.condition(operands[0])
         if len(operands) == 1:
             return first
@@ -306,7 +308,11 @@ class ExpressionLowering(abc.ABC):
         )
 
     def _hoist_if_select(self, operand: ir.Expr) -> ir.Expr:
-        """A choice may be a comparison that repeats its own operand, and so on at every level."""
+        """Moves `operand` into a temporary if it contains a `Select`.
+
+        The `Select` may come from a comparison that repeats its own operand. Repeating it again
+        would double the size of the expression at every level of nesting.
+        """
         has_select = any(isinstance(part, ir.Select) for part in ir.subexpressions(operand))
         return self.builder.snapshot(operand) if has_select else operand
 

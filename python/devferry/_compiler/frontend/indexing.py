@@ -104,7 +104,7 @@ def attribute(base: Value, name: str) -> Value:
 
 def _array_index(value: Value) -> ir.Expr:
     if isinstance(value, ir.Expr) and value.type == UINT64:
-        # It must stay out of range, and not turn into a negative index.
+        # Clamp a huge `uint64`, so that it stays out of range instead of becoming a negative index.
         value = operators.arithmetic("minimum", value, literal(2**63 - 1))
     return integer(value, "an index")
 
@@ -112,7 +112,7 @@ def _array_index(value: Value) -> ir.Expr:
 def _item_at_run_time(
     builder: Builder, items: list[ir.Expr], position: ir.Expr, line: int
 ) -> ir.Expr:
-    """Indexes a local copy, so that negative indices and bounds checks work as for an array."""
+    """Indexes a tuple through a local array, which provides negative indices and bounds checks."""
     element = operators.choice_type(items)
     storage = ir.Storage(
         ArrayType(element.strong, 1, "C", "local"), builder.temporary(element).name, (len(items),)

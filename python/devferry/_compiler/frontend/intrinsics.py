@@ -29,7 +29,7 @@ def parameter_names(name: str) -> tuple[str, ...]:
 
 
 def call(builder: Builder, name: str, arguments: list[Value], line: int, site: str) -> Value:
-    """`site` names this call in the program: it owns the array that it allocates."""
+    """Lowers a call. `site` identifies the call site, and names any array allocated there."""
     match name:
         case "grid" | "gridsize":
             rank = constant_integer(arguments[0], f"the argument of `{name}`")

@@ -70,7 +70,7 @@ def _extreme(name: str, values: list[Value]) -> Value:
 
 
 def _floats(name: str, operands: list[ir.Expr]) -> list[ir.Expr]:
-    """Functions of `math` work in float32 if NumPy's promotion gives that, else in float64."""
+    """Converts `math` operands to float32 if NumPy's promotion gives that, else to float64."""
     common = operators.common_type(operands)
     if common.kind == "c":
         raise Refusal(f"`{name}` takes real numbers, not {common}")

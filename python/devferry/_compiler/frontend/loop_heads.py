@@ -1,7 +1,8 @@
-"""Remembers the types that a loop's variables settle on.
+"""Caches the fixed point of type inference for each loop.
 
-A loop is lowered again until they do, and each pass lowers every loop inside it. If those started
-afresh each time, the work would double with each level of nesting.
+A loop's head is the environment at the start of an iteration. The loop is lowered repeatedly until
+the types in its head stop changing, and each attempt also lowers every nested loop. If the nested
+loops started from scratch each time, the work would double with each level of nesting.
 """
 
 from __future__ import annotations
@@ -13,16 +14,18 @@ from ..values import InnerFunction, Static, Value
 from . import scopes
 from .builder import Builder, Environment
 
-# A loop that reads the accumulators of `n` loops around it can be entered in `2 ** n` ways.
+# A loop that reads the accumulators of `n` enclosing loops can be entered with `2 ** n` different
+# environments.
 _MAX_ENTRIES = 16
 
 
 class LoopHeads:
-    """What the variables of one loop hold at the start of a pass, by what they hold before it.
+    """The heads found for one loop, keyed by the environment on entry to the loop.
 
-    Entries are told apart because a wider operand can give a narrower result: `x / y` is `float64`
-    for two `int8` and `float32` for two `float32`. Past `_MAX_ENTRIES` they are not, and the types
-    only widen from one entry to the next.
+    Each entry environment has its own head, because a wider operand can give a narrower result:
+    `x / y` is `float64` for two `int8`, but `float32` for two `float32`. After `_MAX_ENTRIES`
+    different environments, all share a single head, whose types only widen from one entry to the
+    next.
     """
 
     def __init__(self, loop: ast.While | ast.For) -> None:
@@ -32,7 +35,7 @@ class LoopHeads:
         self._widest: Environment | None = None
 
     def first_guess(self, builder: Builder, entry: Environment) -> Environment:
-        """The head to try first."""
+        """Returns the head from which to start the search for a fixed point."""
         if self._widest is not None:
             return builder.merged([entry, self._widest])
         inputs = self._inputs(entry)
@@ -50,7 +53,7 @@ class LoopHeads:
         self._widest = own
 
     def _inputs(self, entry: Environment) -> Environment:
-        """The part of `entry` that the loop may read, itself or through an inner function."""
+        """The part of `entry` that the loop may read, directly or through an inner function."""
         functions = _inner_functions(tuple(entry.values()))
         names = self._mentioned.union(*(scopes.mentioned_names(each.node) for each in functions))
         return {name: value for name, value in entry.items() if name in names}

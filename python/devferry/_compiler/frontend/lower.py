@@ -34,15 +34,16 @@ from .builder import Builder
 from .expressions import bind_arguments
 from .statements import RESULT, StatementLowering
 
-# Where each function calls the next with two constants, the versions double at each level. If one
-# call needs more than `_MAX_VERSIONS`, the kernel is lowered again, and each call passes its
-# integers at run time once it has `_FEW_VERSIONS`.
+# A callee is specialized on its constant integer arguments. In a chain of functions that each call
+# the next with two different constants, the number of versions doubles at each level. If one call
+# site needs more than `_MAX_VERSIONS`, the kernel is lowered again. This time, a call site that
+# already has `_FEW_VERSIONS` passes further integers at run time.
 _MAX_VERSIONS = 1024
 _FEW_VERSIONS = 4
 
 
 class _TooManyVersions(Exception):
-    """Its argument is the call."""
+    """A call site needs more than `_MAX_VERSIONS` versions. `args[0]` is its `ast.Call`."""
 
 
 @dataclass
@@ -52,7 +53,7 @@ class _Instance:
 
 
 def lower_kernel(definition: Definition, parameters: tuple[Type, ...]) -> ir.Function:
-    """Raises `CompileError` for code outside the subset."""
+    """Builds the kernel's IR. Raises `CompileError` for code outside the supported subset."""
     names = scopes.parameter_names(definition.tree)
     if len(names) != len(parameters):
         raise TypeError(f"{definition.name} takes {len(names)} arguments, not {len(parameters)}")
@@ -89,7 +90,11 @@ class _Program:
         return self._names[key]
 
     def patterns(self, call: ast.Call, arguments: dict[str, Value]) -> dict[str, Value]:
-        """What the callee is compiled for: the constants that it takes in, and the other types."""
+        """Returns the arguments that select a version of the callee.
+
+        A constant that the callee is specialized on is kept. Any other expression is replaced by a
+        placeholder that has only its type.
+        """
         versions = self._versions.setdefault(call, set())
         patterns = {name: map_leaves(value, _pattern) for name, value in arguments.items()}
         is_full = not self._always_specialize and len(versions) >= _FEW_VERSIONS
@@ -157,7 +162,7 @@ class _FunctionLowering(StatementLowering):
         self._function = function
 
     def run(self, arguments: dict[str, Value], result: Type | str | None) -> Value:
-        """Fills in the function, and returns its result in terms of `function.results`."""
+        """Lowers the body, and returns the function's result in terms of `function.results`."""
         builder, node = self.builder, self._node
         self.declared_result = result
         with self.at(node):
@@ -221,7 +226,7 @@ class _FunctionLowering(StatementLowering):
         return self._call_instance(call, definition, node, arguments, result)
 
     def _closure_arguments(self, callee: InnerFunction) -> dict[str, Value]:
-        """The variables that an inner function reads, which become further arguments."""
+        """The enclosing variables that an inner function reads. They become extra arguments."""
         enclosed: dict[str, Value] = {}
         pending = [callee]
         while pending:
@@ -268,14 +273,20 @@ class _FunctionLowering(StatementLowering):
 
 
 def _is_inner_function(value: Value) -> bool:
-    """One reads its enclosing variables by name, so it must stay where those names are."""
+    """Whether `value` is or contains an inner function.
+
+    An inner function looks up its enclosing variables by name, so it must not escape their scope.
+    """
     if isinstance(value, tuple):
         return any(map(_is_inner_function, value))
     return isinstance(value, Static) and isinstance(value.thing, InnerFunction)
 
 
 def _is_specialized(argument: ir.Expr) -> bool:
-    """Constant integers become part of the callee, where they can size an array."""
+    """Whether the callee is specialized on `argument`.
+
+    It is specialized on constant integers, so that it can use them as the size of an array.
+    """
     return isinstance(argument, ir.Const) and argument.type.kind in "biu"
 
 
@@ -312,7 +323,7 @@ def _apply_signature(
 
 
 def _conversion_cost(operand: ir.Expr, target: Type) -> int | None:
-    """0 for none, more for one that may lose something, `None` where none is allowed."""
+    """Ranks a conversion: 0 if none is needed, higher if it may be lossy, `None` if not allowed."""
     source = operand.type
     if isinstance(source, Scalar) and isinstance(target, Scalar):
         if source.strong == target:
@@ -321,7 +332,7 @@ def _conversion_cost(operand: ir.Expr, target: Type) -> int | None:
             return None
         if not fits(operand, target):
             return 10_000
-        # Of the types that may lose something, the widest loses least.
+        # Among lossy conversions, prefer the widest target type, which loses least.
         return 1 if promote(source, target) == target else 200 - target.component.bits
     if isinstance(source, ArrayType) and isinstance(target, ArrayType):
         alike = (source.element, source.rank) == (target.element, target.rank)

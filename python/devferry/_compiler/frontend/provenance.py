@@ -1,6 +1,6 @@
-"""Tells whether source text is what a function was compiled from.
+"""Checks that source text is really the text that a function was compiled from.
 
-Python finds a function's source by file and line, whatever has been written there since.
+Python finds a function's source by file name and line number, even if the file has changed since.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from collections.abc import Iterator
 
 
 def was_compiled_from(code: types.CodeType, text: str) -> bool:
-    """`text` is the whole file or cell."""
+    """Whether `code` was compiled from `text`, which is a whole file or notebook cell."""
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | (code.co_flags & __future__.annotations.compiler_flag)
-    # A notebook compiles each statement of a cell alone, which can give other instructions.
+    # A notebook compiles each statement of a cell separately, which can give different bytecode.
     return any(
         (candidate.co_name, candidate.co_firstlineno) == (code.co_name, code.co_firstlineno)
         and _fingerprint(candidate) == _fingerprint(code)
@@ -27,8 +27,8 @@ def was_compiled_from(code: types.CodeType, text: str) -> bool:
 
 @functools.lru_cache(maxsize=4)
 def _compile(text: str, flags: int, by_statement: bool) -> list[types.CodeType]:
-    """Every function in `text`. Runs none of it."""
-    # Importing it has given the warnings already.
+    """Returns the code object of every function in `text`, without running any of it."""
+    # Any warnings were already shown when the module was imported.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -51,7 +51,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _fingerprint(code: types.CodeType) -> tuple[object, ...]:
-    """Leaves out positions, so that comments and layout may change."""
+    """The parts of `code` to compare. Positions are omitted, so comments and layout may change."""
     constants = [
         _fingerprint(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts
     ]

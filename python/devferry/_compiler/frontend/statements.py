@@ -34,14 +34,18 @@ RESULT = "<result>"
 
 @dataclass
 class _Iteration:
-    """`trips` passes, of which number `i` yields `item(i)`."""
+    """What a `for` loop runs over: `trips` iterations, where iteration `i` yields `item(i)`."""
 
     trips: ir.Expr
     item: Callable[[ir.Expr], Value]
 
 
 def _check_stays_exact(name: str, old: Value | None, new: Value) -> None:
-    """`total = 0` and then `total += x`, for a `uint64`, would round where Python does not."""
+    """Rejects an assignment that turns an integer variable into a float by mixing signedness.
+
+    For example, `total = 0` followed by `total += x` with a `uint64` `x` would round, whereas
+    Python stays exact.
+    """
     if not isinstance(old, ir.Expr) or not isinstance(new, ir.Expr) or new.type != FLOAT64:
         return
     is_integer = isinstance(old.type, Scalar) and old.type.kind in "iu"
@@ -54,7 +58,8 @@ def _check_stays_exact(name: str, old: Value | None, new: Value) -> None:
 
 
 class StatementLowering(ExpressionLowering):
-    # What a signature declares: a type, or "void". Without one the result is inferred.
+    # The declared result type, or `None` to infer it. A function that must not return a value has a
+    # string here, "kernel" or "void function", which is used in the error message.
     declared_result: Scalar | ArrayType | str | None = None
 
     def __init__(self, definition: Definition, local_names: set[str], builder: Builder) -> None:
@@ -192,7 +197,7 @@ class StatementLowering(ExpressionLowering):
         )
 
     def _range(self, bounds: list[ir.Expr]) -> _Iteration:
-        """Counts the passes first, so that no bound can make the variable overflow."""
+        """Computes the trip count first, so that the loop variable never overflows."""
         if not 1 <= len(bounds) <= 3:
             raise Refusal(f"`range` takes 1 to 3 arguments, not {len(bounds)}")
         if len(bounds) == 1:
@@ -222,7 +227,7 @@ class StatementLowering(ExpressionLowering):
         condition: Callable[[], ir.Expr],
         advance: Callable[[], None],
     ) -> None:
-        """Lowers the body again until the types at its start stop widening."""
+        """Lowers the body repeatedly, until the types at the loop head stop widening."""
         builder = self.builder
         if node not in self._heads:
             self._heads[node] = LoopHeads(node)
@@ -257,6 +262,10 @@ class StatementLowering(ExpressionLowering):
         condition: Callable[[], ir.Expr],
         advance: Callable[[], None],
     ) -> tuple[LoopEdges, list[Edge]]:
+        """Lowers the loop's test and body once.
+
+        Returns the `break` and `continue` edges, and the edge taken when the test fails, if any.
+        """
         builder = self.builder
         edges = LoopEdges(builder.statements)
         exhausted = []
@@ -272,7 +281,7 @@ class StatementLowering(ExpressionLowering):
             advance()
             self.block(node.body)
         except CompileError:
-            # The stand-in for a name that has no value yet is the likelier cause.
+            # The likelier cause is the placeholder that was used for a name with no value yet.
             if self.early_reads:
                 raise self.unassigned(self.early_reads[0]) from None
             raise

@@ -1,1 +1,1 @@
-"""Analyses and rewrites of the IR. They know neither Python's syntax nor C's."""
+"""Analyses and rewrites of the IR. They are independent of both Python and C syntax."""

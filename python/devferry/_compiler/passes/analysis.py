@@ -6,11 +6,12 @@ from collections import Counter
 
 from .. import ir
 
-# A function's parameters can follow the axes in exponentially many ways. The inner axis is a matter
-# of speed alone, so further calls count as the first did.
+# A function's arguments can depend on the grid axes in exponentially many combinations. The inner
+# axis affects only speed, so after this many combinations, further calls reuse the first call's
+# votes.
 _MAX_CALL_CONTEXTS = 16
 
-# For each function, its votes by the axes that each of its arguments follows.
+# For each function, its votes, keyed by the grid axes that each of its arguments depends on.
 _VoteCache = dict[ir.Function, dict[tuple[frozenset[int], ...], Counter[int]]]
 
 
@@ -31,7 +32,7 @@ def has_barrier(body: list[ir.Statement]) -> bool:
 def inner_axis(kernel: ir.Function) -> int:
     """The axis of the grid along which most accesses step through memory one element at a time.
 
-    A CPU runs a block's threads in nested loops, and wants this axis innermost.
+    A CPU runs a block's threads in nested loops, and this axis should be the innermost loop.
     """
     votes: Counter[int] = Counter({0: 0})
     votes.update(_vote(kernel, (frozenset(),) * len(kernel.parameters), {}))
@@ -41,6 +42,7 @@ def inner_axis(kernel: ir.Function) -> int:
 def _vote(
     function: ir.Function, argument_axes: tuple[frozenset[int], ...], cache: _VoteCache
 ) -> Counter[int]:
+    """Counts, for each grid axis, the global accesses whose innermost index depends on it."""
     known = cache.setdefault(function, {})
     if argument_axes in known:
         return known[argument_axes]

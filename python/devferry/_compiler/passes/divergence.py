@@ -1,4 +1,4 @@
-"""Finds where the threads of a block may take different paths."""
+"""Divergence analysis: finds where the threads of a block may take different paths."""
 
 from __future__ import annotations
 
@@ -18,15 +18,21 @@ class Variance(enum.IntEnum):
 
 
 class Divergence:
-    """What may differ between threads, over all of a function's calls and a variable's assignments.
+    """Which variables, branches and loops may differ between the threads of a block.
 
-    A thread is inert where it only passes through code to reach its barriers. It still assigns the
-    uniform variables, but touches no memory and runs no loop or function that lacks a barrier.
+    The result for a function covers all its call sites, and the result for a variable covers all
+    its assignments.
+
+    A thread is inactive where it passes through code only to reach the barriers in it. An inactive
+    thread still assigns the uniform variables, but it accesses no memory, and skips every loop and
+    function that has no barrier.
     """
 
     def __init__(self, kernel: ir.Function) -> None:
         self._written = analysis.written_parameters(kernel)
-        # Of variables, by function and variable; of branches and loops, by identity; of functions.
+        # The key is `(function, variable)` for a variable, `id(statement)` for a branch or loop,
+        # and the function itself for a function that inactive threads enter. Uniform items are
+        # absent.
         self._variances: dict[Hashable, Variance] = {}
         self._function = kernel
         self._has_inactive_threads = False
@@ -40,10 +46,11 @@ class Divergence:
                 self._visit(function.body, [], divergent=False)
 
     def is_divergent(self, statement: ir.If | ir.Loop) -> bool:
-        """Whether only some threads may take a branch, or make a pass of a loop."""
+        """Whether it is possible that only some threads take a branch or run a loop iteration."""
         return id(statement) in self._variances
 
     def takes_inactive(self, function: ir.Function) -> bool:
+        """Whether inactive threads may call `function`."""
         return function in self._variances
 
     def of(self, function: ir.Function, *expressions: ir.Expr) -> Variance:
@@ -90,7 +97,7 @@ class Divergence:
                     self._widen(id(statement), divergent, self.of(function, condition))
                     self._visit(if_true + if_false, loops, divergent=self.is_divergent(statement))
                 case ir.Loop(inner, counted):
-                    # A `while` loop need not end if all its threads are inert.
+                    # A `while` loop might never terminate if all its threads are inactive.
                     is_safe = counted and analysis.has_barrier(inner)
                     self._widen(id(statement), divergent, is_skipped and not is_safe)
                     self._visit(inner, [*loops, statement], divergent=self.is_divergent(statement))

@@ -1,7 +1,8 @@
-"""Finds the test with which a kernel turns away the threads that lie outside its data.
+"""Finds the guard: the test with which a kernel skips the threads that lie outside its data.
 
-Nearly every kernel starts with one, such as `if 1 <= i < n - 1:`. A CPU can leave those threads out
-of its loops instead, which leaves a loop body without branches for the C compiler to vectorize.
+Nearly every kernel starts with a guard, such as `if 1 <= i < n - 1:`. A CPU can instead exclude
+those threads from the bounds of its loops. The loop body then has no branches, so the C compiler
+can vectorize it.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ..types import BOOL, INT64
 from ..values import index
 from . import analysis
 
-# No coordinate reaches this, and sums of numbers below it cannot overflow.
+# Larger than any coordinate, but small enough that sums of numbers below it cannot overflow.
 _HUGE = 2**48
 
 # Stands for a value that may differ between threads in any way.
@@ -49,17 +50,20 @@ class ActiveRange:
 
 
 def find_active_range(kernel: ir.Function) -> ActiveRange:
-    """Also wraps each comparison that the range decides in an "in_range" operation, whose second
-    operand is its value for the threads in range."""
+    """Derives the range of threads that have an effect, and marks the guard in the IR.
+
+    Each comparison whose result follows from the range is wrapped in an "in_range" operation. The
+    second operand of that operation is the comparison's value for the threads in range.
+    """
     finder = _Finder(kernel.parameters)
-    # Every thread of a block must run if they meet at barriers.
+    # In a kernel with barriers, every thread of a block must run.
     if not analysis.has_barrier(kernel.body):
         finder.scan(deque(ir.flattened(kernel.body)))
     return finder.range
 
 
 def _has_no_effect(statements: Iterable[ir.Statement]) -> bool:
-    """Whether a thread gets from here to its end without any effect."""
+    """Whether a thread that runs `statements` finishes without any side effect."""
     for statement in statements:
         if not isinstance(statement, ir.Assign):
             return statement == ir.Jump("return")
@@ -69,7 +73,7 @@ def _has_no_effect(statements: Iterable[ir.Statement]) -> bool:
 class _Finder:
     def __init__(self, parameters: list[ir.Var]) -> None:
         self.range = ActiveRange()
-        # What variables hold, in terms of parameters and coordinates.
+        # The value of each variable, in terms of kernel parameters and thread coordinates.
         self._values: dict[ir.Expr, ir.Expr] = {parameter: parameter for parameter in parameters}
 
     def scan(self, statements: deque[ir.Statement]) -> None:
@@ -107,7 +111,7 @@ class _Finder:
         return resolved if is_small else _UNKNOWN
 
     def _narrow(self, condition: ir.Expr, holds: bool) -> ir.Expr:
-        """Takes into the range what follows from `condition` having the value `holds`."""
+        """Narrows the range, assuming `condition == holds`. Returns the marked condition."""
         known = ir.Const(BOOL, holds)
         opposite = ir.Const(BOOL, not holds)
         match condition:

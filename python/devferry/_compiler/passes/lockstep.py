@@ -1,8 +1,9 @@
-"""Makes every thread of a block reach every barrier, as OpenCL demands.
+"""Makes every thread of a block reach every barrier, as OpenCL requires.
 
-A thread that returns, leaves a loop or takes another branch does not jump over a barrier. It clears
-a flag and goes on, inert: it skips whatever lies between the barriers. A loop whose threads may
-leave at different times runs until a vote shows that all have left.
+Divergent control flow around barriers is replaced by predication. A thread that returns, leaves a
+loop or takes the other branch does not jump over a barrier. Instead it clears a flag and continues
+as an inactive thread, which skips the code between the barriers. If threads may leave a loop at
+different times, the loop runs until a vote shows that all of them have left.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _FALSE = ir.Const(BOOL, False)
 
 
 def keep_in_lockstep(kernel: ir.Function) -> bool:
-    """Rewrites the functions in which threads could miss a barrier. False if there are none."""
+    """Rewrites the functions in which threads could miss a barrier. Returns whether any exist."""
     if not analysis.has_barrier(kernel.body):
         return False
     divergence = Divergence(kernel)
@@ -57,10 +58,10 @@ class _Rewriter:
         self._function = function
         self._divergence = divergence
         self._numbers = itertools.count()
-        # One for each divided branch, loop and pass around this point, after the function's own.
-        # A thread is inert unless the last is set.
+        # A stack of flags: the function's own, then one for each enclosing divergent branch, loop
+        # and loop iteration. A thread is active only if the last flag is set.
         self._flags = [self._variable(BOOL, "running")]
-        # For each keyword, the first of the flags that a jump clears.
+        # For each jump keyword, an index into `_flags`. The jump clears the flags from there on.
         self._exits = {"return": 0}
         self._has_inactive_threads = divergence.takes_inactive(function)
 
@@ -91,7 +92,7 @@ class _Rewriter:
         return rewritten
 
     def _runs_on_all_threads(self, statement: ir.Statement) -> bool:
-        """Whether inert threads run it too."""
+        """Whether inactive threads run `statement` too."""
         match statement:
             case ir.Assign(target):
                 return not self._divergence.of(self._function, target)
@@ -126,7 +127,7 @@ class _Rewriter:
     def _without_exits(
         self, body: list[ir.Statement], end: ir.Label, *, in_own_loop: bool
     ) -> list[ir.Statement]:
-        """A jump that would leave `body` clears flags and goes to `end` instead."""
+        """Replaces each jump out of `body` with code that clears flags and goes to `end`."""
         rewritten: list[ir.Statement] = []
         for statement in ir.flattened(body):
             match statement:
@@ -154,6 +155,7 @@ class _Rewriter:
         return rewritten
 
     def _linearized(self, branch: ir.If) -> list[ir.Statement]:
+        """Runs both sides of a divergent branch in sequence, each under its own flag."""
         lines = _barrier_line(branch.if_true), _barrier_line(branch.if_false)
         if (
             all(lines)
@@ -173,8 +175,12 @@ class _Rewriter:
         ]
 
     def _loop_until_all_leave(self, loop: ir.Loop) -> list[ir.Statement]:
-        """Threads vote for a pass by writing its number. Passes alternate between two cells, so
-        that no vote overwrites one that a slower thread has yet to read."""
+        """Rewrites a divergent loop so that every thread iterates until all have left the loop.
+
+        A thread votes for another iteration by writing that iteration's number to shared memory.
+        Iterations alternate between two cells, so that a vote never overwrites an earlier vote that
+        a slower thread has yet to read.
+        """
         looping, passing = self._variable(BOOL, "looping"), self._variable(BOOL, "passing")
         number, vote = self._variable(INT64, "pass"), self._variable(INT64, "vote")
         name = self._name(f"{self._function.name}_votes")

@@ -1,13 +1,15 @@
-"""Gives a kernel a second form, which is one loop around one barrier.
+"""Adds a second form of the kernel, for PoCL, which is a single loop around a single barrier.
 
-PoCL gives wrong results, or crashes, for barriers in branches and in loops with several ways in or
-out, even if all threads agree. In this form a thread that comes to a barrier notes its number and
-goes to the end of the loop. On the next pass it skips ahead to where it stopped.
+PoCL gives wrong results, or crashes, if a barrier is inside a branch or inside a loop with several
+entries or exits, even if all threads take the same path. In the second form, a thread that reaches
+one of the original barriers records that barrier's number and jumps to the end of the loop. On the
+next iteration it skips ahead to where it stopped.
 
-A function with a barrier is copied into each call. Where calls within calls would make too many
-copies, it stands once after the kernel's own code, and the call and the return each take a pass.
+A function that contains a barrier is inlined at each call site. If nested calls would make too many
+copies, each such function is placed once after the kernel's own code instead. The call and the
+return then each take one iteration of the loop.
 
-The threads must be in lockstep already.
+The `lockstep` pass must run first, so that every thread reaches every barrier.
 """
 
 from __future__ import annotations
@@ -22,21 +24,25 @@ from ..types import BOOL, INT64
 from ..values import index
 from . import analysis
 
-# The number of the barrier that a thread is on its way back to, 0 if none, or -1 at its end. It is
-# volatile so that the optimizer cannot restore the paths of the first form.
+# The number of the barrier at which the thread will resume, 0 while it is running, or -1 once it
+# has finished. It is volatile so that the optimizer cannot rebuild the original control flow.
 _RESUME = ir.Var(INT64, "resume", volatile=True)
 _IS_RUNNING = compare("equal", _RESUME, index(0))
 _WAIT = ir.Label("wait")
 
 _MAX_COPIES = 64
-# Functions are numbered from here, above every barrier, so that a thread skips all code before one.
+# Out-of-line functions are numbered from here, above every barrier number, so that a thread on its
+# way to a function skips all the code before it.
 _FIRST_FUNCTION = 2**30
 
 _SafetyCache = dict[tuple[ir.Function, bool], bool]
 
 
 def add_form_with_one_barrier(kernel: ir.Function, *, has_inactive_threads: bool) -> None:
-    """Leaves alone the usual shapes, which PoCL gets right and runs faster as they are."""
+    """Adds the second form, unless the kernel's barriers follow one of the common patterns.
+
+    PoCL compiles those patterns correctly, and runs them faster in their original form.
+    """
     if _is_pocl_safe(kernel.body, {}, allows_loops=not has_inactive_threads):
         return
     out_of_line = []
@@ -58,7 +64,11 @@ def add_form_with_one_barrier(kernel: ir.Function, *, has_inactive_threads: bool
 
 
 def _is_pocl_safe(body: list[ir.Statement], known: _SafetyCache, *, allows_loops: bool) -> bool:
-    """Whether every barrier is outside branches, and at most in a loop that only its test ends."""
+    """Whether PoCL compiles the barriers in `body` correctly.
+
+    No barrier may be inside a branch. A barrier may be inside at most one loop, and the loop's test
+    must be its only exit.
+    """
     may_have_left = False
     for statement in ir.flattened(body):
         if not analysis.has_barrier([statement]):
@@ -82,7 +92,7 @@ def _is_pocl_safe(body: list[ir.Statement], known: _SafetyCache, *, allows_loops
 
 
 def _count_exits(body: list[ir.Statement]) -> int:
-    """The jumps that lead out of `body`."""
+    """Counts the jumps that leave `body`."""
     count = 0
     for statement in ir.flattened(body):
         match statement:
@@ -96,7 +106,7 @@ def _count_exits(body: list[ir.Statement]) -> int:
 
 
 def _count_copies(function: ir.Function, known: dict[ir.Function, int]) -> int:
-    """The bodies that inlining would add to `function`."""
+    """Counts the function bodies that inlining would copy into `function`."""
     if function not in known:
         known[function] = 0
         for statement in ir.walk(function.body):
@@ -106,7 +116,10 @@ def _count_copies(function: ir.Function, known: dict[ir.Function, int]) -> int:
 
 
 def _caller(function: ir.Function) -> ir.Var:
-    """The number of the call to which `function` returns. One is enough, as none recurses."""
+    """The variable that holds the number of the call site to which `function` returns.
+
+    One variable for each function is enough, because there is no recursion.
+    """
     return ir.Var(INT64, f"{function.name}_caller", volatile=True)
 
 
@@ -119,7 +132,7 @@ def _resume_at(number: ir.Expr) -> ir.Statement:
 
 
 def _renamed(node: Any, prefix: str) -> Any:
-    """A copy of a piece of the IR, with `prefix` before its variables' and labels' names."""
+    """Copies a piece of IR, adding `prefix` to the name of each variable and label."""
     if isinstance(node, ir.Var | ir.Label):
         return dataclasses.replace(node, name=prefix + node.name)
     if isinstance(node, list | tuple):
@@ -131,18 +144,18 @@ def _renamed(node: Any, prefix: str) -> Any:
 
 class _Rewriter:
     def __init__(self, out_of_line: list[ir.Function]) -> None:
-        """The functions in `apart` are not inlined."""
+        """The functions in `out_of_line` are not inlined."""
         self._entries = {each: index(i) for i, each in enumerate(out_of_line, _FIRST_FUNCTION)}
         self._calls = itertools.count()
         self._barriers = 0
 
     def inlined(self, function: ir.Function, prefix: str) -> list[ir.Statement]:
-        """Its body, with that of each function that has a barrier in place of the call."""
+        """Returns the body of `function`, inlining the callees that contain a barrier."""
         end = ir.Label(f"{prefix}end")
         return [*self._without_calls(_renamed(function.body, prefix), end), end]
 
     def epilogue(self) -> list[ir.Statement]:
-        """What follows the kernel's own code."""
+        """The code after the kernel's body. It ends the thread and holds out-of-line functions."""
         if not self._entries:
             return [ir.Assign(_RESUME, index(-1))]
         epilogue: list[ir.Statement] = [ir.If(_IS_RUNNING, _jump_to(index(-1)), [])]
@@ -188,7 +201,7 @@ class _Rewriter:
         return rewritten
 
     def _resumable_statement(self, statement: ir.Statement) -> list[ir.Statement]:
-        """Barriers, and the calls that are left, are numbered in the order of the source."""
+        """Numbers the barriers and out-of-line calls in source order, and makes them resumable."""
         match statement:
             case ir.Barrier():
                 self._barriers += 1

@@ -1,4 +1,4 @@
-"""Proves indices non-negative, so that they need no test for counting from the end."""
+"""Proves indices non-negative, so that the C code can omit the check for a negative index."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from collections import Counter
 from .. import ir
 from ..types import INT64, Scalar
 
-# A bound that has fallen this often is falling in a loop.
+# A bound that has decreased this many times is assumed to decrease in a loop, and becomes -inf.
 _MAX_DECREASES = 4
 
 
 class LowerBounds:
-    """One bound for each `int64` variable, over all its assignments.
+    """Finds one lower bound for each `int64` variable, which holds for all its assignments.
 
-    A sum or product that overflows is not taken for an index from the end. No bound passes through
-    a shift or a division, which could bring a wrapped number, such as a hash, back into range.
+    Overflow is ignored: a sum or product that wraps to a negative number is not treated as an index
+    from the end. Bounds are not propagated through a shift or a division, because those could bring
+    a wrapped number, such as a hash, back into the array's range.
     """
 
     def __init__(self, kernel: ir.Function, lowest_coordinates: list[int]) -> None:
