@@ -1,4 +1,4 @@
-"""Runs code once another package's module has been imported, without importing it."""
+"""Runs a callback after another package's module is imported, without triggering that import."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Action = Callable[[], None]
 
 
 class _Loader:
-    """Stands in for a module's loader until the module runs."""
+    """Wraps a module's loader, to run `action` after the module has been executed."""
 
     def __init__(self, spec: ModuleSpec, action: Action) -> None:
         self._spec = spec
@@ -30,7 +30,11 @@ class _Loader:
 
 
 class _Finder:
-    """It stays in `sys.meta_path`, because an import in another thread may be walking that list."""
+    """Wraps the loader of each module that has an action.
+
+    The finder is never removed from `sys.meta_path`, because an import in another thread may be
+    iterating over that list.
+    """
 
     def __init__(self, actions: Mapping[str, Action]) -> None:
         self._actions = actions
@@ -54,5 +58,5 @@ def after_import(actions: Mapping[str, Action]) -> None:
     sys.meta_path.insert(0, _Finder(actions))
     for name, action in actions.items():
         if sys.modules.get(name) is not None:
-            importlib.import_module(name)  # Waits if another thread is still running it.
+            importlib.import_module(name)  # Waits if another thread is still importing it.
             action()

@@ -24,8 +24,9 @@ def save(
 ) -> None:
     """Write nested dicts, lists and tuples as a safetensors file with checksums.
 
-    Leaves are arrays, kernels, None, bools, numbers and strings. `path` is replaced whole or not at
-    all. `durable=False` does not wait for the disk. `progress(done, total)` is told bytes.
+    Leaves are arrays, kernels, None, bools, numbers and strings. `path` is replaced atomically.
+    `durable=False` does not wait for the data to reach the disk. `progress(done, total)` is called
+    with byte counts.
     """
     _core.save(path, tree, metadata, bool(durable), progress)
 
@@ -40,9 +41,10 @@ def load(
     allocator: Callable[[int], object] | None = None,
     kind: str | None = None,
 ) -> Any:
-    """Read what `save` wrote. Other safetensors files and sharded models give a dict by name.
+    """Read what `save` wrote. Other safetensors files and sharded models load as a dict by name.
 
-    Nothing is unpickled. A file with kernels, which run as native code, needs `trust_code=True`.
+    Nothing is unpickled. A file that contains kernels needs `trust_code=True`, because kernels run
+    as native code.
     """
     if not isinstance(trust_code, bool):
         raise TypeError(f"trust_code must be True or False, not {trust_code!r}")
@@ -52,7 +54,7 @@ def load(
 
 
 class Checkpoint(Mapping[str, _core.Entry]):
-    """The arrays of an open file by dotted name. None is read until an entry is told to."""
+    """Maps each array's dotted name in an open file to an entry, which reads only on request."""
 
     def __init__(self, path: _Path) -> None:
         self._file = _core.OpenFile(path)
@@ -92,7 +94,7 @@ def open(path: _Path) -> Checkpoint:
 
 
 def read_code(data: bytes) -> Storable:
-    """A kernel that Python or C++ stored."""
+    """Loads a kernel that was stored by either the Python or the C++ API."""
     if not data.startswith(b"DVKERNEL"):
         return _stored_kernels.from_bytes(data)
     kernel = Kernel.__new__(Kernel)

@@ -1,8 +1,8 @@
-"""The exceptions. They report the package as their module, which is the name that lasts."""
+"""The exceptions. Each sets `__module__` to "devferry", which is its stable, public location."""
 
 
 class Error(Exception):
-    """Base of the failures that are not the caller's mistake."""
+    """Base class of the errors that are not caused by the caller's mistake."""
 
     __module__ = "devferry"
 
@@ -14,7 +14,7 @@ class DeviceError(Error):
 
 
 class CompileError(Error):
-    """Kernel source was refused."""
+    """A kernel's source could not be compiled."""
 
     __module__ = "devferry"
 
@@ -25,7 +25,8 @@ class FormatError(Error):
     __module__ = "devferry"
 
 
-# In the other order `cls.__new__(cls)` fails, which is how Dask rebuilds a worker's exception.
+# `MemoryError` must be the first base. Dask rebuilds a worker's exception with `cls.__new__(cls)`,
+# which fails if the bases are in the other order.
 class OutOfMemoryError(MemoryError, Error):
     """An allocation failed, or exceeds what the device or pool allows."""
 
@@ -33,6 +34,6 @@ class OutOfMemoryError(MemoryError, Error):
 
 
 class PlacementWarning(UserWarning):
-    """Loaded data is not where it was saved, because that device or kind is missing."""
+    """Data was loaded into a different place, because its saved device or kind is missing."""
 
     __module__ = "devferry"

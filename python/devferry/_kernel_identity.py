@@ -1,6 +1,7 @@
-"""What a kernel computes, as bytes that are the same in any process and after any launches.
+"""Identifies a kernel by what it computes.
 
-Its stored form will not do, since that gains binaries and specializations as it is used.
+The identity is a byte string that is the same in every process, and that launches do not change.
+The kernel's stored form cannot serve, because it gains binaries and specializations with use.
 """
 
 from __future__ import annotations
@@ -17,16 +18,17 @@ from devferry._kernel import Storable
 def identify(subject: Storable) -> bytes:
     header, states = _stored_kernels.take_apart(subject)
     for function in header.get("functions", ()):
-        # Only messages use these, and a notebook's cell has a new file name in each process.
+        # Only error messages use these, and a notebook cell's file name differs in each process.
         del function["filename"], function["line"]
     header["boundscheck"] = [state.boundscheck for state in states]
-    if header["kind"] == "kernel":  # The others' specializations follow from their functions.
+    # Skip the other kinds, whose specializations are derived from their functions.
+    if header["kind"] == "kernel":
         header["sources"] = [state.serialize_sources().hex() for state in states]
     return json.dumps(header, sort_keys=True).encode()
 
 
 def identify_within(pickled: bytes) -> bytes:
-    """Stands for a pickle, with each kernel in it identified. The result is not a pickle."""
+    """Replaces each kernel in a pickle with its identity. The result is not a valid pickle."""
     if _stored_kernels.MAGIC not in pickled:
         return pickled
     import pickletools
@@ -37,6 +39,7 @@ def identify_within(pickled: bytes) -> bytes:
         if isinstance(value, bytes) and value.startswith(_stored_kernels.MAGIC):
             with contextlib.suppress(FormatError):
                 piece = identify(_stored_kernels.from_bytes(value))
-        if opcode.name != "FRAME":  # It holds a length.
+        # Drop FRAME opcodes: they hold a length, which depends on the size of the stored kernels.
+        if opcode.name != "FRAME":
             pieces.append(piece)
     return b"".join(pieces)

@@ -1,4 +1,4 @@
-"""Placement that follows the thread or task, and the ends of queued work at fork and exit."""
+"""`using`, which sets a thread's or task's placement, and the wait for queues at fork and exit."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ class Level(NamedTuple):
     allocator: Callable[[int], object] | None
 
 
-# Innermost first. For adapters that hand another library's own objects back to it.
+# The enclosing `using` blocks, innermost first. Adapters read this to give another library back its
+# own queue and allocator objects.
 levels: ContextVar[tuple[Level, ...]] = ContextVar("devferry.levels", default=())
 
 
@@ -35,15 +36,15 @@ def using(
     allocator: Callable[[int], object] | None = None,
     kind: str | None = None,
 ) -> Iterator[None]:
-    """Place new and loaded memory, in this thread or task, until the block ends.
+    """Set the placement of new and loaded memory, in this thread or task, until the block ends.
 
     device     A `Device`, or a spec such as "cuda:0".
-    queue      A `Queue`, or another library's. Here it only places: calls still block.
+    queue      A `Queue`, or another library's queue. It chooses the device. Calls still block.
     allocator  A `Pool`, or any callable from a byte count to memory that `view` accepts.
     kind       "device", "shared" or "host".
 
-    What is left out is taken from an enclosing block, then from `set_default`. Every function that
-    allocates takes the same keywords, which rank above these.
+    An omitted argument is taken from an enclosing block, then from `set_default`. Every function
+    that allocates takes the same keywords, which override the ones given here.
     """
     token = _core.ambient.set(_core.Placement(device, queue, allocator, kind))
     levels_token = levels.set((Level(device, queue, allocator), *levels.get()))
@@ -54,7 +55,8 @@ def using(
         _core.ambient.reset(token)
 
 
-# A child cannot ask a driver whether its downloads into host memory have ended.
+# Finish all queued work before a fork, because the child cannot ask a driver whether downloads into
+# host memory have completed.
 os.register_at_fork(before=_core.finish_all_queues)
 
 
@@ -64,7 +66,7 @@ def _fatal_interrupts() -> Iterator[None]:
     if handler is not signal.default_int_handler or current_thread() is not main_thread():
         yield
         return
-    with suppress(AttributeError, OSError, ValueError):  # It may be None, broken or closed.
+    with suppress(AttributeError, OSError, ValueError):  # stdout may be None, broken or closed.
         sys.stdout.flush()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     yield
@@ -73,8 +75,8 @@ def _fatal_interrupts() -> Iterator[None]:
 
 @atexit.register
 def _finish_work() -> None:
-    # Pending work may use memory that the interpreter is about to free. So Ctrl-C cannot just cut
-    # this wait short, and ends the process instead.
+    # Pending work may use memory that the interpreter is about to free, so it is not safe to
+    # abandon this wait and continue shutting down. Ctrl-C kills the process instead.
     with _fatal_interrupts():
         _core.finish_all_queues()
     _core.set_default()

@@ -21,9 +21,9 @@ from devferry._jit import Defined, Function, as_signatures, define
 from devferry._kernel import CacheInfo
 
 AnyArray = Array | NDArray[Any]
-# A Python number is weak, as in NumPy: it takes the type that the arrays call for.
+# A Python number is weakly typed, as in NumPy: it adopts the type that the arrays require.
 Operand = AnyArray | np.generic | int | float | complex
-# A number goes to the kernel by value. An array, even one with no axes, is read in queue order.
+# A number is passed to the kernel by value. An array, even a 0-d one, is read in queue order.
 Input = AnyArray | np.generic
 
 _KERNEL_NAMES: dict[str, object] = {
@@ -37,7 +37,7 @@ _MAX_GRID_ROWS = 65535
 
 
 class _Loop:
-    """One signature, with a specialization for each rank and layout that it has met."""
+    """A ufunc loop: one signature, with a specialization for each rank and layout seen so far."""
 
     def __init__(self, function: Definition, signature: str, state: _core.KernelState) -> None:
         parsed = parse(signature)
@@ -52,7 +52,7 @@ class _Loop:
         self._function = dataclasses.replace(function, signatures=(signature,))
 
     def specialize(self, signature: str) -> None:
-        """`signature` has the result array first."""
+        """Adds a specialization for `signature`, whose first parameter is the result array."""
         from devferry._compiler.translate import translate
 
         result, *inputs = parse(signature).parameters
@@ -82,7 +82,7 @@ class Ufunc(Defined):
         self._loops = [_Loop(definition, signature, state) for signature, state in pairs]
 
     def cache_info(self) -> CacheInfo:
-        """The programs that this process has `compiled`, and `loaded` from a binary."""
+        """Count the programs that this process has `compiled`, and has `loaded` from a binary."""
         compiled, loaded = zip(*(loop.state.cache_info() for loop in self._loops), strict=True)
         return CacheInfo(sum(compiled), sum(loaded))
 
@@ -90,8 +90,12 @@ class Ufunc(Defined):
         return f"<devferry ufunc {self.__name__}>"
 
     def __call__(self, *inputs: Any, out: Any = None, **placement: Any) -> Any:
-        """NumPy in gives NumPy out. Otherwise the result is an `Array` beside the first input that
-        is one, unless the placement keywords say otherwise."""
+        """Apply the function to each element.
+
+        If the inputs are NumPy arrays or numbers, the result is NumPy's too. Otherwise it is an
+        `Array`, placed like the first input that is an `Array`, unless the placement keywords
+        override that.
+        """
         if unknown := placement.keys() - {"device", "queue", "allocator", "kind"}:
             raise TypeError(
                 f"{self.__name__} takes out= and the placement keywords, but not {min(unknown)}="
@@ -129,7 +133,8 @@ class Ufunc(Defined):
             device = None if isinstance(result, Array) else Device(self._target)
 
         if out is not None and _core.may_overlap_itself(result):
-            # Threads would race for its shared elements. A copy writes them in NumPy's order.
+            # Elements of `out` overlap, so threads would race to write them. Compute into a
+            # separate array and then copy, which writes the elements in NumPy's order.
             separate = _empty_like(result)
             loop.run(separate, arrays, device, queue)
             _core.copy(result, separate, queue=queue)
@@ -176,14 +181,15 @@ class Ufunc(Defined):
 def vectorize(
     signatures: str | Sequence[str], *, target: str | Device | None = None
 ) -> Callable[[Function | str], Ufunc]:
-    """A decorator that makes an elementwise function from one on numbers, or from its source text.
+    """Return a decorator that turns a scalar function, or its source text, into a ufunc.
 
-    `signatures` are such as "float64(float64)". `target` is the device for NumPy inputs.
+    Each of `signatures` has a form such as "float64(float64)". `target` is the device that runs the
+    function when the inputs are NumPy arrays.
     """
     declared = as_signatures(signatures, "float64(float64)")
     if not isinstance(target, str | Device | None):
         raise TypeError(f"target is a device or its spec, not {target!r}")
-    # Numba's name for all the host's cores.
+    # "parallel" is Numba's name for the target that uses all the host's cores.
     spec = None if target is None else "cpu" if target == "parallel" else str(target)
 
     def decorate(function: Function | str) -> Ufunc:
@@ -215,12 +221,15 @@ def _as_operand(given: object) -> Operand:
 
 
 def _as_input(operand: Operand, dtype: np.dtype[Any]) -> Input:
-    """The kernel casts as it reads, except from a type that it does not know."""
+    """Converts a scalar, or a NumPy array of a dtype that kernels lack, to `dtype`.
+
+    Other arrays are returned unchanged, because the kernel casts their elements as it reads them.
+    """
     if not isinstance(operand, Array | np.ndarray):
         return np.asarray(operand, dtype)[()]
     if isinstance(operand, Array) or operand.dtype.name in SCALAR_CODES:
         return operand
-    # NumPy knows nothing of queues, so what it converts must be fetched in order with them.
+    # NumPy does not wait for queued work, so convert a snapshot, which is ordered after that work.
     return _snapshot(operand, None).astype(dtype)
 
 
@@ -244,7 +253,7 @@ def _moved(array: Input, device: Device, queue: Any) -> Input:
 
 
 def _apart_from(out: AnyArray, array: Input, queue: Any) -> Input:
-    """A copy of `array`, if threads could overwrite elements of it that others have yet to read."""
+    """Copies `array` if writes to `out` could overwrite elements that threads have yet to read."""
     if isinstance(array, np.generic) or not _core.overlaps_partly(out, array):
         return array
     return array.copy(queue=queue) if isinstance(array, Array) else _snapshot(array, queue)
@@ -257,7 +266,7 @@ def _snapshot(array: NDArray[Any], queue: Any) -> NDArray[Any]:
 
 
 def _merge_axes(out: AnyArray, inputs: list[Input]) -> tuple[list[int], list[object]]:
-    """Views of all the arrays with one shape, of the fewest axes, in `out`'s memory order."""
+    """Broadcasts the arrays to one shape with as few axes as possible, in `out`'s memory order."""
     operands: list[Input] = [out, *inputs]
     strides = [
         (0,) * (out.ndim - each.ndim)
@@ -290,10 +299,10 @@ def _merge_axes(out: AnyArray, inputs: list[Input]) -> tuple[list[int], list[obj
 
 
 def _configure(shape: list[int], queue: object) -> _core.LaunchConfig:
-    """The grid's first axis runs along the arrays' last, and its others over all the rest."""
+    """Maps the grid's first axis to the arrays' last axis, and its other two to all the rest."""
     if len(shape) == 1:
         return _core.LaunchConfig.of_threads(shape[0], queue)
-    # Few block shapes, since some drivers compile again for each.
+    # Use only a few block shapes, because some drivers recompile the kernel for each one.
     width = _BLOCK_SIZE if shape[-1] >= 128 else 32 if shape[-1] > 4 else 4
     height = _BLOCK_SIZE // width
     rows = -(-math.prod(shape[:-1]) // height)

@@ -100,6 +100,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return int(Status.INTERRUPTED)
     except BrokenPipeError:
-        # Python flushes once more at exit.
+        # Python flushes stdout again at exit. Redirect it so that this flush cannot fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return int(Status.BROKEN_PIPE)

@@ -1,4 +1,4 @@
-"""`devferry inspect` and `devferry verify`. Neither touches a device, or reads a kernel."""
+"""`devferry inspect` and `devferry verify`. Neither uses a device or loads a stored kernel."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def show_verdict(report: Report) -> Iterator[str]:
 
 
 def _text_of(value: object) -> str:
-    """An integer may have more digits than Python is willing to print in decimal."""
+    """Returns `repr(value)`, or hex for a huge integer, which Python may not print in decimal."""
     return hex(value) if type(value) is int and value.bit_length() > 1000 else repr(value)
 
 

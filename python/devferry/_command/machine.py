@@ -52,7 +52,7 @@ def show_info(report: Report) -> Iterator[str]:
 
 
 def _best_time(work: Callable[[], object]) -> float:
-    work()  # The first time touches new pages, and may build a copy kernel.
+    work()  # Warm up: the first run touches new pages, and may build a copy kernel.
     best = math.inf
     for _ in range(_ROUNDS):
         start = time.perf_counter()
@@ -80,7 +80,7 @@ def _rates(device: Device, kind: str, nbytes: int) -> Report:
 
 def bench(specs: Sequence[str] | None, nbytes: int) -> Report:
     devices = [Device(spec) for spec in specs] if specs else _core.devices()
-    # On cpu, every kind is the same memory.
+    # On `cpu` all memory kinds are the same memory, so only one is measured.
     places = [
         (d, kind) for d in devices for kind in (d.kinds if d.backend != "cpu" else ["device"])
     ]

@@ -1,4 +1,4 @@
-"""Text that is safe to print, tables and progress bars."""
+"""Terminal output: escaping of unsafe text, tables and progress bars."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 
 Report = dict[str, Any]
 
-# One long name may stick out, rather than push a whole column aside.
+# A longer cell overflows its column, so that one long name does not widen every row.
 _WIDEST_COLUMN = 80
 
 
 def printable(text: str) -> str:
-    """With escapes for control characters, and for whatever the output cannot encode."""
+    """Escapes control characters, and any character that stdout cannot encode."""
     if not text.isprintable():
         text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "ascii"
@@ -36,7 +36,10 @@ def counted(count: int, noun: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Columns that line up. A row's last cell takes no part, so rows may be short."""
+    """Yields the rows with their columns aligned.
+
+    The last cell of a row does not affect the column widths, so rows may have fewer cells.
+    """
     rows = [[printable(cell) for cell in row] for row in rows]
     widths: dict[int, int] = {}
     for row in rows:
@@ -48,7 +51,7 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 @contextmanager
 def progress_bar(title: str, unit: str) -> Iterator[Callable[[int, int], None]]:
-    """A `progress` callback. The bar shows only on a terminal, and only for long work."""
+    """Yields a `progress` callback. The bar appears only on a terminal, and only for long work."""
     from tqdm import tqdm
 
     options = {"unit_scale": unit == "B", "unit_divisor": 1024, "leave": False, "disable": None}

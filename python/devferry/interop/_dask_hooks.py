@@ -1,7 +1,7 @@
-"""Registers devferry's types with Dask, whichever of the two is imported first.
+"""Registers devferry's types with Dask, whichever of the two packages is imported first.
 
-Dask unpickles an object's type before it looks for a deserializer. That imports devferry, which is
-how a worker that has never heard of it comes here in time.
+Dask unpickles an object's type before it looks for a deserializer. Unpickling the type imports
+devferry, so even a worker that has never used devferry registers these hooks before it needs them.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _register_serializers() -> None:
 def install() -> None:
     for cls in (*_TYPES, Packed, Storable):
         cls.__dask_tokenize__ = _dask_frames.tokenize  # type: ignore[union-attr]
-    # Of the two modules that `_register_serializers` needs, Dask finishes `cuda` last.
+    # `_register_serializers` needs two modules. Wait for `cuda`, which finishes importing last.
     after_import(
         {"dask.sizeof": _register_sizeof, "distributed.protocol.cuda": _register_serializers}
     )

@@ -23,16 +23,18 @@ _TURNS_FILE = "devferry-turns"
 _TURN_BITS = 20
 _TRIM_INTERVAL_MS = 100
 
-# By worker. A plugin holds only its arguments, since it is pickled and may serve several workers.
+# The cleanup actions for each worker, keyed by worker ID. They are not kept in the plugin, which
+# holds only its arguments because it is pickled and may serve several workers.
 _undo: dict[str, ExitStack] = {}
 
 
 class DevicePlugin(WorkerPlugin):
     """Sets each worker's default placement: `client.register_plugin(DevicePlugin())`.
 
-    The workers of one machine take turns over `device`, which is a spec or a list of them. By
-    default those are the machine's GPUs, else `cpu`; a worker with `DEVFERRY_DEVICE` keeps that.
-    Each allocates from a `Pool` of at most `limit` bytes, unless `pool` is false.
+    `device` is a spec or a list of specs, which are assigned round-robin to the workers on each
+    machine. By default a worker uses its `DEVFERRY_DEVICE` if that is set, else one of the
+    machine's GPUs, else `cpu`. Each worker allocates from a `Pool` of at most `limit` bytes, unless
+    `pool` is false.
     """
 
     name = "devferry-device"
@@ -48,7 +50,7 @@ class DevicePlugin(WorkerPlugin):
             raise TypeError(f"pool must be True or False, not {pool!r}; give its size as limit=")
         if limit is not None and (not pool or operator.index(limit) < 0):
             raise ValueError(f"limit={limit!r} must be a number of bytes, and needs pool=True")
-        # Specs, because the client and the scheduler need not have the workers' devices.
+        # Store specs, not devices: the client and the scheduler may lack the workers' devices.
         self._specs = None if device is None else _to_specs(device)
         self._pool = pool
         self._limit = limit
@@ -59,7 +61,8 @@ class DevicePlugin(WorkerPlugin):
             turn = _take_turn(worker, undo) if len(specs) > 1 else 0
             device = Device(specs[turn % len(specs)])
             pool = Pool(device, limit=self._limit) if self._pool else None
-            # Not `using`: a worker deserializes and runs tasks on several threads.
+            # `using` would affect only this thread, but a worker deserializes and runs tasks on
+            # several threads.
             _core.set_default(device=device, allocator=pool)
             undo.callback(_core.set_default)
             if pool is not None:
@@ -81,7 +84,10 @@ def _to_specs(device: object) -> list[str]:
 
 
 def _default_specs() -> list[str]:
-    """One back end's GPUs only, because several back ends may list the same card."""
+    """Returns `DEVFERRY_DEVICE` if it is set, else the machine's GPUs, else `cpu`.
+
+    The GPUs come from one back end only, because several back ends may list the same card.
+    """
     if named := os.environ.get("DEVFERRY_DEVICE"):
         return [named]
     gpus = [device for device in _core.devices() if _core.is_gpu(device)]
@@ -89,10 +95,11 @@ def _default_specs() -> list[str]:
 
 
 def _take_turn(worker: Worker, undo: ExitStack) -> int:
-    """The lowest number that no other worker of this cluster on this machine holds.
+    """Claims the lowest number that no other worker of this cluster on this machine holds.
 
-    A turn is a lock on one byte of an empty file in Dask's scratch folder. The kernel frees it when
-    a worker dies, so that its replacement gets the idle device, whatever the workers are named.
+    A worker holds its number by locking one byte of an empty file in Dask's scratch folder. The
+    operating system releases the lock when the worker dies, so its replacement gets the idle
+    device, whatever the workers are named.
     """
     group = f"{socket.gethostname()} {worker.scheduler.address}"
     first = int.from_bytes(hashlib.sha256(group.encode()).digest()[:5], "little") << _TURN_BITS
@@ -114,8 +121,11 @@ def _take_turn(worker: Worker, undo: ExitStack) -> int:
 
 
 def _trim_under_pressure(pool: Pool, worker: Worker, undo: ExitStack) -> None:
-    """Spilling only moves blocks to the pool's cache. Where those are host memory, Dask would go on
-    to pause or kill the worker over them."""
+    """Trims the pool whenever the worker's memory use is high enough for Dask to spill.
+
+    Spilling an array only returns its block to the pool's cache. If the cached blocks are host
+    memory, they still count towards the worker's usage, and Dask would go on to pause or kill it.
+    """
     manager = worker.memory_manager
     fraction = manager.memory_target_fraction or manager.memory_spill_fraction or 0.6
     if not manager.memory_limit:

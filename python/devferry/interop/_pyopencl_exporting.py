@@ -1,4 +1,4 @@
-"""PyOpenCL objects over devferry's devices and memory."""
+"""Exposes devferry's devices and memory as PyOpenCL objects."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import pyopencl.array as cl_array
 
 from devferry import _core, _placement
 
-# The attribute by which a `cl.Buffer` keeps our memory alive. All views of an array share that
-# object, and retaining the `cl_mem` would neither reserve a pool's block nor keep SVM allocated.
+# The attribute through which a `cl.Buffer` keeps devferry's memory alive. It is set on the buffer
+# because all views of an array share that object. Retaining the `cl_mem` is not enough: that would
+# neither stop a pool from reusing the block nor keep SVM allocated.
 OWNER = "_devferry_owner"
 
-# The attribute with the list of events that all arrays over one allocation share.
+# The attribute that holds the event list shared by all arrays over one allocation.
 EVENTS = "_devferry_events"
 
 
 class _Lease:
-    """Keeps a buffer until PyOpenCL's work on it has ended, since it may be reused at once."""
+    """Keeps a buffer alive until PyOpenCL's work on it ends. Freed memory may be reused at once."""
 
     def __init__(self, buffer: _core.Buffer, queue: cl.CommandQueue) -> None:
         self.events: list[cl.Event] = []
@@ -36,7 +37,7 @@ class _Lease:
 
 
 class _SharedQueue(cl.CommandQueue):
-    """Unlike its base, it can be referred to weakly."""
+    """A `cl.CommandQueue` that supports weak references, which the base class does not."""
 
 
 _queues: weakref.WeakValueDictionary[tuple[int, int], _SharedQueue] = weakref.WeakValueDictionary()
@@ -49,7 +50,11 @@ def given_queues() -> list[cl.CommandQueue]:
 
 
 def queue_on(device: _core.Device) -> cl.CommandQueue:
-    """A queue in `device`'s context: that of `using` if it fits, else one that all arrays share."""
+    """Returns a queue for `device`, in that device's context.
+
+    A matching queue from an enclosing `using` block is preferred. Otherwise all arrays on the
+    device share one queue.
+    """
     context, physical = handles = _core.native_opencl_device(device)
     for given in given_queues():
         if (given.context.int_ptr, given.device.int_ptr) == handles:
@@ -62,11 +67,11 @@ def queue_on(device: _core.Device) -> cl.CommandQueue:
 
 
 def export(array: object) -> cl_array.Array:
-    """A PyOpenCL array over the memory of `array`, which it keeps alive.
+    """Return a PyOpenCL array that shares the memory of `array` and keeps that memory alive.
 
-    `array` is anything that `view` accepts and that lives on an OpenCL device; other memory raises
-    `BufferError`. Pending work on it is finished first. Dropping the last view of the result
-    waits for PyOpenCL's work on it.
+    `array` is anything that `view` accepts and that lives on an OpenCL device. Other memory raises
+    `BufferError`. Pending work on `array` is finished first. Dropping the last view of the result
+    blocks until PyOpenCL's work on it has finished.
     """
     source = _core.view(array)
     handle, start = _core.export_opencl_memory(source)

@@ -1,4 +1,4 @@
-"""Readers for pickles of PyOpenCL's types. Their parameters are the stored format."""
+"""Readers for pickles of PyOpenCL's types. Their parameter lists define the stored format."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from devferry import _core, _placement
 from devferry._errors import FormatError
 from devferry.interop._pyopencl_exporting import EVENTS, export, given_queues, queue_on
 
-# The attribute in which loaded memory tells its arrays their queue and allocator.
+# The attribute of loaded memory that holds the queue and allocator for the arrays built on it.
 _QUEUE_AND_ALLOCATOR = "_devferry_home"
 
 
@@ -38,7 +38,7 @@ def _bytes_of(memory: Any, queue: cl.CommandQueue) -> _core.Array:
 
 
 def _allocate_with(allocator: Callable[[int], Any], nbytes: int) -> Any:
-    """None if the allocator is for another back end."""
+    """Allocates with `allocator`. Returns `None` if it gives memory of a non-OpenCL back end."""
     block = allocator(nbytes)
     is_native = isinstance(block, cl.MemoryObjectHolder | cl.SVMPointer)
     if isinstance(block, cl.SVMPointer) and given_queues():
@@ -56,7 +56,8 @@ def _allocate_with(allocator: Callable[[int], Any], nbytes: int) -> Any:
     if size < nbytes:
         raise ValueError(f"the allocator returned {size} bytes when asked for {nbytes}")
     if not is_native:
-        # PyOpenCL's arrays cannot call such an allocator themselves, so they do not get it.
+        # PyOpenCL's arrays cannot call an allocator that returns foreign memory, so this allocator
+        # is not passed on to them.
         exported = export(_core.Buffer(block))
         block = _region(exported.base_data, exported.offset, nbytes)
     setattr(block, _QUEUE_AND_ALLOCATOR, (queue, allocator if is_native else None))
@@ -64,7 +65,10 @@ def _allocate_with(allocator: Callable[[int], Any], nbytes: int) -> Any:
 
 
 def _link_to_parent(memory: Any, buffer: cl.Buffer) -> cl.Buffer:
-    """`buffer`, which lies in `memory`, with its home and events. It keeps `memory` alive."""
+    """Makes `buffer`, which lies within `memory`, keep `memory` alive, and returns `buffer`.
+
+    `buffer` also inherits the queue, allocator and events of `memory`.
+    """
     vars(buffer).update({k: v for k, v in vars(memory).items() if k.startswith("_devferry_")})
     vars(buffer)["_devferry_parent"] = memory
     return buffer
@@ -78,7 +82,7 @@ def _as_buffer(memory: Any) -> Any:
 
 
 def _region(memory: Any, origin: int, nbytes: int) -> Any:
-    """The bytes of `memory` from `origin`, as a sub-buffer unless it is all of them."""
+    """Returns `nbytes` of `memory` from `origin` as a sub-buffer, or `memory` if that is all."""
     if origin == 0 and nbytes == memory.size:
         return memory
     memory = _as_buffer(memory)

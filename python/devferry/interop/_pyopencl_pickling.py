@@ -1,8 +1,8 @@
 """Pickle hooks for PyOpenCL's types. `_pyopencl_loading` reads what they store.
 
-Several Python objects may stand for one allocation, and pickle's memo knows only identity. So each
-allocation is stood for by one `_Storage`, and each stored stretch of it by one `_Piece`, for as
-long as some pickler's memo holds them.
+Several Python objects may refer to the same allocation, but pickle's memo detects sharing only by
+object identity. So each allocation is represented by a single `_Storage`, and each stored byte
+range of it by a single `_Piece`. These objects live as long as some pickler's memo holds them.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _VERSION = 1
 
 _Reduced = tuple[Any, ...]
 
-# What `Array.__init__` sets, and loading therefore sets again.
+# The attributes that `Array.__init__` sets. Loading sets them again, so the state omits them.
 _ARRAY_FIELDS = frozenset(
     {"queue", "context", "events", "allocator", "base_data", "offset", "_flags"}
     | {"shape", "dtype", "strides", "size", "nbytes"}
@@ -34,7 +34,7 @@ _ARRAY_FIELDS = frozenset(
 
 
 class _Storage:
-    """A whole allocation. It pickles without its contents.
+    """A whole allocation. Its pickle omits the contents, which `_Piece` objects store.
 
     `form` is "buffer", "svm", or "block" for a buffer that a pool may have padded.
     """
@@ -59,7 +59,11 @@ class _Storage:
         return known + added
 
     def corrections(self, begin: int, end: int, events: list[cl.Event]) -> list[_Piece]:
-        """Pieces that overwrite what was stored before an array's `events` had been awaited."""
+        """Returns pieces that replace stale bytes between `begin` and `end`.
+
+        Bytes may have been pickled before anything waited for this array's `events`, and may have
+        changed since. Each list of events is checked only once.
+        """
         with _lock:
             if id(events) in self._awaited:
                 return []
@@ -78,13 +82,14 @@ class _Storage:
 
 
 class _Piece:
-    """Bytes of a storage. They are read when it is pickled, and written back when it is loaded."""
+    """A byte range of a storage. Pickling reads the bytes, and loading writes them back."""
 
     def __init__(self, storage: _Storage, begin: int, end: int) -> None:
         self.storage = storage
         self.begin = begin
         self.end = end
-        self._stored: Any = None  # The pickler's memo keeps it for as long anyway.
+        # The pickled bytes. Holding them is free, as the pickler's memo keeps them just as long.
+        self._stored: Any = None
 
     def is_stale(self, begin: int, end: int) -> bool:
         """Whether these bytes of the storage have changed since this piece was pickled."""
@@ -112,7 +117,10 @@ def _may_be_padded(memory: Any) -> bool:
 
 
 def _locate(memory: Any, context: cl.Context | None = None) -> tuple[_Storage, int]:
-    """The storage of `memory`, and where in it that starts. SVM without a queue needs `context`."""
+    """Returns the storage that contains `memory`, and the byte offset of `memory` in it.
+
+    SVM that has no queue needs `context`.
+    """
     origin = 0
     form = "block" if _may_be_padded(memory) else "buffer"
     if parent := getattr(memory, "associated_memobject", None):
@@ -152,7 +160,8 @@ def _reduce_memory(memory: Any, protocol: int = 2) -> _Reduced:
 
 
 def _reduce_array(array: cl_array.Array, protocol: int = 2) -> _Reduced:
-    # Checks the bounds, and puts the snapshot behind the array's events and queue.
+    # Taking a view checks the bounds, and orders the snapshot after the array's events and the work
+    # on its queue.
     viewed = _core.view(array)
     memory: Any = array.base_data if viewed.size > 0 else None
     pieces: list[_Piece] = []
@@ -165,7 +174,8 @@ def _reduce_array(array: cl_array.Array, protocol: int = 2) -> _Reduced:
             memory = storage
             pieces += storage.pieces_over(0, storage.contents.nbytes)
         elif _may_be_padded(memory):
-            # Nothing tells where the padding of a pool's block begins, so only the span is stored.
+            # There is no way to tell where the padding of a pool's block begins, so only the byte
+            # range that the array spans is stored.
             memory, offset = storage, origin + offset
             pieces += storage.pieces_over(begin, end)
     subclass = None if type(array) is cl_array.Array else type(array)
@@ -181,14 +191,14 @@ def _span(array: _core.Array) -> tuple[int, int]:
 
 
 def _copy_array(array: cl_array.Array) -> cl_array.Array:
-    """`__copy__`: another view, as it is without these hooks."""
+    """Implements `__copy__`. It returns another view, as `copy.copy` does without these hooks."""
     twin = type(array).__new__(type(array))
     _pickling.set_state(twin, _pickling.get_state(array))
     return twin
 
 
 def _deep_copy(original: Any, memo: dict[int, Any] | None = None) -> Any:
-    """A copy in the original's context, and for an array on its queue and from its allocator."""
+    """Copies `original` in the same context. An array also keeps its queue and allocator."""
     memo = {} if memo is None else memo
     queue = getattr(original, "queue", None) or queue_on(_core.view(original).device)
     reducer = _reduce_array if isinstance(original, cl_array.Array) else _reduce_memory
@@ -203,8 +213,8 @@ def _deep_copy(original: Any, memo: dict[int, Any] | None = None) -> Any:
 def enable_pickling() -> None:
     """Make PyOpenCL's arrays, buffers and SVM allocations work with `pickle` and `copy`.
 
-    They load as PyOpenCL's own types, on the queue and allocator given by `devferry.using`, else on
-    the default OpenCL device. Loading needs no call of this.
+    They load as PyOpenCL's own types, with the queue and allocator given to `devferry.using`, or
+    else on the default OpenCL device. A process that only loads them need not call this function.
     """
     memory_types = (cl.Buffer, cl_tools.PooledBuffer, cl.SVMAllocation, cl_tools.PooledSVM)
     hooks: dict[type, tuple[Any, Any]] = dict.fromkeys(memory_types, (_reduce_memory, _deep_copy))

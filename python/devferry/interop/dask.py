@@ -1,8 +1,8 @@
-"""Dask distributed. Arrays travel and spill without this module; it adds the choice of devices."""
+"""Chooses devices for Dask workers. Arrays can be sent and spilled without this module."""
 
 from devferry.interop._dask_plugin import DevicePlugin
 
 __all__ = ["DevicePlugin"]
 
-# The name that a scheduler's stored plugin records.
+# Pickles of the plugin, which the scheduler stores, refer to this public module name.
 DevicePlugin.__module__ = __name__
