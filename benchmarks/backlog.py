@@ -16,7 +16,7 @@ import devferry as dv
 COUNTS = (10_000, 100_000)
 GATE = "DV_KERNEL void gate(int* open) { while (*(volatile int*)open == 0) {} }"
 
-# What enqueues a number of operations, and what checks their result.
+# A function that enqueues the operations, and a function that checks their result.
 Work = tuple[Callable[[], object], Callable[[], bool]]
 Case = Callable[[int, dv.Queue, dv.Queue], Work]
 
@@ -26,7 +26,7 @@ def ramp(rows: int, columns: int) -> dv.Array:
 
 
 def column_writes(count: int, queue: dv.Queue, _: dv.Queue) -> Work:
-    """Every span overlaps every other, though no elements do."""
+    """Write each column of a matrix. The columns' byte ranges all overlap, but no elements do."""
     source, matrix = ramp(count, 4), dv.zeros((4, count), "i4")
 
     def enqueue() -> None:
@@ -37,7 +37,7 @@ def column_writes(count: int, queue: dv.Queue, _: dv.Queue) -> Work:
 
 
 def rows_then_columns(count: int, writer: dv.Queue, reader: dv.Queue) -> Work:
-    """Every read depends on every write, and is in another queue."""
+    """Write rows on one queue and read columns on another. Every read depends on every write."""
     rows = count // 2
     source, matrix, ends = ramp(rows, 4), dv.zeros((rows, 4), "i4"), dv.zeros((rows, 2), "i4")
 
@@ -52,7 +52,7 @@ def rows_then_columns(count: int, writer: dv.Queue, reader: dv.Queue) -> Work:
 
 
 def columns_in_turns(count: int, first: dv.Queue, second: dv.Queue) -> Work:
-    """Each operation waits for the one before, in the other queue."""
+    """Alternate between two queues, so that each operation waits for one on the other queue."""
     matrix = dv.zeros((4, count + 1), "i4")
     matrix[:, 0] = 7
 
@@ -77,14 +77,17 @@ CASES: dict[str, Case] = {
 
 
 def pin_threads_to_one_core() -> None:
-    """Waking a thread on another core costs more, and only short runs escape that by luck."""
+    """Pin every thread to one core, so that short and long runs are comparable.
+
+    Waking a thread on another core costs more, and only a short run can avoid that cost by luck.
+    """
     core = min(os.sched_getaffinity(0))
     for thread in Path("/proc/self/task").iterdir():
         os.sched_setaffinity(int(thread.name), {core})
 
 
 def measure(case: Case, count: int) -> None:
-    """Runs in a new process. Prints the seconds and the peak extra bytes, from start to finish."""
+    """Print the total seconds and the peak extra bytes of one case. Runs in a new process."""
     dv.set_default(device="cpu")
     queues, is_open = (dv.Queue(), dv.Queue()), np.zeros(1, "i4")
     enqueue, is_correct = case(count, *queues)

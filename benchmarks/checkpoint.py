@@ -1,4 +1,4 @@
-"""Checkpoints beside NumPy's and safetensors' files, in the page cache, and how they scale."""
+"""Checkpoint speed against NumPy and safetensors, within the page cache, and how it scales."""
 
 import argparse
 import tempfile
@@ -16,7 +16,7 @@ Tensors = dict[str, Any]
 
 SMALL_BYTES = 256
 
-# Each format's way to save and to load. devferry's always computes or verifies its checksums.
+# Each format's save and load functions. devferry always computes or verifies its checksums.
 FORMATS: dict[str, tuple[Callable[[Path, Tensors], object], Callable[[Path], Tensors]]] = {
     "devferry": (lambda path, tensors: dv.save(path, tensors, durable=False), dv.load),
     "safetensors": (
@@ -41,7 +41,7 @@ def are_equal(loaded: Tensors, tensors: Tensors) -> bool:
 
 
 def contenders(path: Path, name: str, tensors: Tensors) -> tuple[Contender, Contender]:
-    """Saving and loading. Neither is charged for freeing an earlier file or result."""
+    """Return contenders that save and load. Freeing an earlier file or result is not timed."""
     save, load = FORMATS[name]
     results: list[Tensors] = []
     return (
@@ -95,7 +95,7 @@ def beside_peers(folder: Path, rounds: int) -> None:
 
 
 def time_packing(columns: int, rounds: int) -> float:
-    """Of a matrix, so that every view's span overlaps every other's."""
+    """Time packing the columns of a matrix, whose byte ranges all overlap each other."""
     views = list(dv.to_device(np.ones((4, columns), "f4")).T)
     results: list[dv.Packed] = []
     contender = Contender(

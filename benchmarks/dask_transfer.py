@@ -1,8 +1,8 @@
-"""A strided device view to a Dask worker's device, against the same by hand with PyOpenCL.
+"""Sends a strided device view to a Dask worker's device, with devferry and by hand with PyOpenCL.
 
-By hand, the view is cut from a download of the "whole" array, or read as one "rectangle" where its
-rows are contiguous. It is then scattered as a NumPy array, and a task uploads it. The speed-up is
-over the faster of the two.
+There are two ways by hand. "whole" downloads the whole array and slices it on the host. "rectangle"
+makes one rectangular read, which needs contiguous rows. Both then scatter a NumPy array, and a task
+uploads it. The speed-up is relative to the faster of the two.
 """
 
 import argparse
@@ -72,7 +72,7 @@ def measure(
     mode: dict[str, bool],
     rounds: int,
 ) -> dict[str, float]:
-    """Each contender ends when the scheduler knows that the worker's device holds the view."""
+    """Time each contender until the scheduler knows that the view is on the worker's device."""
     ours, theirs = parents
     expected = zlib.crc32(np.ascontiguousarray(select(theirs.get())))
     held: list[Any] = []

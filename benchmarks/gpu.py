@@ -20,7 +20,7 @@ DEVICE = "cuda:0"
 # A device copy is so short that it is timed in a batch, with one wait at the end.
 BATCH = 20
 
-# Each is several times the size of a GPU's cache.
+# Each array is several times the size of a GPU's cache.
 PERMUTATIONS = [
     ("f4", (8192, 8192), (1, 0)),
     ("f4", (8000, 8003), (1, 0)),
@@ -37,7 +37,7 @@ PERMUTATIONS = [
 
 @dataclass(frozen=True)
 class Library:
-    """The operations that are timed, as one library spells them."""
+    """One library's functions for the operations that are timed."""
 
     to_device: Callable[[NDArray[Any]], Any]
     permute: Callable[[Any, Sequence[int]], Any]
@@ -84,7 +84,7 @@ def find_libraries(queue: dv.Queue, *, peers: bool) -> dict[str, Library]:
 
 
 class RawDriver:
-    """Linear copies with nothing around them, on a queue's stream."""
+    """Linear copies made directly through the CUDA driver, on a queue's stream."""
 
     def __init__(self, queue: dv.Queue) -> None:
         """Make the first GPU's primary context current."""
@@ -96,7 +96,7 @@ class RawDriver:
         self.call("cuCtxPushCurrent_v2", context)
 
     def call(self, name: str, *arguments: object) -> None:
-        """Call the driver, which must succeed."""
+        """Call a driver function, and raise if it fails."""
         if (code := getattr(self.library, name)(*arguments)) != 0:
             raise RuntimeError(f"{name} returned {code}")
 
@@ -184,7 +184,10 @@ class Table:
         contenders: Mapping[str, Contender],
         targets: Mapping[str, float],
     ) -> None:
-        """Race the contenders. devferry should reach each target times that contender's speed."""
+        """Time the contenders and add a row.
+
+        `targets` maps a contender to the multiple of its speed that devferry should reach.
+        """
         seconds = race(contenders, rounds=self.rounds, cold=False)
         speeds = {name: nbytes / best / 1e9 for name, best in seconds.items()}
         verdicts = []

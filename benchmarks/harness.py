@@ -34,7 +34,7 @@ class Contender:
 
 
 def producer(make: Callable[[], Any], is_correct: Callable[[Any], bool]) -> Contender:
-    """Return a contender that makes a new result. Freeing that is not timed."""
+    """Return a contender that makes a new result. Freeing the result is not timed."""
     made: list[Any] = []
     return Contender(lambda: made.append(make()), made.clear, lambda: is_correct(made.pop()))
 
@@ -44,8 +44,8 @@ def race(
 ) -> dict[str, float]:
     """Return each contender's best time for one call, in seconds.
 
-    Contenders take turns, so that a drift in the machine's speed reaches all of them. A turn is
-    `calls` calls, starts with flushed caches if `cold`, and ends with a check of the result.
+    Contenders take turns, so that a drift in the machine's speed affects all of them. In each turn
+    a contender runs `calls` times, after a cache flush if `cold`, and then its result is checked.
     """
     best = dict.fromkeys(contenders, math.inf)
     for _ in range(rounds):
@@ -64,7 +64,7 @@ def race(
 
 
 def import_torch() -> ModuleType:
-    """Return PyTorch, with idle threads that sleep."""
+    """Import PyTorch, configured so that its idle threads sleep."""
     # By default they spin after each operation, and take cores from the next contender.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     import torch
@@ -73,7 +73,7 @@ def import_torch() -> ModuleType:
 
 
 def resident_bytes(field: str) -> int:
-    """Return one of the kernel's counters for this process, such as `VmRSS`."""
+    """Return one of Linux's memory counters for this process, such as `VmRSS`, in bytes."""
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
 
@@ -108,7 +108,7 @@ def copy_at_limit(dst: NDArray[np.uint8], src: NDArray[np.uint8]) -> None:
 
 
 def figure(value: float | None) -> str:
-    """Format a measurement to about three digits; `None` stands for one that was not possible."""
+    """Format a measurement to about three digits. `None` means that it could not be taken."""
     if value is None:
         return "-"
     decimals = 0 if value >= 100 else 1 if value >= 10 else 2

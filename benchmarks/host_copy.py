@@ -54,7 +54,7 @@ def source_bytes() -> NDArray[np.uint8]:
 
 @functools.cache
 def output_bytes() -> NDArray[np.uint8]:
-    """Return the memory that all contenders write to, with its pages already in place."""
+    """Return the memory that all contenders write to, with its pages already faulted in."""
     return np.ones(MAX_COPY_BYTES, np.uint8)
 
 
@@ -84,7 +84,7 @@ def dense_cases() -> dict[str, View]:
 
 
 def sparse_cases() -> dict[str, View]:
-    """Return the views that read more bytes than they deliver."""
+    """Return the views with gaps, for which a copy reads more bytes than it writes."""
     return {
         "sparse: float32 8192x8192 [::2, ::2]": source("f4", 8192, 8192)[::2, ::2],
         "sparse: float32 512^3 [:, :, :2]": source("f4", 512, 512, 512)[:, :, :2],
@@ -93,7 +93,7 @@ def sparse_cases() -> dict[str, View]:
 
 
 def random_case(seed: int) -> tuple[str, View]:
-    """Return a permuted, partly reversed array of 32 MiB or more, off a cache line's start."""
+    """Return a permuted, partly reversed array of 32 MiB or more, with a random alignment."""
     random = np.random.default_rng(seed)
     dtype = np.dtype(random.choice(["u1", "i2", "f4", "f8", "c16"]))
     rank = int(random.integers(2, 7))
@@ -116,7 +116,7 @@ def writer(run: Callable[[], object], out: NDArray[np.uint8], expected: View) ->
 
 
 def contenders(view: View) -> dict[str, Contender]:
-    """Return everyone who can copy `view` into a preallocated C-order array."""
+    """Return a contender for each library that can copy `view` into an existing C-order array."""
     flat = output_bytes()[: view.nbytes]
     out = flat.view(view.dtype).reshape(view.shape)
     runs = {
@@ -189,7 +189,7 @@ def report_cases(rounds: int) -> None:
 
 
 def report_random(rounds: int) -> None:
-    """Measure 100 seeded layouts, in two turns at most, and list the worst by either ratio."""
+    """Measure 100 seeded layouts, for at most two rounds, and list the worst by either ratio."""
     results = [measure(*random_case(seed), min(rounds, 2)) for seed in range(100)]
     by_peers = sorted(results, key=lambda result: result.against_peers)
     by_limit = sorted(results, key=lambda result: result.against_limit)

@@ -1,4 +1,4 @@
-"""Kernels: a first result in a new process, the cost of a warm launch, and a stencil on `cpu`."""
+"""Kernels: time to first result in a new process, warm launch cost, and a stencil on `cpu`."""
 
 import argparse
 import os
@@ -39,7 +39,7 @@ __kernel void axpy(__global float* out, __global const float* x, float factor, l
 
 
 def time_first_result(spec: str, shipped: str | None, keep: str | None) -> None:
-    """Runs in a new process. The clock starts once the driver is open and the data is there."""
+    """Runs in a new process. Timing starts after the driver is open and the data is uploaded."""
     out, x = (dv.to_device(np.ones(BLOCK, "f4"), device=spec) for _ in range(2))
     stored = Path(shipped).read_bytes() if shipped else None
     start = time.perf_counter()
@@ -55,7 +55,7 @@ def time_first_result(spec: str, shipped: str | None, keep: str | None) -> None:
 
 
 def in_new_process(*arguments: str) -> float:
-    """Every cache is empty, the driver's included."""
+    """Run this script with every cache empty, including the driver's, and return its timing."""
     with tempfile.TemporaryDirectory() as folder:
         caches = dict.fromkeys(("DEVFERRY_CACHE_DIR", "POCL_CACHE_DIR", "XDG_CACHE_HOME"), folder)
         command = [sys.executable, __file__, *arguments]

@@ -1,4 +1,4 @@
-// What the memory system can do, measured without devferry. `harness.py` compiles and loads this.
+// Measures the limit of the memory system, without devferry. `harness.py` compiles and loads this.
 
 #include <algorithm>
 #include <atomic>

@@ -1,4 +1,4 @@
-"""OpenCL transfers, strided copies and pickles, against the same by hand with PyOpenCL."""
+"""OpenCL transfers, strided copies and pickles, against hand-written PyOpenCL equivalents."""
 
 import argparse
 import pickle
@@ -44,7 +44,7 @@ __kernel void gather(__global float* out, __global const float* in,
 
 
 def out_of_band(value: Any) -> Any:
-    """A round trip as Dask and mpi4py make it."""
+    """Pickle and load with out-of-band buffers, as Dask and mpi4py do."""
     frames: list[pickle.PickleBuffer] = []
     return pickle.loads(pickle.dumps(value, 5, buffer_callback=frames.append), buffers=frames)
 
@@ -57,7 +57,7 @@ ROUND_TRIPS: dict[str, Callable[[Any], Any]] = {
 
 
 def transfers(queue: cl.CommandQueue, spec: str, rounds: int) -> None:
-    """Whole contiguous arrays."""
+    """Measure transfers and pickles of whole contiguous arrays."""
     host = np.arange(TRANSFER_BYTES // 4, dtype="u4")
     out = np.ones_like(host)
     ours, theirs = dv.to_device(host, device=spec), cl_array.to_device(queue, host)
@@ -106,7 +106,10 @@ class ByHand:
         return lambda: self.kernel(self.queue, view.shape[::-1], None, dst, self.source, *steps)
 
     def rectangle(self, dst: Any, view: NDArray[Any]) -> Callable[[], object] | None:
-        """`dst` is a buffer or a host array. None where no one rectangle covers `view`."""
+        """Return a function that copies `view` to `dst`, a buffer or host array, as one rectangle.
+
+        Returns `None` if a single rectangle cannot describe `view`.
+        """
         if view.strides[2] != 4 or not view.strides[0] >= view.strides[1] > 0:
             return None
         source, target = ("src", "dst") if isinstance(dst, cl.Buffer) else ("buffer", "host")
@@ -122,7 +125,7 @@ class ByHand:
 def strided(
     hand: ByHand, source: dv.Array, select: View, to_host: bool, rounds: int
 ) -> dict[str, float]:
-    """Seconds to make one view compact, on the device or on the host."""
+    """Time the copy of one view to a compact array, on the device or on the host."""
     view, our_view = select(hand.parent), select(source)
     packed = cl_array.empty(hand.queue, view.shape, "f4")
     gather = hand.gather(packed.data, view)
@@ -155,7 +158,7 @@ def strided(
 
 
 def strided_copies(queue: cl.CommandQueue, spec: str, rounds: int) -> None:
-    """Views of one cube."""
+    """Measure copies of strided views of one 3-D array."""
     parent = np.random.default_rng(0).random(CUBE, "f4")
     hand, source = ByHand(queue, parent), dv.to_device(parent, device=spec)
     names = ["devferry", "rectangle", "kernel"]

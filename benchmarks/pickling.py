@@ -18,7 +18,7 @@ def round_trip(value: Any, protocol: int = 5) -> Any:
 
 
 def tiny(rounds: int) -> None:
-    """Four float32."""
+    """Measure round trips of an array of four float32 values."""
     host = np.arange(4, dtype="f4")
 
     def contender(array: Any, protocol: int) -> Contender:
@@ -38,7 +38,7 @@ def tiny(rounds: int) -> None:
 
 
 def measure_growth(work: str, count: int, nbytes: int, rounds: int) -> None:
-    """Runs in a new process. Prints the seconds, and the peak bytes beyond the input's."""
+    """Runs in a new process. Prints the seconds, and the peak memory in addition to the input."""
     host = np.arange(nbytes // 4, dtype="u4").reshape(-1, 4 if nbytes < MIB else 2048)
     arrays = [dv.to_device(host, device="cpu") for _ in range(count)]
     runs = {
@@ -54,7 +54,7 @@ def measure_growth(work: str, count: int, nbytes: int, rounds: int) -> None:
 
 
 def growth(rounds: int) -> None:
-    """Ten times the bytes, and ten times the arrays."""
+    """Measure how time and memory grow with ten times the bytes, and with ten times the arrays."""
     steps = {
         "40 to 400 MiB": [(1, 40 * MIB), (1, 400 * MIB)],
         "10,000 to 100,000 arrays": [(10_000, 64), (100_000, 64)],

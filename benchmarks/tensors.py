@@ -1,4 +1,4 @@
-"""PyTorch's own tensors: small copies, and a model's parameters on every device and in a file."""
+"""PyTorch tensors: small copies, and moving a model's parameters to each device and to a file."""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-"""Maps a kernel over chunks of a device array on a Dask cluster, and outlives lost workers.
+"""Maps a kernel over chunks of a device array on a Dask cluster, and survives lost workers.
 
 usage: python dask_chunks.py [--device SPEC] [--workers N] [--size N]
 """
@@ -35,7 +35,7 @@ def sharpen_with_numpy(image: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def apply(chunk: dv.Array, kernel: dv.Kernel) -> tuple[dv.Array, int]:
-    """The task. It also says how many programs it had to compile."""
+    """The Dask task. Returns the filtered chunk, and how many programs it had to compile."""
     before = kernel.cache_info().compiled
     rows, columns = (extent - 2 for extent in chunk.shape)
     out = dv.empty((rows, columns), chunk.dtype, device=chunk.device)
@@ -45,7 +45,7 @@ def apply(chunk: dv.Array, kernel: dv.Kernel) -> tuple[dv.Array, int]:
 
 def map_chunks(client: Client, kernel: dv.Kernel, image: dv.Array) -> tuple[dv.Array, int]:
     """The filtered image, and how many programs the workers compiled."""
-    apply(image[:3, :3], kernel)  # One launch here, and the kernel travels with its binary.
+    apply(image[:3, :3], kernel)  # Launch once here, so that the kernel is sent with its binary.
     result = dv.empty([extent - 2 for extent in image.shape], image.dtype, device=image.device)
     width = -(-result.shape[1] // CHUNKS)
     missing, compiled = list(range(0, result.shape[1], width)), 0
@@ -53,10 +53,10 @@ def map_chunks(client: Client, kernel: dv.Kernel, image: dv.Array) -> tuple[dv.A
     # Dask reruns a dead worker's tasks, but cannot bring back the chunks that were scattered to it.
     for _ in range(ATTEMPTS):
         try:
-            # Strips of columns are strided views. Each travels as its own elements.
+            # Strips of columns are strided views. Only the elements of each view are sent.
             chunks = client.scatter([image[:, x : x + width + 2] for x in missing], hash=False)
             futures = client.map(apply, chunks, kernel=kernel)
-        except (CancelledError, OSError, KeyError):  # What Dask raises if one dies meanwhile.
+        except (CancelledError, OSError, KeyError):  # Raised if a worker dies meanwhile.
             continue
         for x, future in zip(list(missing), futures, strict=True):
             try:
@@ -88,7 +88,8 @@ def main() -> None:
         n_workers=options.workers,
         threads_per_worker=1,
         dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # Its health checks, on a free port.
+        # The scheduler still serves health checks at this address. Port 0 picks a free port.
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
     )
     with cluster, Client(cluster) as client:
         client.register_plugin(DevicePlugin(options.device))

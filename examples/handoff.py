@@ -1,4 +1,4 @@
-"""Hands views of a device array and a compiled stencil to a spawned worker, which carries on.
+"""Sends views of a device array and a compiled stencil to a spawned worker, which resumes the work.
 
 usage: python handoff.py [ARRAY.npy] [DEVICE]
 """
@@ -25,7 +25,7 @@ STEPS = 4
 
 @dataclass
 class Report:
-    """What the worker found. Digests are by the name of the view."""
+    """What the worker found. The digests are keyed by the name of the view."""
 
     device: str
     received: dict[str, bytes]
@@ -33,7 +33,7 @@ class Report:
 
 
 def take_views(whole: AnyArray) -> dict[str, AnyArray]:
-    """The same expressions serve devferry and NumPy, which gives the expected values."""
+    """Takes the same views of a devferry or NumPy array. NumPy's give the expected values."""
     return {
         "whole": whole,
         "interior": whole[tuple(slice(1, -1) if n > 2 else slice(None) for n in whole.shape)],
@@ -47,7 +47,7 @@ def digests(views: dict[str, AnyArray]) -> dict[str, bytes]:
 
 
 def reverse_in_place(views: dict[str, AnyArray]) -> None:
-    """A write through one view, which the others see only if they share its memory."""
+    """Writes through one view. The other views see the write only if they share its memory."""
     views["transposed"][...] = views["transposed"][::-1]
 
 
@@ -96,7 +96,10 @@ def resume(simulation: Simulation) -> tuple[NDArray[Any], int]:
 
 
 def hand_off_simulation(pool: ProcessPoolExecutor, host: NDArray[Any], device: dv.Device) -> bool:
-    """Runs half the steps here and half in the worker. Other data than a 3-D field is replaced."""
+    """Runs half the steps here and half in the worker.
+
+    If `host` is not a 3-D array of real numbers, a random field is used instead.
+    """
     if host.ndim != 3 or host.dtype.kind not in "biuf":
         host = np.random.default_rng(0).random((32, 32, 32))
     start = np.ascontiguousarray(host, np.float32)
@@ -118,7 +121,7 @@ def show(label: str, nbytes: int, start: float) -> None:
 
 
 def hand_off(host: NDArray[Any], device: dv.Device | None) -> bool:
-    """Returns whether the worker saw the right values, and computed the right ones."""
+    """Returns whether the worker both received and computed the right values."""
     device = dv.zeros(1, "uint8", device=device).device  # Opens the driver outside the timing.
     print(f"{host.dtype} {host.shape} on {device} ({device.name})")
     start = time.perf_counter()

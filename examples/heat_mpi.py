@@ -3,10 +3,10 @@
 usage: export MPIR_CVAR_CH4_NETMOD=ucx UCX_TLS=self,sm
        mpiexec.gforker -n 4 python -m mpi4py heat_mpi.py [--steps N] [--checkpoints FOLDER] [...]
 
-That keeps MPICH on this machine, with no open port. Across machines, use plain `mpiexec`.
+These settings keep MPICH on this machine, with no open port. Across machines, use plain `mpiexec`.
 
-One wall is hot and the others are cold. Given a folder that holds a checkpoint, it carries on from
-there, on any number of ranks. `-m mpi4py` makes an error on one rank end them all.
+One wall is hot and the others are cold. If the folder holds a checkpoint, the solver resumes from
+it, on any number of ranks. With `-m mpi4py`, an error on one rank aborts all the ranks.
 """
 
 import argparse
@@ -53,12 +53,12 @@ def inside(field: dv.Array) -> dv.Array:
 
 
 def layer(axis: int, index: int) -> tuple[slice | int, ...]:
-    """The key of one plane of a block and its halo, without the edges."""
+    """The index that selects one plane of a block with its halo, without the plane's edges."""
     return tuple(index if each == axis else slice(1, -1) for each in range(3))
 
 
 def within(box: Box, outer: Box) -> tuple[slice, ...]:
-    """The key of `box` in an array that holds `outer`."""
+    """The index that selects `box` from an array that covers `outer`."""
     return tuple(
         slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True)
     )
@@ -66,7 +66,7 @@ def within(box: Box, outer: Box) -> tuple[slice, ...]:
 
 @dataclass
 class Face:
-    """A side that a block shares with a neighbour's. Any MPI can use its two pinned buffers."""
+    """A side shared with a neighbouring block. Its buffers are pinned, so any MPI can use them."""
 
     neighbour: int
     own: tuple[slice | int, ...]
@@ -108,7 +108,7 @@ class Block:
         inside(self.field).set((3 * z + 5 * y + 7 * x) % 17)
 
     def step(self) -> None:
-        """The faces travel while the device updates the cells that need no halo."""
+        """Advances one step, exchanging faces while the device updates cells that need no halo."""
         for face in self.faces:
             dv.copy(face.outgoing, self.field[face.own], queue=self.queue)
         if min(map(len, self.box)) > 2:
@@ -128,8 +128,11 @@ class Block:
 
 
 class Checkpoints:
-    """Each rank saves its block. Only then does rank 0 name that step in `latest`, so a crash at
-    any moment leaves a complete checkpoint. Every rank must see the folder."""
+    """Saves and restores the blocks, in a folder that every rank must be able to access.
+
+    Each rank saves its own block. Only after all have finished does rank 0 record that step in
+    `latest`, so a crash at any moment leaves a complete checkpoint.
+    """
 
     def __init__(self, folder: Path, block: Block, shape: list[int]) -> None:
         self.folder, self.block, self.shape = folder, block, shape
