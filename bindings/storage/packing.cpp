@@ -41,7 +41,7 @@ nb::list unpack_buffers(nb::handle payload, const nb::list& stored, const nb::li
   std::vector<detail::StoredBuffer> buffers;
   for (const nb::handle one : stored) {
     buffers.push_back({to_integer(one[0], "nbytes"),
-                       to_integer(one[1], "lead"),
+                       to_integer(one[1], "padding"),
                        to_integer(one[2], "alignment"),
                        {to_text(one[3], "device"), to_text(one[4], "kind")}});
   }
@@ -60,10 +60,22 @@ nb::list unpack_buffers(nb::handle payload, const nb::list& stored, const nb::li
   return objects;
 }
 
+/// Returns whether the array is best sent as its span, the number of bytes to send, and the array's
+/// strides and offset within those bytes.
+nb::tuple plan_frame(nb::handle object) {
+  const Array array = import_array(object, "an array").array;
+  const detail::Packing packing = detail::plan_packing({&array, 1}, detail::PackedForm::Smallest);
+  const detail::Storage& storage = packing.storages.front();
+  const Layout& layout = packing.views.front().layout;
+  return nb::make_tuple(storage.is_span, storage.bytes.layout().nbytes(),
+                        to_tuple(layout.strides()), layout.size() > 0 ? layout.offset() : 0);
+}
+
 }  // namespace
 
 void bind_packing(nb::module_& module) {
   module.def("pack_arrays", pack_arrays);
+  module.def("plan_frame", plan_frame);
   module.def("view_unresolved_tensor", [](nb::handle tensor) {
     if (!is_tensor(tensor)) fail<TypeError>("expected a tensor, not ", class_name(tensor));
     return to_view(tensor, import_unresolved_tensor(tensor));

@@ -256,7 +256,7 @@ def restore_array(
 _Path: TypeAlias = str | bytes | PathLike[str] | PathLike[bytes]
 _Progress: TypeAlias = Callable[[int, int], object]
 _Dims: TypeAlias = tuple[int, ...]
-# Its size, lead, alignment, device and kind.
+# Its size, padding, alignment, device and kind.
 _StoredBuffer: TypeAlias = tuple[int, int, int, str, str]
 # Its place among all leaves, role, file, tensor, dtype, shape, strides and offset.
 _StoredLeaf: TypeAlias = tuple[int, str, int, int, np.dtype[Any], _Dims, _Dims, int]
@@ -305,6 +305,7 @@ def backend_names() -> list[str]: ...
 def pack_arrays(
     objects: list[Array | Buffer], /
 ) -> tuple[Buffer, list[_StoredBuffer], list[tuple[int, _Dims, _Dims, int]]]: ...
+def plan_frame(array: Array, /) -> tuple[bool, int, _Dims, int]: ...
 def unpack_buffers(
     payload: object,
     stored: list[_StoredBuffer],

@@ -8,7 +8,7 @@ Workers spill this form and send it to other versions of devferry, so it is perm
 The pickle is an ordinary one of `devferry._pickling`, in which an array has a buffer of its own
 elements only. In the `cuda` family, that buffer's frame stays on the GPU.
 
-A `Packed` has the fields of its pickle, so that it can keep the frames that it arrives in:
+A `Packed` is sent as the fields of its pickle, so that it can keep the frames that it arrives in:
 
     header  {"version": 1, "pickle version": n, "sizes": those of its own frames}
     frames  the skeleton, the table and its own frames
@@ -34,7 +34,6 @@ from devferry._kernel import Storable
 from devferry._packing import Packed
 
 _VERSION = 1
-_PICKLE_VERSION = 1
 _PROTOCOL = 5
 _HASH_PIECE = 2 << 20
 
@@ -42,54 +41,32 @@ _Serialized = tuple[dict[str, Any], list[Any]]
 
 
 class _Elements:
-    """What must travel of an array or buffer, and how it lies in the frame.
+    """The part of an array or buffer that must be sent, and its layout in the frame.
 
-    `source` is the span of bytes if that is no larger than the elements, as it is where they are
-    dense or overlap. Otherwise it has the elements themselves, with the slowest axis first.
+    The packer chooses between the span of bytes and the elements alone. `source` views its choice.
     """
 
     def __init__(self, subject: Array | Buffer) -> None:
         self.buffer = subject if isinstance(subject, Buffer) else subject.buffer
         array = _core.view(subject)
-        shape, strides, itemsize = array.shape, array.strides, array.dtype.itemsize
-        moving = [axis for axis, extent in enumerate(shape) if extent > 1 and strides[axis] != 0]
-        moving.sort(key=lambda axis: abs(strides[axis]), reverse=True)
-
-        compact, nbytes = [0] * len(shape), itemsize
-        for axis in reversed(moving):
-            compact[axis] = nbytes
-            nbytes *= shape[axis]
-        reaches = [(shape[axis] - 1) * strides[axis] for axis in moving]
-        span = itemsize + sum(map(abs, reaches))
-        behind = -sum(reach for reach in reaches if reach < 0)
-
-        self.is_span = span <= nbytes or array.size == 0
-        if array.size == 0:
-            self.source = Array(0, np.uint8, buffer=self.buffer)
-            self.strides, self.offset = strides, 0
-        elif self.is_span:
-            self.source = Array(span, np.uint8, buffer=self.buffer, offset=array.offset - behind)
-            self.strides, self.offset = strides, behind
+        self.is_span, nbytes, self.strides, self.offset = _core.plan_frame(array)
+        if self.is_span:
+            start = array.offset - self.offset if nbytes else 0
+            self.source = Array(nbytes, np.uint8, buffer=self.buffer, offset=start)
         else:
-            self.source = Array(
-                [shape[axis] for axis in moving],
-                array.dtype,
-                buffer=self.buffer,
-                offset=array.offset,
-                strides=[strides[axis] for axis in moving],
-            )
-            self.strides, self.offset = tuple(compact), 0
+            # A broadcast axis is sent once.
+            self.source = array[tuple(slice(None if step else 1) for step in array.strides)]
         self.alignment = self.buffer.alignment if self.source.offset == 0 else 0
 
     def host_frame(self) -> NDArray[np.uint8]:
-        """The memory itself where the host can reach it, as with NumPy's arrays in Dask."""
+        """A span that the host can reach is not copied, just as with NumPy's arrays in Dask."""
         if self.is_span:
             try:
                 return np.asarray(self.source)
             except TypeError:
                 return self.source.get()
         frame = (np.zeros if self._has_padding() else np.empty)(self.source.nbytes, np.uint8)
-        self.source.get(np.ndarray(self.source.shape, self.source.dtype, frame))
+        self.source.get(np.ndarray(self.source.shape, self.source.dtype, frame, 0, self.strides))
         return frame
 
     def device_frame(self) -> Array:
@@ -98,11 +75,12 @@ class _Elements:
         frame = Buffer(self.source.nbytes, device=self.source.device, kind="device")
         if self._has_padding():
             frame.fill(0)
-        _core.copy(Array(self.source.shape, self.source.dtype, buffer=frame), self.source)
+        gathered = Array(self.source.shape, self.source.dtype, buffer=frame, strides=self.strides)
+        _core.copy(gathered, self.source)
         return _core.view(frame)
 
     def _has_padding(self) -> bool:
-        """A copy skips the gaps in records, and what fresh memory holds there must not be sent."""
+        """Copies skip the gaps in records, which must be zeroed so that stale bytes aren't sent."""
         return self.source.dtype.names is not None
 
 
@@ -126,16 +104,16 @@ def _reduce(subject: Array | Buffer, elements: _Elements, data: object) -> tuple
         elements.alignment,
     )
     if isinstance(subject, Buffer):
-        return _pickling.rebuild, (_PICKLE_VERSION, "buffer", subclass, *stored), state
-    buffer = _Reduced(_pickling.rebuild, (_PICKLE_VERSION, "buffer", None, *stored))
+        return _pickling.rebuild, (_pickling.VERSION, "buffer", subclass, *stored), state
+    buffer = _Reduced(_pickling.rebuild, (_pickling.VERSION, "buffer", None, *stored))
     dtype = _stored_arrays.stored_dtype(subject.dtype)
     fields = (subclass, buffer, dtype, subject.shape, elements.strides, elements.offset)
-    return _pickling.rebuild, (_PICKLE_VERSION, "array", *fields), state
+    return _pickling.rebuild, (_pickling.VERSION, "array", *fields), state
 
 
 @functools.cache
 def _pickler_type() -> Any:
-    """cloudpickle's, since a subclass from a notebook must go by value."""
+    """Based on cloudpickle's, since a subclass from a notebook must be pickled by value."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -210,19 +188,19 @@ def deserialize_packed(header: Mapping[str, Any], frames: Sequence[Any]) -> Any:
     version, sizes = header["pickle version"], tuple(header["sizes"])
     skeleton, table = map(bytes, frames[:2])
     data = [pickle.PickleBuffer(frame).raw().toreadonly() for frame in frames[2:]]
-    is_known = version in (_PICKLE_VERSION, _pickling.FOREIGN_VERSION)
+    is_known = version in (_pickling.VERSION, _pickling.FOREIGN_VERSION)
     if is_known and tuple(frame.nbytes for frame in data) == sizes:
         return _packing._assemble(version, skeleton, table, data)
     return _pickling.rebuild(version, "packed", skeleton, table, sizes, *data)
 
 
 def weigh(subject: Array | Buffer) -> int:
-    """The bytes that would travel, which are fewer than `nbytes` where elements overlap."""
+    """The bytes that would be sent, which are fewer than `nbytes` where elements overlap."""
     return _Elements(subject).source.nbytes if isinstance(subject, Array) else subject.nbytes
 
 
 def tokenize(subject: Array | Buffer | Packed | Storable) -> tuple[str, ...]:
-    """Two objects get one token only if the same thing would arrive for both, binaries aside."""
+    """Two objects get the same token only if they would be sent alike, apart from binaries."""
     frames: list[Any]
     if isinstance(subject, Storable):
         frames = [_kernel_identity.identify(subject)]
@@ -236,7 +214,7 @@ def tokenize(subject: Array | Buffer | Packed | Storable) -> tuple[str, ...]:
 
 
 def _hash(frame: Any) -> str:
-    """On as many threads as a copy, since hashing takes longer than all else in `scatter`."""
+    """Uses as many threads as a copy does, since hashing is the slowest part of `scatter`."""
     from dask.hashing import hash_buffer, hash_buffer_hex
 
     data = memoryview(frame)

@@ -33,7 +33,7 @@ Array bytes_read_by(const CopyPlan& plan, const Buffer& buffer) {
   return {buffer, kByte, Layout(std::move(shape), std::move(strides), 1, plan.src_offset)};
 }
 
-/// `plan`, reversing each word. Its run is whole words.
+/// `plan`, changed to reverse the bytes of each word. Its run must be whole words.
 CopyPlan swapping(CopyPlan plan, std::int64_t word) {
   if (plan.run == 0) return plan;
   plan.axes.push_back({plan.run / word, word, word});
@@ -58,8 +58,9 @@ bool is_dense(const Layout& layout) {
          without_repeats(layout).size() == layout.size();
 }
 
-/// Where `view` lies once `dense`, which holds it and spans from byte 0, is rewritten in C order.
-/// Nothing if it runs on from one row into the next, so that no strides describe it there.
+/// The layout that `view` has after `dense` is rewritten in C order. `dense` must contain `view`
+/// and start at byte 0. Returns nothing if `view` runs on from one row into the next, because no
+/// strides can then describe it.
 std::optional<Layout> follow_into_c_order(const Layout& view, const Layout& dense) {
   const Layout target = dense.compacted(Order::C);
   Dims strides(view.rank());
@@ -115,7 +116,7 @@ class Packer {
   Packing finish() && { return std::move(packing_); }
 
  private:
-  /// Whether they are one array under several names.
+  /// Whether all members have the same type and view the same elements.
   bool all_alike(Members group) const {
     const Array& first = arrays_[group.front()];
     return std::ranges::all_of(group.subspan(1), [&](std::size_t member) {
@@ -125,7 +126,8 @@ class Packer {
     });
   }
 
-  /// The member that speaks for the group's memory. A host view of a device's memory does not.
+  /// The member through which the group's memory is read. An array on a device is preferred to a
+  /// host view of the same memory.
   const Array& representative(Members group) const {
     const auto on_device = std::ranges::find_if(
         group, [&](std::size_t member) { return !arrays_[member].device().state().is_cpu(); });
@@ -146,10 +148,15 @@ class Packer {
     packing_.storages.push_back({bytes_read_by(plan, array.buffer()), group.front()});
   }
 
+  bool keeps_span(const Layout& distinct) const {
+    if (form_ == PackedForm::Smallest) return distinct.span().size() <= distinct.nbytes();
+    return plan_copy(distinct, distinct).is_ordered();  // Its own elements overlap.
+  }
+
   void add_in_own_order(Members group) {
     const Array& array = representative(group);
     const Layout distinct = without_repeats(array.layout());
-    if (plan_copy(distinct, distinct).is_ordered()) {  // Its own elements overlap.
+    if (keeps_span(distinct)) {
       add_span(group);
       return;
     }
@@ -173,11 +180,13 @@ class Packer {
       Layout& layout = packing_.views[member].layout;
       layout = layout.shifted(origin_of(arrays_[member]) - origin_of(base) - span.begin);
     }
-    Storage& storage = packing_.storages.emplace_back(
-        Storage{Array(sub_buffer(base.buffer(), span.begin, span.size()))});
+    Storage& storage = packing_.storages.emplace_back(Storage{
+        .bytes = Array(sub_buffer(base.buffer(), span.begin, span.size())), .is_span = true});
     if (form_ == PackedForm::Portable) find_owner(group, storage);
   }
 
+  /// Looks for a member that covers the whole storage, so that other programs can read the storage
+  /// as that array. A dense member that is not in C order is rewritten, if the others can follow.
   void find_owner(Members group, Storage& storage) {
     const auto first_whole = [&](const auto& is_suitable) {
       return std::ranges::find_if(group, [&](std::size_t member) {

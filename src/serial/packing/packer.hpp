@@ -19,6 +19,9 @@ enum class PackedForm : std::uint8_t {
   /// Stores every element in C order, and standard types as little-endian, as other programs
   /// expect.
   Portable,
+  /// Stores the array's whole span if that is no larger than its distinct elements, so that dense
+  /// memory can be sent without a copy. Otherwise it stores those elements, in their axis order.
+  Smallest,
 };
 
 /// One contiguous run of stored bytes.
@@ -28,6 +31,8 @@ struct Storage {
   Array bytes;
   /// The index of the array, if any, whose elements in C order are exactly these bytes.
   std::optional<std::size_t> owner = std::nullopt;
+  /// Whether the bytes are one range of the original memory, taken as it is.
+  bool is_span = false;
 };
 
 struct PackedView {
