@@ -1,6 +1,6 @@
 #pragma once
 
-// Python values to the core's. `what` names the argument in errors.
+// Converts Python arguments to the core's types. `what` names the argument in errors.
 
 #include <cstdint>
 #include <optional>
@@ -14,10 +14,10 @@ namespace devferry::python {
 
 std::int64_t to_integer(nb::handle value, const char* what);
 
-/// A byte count. One too large for 64 bits is an `OutOfMemoryError`, like any other too large one.
+/// A byte count. Beyond 64 bits it throws `OutOfMemoryError`, as any other oversized request does.
 std::int64_t to_size(nb::handle value, const char* what);
 
-/// The address of `nbytes`. `None` will do for none.
+/// The address of `nbytes` bytes. `None` is accepted if `nbytes` is 0.
 void* to_pointer(nb::handle value, std::int64_t nbytes);
 
 /// `None` gives nothing.
@@ -35,7 +35,7 @@ Order to_order(nb::handle value, bool allow_keep);
 /// A `Device` or its spec. `None` gives nothing.
 std::optional<Device> to_device_argument(nb::handle value);
 
-/// The same where `None` will not do.
+/// A `Device` or its spec. `None` is an error.
 Device to_required_device(nb::handle value);
 
 std::optional<Queue> to_queue(nb::handle value);
@@ -43,10 +43,11 @@ std::optional<Queue> to_queue(nb::handle value);
 /// The placement keywords, falling back on those of `using`.
 Placement to_placement(nb::handle device, nb::handle queue, nb::handle allocator, nb::handle kind);
 
-/// Only what `using` has set.
+/// The placement that the enclosing `using` blocks have set.
 Placement ambient_placement();
 
-/// An argument that may be any object, `None` included, so that our own checks word the error.
+/// An argument that may be any object, `None` included, so that errors come from devferry's own
+/// checks.
 inline auto required(const char* name) { return nb::arg(name).none(); }
 inline auto optional(const char* name) { return nb::arg(name) = nb::none(); }
 

@@ -49,8 +49,7 @@ void check_format(const nb::object& ndarray) {
 
 void wait_for_access(const Array& array, detail::Mode mode) {
   array.device().state().check_usable();
-  if (!detail::is_unhindered(array, mode))
-    without_gil([&] { detail::wait_for_queues(array, mode); });
+  if (!detail::is_ready(array, mode)) without_gil([&] { detail::wait_for_queues(array, mode); });
 }
 
 void wait_for_export(const Array& array) { wait_for_access(array, detail::consumer_mode(array)); }
@@ -93,7 +92,7 @@ nb::object to_bytes(nb::handle self) {
   if (const PyBuffer* own = instance<PyBuffer>(self);
       own != nullptr && own->buffer.nbytes() <= kMaxHoldingGil &&
       own->buffer.device().state().is_cpu() &&
-      detail::is_unhindered(
+      detail::is_ready(
           detail::Footprint::of(own->usable(), {0, own->buffer.nbytes()}, detail::Mode::Read))) {
     return nb::bytes(own->buffer.pointer(), own->buffer.nbytes());
   }

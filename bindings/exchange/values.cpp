@@ -18,7 +18,7 @@ namespace {
 /// Waits for all pending writes to addressable memory. Call it before running an object's own code,
 /// which may read any memory that it knows of.
 void wait_for_any_write() {
-  if (detail::is_unhindered(detail::kReadOfAllAddresses)) return;
+  if (detail::is_ready(detail::kReadOfAllAddresses)) return;
   without_gil([] { detail::finish_conflicts(detail::kReadOfAllAddresses); });
 }
 
@@ -92,7 +92,7 @@ nb::object prepare_for_numpy(nb::handle value, std::size_t depth) {
   if (PyArray_Check(raw) && !holds_objects(raw)) {
     refuse_masked_elements(value);
     if (PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(raw)) > 0 &&
-        !detail::is_unhindered(detail::kReadOfAllAddresses)) {
+        !detail::is_ready(detail::kReadOfAllAddresses)) {
       wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
     }
     return nb::borrow(value);
@@ -123,7 +123,7 @@ nb::object prepare_for_numpy(nb::handle value, std::size_t depth) {
 }  // namespace
 
 bool is_all_readable() {
-  const auto is_readable = [] { return detail::is_unhindered(detail::kReadOfAllAddresses); };
+  const auto is_readable = [] { return detail::is_ready(detail::kReadOfAllAddresses); };
   if (is_readable()) return true;
   without_gil([] { detail::settle_ended_conflicts(detail::kReadOfAllAddresses); });
   return is_readable();

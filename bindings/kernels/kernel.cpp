@@ -120,7 +120,7 @@ nb::tuple parse_signature(const std::string& text) {
     parameters.append(describe(parameter));
   }
   if (signature.result) return nb::make_tuple(describe(*signature.result), parameters);
-  return nb::make_tuple(signature.names_result ? nb::cast("void") : nb::none(), parameters);
+  return nb::make_tuple(signature.declares_result ? nb::cast("void") : nb::none(), parameters);
 }
 
 nb::object empty_beside(const PyArray& source, nb::handle shape, nb::handle dtype,
@@ -134,7 +134,7 @@ nb::object empty_beside(const PyArray& source, nb::handle shape, nb::handle dtyp
   return wrap(Array(buffer, type.core, layout), type.numpy);
 }
 
-/// The device that the keywords themselves imply, if any.
+/// The device that the keywords or `using` choose, or `None` if they name no device or queue.
 nb::object named_device(DEVFERRY_PLACEMENT_PARAMETERS) {
   const Placement level = to_placement(device, queue, allocator, kind);
   if (!level.device && !level.queue) return nb::none();

@@ -45,7 +45,7 @@ nb::object create(nb::handle shape, nb::handle dtype, DEVFERRY_PLACEMENT_PARAMET
   return wrap(without_gil([&] { return Create(extents, type.core, placement); }), type.numpy);
 }
 
-Imported import_for_dlpack(nb::handle x, DlpackWishes wishes) {
+Imported import_for_dlpack(nb::handle x, DlpackImportOptions wishes) {
   // Import these directly: a capsule would hide a mask, and would hide the NumPy array that has to
   // be watched for resizing.
   if (is_own(x) || PyArray_Check(x.ptr())) return import_array(x, "x");
@@ -122,7 +122,7 @@ bool try_host_shortcut(nb::handle dst, nb::handle src) {
   if (!plan) return false;
   const auto run = [&] { detail::hostcopy::run(*plan, to.view->first, from.view->first); };
   plan->bytes() < kMinBytesToReleaseGil ? run() : without_gil(run);
-  if (to.tensor_storage) raise_version(dst);
+  if (to.tensor_storage) bump_version(dst);
   if (to.own_buffer != nullptr) detail::note_write(*to.own_buffer);
   return true;
 }
@@ -132,8 +132,8 @@ bool try_host_shortcut(nb::handle dst, nb::handle src) {
 void copy_arrays(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
   const bool keeps_gil = dst.layout().nbytes() < kMinBytesToReleaseGil && !queue &&
                          dst.device().state().is_cpu() && src.device().state().is_cpu() &&
-                         detail::is_unhindered(dst, detail::Mode::Write) &&
-                         detail::is_unhindered(src, detail::Mode::Read);
+                         detail::is_ready(dst, detail::Mode::Write) &&
+                         detail::is_ready(src, detail::Mode::Read);
   const auto run = [&] { copy(dst, src, queue); };
   write_to(dst.buffer(), [&] { keeps_gil ? run() : without_gil(run); });
 }

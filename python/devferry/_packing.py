@@ -3,7 +3,7 @@
 It has a skeleton, a table and frames. The skeleton is a pickle of the object in which the n-th
 array or buffer is the call `leaf(n)`. The table is a pickle of two lists:
 
-    buffers  (nbytes, lead, alignment, device, kind), whose bytes lie side by side in frame 0
+    buffers  (nbytes, padding, alignment, device, kind), whose bytes lie side by side in frame 0
     leaves   (subclass or None, dtype or None for a Buffer, buffer, shape, strides, offset)
 
 The other frames are the skeleton's out-of-band buffers, such as those of NumPy's arrays.
@@ -158,8 +158,8 @@ class Packed:
         classes: list[type[Buffer] | None] = [None] * len(stored)
         wholes: dict[int, int] = {}
         for index, (subclass, dtype, buffer, shape, _, _) in enumerate(leaves):
-            nbytes, lead = stored[buffer][:2]
-            if dtype is None and shape == (lead + nbytes,) and buffer not in wholes:
+            nbytes, padding = stored[buffer][:2]
+            if dtype is None and shape == (padding + nbytes,) and buffer not in wholes:
                 wholes[buffer] = index
                 classes[buffer] = subclass or Buffer
             elif classes[buffer] is None and not isinstance(subclass, tuple):
@@ -212,10 +212,10 @@ class Packed:
             library, device = home
             memory = None if own[index] is None else _adapter(library).share(own[index], device)
             if memory is None:
-                nbytes, lead = stored[index][:2]
-                memory = _adapter(library).allocate(lead + nbytes, -offset % itemsize, device)
+                nbytes, padding = stored[index][:2]
+                memory = _adapter(library).allocate(padding + nbytes, -offset % itemsize, device)
                 data = self._frames[0][starts[index] : starts[index + 1]]
-                _core.copy(_core.view(memory)[lead:], data)
+                _core.copy(_core.view(memory)[padding:], data)
             buffers[home, index] = memory
         return buffers
 

@@ -101,8 +101,8 @@ void assign(const Array& dst, const Array& src, const std::optional<Queue>& queu
     assign(dst, copy_to_temporary(src, queue), queue, damages_if_refused);
     return;
   }
-  if (!queue && is_on_host(to) && is_on_host(from) && is_unhindered(dst, Mode::Write) &&
-      is_unhindered(src, Mode::Read)) {
+  if (!queue && is_on_host(to) && is_on_host(from) && is_ready(dst, Mode::Write) &&
+      is_ready(src, Mode::Read)) {
     assignment.for_each_plan([&](const CopyPlan& plan) {
       hostcopy::run(plan, to.region.start.address, from.region.start.address);
     });
@@ -124,13 +124,13 @@ void assign(const Array& dst, const Array& src, const std::optional<Queue>& queu
 
 }  // namespace
 
-bool is_unhindered(const Array& array, Mode mode) {
-  return is_unhindered(Footprint::of(array.buffer(), array.layout().span(), mode));
+bool is_ready(const Array& array, Mode mode) {
+  return is_ready(Footprint::of(array.buffer(), array.layout().span(), mode));
 }
 
 void wait_for_queues(const Array& array, Mode mode) {
   array.device().state().check_usable();
-  if (!is_unhindered(array, mode)) prepare_export(Access::of(array.buffer(), array.layout(), mode));
+  if (!is_ready(array, mode)) prepare_export(Access::of(array.buffer(), array.layout(), mode));
 }
 
 void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue) {

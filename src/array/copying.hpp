@@ -15,7 +15,7 @@ void initialize(const Array& fresh, const Array& src, const std::optional<Queue>
 
 /// Whether the host could use the array's bytes now: no pending work conflicts, and no write to
 /// them has failed.
-bool is_unhindered(const Array& array, Mode mode);
+bool is_ready(const Array& array, Mode mode);
 
 /// Waits for pending work that conflicts with the array. Throws if `mode` reads bytes that a failed
 /// write damaged.

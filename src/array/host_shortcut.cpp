@@ -30,8 +30,7 @@ std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& 
   const std::optional<ByteRange> written = addresses_of(dst);
   const std::optional<ByteRange> read = addresses_of(src);
   if (!written || !read || written->intersects(*read) ||
-      !is_unhindered({nullptr, *written, Mode::Write}) ||
-      !is_unhindered({nullptr, *read, Mode::Read})) {
+      !is_ready({nullptr, *written, Mode::Write}) || !is_ready({nullptr, *read, Mode::Read})) {
     return std::nullopt;
   }
 

@@ -20,8 +20,8 @@ void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& s
 /// The most device memory that `copy_between_peers` uses for staging.
 std::int64_t peer_staging_bytes(const CopyPlan& plan);
 
-/// The most staging memory that `copy_staged` uses, on the host and devices together. Never above
-/// 64 MiB.
+/// An estimate of the staging memory that `copy_staged` uses, on the host and devices together.
+/// Never above 64 MiB.
 std::int64_t staging_bytes(const CopyPlan& plan, const Memory& dst, const Memory& src);
 
 }  // namespace devferry::detail

@@ -10,40 +10,43 @@
 
 namespace devferry::detail::dlpack {
 
-/// The standard type, or null if devferry has none such.
+/// The standard type with this DLPack code, or null if there is none.
 const DType* find_dtype(DataType type);
 
 /// Whether a back end can import memory of that device type. Opens no driver.
 bool is_importable(std::int32_t device_type);
 
-/// What to tell a producer whose memory is on `device`.
+/// The arguments for the `__dlpack__` of a producer whose memory is on `device`.
 Request request_for(DeviceId device);
 
-/// Whether importing it will call no driver, and so cannot block.
+/// Whether the tensor is in host memory. Importing it then calls no driver, and cannot block.
 inline bool is_on_host(const LegacyTensor& managed) { return managed.tensor.device.type == kCpu; }
 inline bool is_on_host(const VersionedTensor& managed) {
   return managed.major == kMajorVersion && managed.tensor.device.type == kCpu;
 }
 
-/// `from_dlpack`, which keeps `managed`. `readonly` adds to what the tensor says itself.
+/// Like `from_dlpack`, but shares ownership of `managed`. The array is read-only if `readonly` is
+/// set or the tensor says so.
 Array import_managed(const std::shared_ptr<const VersionedTensor>& managed, bool readonly = false);
 Array import_managed(const std::shared_ptr<const LegacyTensor>& managed, bool readonly = false);
 
-/// The devices that describe `buffer`, the usual one first. Throws `BufferError` if none does.
+/// The DLPack devices under which `buffer` can be exported, the default first. Throws `BufferError`
+/// if there are none.
 DeviceIds devices_of(const Buffer& buffer);
 
 struct ExportOptions {
   /// One of `devices_of`, or the host. By default the first of those.
   std::optional<DeviceId> device = std::nullopt;
   std::optional<bool> copy = std::nullopt;
-  /// The consumer's stream, by its number or else as a back end has wrapped it.
+  /// The consumer's stream, either as DLPack's number or as a back end's wrapper.
   std::optional<std::int64_t> stream_number = std::nullopt;
   std::shared_ptr<Stream> stream = nullptr;
-  /// Released by the deleter.
+  /// Kept alive until the tensor's deleter runs.
   std::shared_ptr<const void> attachment = nullptr;
 };
 
-/// `to_dlpack`, as a `VersionedTensor` or a `LegacyTensor`. The latter refuses read-only memory.
+/// Like `to_dlpack`. `Managed` is `VersionedTensor`, or `LegacyTensor`, which refuses read-only
+/// memory.
 template <class Managed>
 Managed* export_array(const Array& array, const ExportOptions& options);
 

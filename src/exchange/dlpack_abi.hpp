@@ -63,7 +63,8 @@ struct ExchangeTable {
   std::uint32_t minor = 0;
   const void* older_table = nullptr;
   std::array<void (*)(), 3> unused = {};
-  /// Gives 0, or else sets a Python error. `out` is valid until the object changes. May be null.
+  /// Returns 0 on success, and sets a Python error otherwise. `out` is valid until the object
+  /// changes. The function pointer may be null.
   int (*describe)(void* object, Tensor* out) = nullptr;
 };
 

@@ -56,7 +56,7 @@ Array native_copy(const Array& array, const Device& device, MemoryKind kind) {
   return fresh;
 }
 
-/// Everything that a tensor points to.
+/// Owns everything that an exported tensor points to.
 template <class Managed>
 struct Export {
   Buffer buffer;
@@ -72,7 +72,7 @@ Managed* describe(const Array& array, DeviceId device, std::shared_ptr<const voi
   auto held = std::make_unique<Export<Managed>>(
       Export<Managed>{array.buffer(), layout.shape(), std::move(attachment)});
   for (const std::int64_t stride : layout.strides()) {
-    // A negative one can be left only on an axis where it is never used.
+    // By now, a stride can be negative only on an axis where it is never used.
     held->strides.push_back(std::abs(stride) / layout.itemsize());
   }
 

@@ -44,14 +44,15 @@ Layout layout_of(const Tensor& tensor, std::int64_t itemsize) {
   return {std::move(shape), std::move(strides), itemsize, offset};
 }
 
-/// PyTorch exports a slice of a tensor that has no storage as a small offset from null.
+/// Refuses an address that is not mapped. PyTorch exports a slice of a tensor that has no storage
+/// as a small offset from null.
 void check_mapped(const Buffer& host) {
   static const auto kPage = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
   const auto address = reinterpret_cast<std::uintptr_t>(host.pointer());
-  const std::uintptr_t lead = address % kPage;
+  const std::uintptr_t in_page = address % kPage;
   // This writes nothing back. It only looks the range up.
   if (host.nbytes() > 0 &&
-      msync(reinterpret_cast<void*>(address - lead), host.nbytes() + lead, MS_ASYNC) != 0 &&
+      msync(reinterpret_cast<void*>(address - in_page), host.nbytes() + in_page, MS_ASYNC) != 0 &&
       errno == ENOMEM) {
     fail<BufferError>("the DLPack tensor's ", host.nbytes(), " bytes at address ", address,
                       " are not memory of this process; its storage may have been freed");

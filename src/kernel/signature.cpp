@@ -40,7 +40,7 @@ class Parser {
   Signature signature() {
     Signature signature;
     if (!take("(")) {
-      signature.names_result = true;
+      signature.declares_result = true;
       if (!take_word("void") && !take_word("none")) signature.result = parameter();
       expect("(");
     }

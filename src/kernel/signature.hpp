@@ -37,7 +37,7 @@ struct Signature {
   static Signature parse(std::string_view text);
 
   /// Whether the text starts with a result type or "void", rather than with the parameter list.
-  bool names_result = false;
+  bool declares_result = false;
   std::optional<Parameter> result = std::nullopt;  ///< Empty for "void".
   std::vector<Parameter> parameters = {};
 };

@@ -20,8 +20,8 @@ BorrowedQueues& borrowed_queues() {
 
 }  // namespace
 
-Queue borrow_queue(const Device& device, const void* native_handle,
-                   FunctionRef<std::unique_ptr<Stream>()> wrap) {
+Queue queue_for_foreign_stream(const Device& device, const void* native_handle,
+                               FunctionRef<std::unique_ptr<Stream>()> wrap) {
   // Examine the queues outside the lock, because doing so may release operands and their owners.
   std::vector<Queue> kept;
   {

@@ -12,7 +12,7 @@ namespace devferry::detail {
 /// work, it is reused. Otherwise, and always for a null handle, a new queue is created over
 /// `wrap()`. Dropping the result does not block, because the queue is kept until a later call finds
 /// it idle.
-Queue borrow_queue(const Device& device, const void* native_handle,
-                   FunctionRef<std::unique_ptr<Stream>()> wrap);
+Queue queue_for_foreign_stream(const Device& device, const void* native_handle,
+                               FunctionRef<std::unique_ptr<Stream>()> wrap);
 
 }  // namespace devferry::detail

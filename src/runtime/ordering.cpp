@@ -288,7 +288,7 @@ void Task::conclude() {
   --unsettled_tasks;
 }
 
-bool is_unhindered(const Footprint& footprint) {
+bool is_ready(const Footprint& footprint) {
   return conflicts_with(std::span(&footprint, 1)).empty() && !touches_damage(footprint);
 }
 

@@ -122,7 +122,7 @@ class Task : public std::enable_shared_from_this<Task> {
 
 /// Whether these bytes have no conflicting pending work and no damage. If so, a blocking call that
 /// cannot fail halfway may skip `run_blocking`. In an idle process this costs two atomic loads.
-bool is_unhindered(const Footprint& footprint);
+bool is_ready(const Footprint& footprint);
 
 /// Waits for the tasks that conflict with `accesses`, then runs `work` on this thread. Throws
 /// without running it if it would read bytes that a failed write damaged.

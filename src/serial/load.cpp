@@ -29,8 +29,7 @@ using Targets = std::vector<Target>;
 void read_chunk(const Shard& shard, const Targets& targets, const Chunk& chunk, Scratch& scratch) {
   const auto is_direct = [&](const Segment& segment) {
     const Buffer& data = *targets[segment.tensor].data;
-    return is_on_host(*data.memory()) &&
-           is_unhindered(Footprint::of(data, segment.bytes, Mode::Write));
+    return is_on_host(*data.memory()) && is_ready(Footprint::of(data, segment.bytes, Mode::Write));
   };
   // Reading each tensor straight into its buffer is cheaper than copying it from the scratch
   // memory, unless the tensors are small.

@@ -143,7 +143,7 @@ class TensorExporter final : public detail::Exporter {
 
   void note_write() const override {
     const GilHeld gil;
-    raise_version(tensor_);
+    bump_version(tensor_);
   }
 
  private:
@@ -318,7 +318,7 @@ std::optional<detail::HostView> as_host_tensor(nb::handle tensor, bool for_writi
   return is_complex && call(tensor, torch->is_conj).is(Py_True) ? std::nullopt : view;
 }
 
-void raise_version(nb::handle tensor) {
+void bump_version(nb::handle tensor) {
   if (torch->table == nullptr) {
     torch->increment_version(tensor);
     return;

@@ -33,6 +33,6 @@ std::optional<detail::HostView> as_host_tensor(nb::handle tensor, bool for_writi
                                                nb::object& storage);
 
 /// Lets autograd know that the tensor has been written.
-void raise_version(nb::handle tensor);
+void bump_version(nb::handle tensor);
 
 }  // namespace devferry::python

@@ -9,7 +9,7 @@ namespace devferry::python {
 /// Whether `object` exports DLPack for something other than plain host memory.
 bool is_dlpack_on_device(nb::handle object);
 
-struct DlpackWishes {
+struct DlpackImportOptions {
   bool may_copy = false;
   /// The caller wants the values on the host. So if devferry cannot import from the producer's
   /// device, the producer may copy them to the host.
@@ -17,7 +17,7 @@ struct DlpackWishes {
 };
 
 /// `object` must have `__dlpack__`, or be an unused capsule.
-Imported import_dlpack(nb::handle object, DlpackWishes wishes);
+Imported import_dlpack(nb::handle object, DlpackImportOptions wishes);
 
 /// `__dlpack_device__` and `__dlpack__`.
 nb::tuple dlpack_device(const Buffer& buffer);

@@ -28,7 +28,7 @@ dlpack::DeviceId device_of(nb::handle object) {
   return {type, static_cast<std::int32_t>(to_integer(pair[1], "a DLPack device"))};
 }
 
-nb::object request_capsule(nb::handle object, DlpackWishes wishes) {
+nb::object request_capsule(nb::handle object, DlpackImportOptions wishes) {
   if (PyCapsule_CheckExact(object.ptr())) return nb::borrow(object);
   if (!nb::hasattr(object, "__dlpack__")) {
     fail<TypeError>("from_dlpack: ", class_name(object), " has no __dlpack__ method");
@@ -97,7 +97,7 @@ Array consume_capsule(nb::handle capsule, nb::handle producer, bool may_copy) {
 
 bool is_dlpack_on_device(nb::handle object) { return device_of(object).type != dlpack::kCpu; }
 
-Imported import_dlpack(nb::handle object, DlpackWishes wishes) {
+Imported import_dlpack(nb::handle object, DlpackImportOptions wishes) {
   Array array = consume_capsule(request_capsule(object, wishes), object, wishes.may_copy);
   nb::object dtype = ElementType::of(array.dtype()).numpy;
   return {std::move(array), std::move(dtype)};

@@ -17,29 +17,29 @@ from devferry._core import Array, Buffer
 
 ARRAY_TYPE = jax.Array
 
-# JAX copies host memory that is aligned to less.
+# JAX copies host memory whose alignment is below this.
 _ALIGNMENT = 64
 
 
 def reduce(array: jax.Array) -> tuple[Array, str, tuple[Any, ...]] | None:
-    """Its leaf, its device and what to pickle. None for an array that is left to its own hook."""
+    """Returns the array's leaf, device and reduced form, or None to let JAX pickle it."""
     if isinstance(array, jax.core.Tracer) or not isinstance(array.dtype, np.dtype):
-        return None  # The hook of a random key comes back here with its numbers.
+        return None  # JAX pickles a random key as an array of numbers, which then arrives here.
     leaf = _core.view_values(array)
     arguments = (_pickling.FOREIGN_VERSION, "jax array", leaf, array.weak_type)
     return leaf, "cpu", (_pickling.rebuild, arguments)
 
 
-def allocate(nbytes: int, lead: int, device: str) -> Buffer:
+def allocate(nbytes: int, padding: int, device: str) -> Buffer:
     return Buffer(nbytes, alignment=_ALIGNMENT, device=device, kind="device")
 
 
 def share(buffer: Buffer, device: str) -> None:
-    """Never, since whoever has `buffer` could change an array that must stay as it is."""
+    """Always None: JAX's arrays are immutable, but the holder of `buffer` could change it."""
 
 
 def read(leaf: Array, weak_type: bool) -> jax.Array:
-    # Without its 64-bit mode, JAX would narrow the values in silence.
+    # Without its 64-bit mode, JAX would silently narrow the values.
     would_narrow = jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype
     with jax.enable_x64(True) if would_narrow else contextlib.nullcontext():
         array: Any = jax.device_put(np.asarray(leaf), may_alias=True)

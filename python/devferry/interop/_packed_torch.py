@@ -25,7 +25,11 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _memory_of(tensor: torch.Tensor) -> Array:
-    """As integers if NumPy lacks its dtype, such as complex32. PyTorch cannot unpickle those."""
+    """A view of the tensor's memory.
+
+    A dtype that NumPy lacks, such as complex32, is viewed as integers. Such a tensor cannot be left
+    to PyTorch, which fails to unpickle it.
+    """
     try:
         return _core.view_unresolved_tensor(tensor)
     except BufferError:
@@ -37,10 +41,10 @@ def _memory_of(tensor: torch.Tensor) -> Array:
 
 
 def reduce(tensor: torch.Tensor) -> tuple[Array, str, tuple[Any, ...]] | None:
-    """Its leaf, its device and what to pickle. None for a tensor that is left to its own hook."""
+    """Returns the tensor's leaf, device and reduced form, or None to let PyTorch pickle it."""
     cls = type(tensor)
     if cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__:
-        return None  # A parameter's hook comes back here with the plain tensor.
+        return None  # PyTorch pickles a parameter as a plain tensor, which then arrives here.
     try:
         leaf = _memory_of(tensor)
     except (TypeError, BufferError):
@@ -57,13 +61,13 @@ def reduce(tensor: torch.Tensor) -> tuple[Array, str, tuple[Any, ...]] | None:
     return leaf, device, (wrapper, (_pickling.rebuild, cls, arguments, state))
 
 
-def allocate(nbytes: int, lead: int, device: str) -> Buffer:
-    """PyTorch's own memory, so that it is resizable. Its storage starts `lead` bytes earlier."""
-    return Buffer(torch.empty(lead + nbytes, dtype=torch.uint8, device=device)[lead:])
+def allocate(nbytes: int, padding: int, device: str) -> Buffer:
+    """Allocates through PyTorch, so that tensors stay resizable, after `padding` spare bytes."""
+    return Buffer(torch.empty(padding + nbytes, dtype=torch.uint8, device=device)[padding:])
 
 
 def share(buffer: Buffer, device: str) -> Buffer | None:
-    """As `allocate`, but over `buffer`. None if a tensor on `device` cannot be."""
+    """Like `allocate`, but over `buffer`'s memory. None if a tensor on `device` cannot use it."""
     if device == "cpu":
         try:
             return Buffer(torch.from_numpy(np.asarray(buffer)))

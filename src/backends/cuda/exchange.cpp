@@ -97,8 +97,9 @@ void make_stream_follow(const Buffer& imported, std::uintptr_t stream) {
 
 Queue queue_over(std::uintptr_t stream, std::shared_ptr<const void> owner) {
   Gpu& gpu = stream > kPerThreadStream ? gpu_of_handle(stream) : current_gpu(first_gpu());
-  return borrow_queue(Device(gpu.spec()), handle_of(stream),
-                      [&] { return wrap_stream(gpu, handle_of(stream), std::move(owner)); });
+  return queue_for_foreign_stream(Device(gpu.spec()), handle_of(stream), [&] {
+    return wrap_stream(gpu, handle_of(stream), std::move(owner));
+  });
 }
 
 }  // namespace devferry::detail::cuda

@@ -87,7 +87,7 @@ Buffer import_svm(const Device& device, void* address, std::int64_t nbytes,
 
 Queue queue_over(void* queue) {
   const Device device = device_of_queue(queue);
-  return borrow_queue(device, queue, [&]() -> std::unique_ptr<Stream> {
+  return queue_for_foreign_stream(device, queue, [&]() -> std::unique_ptr<Stream> {
     return std::make_unique<OpenClStream>(context_of(device).context(),
                                           static_cast<QueueId>(queue));
   });
@@ -99,9 +99,9 @@ void order_with_exporter(const Buffer& imported, const Layout& layout, void* que
   const Device& device = imported.device();
   if (queue != nullptr || !events.empty()) {
     const Queue ordering_queue =
-        queue != nullptr
-            ? queue_over(queue)
-            : borrow_queue(device, nullptr, [&] { return context_of(device).create_stream(); });
+        queue != nullptr ? queue_over(queue) : queue_for_foreign_stream(device, nullptr, [&] {
+          return context_of(device).create_stream();
+        });
     ordering_queue.state().enqueue(
         {non_owning_access(imported, layout)}, [&](Stream& stream, Writing&) {
           for (void* event : events) {

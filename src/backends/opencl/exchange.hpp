@@ -27,7 +27,7 @@ Buffer import_memory(const Device& device, void* memory, std::shared_ptr<const v
 Buffer import_svm(const Device& device, void* address, std::int64_t nbytes,
                   std::shared_ptr<const void> owner);
 
-/// A queue that enqueues on a `cl_command_queue`. See `borrow_queue` for its lifetime.
+/// A queue that enqueues on a `cl_command_queue`. See `queue_for_foreign_stream` for its lifetime.
 Queue queue_over(void* queue);
 
 /// Orders later uses of `imported`, which must be a new buffer, after `events` and after the work

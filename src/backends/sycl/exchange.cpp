@@ -74,7 +74,7 @@ std::shared_ptr<Stream> foreign_stream(const Device& device, void* queue) {
 
 Queue queue_over(void* queue, std::shared_ptr<const void> owner) {
   const Device device = device_by_queue(queue, nullptr);
-  return borrow_queue(device, queue, [&] {
+  return queue_for_foreign_stream(device, queue, [&] {
     return wrap_queue(context_of(device).context(), {owner, static_cast<QueueRef>(queue)}, true);
   });
 }

@@ -27,8 +27,8 @@ void wait_for_queue(void* queue);
 /// in the context of `device`.
 std::shared_ptr<Stream> foreign_stream(const Device& device, void* queue);
 
-/// A queue that enqueues on `queue`. See `borrow_queue` for its lifetime. `owner` keeps the dpctl
-/// reference valid.
+/// A queue that enqueues on `queue`. See `queue_for_foreign_stream` for its lifetime. `owner` keeps
+/// the dpctl reference valid.
 Queue queue_over(void* queue, std::shared_ptr<const void> owner);
 
 /// A queue in the context of `device`, which exports use to identify that context. It stays valid

@@ -22,7 +22,7 @@ std::uint64_t stated_length(std::string_view start) {
   return length;
 }
 
-/// Whitespace may go on for longer than `text` does.
+/// True for text that is all whitespace too, since the `{` may come after the end of `text`.
 bool may_start_object(std::string_view text) {
   const std::size_t first = text.find_first_not_of(kWhitespace);
   return first == std::string_view::npos || text[first] == '{';
@@ -40,7 +40,7 @@ bool is_text(std::string_view start) {
   });
 }
 
-/// Empty if it is nothing that people mistake for a checkpoint.
+/// Names the kind of file, if it is one that people mistake for a checkpoint. Otherwise empty.
 std::string_view recognize(std::string_view start) {
   const auto has = [&](std::string_view text) { return start.find(text) != start.npos; };
   if (start.starts_with("version https://git-lfs")) {
@@ -64,7 +64,8 @@ std::string_view recognize(std::string_view start) {
   return {};
 }
 
-/// False for a header that does not start as devferry's do.
+/// Checks the version and checksum of a header that devferry wrote. Returns false for a header from
+/// another program.
 bool check_seal(std::string_view head) {
   std::string_view rest = head.substr(kLengthBytes);
   if (!rest.starts_with(kBeforeVersion)) return false;
@@ -132,7 +133,7 @@ void check_coverage(const std::vector<StoredTensor>& tensors, std::int64_t data_
   }
 }
 
-/// Runs `work`, and says of any failure that it lies in what `describe` gives.
+/// Runs `work`, and starts any error with the name of the invalid part, which `describe` returns.
 template <class Describe, class Work>
 void within(const Describe& describe, const Work& work) {
   try {
@@ -144,7 +145,7 @@ void within(const Describe& describe, const Work& work) {
   }
 }
 
-/// Another program's tensors, as a dict by name.
+/// Presents the tensors of another program's file as a dict by name.
 void list_tensors(Header& header) {
   Tree::Dict dict;
   dict.reserve(header.tensors.size());
@@ -165,7 +166,7 @@ JsonDocument parse_document(std::string_view text, const char* what) {
   return *std::move(document);
 }
 
-/// The number of an object's members, whose keys must differ.
+/// Counts an object's members. Throws if a key is repeated.
 std::size_t count_distinct(Json object) {
   std::vector<std::string_view> names;
   object.for_each_member([&](std::string_view name, Json /*value*/) { names.push_back(name); });
@@ -228,7 +229,8 @@ Header parse_header(std::string_view head, std::int64_t file_size) {
     if (!key.starts_with(kReservedPrefix)) {
       header.contents.metadata.insert_or_assign(std::string(key), std::string(value.string()));
     } else if (!is_sealed) {
-      // Each of several keys marks the file as ours, so no one damaged byte hides them all.
+      // Several keys mark the file as devferry's, so one damaged byte cannot make it pass for
+      // another program's file and skip the checksums.
       fail<FormatError>("this is a devferry checkpoint whose header is damaged, or was rewritten ",
                         "by another program");
     } else if (key == kAddedFormatKey) {

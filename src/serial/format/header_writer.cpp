@@ -34,7 +34,7 @@ void put_dims(std::string& json, const Dims& dims) {
   json += ']';
 }
 
-/// Ends a list or object whose every entry was followed by a comma.
+/// Closes a list or object, dropping the comma after its last entry.
 void close_with(std::string& json, char bracket) {
   if (json.back() == ',') json.pop_back();
   json += bracket;
@@ -46,9 +46,9 @@ std::string hex_of(const Number& number) {
 }
 
 struct Leaves {
-  std::vector<Array> arrays;  ///< With the kernels, in order.
+  std::vector<Array> arrays;  ///< In tree order. A kernel is an array of its bytes.
   std::vector<std::string> names;
-  /// Those that a tensor which stands for no one leaf has to avoid.
+  /// Names in use, which a generated tensor name must not repeat.
   std::set<std::string> taken_names;
 };
 
@@ -85,7 +85,7 @@ Leaves collect_leaves(const Tree& tree) {
   return leaves;
 }
 
-/// The storages as safetensors' tensors.
+/// Describes each storage as one safetensors tensor.
 class Tensors {
  public:
   Tensors(const Leaves& leaves, const Packing& packing)
@@ -97,7 +97,7 @@ class Tensors {
       types_.push_back(storage.owner ? find_tensor_type(packing.views[*storage.owner].dtype)
                                      : nullptr);
     }
-    // The format allows no padding, so only the widest first keeps every tensor aligned.
+    // The format allows no padding, so tensors stay aligned only if the widest types come first.
     std::iota(order_.begin(), order_.end(), 0);
     std::ranges::stable_sort(order_, std::greater(), [&](std::size_t storage) {
       return types_[storage] != nullptr ? types_[storage]->bits : 8;
@@ -105,11 +105,11 @@ class Tensors {
     for (std::size_t i = 0; i < order_.size(); ++i) positions_[order_[i]] = i;
   }
 
-  /// Of the storages in the file.
+  /// The storages' indices, in the order in which the file holds them.
   const std::vector<std::size_t>& order() const { return order_; }
   std::size_t position(std::size_t storage) const { return positions_[storage]; }
 
-  /// Whether a tensor's own entry says everything about this array.
+  /// Whether the safetensors entry describes this array fully, so that it needs no view.
   bool is_ordinary(std::size_t array) const {
     const std::size_t storage = packing_.views[array].storage;
     return packing_.storages[storage].owner == array && types_[storage] != nullptr;
@@ -121,7 +121,8 @@ class Tensors {
       const Storage& storage = packing_.storages[index];
       const std::int64_t nbytes = storage.bytes.layout().nbytes();
       json += ',';
-      append_json_string(json, storage.owner ? leaves_.names[*storage.owner] : spare_name(index));
+      append_json_string(json,
+                         storage.owner ? leaves_.names[*storage.owner] : generated_name(index));
       put(json, R"(:{"dtype":")", types_[index] != nullptr ? types_[index]->safetensors_code : "U8",
           R"(","shape":)");
       put_dims(json, shape_of(index));
@@ -152,7 +153,7 @@ class Tensors {
   }
 
  private:
-  std::string spare_name(std::size_t storage) const {
+  std::string generated_name(std::size_t storage) const {
     std::string name = concat(kReservedPrefix, "shared.", positions_[storage]);
     while (leaves_.taken_names.contains(name)) name += '_';
     return name;
@@ -205,7 +206,7 @@ class TreeWriter {
     }
   }
 
-  /// Those that the tree has used.
+  /// Writes the dtypes that `put_tree` has referred to by number.
   void put_dtypes() {
     json_ += '[';
     for (const DType& dtype : dtypes_) {
@@ -366,7 +367,7 @@ PlannedFile plan_file(const Tree& tree, const Metadata& metadata) {
   tensors.put_entries(head);
   head += '}';
 
-  // Large data starts on a page, which spares the kernel partial ones.
+  // Large data starts on a page boundary, so that the operating system handles no partial pages.
   head.resize(round_up(std::ssize(head), file.data_bytes >= kMiB ? kPage : kLengthBytes), ' ');
   const std::int64_t length = std::ssize(head) - kLengthBytes;
   check_header_size(length);

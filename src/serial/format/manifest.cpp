@@ -11,7 +11,8 @@
 namespace devferry::detail {
 namespace {
 
-/// Each container is an object around a list. The manifest and a view add a few levels more.
+/// A container takes two levels of JSON: an object around a list. The manifest and a view add a
+/// few.
 constexpr std::size_t kMaxJsonDepth = (2 * kMaxNesting) + 4;
 
 void read_blocks(Json size, Header& header) {
@@ -30,7 +31,8 @@ void read_blocks(Json size, Header& header) {
   }
 }
 
-/// A word, perhaps with a colon and a small number. It may be one that this version does not know.
+/// Reads a device spec or a memory kind: a word, perhaps with a colon and a small number. Only the
+/// form is checked, since a later version may know more words.
 std::string read_spec(Json json) {
   const std::string_view spec = json.string();
   const std::string_view word = spec.substr(0, spec.find(':'));

@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Adds the file's name to what a parser has to say.
+/// Adds the file's name to a parser's errors.
 template <class Parse>
 auto parsing(const InputFile& file, const Parse& parse) {
   try {
@@ -47,8 +47,8 @@ template <class... Pieces>
   fail<FormatError>("cannot read ", in_quotes(folder.native()), ": the folder has ", reason...);
 }
 
-/// The usual name if it is there, else all that end in `suffix`. Hidden files do not count, since
-/// macOS leaves a `._NAME` beside whatever it copies.
+/// The file "model" + `suffix` if it exists, else all that end in `suffix`. Hidden files do not
+/// count, since macOS leaves a `._NAME` beside whatever it copies.
 std::vector<std::string> candidates(const fs::path& folder, const std::string& suffix) {
   if (fs::exists(folder / ("model" + suffix))) return {"model" + suffix};
   std::vector<std::string> names;
@@ -60,8 +60,8 @@ std::vector<std::string> candidates(const fs::path& folder, const std::string& s
   return names;
 }
 
-/// As in `model-00001-of-00002.safetensors`.
-bool is_one_of_several(std::string_view name) {
+/// Whether `name` is that of a shard, such as `model-00001-of-00002.safetensors`.
+bool is_shard_name(std::string_view name) {
   constexpr std::string_view kOf = "-of-";
   constexpr std::string_view kDigits = "0123456789";
   const std::size_t at = name.rfind(kOf);
@@ -76,9 +76,9 @@ bool is_one_of_several(std::string_view name) {
   return !number.empty() && !total.empty() && !(is_one(number) && is_one(total));
 }
 
-/// Saving a model whole over its shards, or the other way round, leaves both in the folder, and
-/// nothing tells which is current.
-void check_unrivalled(const fs::path& folder, const std::string& index) {
+/// Refuses a folder that holds a model both as one file and as shards. Saving one form over the
+/// other leaves both, and nothing tells which is current.
+void check_unambiguous(const fs::path& folder, const std::string& index) {
   for (const fs::path& rival : {fs::path(index).stem().stem(), fs::path("model.safetensors")}) {
     if (!fs::exists(folder / rival)) continue;
     const auto is_rival = [&](const auto& entry) {
@@ -91,15 +91,15 @@ void check_unrivalled(const fs::path& folder, const std::string& index) {
   }
 }
 
-/// The one index in `folder`, else its one safetensors file. Of several, the usual name wins.
+/// The shard index in `folder`, else its safetensors file. If there are several, "model" wins.
 fs::path find_in_folder(const fs::path& folder) {
   std::string suffix = ".safetensors.index.json";
   std::vector<std::string> found = candidates(folder, suffix);
-  if (found.size() == 1) check_unrivalled(folder, found.front());
+  if (found.size() == 1) check_unambiguous(folder, found.front());
   if (found.empty()) {
     suffix = ".safetensors";
     found = candidates(folder, suffix);
-    if (const auto shard = std::ranges::find_if(found, is_one_of_several); shard != found.end()) {
+    if (const auto shard = std::ranges::find_if(found, is_shard_name); shard != found.end()) {
       refuse_folder(folder, "the shard ", in_quotes(*shard), " but no *.safetensors.index.json; ",
                     "fetch the index, or name the one file that you mean");
     }
@@ -169,7 +169,7 @@ void Shard::verify(std::size_t tensor, std::int64_t begin, std::span<const std::
 }
 
 void Shard::read(std::size_t tensor, ByteRange blocks, std::byte* out) const {
-  // In steps, so that each is verified while it is still in the cache.
+  // Read in steps, so that each is verified while it is still in the cache.
   const std::int64_t step = std::max(header.block_bytes, 256 * kKiB);
   file.read(header.tensors[tensor].bytes.begin + blocks.begin, std::span(out, blocks.size()), step,
             [&](std::int64_t done, std::span<const std::byte> part) {

@@ -45,7 +45,7 @@ Array host_side(const Piece& piece) {
 
 void transfer_unbatched(const Piece& piece, bool to_host) {
   if (size_of(piece) < kLargePiece && is_on_host(memory_of(piece)) && is_linear(piece) &&
-      is_unhindered(piece.bytes, to_host ? Mode::Read : Mode::Write)) {
+      is_ready(piece.bytes, to_host ? Mode::Read : Mode::Write)) {
     piece.bytes.device().state().check_usable();
     std::byte* own = start_of(piece).address;
     std::memcpy(to_host ? piece.host : own, to_host ? own : piece.host, size_of(piece));
