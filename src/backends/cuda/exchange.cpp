@@ -7,9 +7,9 @@
 #include "backends/cuda/gpu.hpp"
 #include "backends/cuda/memory.hpp"
 #include "backends/cuda/stream.hpp"
-#include "runtime/borrowed_queues.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/exporter.hpp"
+#include "runtime/foreign_queues.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail::cuda {

@@ -6,8 +6,8 @@
 #include "backends/sycl/stream.hpp"
 #include "backends/sycl/sycl.hpp"
 #include "devferry/error.hpp"
-#include "runtime/borrowed_queues.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/foreign_queues.hpp"
 #include "runtime/registry.hpp"
 #include "support/text.hpp"
 

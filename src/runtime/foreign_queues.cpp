@@ -1,4 +1,4 @@
-#include "runtime/borrowed_queues.hpp"
+#include "runtime/foreign_queues.hpp"
 
 #include <algorithm>
 #include <vector>
@@ -8,13 +8,13 @@
 namespace devferry::detail {
 namespace {
 
-struct BorrowedQueues {
+struct ForeignQueues {
   Mutex mutex;
   std::vector<Queue> all;
 };
 
-BorrowedQueues& borrowed_queues() {
-  static BorrowedQueues& instance = *new BorrowedQueues;
+ForeignQueues& foreign_queues() {
+  static ForeignQueues& instance = *new ForeignQueues;
   return instance;
 }
 
@@ -25,8 +25,8 @@ Queue queue_for_foreign_stream(const Device& device, const void* native_handle,
   // Examine the queues outside the lock, because doing so may release operands and their owners.
   std::vector<Queue> kept;
   {
-    const std::scoped_lock lock(borrowed_queues().mutex);
-    kept.swap(borrowed_queues().all);
+    const std::scoped_lock lock(foreign_queues().mutex);
+    kept.swap(foreign_queues().all);
   }
   std::erase_if(kept, [](const Queue& queue) { return queue.state().is_idle(); });
   const auto same = std::ranges::find_if(kept, [&](const Queue& queue) {
@@ -34,8 +34,8 @@ Queue queue_for_foreign_stream(const Device& device, const void* native_handle,
            queue.state().native_handle() == native_handle;
   });
   Queue queue = same != kept.end() ? *same : kept.emplace_back(QueueState::create(device, wrap()));
-  const std::scoped_lock lock(borrowed_queues().mutex);
-  borrowed_queues().all.insert(borrowed_queues().all.end(), kept.begin(), kept.end());
+  const std::scoped_lock lock(foreign_queues().mutex);
+  foreign_queues().all.insert(foreign_queues().all.end(), kept.begin(), kept.end());
   return queue;
 }
 
