@@ -45,12 +45,12 @@ nb::object create(nb::handle shape, nb::handle dtype, DEVFERRY_PLACEMENT_PARAMET
   return wrap(without_gil([&] { return Create(extents, type.core, placement); }), type.numpy);
 }
 
-Imported import_for_dlpack(nb::handle x, DlpackImportOptions wishes) {
+Imported import_for_dlpack(nb::handle x, DlpackImportOptions options) {
   // Import these directly: a capsule would hide a mask, and would hide the NumPy array that has to
   // be watched for resizing.
   if (is_own(x) || PyArray_Check(x.ptr())) return import_array(x, "x");
-  if (is_tensor(x)) return wishes.may_copy ? import_tensor_values(x) : import_tensor(x);
-  return import_dlpack(x, wishes);
+  if (is_tensor(x)) return options.may_copy ? import_tensor_values(x) : import_tensor(x);
+  return import_dlpack(x, options);
 }
 
 nb::object from_dlpack(nb::handle x, nb::handle device, nb::handle copy) {

@@ -17,7 +17,7 @@ struct DlpackImportOptions {
 };
 
 /// `object` must have `__dlpack__`, or be an unused capsule.
-Imported import_dlpack(nb::handle object, DlpackImportOptions wishes);
+Imported import_dlpack(nb::handle object, DlpackImportOptions options);
 
 /// `__dlpack_device__` and `__dlpack__`.
 nb::tuple dlpack_device(const Buffer& buffer);

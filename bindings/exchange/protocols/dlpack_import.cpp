@@ -28,7 +28,7 @@ dlpack::DeviceId device_of(nb::handle object) {
   return {type, static_cast<std::int32_t>(to_integer(pair[1], "a DLPack device"))};
 }
 
-nb::object request_capsule(nb::handle object, DlpackImportOptions wishes) {
+nb::object request_capsule(nb::handle object, DlpackImportOptions options) {
   if (PyCapsule_CheckExact(object.ptr())) return nb::borrow(object);
   if (!nb::hasattr(object, "__dlpack__")) {
     fail<TypeError>("from_dlpack: ", class_name(object), " has no __dlpack__ method");
@@ -43,8 +43,8 @@ nb::object request_capsule(nb::handle object, DlpackImportOptions wishes) {
   if (request.stream) original["stream"] = *request.stream;
   nb::dict later;
   later["max_version"] = nb::make_tuple(dlpack::kMajorVersion, dlpack::kMinorVersion);
-  later["copy"] = wishes.may_copy ? nb::object(nb::none()) : nb::bool_(false);
-  if (wishes.host_will_do && !dlpack::is_importable(device.type)) {
+  later["copy"] = options.may_copy ? nb::object(nb::none()) : nb::bool_(false);
+  if (options.host_will_do && !dlpack::is_importable(device.type)) {
     later["dl_device"] = nb::make_tuple(dlpack::kCpu, 0);
   }
   try {
@@ -97,8 +97,8 @@ Array consume_capsule(nb::handle capsule, nb::handle producer, bool may_copy) {
 
 bool is_dlpack_on_device(nb::handle object) { return device_of(object).type != dlpack::kCpu; }
 
-Imported import_dlpack(nb::handle object, DlpackImportOptions wishes) {
-  Array array = consume_capsule(request_capsule(object, wishes), object, wishes.may_copy);
+Imported import_dlpack(nb::handle object, DlpackImportOptions options) {
+  Array array = consume_capsule(request_capsule(object, options), object, options.may_copy);
   nb::object dtype = ElementType::of(array.dtype()).numpy;
   return {std::move(array), std::move(dtype)};
 }

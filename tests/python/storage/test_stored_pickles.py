@@ -1,11 +1,14 @@
 """Pickles that earlier versions wrote still load. write_pickle_fixtures.py stored them."""
 
+import pickle
+import sys
+
 import pytest
 
 import devferry as dv
 from pickle_samples import SAMPLE_DTYPES, LabelledArray, SlottedArray, TaggedBuffer
 from stored_pickles import NAMES, read
-from support import ROOT, assert_placed, assert_same, ramp
+from support import ROOT, assert_placed, assert_same, ramp, run
 
 FOLDER = ROOT / "tests" / "fixtures" / "pickles"
 VERSIONS = sorted(folder.name for folder in FOLDER.glob("*/"))
@@ -18,6 +21,50 @@ def tree(request):
 
 def test_the_first_version_is_still_stored():
     assert "0.1.0" in VERSIONS
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("devferry._pickling", "rebuild"),
+        ("devferry._packing", "leaf"),
+        ("devferry._packing", "pack"),
+        ("devferry._core", "nb_type"),
+        ("devferry._compiler.symbols", "Intrinsic"),
+        ("devferry._kernel", "CacheInfo"),
+        ("devferry._kernel", "ConfiguredKernel"),
+        ("devferry._jit", "jit"),
+        ("devferry._jit", "DeviceFunction"),
+        ("devferry._jit", "JitKernel"),
+        ("devferry._vectorize", "vectorize"),
+        ("devferry._vectorize", "Ufunc"),
+        ("devferry._placement", "using"),
+        ("devferry._checkpoints", "save"),
+        ("devferry._checkpoints", "load"),
+        ("devferry._checkpoints", "open"),
+        ("devferry.interop._dask_plugin", "DevicePlugin"),
+        ("devferry.interop._pyopencl_exporting", "export"),
+        ("devferry.interop._pyopencl_pickling", "enable_pickling"),
+    ],
+)
+def test_a_private_name_that_a_pickle_can_hold_still_resolves(module, name):
+    """Pickle records where a function or class is defined, even if it is used by a public name."""
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_threads_may_race_to_load_the_first_pickle():
+    """The registry is imported before its readers are, so a thread must not find it half full."""
+    code = """
+import pickle, sys, time
+from concurrent.futures import ThreadPoolExecutor
+data = sys.stdin.buffer.read()
+def load(delay):
+    time.sleep(delay / 200)
+    return tuple(pickle.loads(data).get().tolist())
+print(set(ThreadPoolExecutor(60).map(load, range(60))))
+"""
+    data = pickle.dumps(dv.to_device(ramp(3), device="cpu"))
+    assert run(sys.executable, "-c", code, stdin=data).strip() == "{(0, 1, 2)}"
 
 
 def test_buffers(tree):
