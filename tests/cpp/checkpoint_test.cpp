@@ -113,7 +113,9 @@ TEST_F(CheckpointTest, NamedTemporariesAreSharedOutAndReclaimed) {
       const detail::AtomicFile abandoned(folder / std::to_string(i), 1, false);
       _exit(0);
     }
-    ASSERT_EQ(waitpid(child, nullptr, 0), child);
+    int status = -1;
+    ASSERT_EQ(waitpid(child, &status, 0), child);
+    EXPECT_EQ(status, 0);
     EXPECT_EQ(file_count(), 1);
   }
   {
@@ -159,6 +161,7 @@ TEST_F(CheckpointTest, AResealedHeaderParsesOrIsRefused) {
   constexpr std::string_view kLetters = "0123456789-,[]{}\" e";
   std::mt19937 random(1);
   int accepted = 0;
+  int leaves = 0;
   for (int i = 0; i < 5000; ++i) {
     std::string head = sound;
     head[random() % head.size()] = kLetters[random() % kLetters.size()];
@@ -167,6 +170,7 @@ TEST_F(CheckpointTest, AResealedHeaderParsesOrIsRefused) {
       const detail::Header header = detail::parse_header(head, std::ssize(file));
       ++accepted;
       for (const detail::StoredLeaf& leaf : header.contents.leaves) {
+        ++leaves;
         ASSERT_GE(leaf.layout.span().begin, 0);
         ASSERT_LE(leaf.layout.span().end, header.tensors.at(leaf.tensor).bytes.size());
       }
@@ -175,6 +179,7 @@ TEST_F(CheckpointTest, AResealedHeaderParsesOrIsRefused) {
   }
   EXPECT_GT(accepted, 0);
   EXPECT_LT(accepted, 2500);
+  EXPECT_GT(leaves, 0);
 }
 
 TEST_F(CheckpointTest, KernelsNeedTrust) {
