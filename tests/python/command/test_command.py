@@ -142,4 +142,5 @@ with progress_bar("verifying", "B") as advance:
     os.close(theirs)
     assert b"verifying:  50%" in os.read(ours, 4096)
     os.close(ours)
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""
+    piped = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    assert piped.stderr == b""

@@ -292,6 +292,9 @@ def test_pyopencl_computes_on_an_export(spec, kind):
     row.finish()
     assert ours.get()[1].tolist() == list(range(8, 24, 2))
     assert dv.view(row).buffer.ptr == ours.buffer.ptr
+    # "device" memory has no address, so only a write shows that it is shared.
+    dv.view(row).fill(-1)
+    assert ours.get().tolist() == [list(range(8)), [-1] * 8]
 
 
 def test_export_gives_their_own_memory_back(cl_queue):

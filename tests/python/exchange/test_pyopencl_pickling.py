@@ -104,8 +104,10 @@ def test_the_stale_tail_of_a_pooled_block_is_not_stored(cl_queue, source):
     dv.to_device(np.frombuffer(b"SECRET" * 170, "u1"), allocator=pool)
     if source == "devferry":
         array = export(dv.to_device(np.zeros(993, "u1"), allocator=pool))
+        assert (pool.active_bytes, pool.held_bytes) == (1024, 0)  # The stale block was reused.
     else:
         array = cl_array.to_device(cl_queue, np.zeros(993, "u1"), allocator=pool)
+        assert (pool.active_blocks, pool.held_blocks) == (1, 0)
     assert b"SECRET" not in pickle.dumps(array)
     assert_same(trip(array).get(), np.zeros(993, "u1"))
 

@@ -23,6 +23,8 @@ HOOKS.devferry_live_driver_objects.restype = ctypes.c_int64
 
 SHAPE = (24, 24)
 NEW, OLD = ramp(*SHAPE), np.full(SHAPE, -1, "i4")
+# Reading after a failure may raise, so this records which checks of values did run.
+CHECKED = set()
 
 
 @dv.jit("void(int32[:, :], int32[:, :])")
@@ -65,6 +67,7 @@ def field_by_field(dst, src, queue):
         with contextlib.suppress(dv.DeviceError):
             values = middle.get()
             assert (values[:, 0] == NEW[:, 0]).all() == (values[:, 2] == NEW[:, 2]).all()
+            CHECKED.add("fields")
         raise
     dv.copy(dst, middle, queue=queue)
 
@@ -93,7 +96,10 @@ def through_a_file(dst, src, queue):
     try:
         dv.save(path, {"a": src.T.T}, durable=False)
     except dv.Error:
-        assert_same(dv.load(path, device="cpu")["a"], NEW)
+        try:
+            assert_same(dv.load(path, device="cpu")["a"], NEW)
+        except dv.Error as error:  # `attempt` would take this for the injected failure.
+            raise AssertionError("the failed save damaged the old file") from error
         assert [entry.name for entry in path.parent.iterdir()] == [path.name]
         raise
     dv.copy(dst, dv.load(path, device=src.device)["a"], queue=queue)
@@ -137,6 +143,7 @@ def attempt(work, device, queued, spare):
             with contextlib.suppress(dv.DeviceError):
                 values = dst.get()
                 assert ((values == NEW) | (values == OLD)).all()
+                CHECKED.add("destination")
             dst.set(OLD)
             work(dst, src, None)
         assert_same(dst, NEW)
@@ -179,6 +186,7 @@ def main():
         failed |= sweep(
             "load a kernel", lambda *each: by_kernel(*each, pickle.loads(stored)), device, False
         )
+    assert sorted(CHECKED) == ["destination", "fields"], CHECKED
     print(*sorted(failed))
 
 

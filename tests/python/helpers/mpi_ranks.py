@@ -31,7 +31,8 @@ def send_out_of_band(value):
 def arrays_go_out_of_band(place):
     host = noise((512, 256), "i4")
     array = dv.to_device(host, **place)
-    if arrived := send_out_of_band((array, array.T[::-3])):
+    arrived = send_out_of_band((array, array.T[::-3]))
+    if not IS_SENDER:
         assert_same(arrived[0], host)
         assert_same(arrived[1], host.T[::-3])
         assert_placed(arrived[0], **place)
@@ -41,7 +42,8 @@ def arrays_go_out_of_band(place):
 def packed_keeps_aliasing(place):
     host = noise((1024, 256), "i4")
     array = dv.to_device(host, **place)
-    if packed := send_out_of_band(dv.pack([array[:300], array[200:512]])):
+    packed = send_out_of_band(dv.pack([array[:300], array[200:512]]))
+    if not IS_SENDER:
         top, bottom = packed.unpack()
         bottom[0, 0] = host[200, 0] = 7
         assert_same(top, host[:300])

@@ -71,8 +71,15 @@ def local_cluster(folder, workers):
 
 
 def assert_loopback_only(pid):
-    """No process from `pid` down listens on an address that another machine could reach."""
+    """No process from `pid` down listens on an address that another machine could reach.
+
+    Returns the ports that they listen on.
+    """
+    ports = set()
     for member in family(pid):
         with contextlib.suppress(psutil.NoSuchProcess):
             for connection in member.net_connections("inet"):
                 assert ipaddress.ip_address(connection.laddr.ip).is_loopback, connection
+                if connection.status == psutil.CONN_LISTEN:
+                    ports.add(connection.laddr.port)
+    return ports

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,8 @@ class RawCuda:
     # Only the double has these.
 
     def count(self, name):
+        if re.match("cu[A-Z]", name):  # The double counts 0 for a name that it does not know.
+            assert hasattr(self.library, name), f"there is no entry point {name}"
         self.library.cudaDoubleCount.restype = ctypes.c_longlong
         return self.library.cudaDoubleCount(name.encode())
 

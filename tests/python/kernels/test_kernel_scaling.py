@@ -39,7 +39,7 @@ def nested_sums(depth, header, term):
     for i in reversed(range(depth)):
         inner = textwrap.indent(f"{body}s{i} += s{i + 1}\n", " ")
         body = f"s{i} = 0\n{header.format(i)}\n{inner}"
-    return f"{body}a[0] = s0\n"
+    return f"{body}a[0] = -s0\n"
 
 
 def nested_calls(depth, body, innermost, start):
@@ -64,7 +64,7 @@ def test_nested_loops_that_widen_take_quadratically_many_passes(
 
     monkeypatch.setattr(StatementLowering, "_pass", counted)
     term = " + ".join(["a[0]", *(f"s{i}" for i in range(depth * reads_every_sum))])
-    assert result_of(kernel_of(nested_sums(depth, header, term))) == 1.5
+    assert result_of(kernel_of(nested_sums(depth, header, term))) == -1.5
     assert len(passes) >= depth
 
 

@@ -142,7 +142,9 @@ def test_a_worker_short_of_memory_empties_its_pools_cache(lone):
 
 
 def test_every_process_listens_on_loopback_only(client, lone):
-    assert_loopback_only(os.getpid())
+    addresses = [at for each in (client, lone) for at in (each.scheduler.address, *each.nthreads())]
+    ports = {int(address.rpartition(":")[2]) for address in addresses}
+    assert assert_loopback_only(os.getpid()) >= ports
 
 
 def test_views_reach_a_worker_and_come_back_as_their_own_elements(client, place):

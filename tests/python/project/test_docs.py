@@ -10,6 +10,7 @@ from support import ROOT
 
 # The tests in sycl_backend run that page, because it needs Intel's packages.
 PROGRAMS = {program: label for program, label in programs().items() if program.page != "sycl.md"}
+assert PROGRAMS  # pytest would skip a test that has no parameters.
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=PROGRAMS.values())
@@ -36,9 +37,11 @@ def test_make_targets_exist():
 
 
 def test_links_lead_to_files():
-    for page in PAGES:
-        for target in re.findall(r"\[[^\]]+\]\(([\w./-]+\.\w+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    link = re.compile(r"\[[^\]]+\]\(([\w./-]+\.\w+)[#)]")
+    links = [(page, target) for page in PAGES for target in link.findall(page.read_text())]
+    assert links
+    for page, target in links:
+        assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
 def test_every_public_name_is_documented():

@@ -181,7 +181,9 @@ def test_the_public_modules():
 def test_the_names_in_a_module(name):
     module = {each: import_module(each) for each in MODULES}[name]
     assert_surface(module, MODULES[name])
-    assert set(getattr(module, "__all__", MODULES[name])) == set(MODULES[name]) - {"interop"}
+    # devferry.interop has no `__all__`, so that `import *` loads none of its adapters.
+    exported = set() if name == "devferry.interop" else set(MODULES[name]) - {"interop"}
+    assert set(getattr(module, "__all__", ())) == exported
 
 
 @pytest.mark.parametrize("name", MEMBERS)
@@ -221,9 +223,11 @@ def test_the_stub_matches_the_extension():
     declared = {*functions(stub), *(name for name in classes if not name.startswith("_"))}
     assert declared == public_names(dv._core) - {"ambient", "nb_type"}
 
-    for name, node in functions(stub).items():
-        if getattr(dv, name, None) is getattr(dv._core, name):
-            assert keywords(without_types(node)) == keywords(MODULES["devferry"][name])
+    native = {name for name in functions(stub) if getattr(dv, name, 0) is getattr(dv._core, name)}
+    assert native
+    for name in native:
+        node = functions(stub)[name]
+        assert keywords(without_types(node)) == keywords(MODULES["devferry"][name])
     for name in MEMBERS.keys() & classes.keys():
         inherited = classes["_Exports"] if name in ("Array", "Buffer") else []
         members = functions(inherited + classes[name])

@@ -48,15 +48,17 @@ def test_a_saver_killed_halfway(path):
 
 def test_savers_killed_at_any_moment_leave_no_pile(path):
     code = """
-print(flush=True)
+dv.save(path, np.array([1, 2, 3]), durable=False)
+print("saving", flush=True)
 while True:
     dv.save(path, np.array([1, 2, 3]), durable=False)
 """
     for delay in range(6):
         with start_saver(path, code) as saver:
-            saver.stdout.readline()
+            assert saver.stdout.readline() == b"saving\n"
             time.sleep(delay / 300)
             saver.kill()
+            assert saver.wait() == -signal.SIGKILL
         assert dv.load(path).get().tolist() == [1, 2, 3]
         assert len(os.listdir(path.parent)) <= 2
     dv.save(path, np.array([1, 2, 3]))
@@ -162,7 +164,9 @@ def test_savers_and_readers_at_once(path):
     save_often(0)
     with ThreadPoolExecutor(4) as threads:
         savers = [threads.submit(save_often, value) for value in range(4)]
-        while not all(saver.done() for saver in savers):
+        is_last = False
+        while not is_last:
+            is_last = all(saver.done() for saver in savers)
             assert np.ptp(dv.load(path).get()) == 0
     assert [saver.exception() for saver in savers] == [None] * 4
     assert os.listdir(path.parent) == [path.name]

@@ -214,6 +214,10 @@ def test_a_cycle_is_refused(path):
         dv.save(path, cycle)
 
 
+def open_paths():
+    return [os.path.realpath(fd) for fd in os.scandir("/proc/self/fd")]
+
+
 def test_an_open_file_is_a_mapping_of_its_arrays(path):
     records = noise(4, NESTED)
     dv.save(path, {"step": 3, "w": ramp(2, 3), "r": records}, metadata={"née": "\n", "a": ""})
@@ -235,9 +239,10 @@ def test_an_open_file_is_a_mapping_of_its_arrays(path):
             entry.read_into(np.broadcast_to(np.int32(0), (2, 3)))
         with pytest.raises(TypeError, match="read"):
             np.asarray(entry)
+        assert str(path) in open_paths()
     with pytest.raises(ValueError, match="closed"):
         entry.read()
-    assert str(path) not in [os.path.realpath(fd) for fd in os.scandir("/proc/self/fd")]
+    assert str(path) not in open_paths()
 
 
 def test_progress_counts_bytes(path):

@@ -23,9 +23,14 @@ def test_many_interleaved_views_are_grouped_exactly(seed):
     copies = dv.pack(views).unpack()
     assert_same_sharing(copies, views)
     elements = [set(pick(host, *numbers).ravel().tolist()) for numbers in picks]
-    for own, copied in zip(elements, copies, strict=True):
-        if not any(own & other for other in elements if other is not own):
-            assert copied.buffer.nbytes == copied.nbytes
+    alone = [
+        copied
+        for own, copied in zip(elements, copies, strict=True)
+        if not any(own & other for other in elements if other is not own)
+    ]
+    assert 0 < len(alone) < len(copies)
+    for copied in alone:
+        assert copied.buffer.nbytes == copied.nbytes
 
 
 @pytest.mark.parametrize(

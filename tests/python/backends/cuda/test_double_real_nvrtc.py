@@ -84,6 +84,7 @@ def test_user_kernels(user_kernels, architecture):
 
     def build(kernel):
         options = [option.replace("sm_80", architecture) for option in kernel[0]]
+        assert f"--gpu-architecture={architecture}" in options
         return compile_with(library, kernel[1], options)[:4]
 
     everything = "".join(source for _, source in user_kernels)

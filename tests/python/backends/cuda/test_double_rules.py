@@ -38,9 +38,12 @@ def cuda(fresh):
 
 @contextlib.contextmanager
 def refused(cuda, code, rule=""):
+    """`rule` is part of the violation that the call records. Without one it records none."""
+    before = cuda.count("violations")
     with pytest.raises(CudaError) as caught:
         yield
     assert caught.value.code == code
+    assert (cuda.count("violations") > before) == bool(rule), cuda.last_violation()
     assert rule in cuda.last_violation()
 
 

@@ -116,6 +116,7 @@ def test_declarations_match_dpctls_headers():
 
 
 PROGRAMS = {each: label for each, label in manual.programs().items() if each.page == "sycl.md"}
+assert PROGRAMS  # pytest would skip a test that has no parameters.
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=PROGRAMS.values())

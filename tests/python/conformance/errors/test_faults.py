@@ -20,7 +20,10 @@ DRIVER_CALLS = {
 
 
 def test_any_driver_call_may_fail(targets, tmp_path):
-    for device in (each for each in targets if each.backend in DRIVER_CALLS):
+    devices = [each for each in targets if each.backend in DRIVER_CALLS]
+    if not devices:
+        pytest.skip("no target has a driver")
+    for device in devices:
         printed = run(sys.executable, HELPERS / "driver_faults.py", device, tmp_path)
         assert set(printed.split()) >= DRIVER_CALLS[device.backend]
 

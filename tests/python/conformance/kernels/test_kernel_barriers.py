@@ -175,7 +175,7 @@ def test_threads_cannot_meet_at_different_barriers():
     ],
 )
 def test_kernels_whose_threads_stay_together_pay_nothing(kernel, signature, barriers):
-    source, _, _ = translate(kernel._definition, signature, boundscheck=False)
+    source = c_source(kernel, signature)
     assert source.count("DV_BARRIER") == barriers
     assert "goto" not in source
 
@@ -292,13 +292,27 @@ def test_random_programs_equal_a_simulation(device, seed):
 def test_functions_that_are_not_inlined_equal_a_simulation(device, seed, monkeypatch):
     monkeypatch.setattr(one_barrier, "_MAX_COPIES", 0)
     writer = Writer(seed)
-    helper, kernel = "", ""
-    while "EXCHANGE" not in helper or kernel.count("CALL") < 2:
-        helper, start, kernel = writer.program().partition("def kernel")
-    assert_equals_the_simulation(device, helper + start + kernel)
+    for _ in range(5):  # Some programs are so simple that their barriers are not rewritten.
+        helper, kernel = "", ""
+        while "EXCHANGE" not in helper or kernel.count("CALL") < 2:
+            helper, start, kernel = writer.program().partition("def kernel")
+        checked = assert_equals_the_simulation(device, helper + start + kernel)
+        if resumes_inside_a_function(c_source(checked, "void(i8[:, :], i8[:], i8)")):
+            return
+    pytest.fail("every function was inlined")
 
 
-def test_calls_within_calls_reach_every_barrier(device, monkeypatch):
+def c_source(kernel, signature):
+    return translate(kernel._definition, signature, boundscheck=False)[0]
+
+
+def resumes_inside_a_function(source):
+    return str(one_barrier._FIRST_FUNCTION) in source
+
+
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_calls_within_calls_reach_every_barrier(device, in_branch, monkeypatch):
+    """Only the branch makes the compiler add the form with one barrier."""
     monkeypatch.setattr(emit, "_MAX_INLINED", 1)
     monkeypatch.setattr(one_barrier, "_MAX_COPIES", 1)
     source = """
@@ -313,10 +327,14 @@ def level0(cells, t, v, n):
     for i in range(2):
         inner = f"level{i}(cells, t, v, n)"
         source += f"def level{i + 1}(cells, t, v, n): v = {inner}; return {inner}\n"
-    source += "def kernel(out, n): t = threadIdx.x; "
+    source += "def kernel(out, n):\n    t = threadIdx.x\n    " + "if n > 0: " * in_branch
     source += "out[t] = level2(shared.array(WIDTH, np.int64), t, t, n)"
     out, expected = dv.zeros(WIDTH, "i8", device=device), np.arange(WIDTH)
-    dv.jit(source)[1, WIDTH](out, 5)
+    kernel = dv.jit(source)
+    translated = c_source(kernel, "void(i8[:], i8)")
+    assert "noinline" in translated
+    assert resumes_inside_a_function(translated) == in_branch
+    kernel[1, WIDTH](out, 5)
     for _ in range(4):
         expected[:5] = (3 * expected[:5] + np.roll(expected[:5], -1)) % 1009
     np.testing.assert_array_equal(out.get(), expected)
@@ -331,3 +349,4 @@ def assert_equals_the_simulation(device, template):
         kernel[3, WIDTH](out, flags, n)
         simulate(template, expected, flags, n)
         np.testing.assert_array_equal(out.get(), expected, template)
+    return kernel

@@ -255,11 +255,11 @@ def test_the_results_of_a_failed_queued_launch_cannot_be_read(device, queue, tmp
     whole, matrix = dv.zeros(4, "i4", device=device), dv.to_device(ramp(2, 3), device=device)
     out = whole[:2]
     checked[2, 1, queue](out, matrix, 2, 0, 0)
-    for _ in range(2):
+    for reports in (pytest.raises(IndexError, match="index 2 is"), contextlib.nullcontext()):
         for read in (out.get, out.copy, lambda: dv.save(tmp_path / "state", out)):
             with pytest.raises(dv.DeviceError, match="index 2 is out of bounds"):
                 read()
-        with contextlib.suppress(IndexError):
+        with reports:  # The queue reports a failure once.
             queue.synchronize()
     assert list(tmp_path.iterdir()) == []
     assert_same(matrix, ramp(2, 3))

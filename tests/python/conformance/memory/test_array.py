@@ -1,6 +1,5 @@
 """Making arrays, taking views of them, and reading and writing them."""
 
-import contextlib
 import copy
 
 import ml_dtypes
@@ -267,8 +266,12 @@ def test_length_and_iteration_follow_the_first_axis(device):
 def test_python_conversions_are_right_or_refused(device, convert):
     # Left to itself, Python reads a buffer as text, and this byte is the digit "1".
     host = np.array(49, "u1")
-    with contextlib.suppress(TypeError):
-        assert convert(dv.to_device(host, device=device)) == convert(host)
+    array = dv.to_device(host, device=device)
+    if convert in (int, float):
+        assert convert(array) == convert(host) == 49
+    else:
+        with pytest.raises(TypeError, match=r"\.get\(\)"):
+            convert(array)
 
 
 def test_comparing_values_is_refused_and_not_false(device):

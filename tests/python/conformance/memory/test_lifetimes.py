@@ -57,6 +57,7 @@ def test_cycle_through_a_subclass_is_collected(device):
     pool = dv.Pool(device)
     buffer = Node(64, allocator=pool)
     buffer.array = dv.Array(16, "i4", buffer=buffer)[1:]
+    assert pool.active_bytes >= 64
     del buffer
     gc.collect()
     assert pool.active_bytes == 0
@@ -199,10 +200,8 @@ def test_fork_with_work_pending_neither_hangs_nor_gives_stale_values():
             array.set(value, queue=queue)
 
         def child():
-            try:
-                assert (array.get() == 20).all()
-            except dv.DeviceError:
-                pass  # The parent's threads, which had the work, are not in the child.
+            # The fork has waited for the parent's threads, which are not in the child.
+            assert (array.get() == 20).all()
         """
         + FORK
         + "        print((array.get() == 20).all())"
@@ -259,15 +258,18 @@ def test_child_may_open_a_driver_that_the_parent_had_not(device):
 def test_daemon_threads_may_be_inside_a_call_at_exit(device):
     printed = run_python(
         """
-        import threading
+        import itertools, threading
         host, started = np.zeros(1 << 16), threading.Barrier(3)
+        # By default, an exception in a thread does not change the exit status.
+        threading.excepthook = lambda failure: (threading.__excepthook__(failure), os._exit(1))
 
         def upload(queue):
             array = dv.to_device(host, device=sys.argv[1])
-            started.wait()
-            while True:
+            for turn in itertools.count():
                 array.set(host.copy(), queue=queue)
                 array.get()
+                if turn == 0:
+                    started.wait()
 
         for queue in (None, dv.Queue(sys.argv[1])):
             threading.Thread(target=upload, args=(queue,), daemon=True).start()

@@ -185,7 +185,7 @@ def test_conflict_within_one_level_raises(device, keyword):
     with pytest.raises(ValueError, match=str(away)):
         dv.Buffer(1, **clash)
     with pytest.raises(ValueError, match=str(away)), dv.using(**clash):
-        dv.Buffer(1)
+        pass
     with pytest.raises(ValueError, match=str(away)):
         dv.set_default(**clash)
 
@@ -202,9 +202,11 @@ def test_copy_stays_with_its_source(place):
 
 
 def test_using_a_queue_places_and_still_blocks(device, queue):
+    host = ramp(100)
     stall(queue)
     with dv.using(queue=queue):
-        array = dv.to_device(ramp(100))
+        array = dv.to_device(host)
+        host.fill(-1)  # An upload that was still pending would read this.
         assert_same(array.get(), ramp(100))
     assert array.device == device
 
@@ -225,21 +227,28 @@ def test_allocator_result_decides_device_and_kind(place):
 
 @pytest.mark.parametrize("allocator", [bytearray, lambda nbytes: np.empty(nbytes, "u1")])
 def test_allocator_may_return_anything_that_view_accepts(allocator):
-    array = dv.to_device(ramp(5), allocator=allocator)
+    memory = allocator(20)
+    array = dv.to_device(ramp(5), allocator=lambda _: memory)
+    assert bytes(memory) == ramp(5).tobytes()
     assert str(array.device) == "cpu"
     assert_same(array, ramp(5))
 
 
 def test_ambient_allocator_may_allocate_through_devferry(device):
+    asked = []
+
     def allocator(nbytes):
+        asked.append(nbytes)
         return dv.Buffer(nbytes, alignment=4096, device=device)
 
     with dv.using(allocator=allocator):
         assert dv.zeros(4, "i4").device == device
     dv.set_default(allocator=allocator)
     assert dv.zeros(4, "i4").device == device
+    assert asked == [16, 16]
 
 
 def test_zeros_clears_what_an_allocator_returns(place):
     dirty = dv.Buffer.to_device(b"\xff" * 40, **place)
     assert_same(dv.zeros(10, "i4", allocator=lambda _: dirty), np.zeros(10, "i4"))
+    assert dirty.tobytes() == bytes(40)

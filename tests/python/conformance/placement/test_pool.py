@@ -71,7 +71,10 @@ def test_block_is_not_reused_while_work_on_it_is_pending(device, queue):
 def test_zeros_clears_a_reused_block(place):
     pool = dv.Pool(**place)
     pool(4096).fill(0xFF)
-    assert_same(dv.zeros(4096, "u1", allocator=pool), np.zeros(4096, "u1"))
+    assert pool.held_bytes > 0
+    zeros = dv.zeros(4096, "u1", allocator=pool)
+    assert pool.held_bytes == 0
+    assert_same(zeros, np.zeros(4096, "u1"))
 
 
 def test_buffers_outlive_their_pool(place):

@@ -240,11 +240,12 @@ def test_blocking_calls_release_the_gil(device, call):
 
 @pytest.mark.parametrize("waiter", [lambda queue: queue, dv.Queue.record], ids=["queue", "event"])
 def test_synchronize_releases_the_gil(queue, waiter):
-    def wait():
-        stall(queue)
-        waiter(queue).synchronize()
+    def wait_releases_it():
+        stall(queue)  # This releases the GIL too, so it stays outside the observed call.
+        return lets_other_threads_run(waiter(queue).synchronize)
 
-    assert lets_other_threads_run(wait)
+    # The stall may be over before the wait begins.
+    assert any(wait_releases_it() for _ in range(50))
 
 
 def test_a_cast_waits_for_a_queued_write_of_its_source(device, queue):

@@ -1,6 +1,6 @@
 """`save`, `load` and `open` on each target."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -168,16 +168,10 @@ def test_a_slice_reads_and_verifies_only_its_blocks(path, device):
 def test_threads_share_an_open_file(path, device):
     host = noise((4, 5 * BLOCK))
     dv.save(path, {"w": host}, durable=False)
-    target = dv.empty(host.shape, "u1", device=device)
-    with dv.open(path) as file:
-        threads = [
-            threading.Thread(target=file["w"][row].read_into, args=(target[row],))
-            for row in range(4)
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+    target = dv.zeros(host.shape, "u1", device=device)
+    with dv.open(path) as file, ThreadPoolExecutor(4) as threads:
+        reads = [threads.submit(file["w"][row].read_into, target[row]) for row in range(4)]
+    assert [read.exception() for read in reads] == [None] * 4
     assert_same(target, host)
 
 

@@ -204,6 +204,7 @@ def test_pool_and_its_padding_are_not_stored(place):
     pool = dv.Pool(**place)
     pool(1024).fill(0xEE)
     array = dv.zeros(1001, "u1", allocator=pool, queue=dv.Queue(place["device"]))
+    assert (pool.active_bytes, pool.held_bytes) == (1024, 0)  # The filled block was reused.
     active, stored = pool.active_bytes, pickle.dumps(array, 4)
     loaded = pickle.loads(stored)
     assert b"\xee\xee" not in stored
@@ -214,7 +215,9 @@ def test_pickle_names_its_placement_and_no_extension_module(place):
     stored = pickle.dumps(dv.zeros(3, "i4", **place), 4)
     words = {word for _, word, _ in pickletools.genops(stored) if isinstance(word, str)}
     assert {str(place["device"]), place["kind"]} <= words
-    assert not any("_core" in word for word in words if word.startswith("devferry"))
+    modules = [word for word in words if word.startswith("devferry")]
+    assert modules
+    assert not any("_core" in module for module in modules)
 
 
 def test_loading_places_on_using_then_the_default_then_the_saved_device(device, other):

@@ -63,7 +63,7 @@ def test_a_view_outlives_deletion_and_donation(dtype):
     gc.collect()
     _kept = [jnp.zeros(4096, dtype).block_until_ready() for _ in range(8)]
     for view in views:
-        assert_same(view, np.ones(4096, view.dtype))
+        assert_same(view, np.ones(4096, jnp.dtype(dtype)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -83,8 +83,9 @@ def test_what_cannot_be_read_is_named(tmp_path):
     for use in (dv.view, dv.to_device, dv.from_dlpack, dv.pack):
         with pytest.raises(ValueError, match="deleted"):
             use(deleted)
-    with pytest.raises(TypeError):
-        jax.jit(dv.to_device)(jnp.ones(4))
+    traced = jax.jit(lambda x: dv.to_device(x).get())
+    with pytest.raises(TypeError, match="traced array"):
+        traced(jnp.ones(4))
 
 
 @pytest.mark.parametrize("array", [jnp.array([1, -2], "int4"), pa.array([True, False])], ids=str)
