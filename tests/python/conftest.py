@@ -51,6 +51,12 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    # By default, pytest only warns about an exception in a thread or a finalizer.
+    for name in ("PytestUnhandledThreadExceptionWarning", "PytestUnraisableExceptionWarning"):
+        config.addinivalue_line("filterwarnings", f"error::pytest.{name}")
+
+
 def pytest_report_header(config):
     return f"devferry targets: {config.getoption('devices')}"
 
