@@ -147,7 +147,8 @@ TEST_F(CheckpointTest, ALargeSaveReclaimsTheOldTemporariesOfOtherHosts) {
   for (const fs::path& other : kept) EXPECT_TRUE(fs::exists(other)) << other;
 }
 
-// With a matching checksum the changes reach the manifest's reader, where the sanitizers watch.
+// The checksum is recomputed after each change, so that the damage reaches the manifest's parser,
+// where the sanitizers can catch bad accesses.
 TEST_F(CheckpointTest, AResealedHeaderParsesOrIsRefused) {
   const Array array = bytes_on("cpu", pattern(48, 2)).reshape({3, 16});
   const DType pixel = DType::custom("pixel", 4, {{0, 2, 2, true}});

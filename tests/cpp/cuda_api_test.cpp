@@ -14,7 +14,7 @@
 namespace devferry::detail::cuda {
 namespace {
 
-/// An official type, as api.hpp spells it.
+/// Maps a type from NVIDIA's headers to the type that api.hpp uses for it.
 template <class T>
 struct Declared {
   using Type = std::conditional_t<std::is_enum_v<T>, int, T>;

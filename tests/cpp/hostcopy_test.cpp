@@ -126,8 +126,8 @@ CopyPlan random_plan(Random& random) {
   return simplify(plan);
 }
 
-/// Compares the destination, its gaps and its surroundings with a naive copy. The source touches
-/// one of its fences, and the destination starts anywhere in a cache line.
+/// Compares the destination, its gaps and its surroundings with a naive copy. The source lies right
+/// next to an inaccessible page, and the destination starts anywhere in a cache line.
 void expect_exact_copy(const CopyPlan& plan, const Machine& machine, Random& random) {
   const ByteRange read = plan.src_span();
   ASSERT_LE(read.size(), source().end() - source().begin());
@@ -154,7 +154,8 @@ class HostCopy : public testing::TestWithParam<const Kernels*> {
     return machine;
   }
 
-  /// On this machine a few KiB are enough for many tiles, threads and streaming stores.
+  /// A `Machine` with tiny thresholds, so that a copy of a few KiB uses many tiles, threads and
+  /// streaming stores.
   static Machine miniature() {
     return {.kernels = GetParam(),
             .tile_bytes = 8 * kKiB,

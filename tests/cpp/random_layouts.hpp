@@ -10,7 +10,7 @@
 
 namespace devferry::testing {
 
-/// Of every element, in C order.
+/// The byte offset of every element, in C order.
 inline std::vector<std::int64_t> element_offsets(const Layout& layout) {
   std::vector<std::int64_t> offsets{layout.offset()};
   for (std::size_t axis = 0; axis < layout.rank(); ++axis) {

@@ -22,7 +22,7 @@ Array part(const Buffer& buffer, std::int64_t first, std::int64_t count) {
   return Array(buffer).index({Slice{first, first + count}});
 }
 
-/// Holds the delayed devices' work back.
+/// Pauses all work on the delayed devices while it exists.
 struct Pause {
   Pause() { delayed_controls().paused = true; }
   ~Pause() { delayed_controls().paused = false; }
@@ -76,7 +76,7 @@ TEST(Ordering, OtherBytesOfABufferDoNotWait) {
     EXPECT_FALSE(stalled.record().done());
   }
   EXPECT_EQ(seen, Bytes(4, 1));
-  // A separate wrapping of the same memory is ordered too.
+  // A second `Buffer` that wraps the same memory also waits for the copy.
   EXPECT_EQ(download(wrap(host)), (Bytes{7, 7, 7, 7, 1, 1, 1, 1}));
 }
 
@@ -192,7 +192,8 @@ TEST(Failures, DamageOutlivesThePartThatWasWrittenThrough) {
   EXPECT_THROW(download(whole), DeviceError);
 }
 
-/// Work on all of `target` that fails, perhaps after it has begun to write.
+/// Runs a job on all of `target` that fails. If `writes` is set, it fails after it has begun to
+/// write.
 void run_failing_job(const Buffer& target, const std::optional<Queue>& queue, bool writes) {
   detail::run_job(queue, {detail::Access::whole(target, detail::Mode::Write)},
                   [writes](detail::Writing& writing) {

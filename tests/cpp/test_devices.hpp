@@ -13,7 +13,8 @@ namespace devferry::testing {
 
 using Bytes = std::vector<std::uint8_t>;
 
-/// PoCL twice, the second time without its shortcuts. A missing device fails its tests.
+/// The devices to test. Both OpenCL devices are PoCL, and opencl:1 has its shared-host-memory
+/// shortcuts switched off. A missing device fails its tests.
 inline const std::vector<std::string> kDeviceSpecs = [] {
   setenv("POCL_DEVICES", "pthread pthread", 1);
   setenv("DEVFERRY_OPENCL_DISCRETE", "1", 1);
@@ -36,7 +37,7 @@ inline Bytes download(const Buffer& buffer) {
   return bytes;
 }
 
-/// Bytes that differ from their neighbours and from another seed's.
+/// Pseudo-random bytes, so that neighbouring bytes and different seeds give different values.
 inline Bytes pattern(std::int64_t nbytes, std::uint32_t seed) {
   Bytes bytes(nbytes);
   for (std::uint8_t& byte : bytes) {
