@@ -1,4 +1,4 @@
-"""Chooses the targets, and runs a test on each by the names of its arguments.
+"""Chooses the target devices. A test's argument names decide which of them it runs on.
 
 ``device``    every target, as a ``Device``
 ``other``     every target again, so that with ``device`` it gives every ordered pair
@@ -64,7 +64,7 @@ def pytest_report_header(config):
 def pytest_sessionstart(session):
     specs = session.config.getoption("devices").split(",")
     if not any("sycl" in spec for spec in specs):
-        # Intel's runtime, if it is installed, is slow to load and is no target of this run.
+        # Intel's runtime, if it is installed, is slow to load, and this run does not need it.
         os.environ.setdefault("OCL_ICD_VENDORS", "/etc/OpenCL/vendors")
     try:
         session.config.stash[TARGETS] = [dv.Device(spec.strip()) for spec in specs]
@@ -116,7 +116,7 @@ def _cuda_double(targets):
 
 @pytest.fixture(autouse=True)
 def _break_no_cuda_rule(_cuda_double):
-    """A destructor cannot report that the driver refused it, but the double keeps count."""
+    """A destructor cannot report a failed driver call, so check the double's violation count."""
     before = _cuda_double and _cuda_double.count("violations")
     yield
     if _cuda_double:

@@ -29,7 +29,7 @@ OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 
 
 def take_view(array, take):
-    """With NumPy's layout, since PyOpenCL's indexing differs in places."""
+    """Builds the view from NumPy's layout, because PyOpenCL's indexing sometimes differs."""
     host = np.empty(array.shape, array.dtype)
     part = take(host)
     offset = part.ctypes.data - host.ctypes.data
@@ -200,7 +200,8 @@ def test_pyopencl_waits_for_each_launch_of_a_run(cl_queue, has_queue):
     theirs = upload(cl_queue, ramp(64))
     ours = dv.view(theirs if has_queue else theirs.with_queue(None))
     queue, own = dv.Queue(ours.device), dv.zeros(64, "i4", device=ours.device)
-    store[1, 64](ours, 0)  # Ends the import's own work, which would keep the launches apart.
+    # Finishes the import's pending work, which would stop the launches below from forming one run.
+    store[1, 64](ours, 0)
     reader = cl.CommandQueue(cl_queue.context)
     stall(queue)
     store[1, 64, queue](own, 0)

@@ -1,4 +1,4 @@
-"""Sets of views of one buffer, and the check that a copy of them shares what they share."""
+"""Sets of views of one buffer, and a check that their copies alias in the same way."""
 
 import itertools
 
@@ -27,7 +27,7 @@ def bytes_of(array):
 
 
 def assert_same_sharing(copies, originals):
-    """The same values, and each byte that two originals share is shared by their copies."""
+    """Checks that the values are equal, and that copies share the bytes their originals share."""
     for copy, original in zip(copies, originals, strict=True):
         assert isinstance(copy, dv.Array)
         assert_same(copy, original.get())

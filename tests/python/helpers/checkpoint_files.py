@@ -1,4 +1,4 @@
-"""safetensors files taken apart and put together by hand, as docs/checkpoints.md specifies them."""
+"""Splits and builds safetensors files without devferry, following docs/checkpoints.md."""
 
 import json
 import struct

@@ -1,6 +1,6 @@
 """Fails each driver call of some everyday work in turn: `python driver_faults.py DEVICE FOLDER`.
 
-It runs in a process of its own, because the hooks in tests/support/driver_faults.cpp stay.
+It needs its own process, because the hooks in tests/support/driver_faults.cpp stay installed.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ def with_overlap(dst, src, queue):
 
 
 def field_by_field(dst, src, queue):
-    """Each padded field is a copy of its own, whose success must not hide another's failure."""
+    """Padded records are copied per field. One field's success must not hide another's failure."""
     records = np.dtype({"names": ["a", "b"], "formats": ["i4", "i4"], "offsets": [0, 8]})
     middle = dv.to_device(OLD - 1, device=src.device)
     try:
@@ -124,7 +124,10 @@ WORK = {
 
 
 def attempt(work, device, queued, spare):
-    """Runs `work` with one call failing, and returns that call's name, if it was reached."""
+    """Runs `work`, and makes the driver call after the first `spare` calls fail.
+
+    Returns the name of that call, or None if `work` did not reach it.
+    """
     src, dst = dv.to_device(NEW, device=device), dv.to_device(OLD, device=device)
     queue, raised = dv.Queue(device) if queued else None, False
     HOOKS.devferry_fail_after(ctypes.c_int64(spare))
@@ -139,7 +142,8 @@ def attempt(work, device, queued, spare):
     try:
         assert_same(src, NEW)
         if raised:
-            # What a failed write touched raises when read. The rest is as it was, or finished.
+            # Reading memory that a failed write touched raises. Any other element holds either its
+            # old value or its new one.
             with contextlib.suppress(dv.DeviceError):
                 values = dst.get()
                 assert ((values == NEW) | (values == OLD)).all()
@@ -154,7 +158,7 @@ def attempt(work, device, queued, spare):
 
 
 def live_objects(work, device, queued):
-    """Once the staging memory that a failure drops has been made again."""
+    """Counts driver objects, after a clean run has restored the staging memory a failure frees."""
     attempt(work, device, queued, -1)
     gc.collect()
     return HOOKS.devferry_live_driver_objects()
@@ -181,7 +185,7 @@ def main():
     failed = set()
     for (name, work), queued in itertools.product(WORK.items(), (False, True)):
         failed |= sweep(name, work, device, queued)
-    if device.backend != "sycl":  # Which would build from source each time.
+    if device.backend != "sycl":  # sycl would compile the kernel from source each time.
         stored = pickle.dumps(assign)
         failed |= sweep(
             "load a kernel", lambda *each: by_kernel(*each, pickle.loads(stored)), device, False

@@ -1,4 +1,4 @@
-"""Every way in for other libraries' arrays, and comparisons with PyTorch's own values."""
+"""Every call that accepts another library's array, and helpers that compare with PyTorch."""
 
 import tempfile
 from pathlib import Path
@@ -46,7 +46,7 @@ def _into_numpy(x, device):
     return dv.view(out)
 
 
-# Each gives an `Array` with the values of `x`, which are four float32.
+# Each returns an `Array` with the values of `x`, which holds four float32 elements.
 READERS = {
     "to_device": lambda x, device: dv.to_device(x, device=device),
     "in a list": lambda x, device: dv.to_device([x], device=device)[0],

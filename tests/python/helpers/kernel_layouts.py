@@ -1,11 +1,12 @@
-"""Layouts that between them need every kind of copy kernel, with the kernel that each gets."""
+"""Layouts that together cover every kind of copy kernel, each with the kernel it should get."""
 
 import numpy as np
 
 import devferry as dv
 from support import assert_same, noise
 
-# No side is a multiple of its tile. Each is (dtype, shape, view, what `explain` names).
+# No extent is a multiple of its tile size. Each entry is (dtype, shape, view, the text expected
+# from `explain`).
 LAYOUTS = {
     "gather-1": ("u1", (37, 91), lambda a: a[::-1, ::3], "gather/scatter of 1-byte"),
     "gather-2": ("i2", (37, 91), lambda a: a[::-1, ::-1], "gather/scatter of 2-byte"),

@@ -115,7 +115,7 @@ def portable_scale():
 
 
 def travellers():
-    """One of each thing that pickles, new, and defined in a closure."""
+    """A new instance of each kind of picklable kernel object, defined in a closure."""
     offset, table = np.int16(10), np.array([3, 1, 4], "u1")
 
     @dv.jit(device=True)
@@ -151,7 +151,7 @@ def travellers():
 
 
 def check_travellers(things, device):
-    """Each of `travellers()` gives the right values on `device`."""
+    """Checks that each object from `travellers()` gives the right values on `device`."""
     launches = [things["declared"][1, 4], things["inferred"][5, 8]]
     for launch in [*launches, things["configured"], things["forall"]]:
         a = dv.to_device([0, 1, 2, 3], device=device)

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 import devferry as dv
 from support import NESTED, PADDED
 
-# One for each way that items are moved: every word size, odd sizes, two words, and records.
+# One dtype for each way of copying an element: every word size, odd sizes, two words, and records.
 dtypes = st.sampled_from(
     [*map(np.dtype, ["u1", "i2", "f4", "i4", "f8", "c16", "S3", "V20", "U2"]), PADDED, NESTED]
 )
-# Mostly small, with some extents on either side of a vector tile.
+# Mostly small, with some extents just below and just above the size of a vector tile.
 extents = st.sampled_from([2, 3, 1, 4, 5, 2, 3, 7, 8, 9, 17, 33])
 
 
@@ -22,7 +22,7 @@ class Layout:
     dtype: np.dtype
     strides: tuple
     offset: int
-    end: int  # The least size of a buffer that holds it.
+    end: int  # The size of the smallest buffer that holds this layout.
 
     def on_host(self, raw):
         return np.ndarray(self.shape, self.dtype, raw, self.offset, self.strides)

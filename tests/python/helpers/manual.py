@@ -43,7 +43,7 @@ class Program(NamedTuple):
 
 
 def programs(releases=RELEASES):
-    """Each distinct program with a label, so one that has not changed since a release runs once."""
+    """Maps each distinct program to a label. One that is unchanged since a release appears once."""
     editions = {"": {page.name: page.read_text() for page in PAGES}}
     editions |= {f"{release.name}-": read_files(release / "manual") for release in releases}
     labels = {}

@@ -1,4 +1,4 @@
-"""What two ranks do for `test_mpi.py`. Rank 0 sends, and rank 1 prints each check that held."""
+"""What two ranks do for `test_mpi.py`. Rank 0 sends, and rank 1 prints each check that passed."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ IS_SENDER = WORLD.rank == 0
 
 
 def send_out_of_band(value):
-    """The receiver's copy, after checking that the data is no part of the pickle."""
+    """Sends `value`, checking that its data is outside the pickle. Returns it on the receiver."""
     if not IS_SENDER:
         return COMM.recv(source=0)
     stream, frames = pkl5.pickle.dumps_oob(value)

@@ -1,4 +1,4 @@
-"""What the stored pickles hold. They need this module and its names to stay as they are."""
+"""The types that the stored pickles refer to. Do not rename this module or anything in it."""
 
 import ml_dtypes
 import numpy as np

@@ -11,7 +11,7 @@ import dask
 import psutil
 from distributed import Client, LocalCluster
 
-# Seconds. Only a fault waits this long.
+# A timeout in seconds. Only a failing test waits this long.
 PATIENCE = 300
 
 
@@ -60,7 +60,7 @@ def local_cluster(folder, workers):
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
             local_directory=str(folder),
-            # A cache of their own, so that a worker can have a binary only from a pickle.
+            # Workers get a separate kernel cache, so a binary can reach them only in a pickle.
             env={"DEVFERRY_CACHE_DIR": str(folder / "kernels")},
             memory_limit=0,
             n_workers=workers,
@@ -71,7 +71,7 @@ def local_cluster(folder, workers):
 
 
 def assert_loopback_only(pid):
-    """No process from `pid` down listens on an address that another machine could reach.
+    """Checks that `pid` and its descendants use no address that another machine could reach.
 
     Returns the ports that they listen on.
     """

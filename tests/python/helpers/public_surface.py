@@ -18,7 +18,7 @@ from devferry._compiler.symbols import Intrinsic
 from devferry.interop.dask import DevicePlugin
 from signatures import accepts, signatures_of
 
-# Special members that are called by position, so that only their presence counts.
+# Special methods are called with positional arguments, so only their presence is recorded.
 _OPERATORS = """
     bool bytes contains copy cuda_stream deepcopy enter exit float getitem int iter len setitem
 """
@@ -95,7 +95,7 @@ def describe_command(parser, command="$ devferry"):
 
 
 def breaks(released, current):
-    """What a program written against `released` might miss in `current`."""
+    """Lists the changes in `current` that could break a program written against `released`."""
     found = []
     for name, facts in released.items():
         if name not in current:
@@ -151,7 +151,7 @@ def _instance(label, sample):
         elif _is_own(type(sample), name):
             surface[f"{label}.{name}"] = _value(getattr(sample, name))
         elif hasattr(type(sample), name) and not isinstance(sample, DevicePlugin):
-            # Python's own signatures differ between its versions, and Dask's members between its.
+            # Built-in signatures vary with the Python version, and Dask's members with Dask's.
             surface[f"{label}.{name}"] = []
     return {name: facts for name, facts in surface.items() if name not in _REFUSALS}
 
@@ -173,7 +173,7 @@ def _bases(cls):
 
 def _value(value):
     if isinstance(value, types.MethodWrapperType):
-        return []  # A slot of a compiled type claims to take anything.
+        return []  # A slot of a compiled type reports that it accepts any arguments.
     if isinstance(value, Intrinsic):
         names = intrinsics._PARAMETERS.get(value._name)
         return ["attribute" if names is None else f"({', '.join(names)})"]

@@ -1,4 +1,4 @@
-"""What the stored PyOpenCL pickles hold. This module and its names must stay as they are."""
+"""The types that the stored PyOpenCL pickles refer to. Do not rename them or this module."""
 
 import pyopencl as cl
 import pyopencl.array as cl_array

@@ -1,4 +1,4 @@
-"""What the tests of PyOpenCL share."""
+"""Helpers for the PyOpenCL tests."""
 
 import contextlib
 import threading
@@ -50,7 +50,7 @@ def read_bytes(queue, memory):
 
 
 def download(array):
-    """The elements of any view, read by PyOpenCL alone, whose `get` takes no strides."""
+    """Reads any view using only PyOpenCL, whose own `get` does not support strides."""
     array.finish()
     if array.size == 0:
         return np.empty(array.shape, array.dtype)
@@ -73,7 +73,7 @@ def held_back(queue):
 
 
 def enqueue_copy(dst, src, queue):
-    """Writes a contiguous array on `queue`, and tells only the array's events of it."""
+    """Enqueues a write to a contiguous array on `queue`, and records it only in `dst.events`."""
     dst.add_event(
         cl.enqueue_copy(queue, dst.base_data, src.base_data, is_blocking=False)
         if isinstance(dst.base_data, cl.SVMPointer)

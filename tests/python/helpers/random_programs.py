@@ -1,4 +1,4 @@
-"""Seeded generators of kernel source, each with what NumPy makes of the same code."""
+"""Seeded generators of kernel source, each with a NumPy version that gives the expected values."""
 
 import itertools
 import random
@@ -17,7 +17,7 @@ LITERALS = ["0", "1", "2", "3", "7", "(-1)", "(-5)", "100", "300", "0.5", "(-2.2
 
 
 def where(condition, a, b):
-    """Refuses, as a kernel does, to choose among integers by way of floats."""
+    """Like `np.where`, but raises where it would promote two integers to float, as kernels do."""
     result = np.where(condition, a, b)
     if result.dtype.kind == "f" and all(np.result_type(each).kind in "iu" for each in (a, b)):
         raise TypeError("no integer type holds both")
@@ -73,7 +73,7 @@ class Expression:
 
 
 def random_expression(rng, columns, depth):
-    """One that NumPy accepts. Its value is an array, never a bare literal."""
+    """A random expression that NumPy accepts. Its value is an array, never a bare literal."""
     while True:
         candidate = _draw(rng, columns, depth)
         try:
@@ -109,7 +109,7 @@ def _draw(rng, columns, depth):
     if form == "cast":
         value, name = operand(), rng.choice(REALS)
         if name in INTEGERS and value.evaluate(columns).dtype.kind == "f":
-            # NumPy leaves a float outside the integer's range to the processor.
+            # In NumPy, casting a float outside the integer's range is processor-dependent.
             oracle = "where((0 <= {0}) & ({0} < 100), {0}, 1)"
             value = Expression.of("({0} if 0 <= {0} < 100 else 1)", value, oracle=oracle)
         return Expression.of(f"np.{name}({{}})", value, oracle=f"{{}}.astype('{name}')")
@@ -125,7 +125,7 @@ def _draw(rng, columns, depth):
 
 
 def expression_kernel(expressions, columns):
-    """Row `k` of `integers` or of `floats`, by its kind, receives expression `k`."""
+    """A kernel that stores expression `k` in row `k` of `integers` or `floats`, by its type."""
     lines = ["i = grid(1)", "if i >= integers.shape[1]:", "    return"]
     lines += [f"{name} = {name}_column[i]" for name in columns]
     for k, expression in enumerate(expressions):
@@ -136,7 +136,7 @@ def expression_kernel(expressions, columns):
 
 
 class ProgramWriter:
-    """Functions of two integers, whose variables keep their types, so Python can run them too."""
+    """Writes functions of two integers. No variable changes type, so Python can run them too."""
 
     def __init__(self, seed):
         self.rng = random.Random(seed)

@@ -18,7 +18,7 @@ class CudaError(Exception):
 
 
 def call(function, *arguments):
-    """Integers go as 64 bits, which suits every narrower parameter too, and arrays by address."""
+    """Passes arrays by address, and integers as 64 bits, which suits narrower parameters too."""
     plain = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
     code = function(*[ctypes.c_int64(each) if isinstance(each, int) else each for each in plain])
     if code != 0:
@@ -26,7 +26,7 @@ def call(function, *arguments):
 
 
 def compile_with(library, source, options, form="CUBIN"):
-    """The cubin or PTX that an NVRTC makes of `source`."""
+    """Compiles `source` to a cubin or PTX with the given NVRTC library."""
     nvrtc, program = ctypes.CDLL(str(library)), ctypes.c_void_p()
 
     def fetch(what):

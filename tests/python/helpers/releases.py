@@ -4,7 +4,7 @@ from support import ROOT
 
 RELEASES = sorted(each for each in (ROOT / "tests/fixtures/releases").iterdir() if each.is_dir())
 
-# Ends the name of each frozen source file, so that no formatter or linter takes it for its own.
+# Appended to the name of each frozen source file, so that formatters and linters ignore it.
 SUFFIX = ".frozen"
 
 

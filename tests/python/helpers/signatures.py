@@ -11,7 +11,7 @@ _PLACEMENT = ("device", "queue", "allocator", "kind")
 
 
 def signatures_of(function):
-    """One for each overload of a Python or nanobind function, method or class."""
+    """Returns a signature for each overload of a Python or nanobind function, method or class."""
     is_class = isinstance(function, type)
     inner = function.__init__ if is_class else getattr(function, "__func__", function)
     if not (overloads := getattr(inner, "__nb_signature__", None)):
@@ -21,7 +21,7 @@ def signatures_of(function):
 
 
 def accepts(new, old):
-    """Whether each call that suits the signature `old` suits `new`, and means the same."""
+    """Whether every call that is valid for `old` is valid for `new`, with the same meaning."""
     old, new = _parse(f"def f{old}"), _parse(f"def f{new}")
     old_positions, new_positions = ([p for p in ps if p.kind in _POSITIONAL] for ps in (old, new))
     unmatched = {parameter.name: parameter for parameter in new}
@@ -46,7 +46,7 @@ def accepts(new, old):
 
 
 def _literal(source):
-    """A default that is no literal, such as a sentinel, stands as an ellipsis."""
+    """Evaluates a default. One that is not a literal, such as a sentinel, becomes `...`."""
     try:
         return ast.literal_eval(source)
     except (ValueError, SyntaxError):

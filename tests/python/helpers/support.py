@@ -1,4 +1,4 @@
-"""What the tests share."""
+"""Helpers that many tests use."""
 
 import functools
 import gc
@@ -33,7 +33,7 @@ DTYPES = [
     NESTED,
 ]
 
-# Views of an array of shape (4, 5, 6), spelled alike for NumPy and devferry.
+# Views of an array of shape (4, 5, 6), written so that they work for both NumPy and devferry.
 VIEWS = {
     "whole": lambda a: a[...],
     "interior": lambda a: a[1:-1, 1:-1, 1:-1],
@@ -73,7 +73,7 @@ def noise(shape, dtype="u1", seed=0):
 
 
 def assert_same(actual, expected):
-    """The same shape, dtype and bits, padding aside. `actual` may be on a device."""
+    """Checks shape, dtype and bits, ignoring padding. `actual` may be on a device."""
     actual = actual.get() if isinstance(actual, dv.Array) else actual
     assert isinstance(actual, np.ndarray)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
@@ -117,7 +117,7 @@ def has_address(device, kind):
 
 
 def keeps_binaries(device):
-    """dpctl returns none, so kernels are compiled in every process that uses `sycl`."""
+    """dpctl returns no binaries, so every process that uses `sycl` compiles its kernels."""
     return device.backend != "sycl"
 
 
@@ -128,7 +128,7 @@ def elsewhere(device):
 
 @functools.cache
 def _brake():
-    # On another device's queue each write is waited for, so the delays add up.
+    # A `cpu` queue waits for each write to the delayed device in turn, so the delays add up.
     return dv.Queue("cpu"), dv.Buffer(1, device="delayed:1")
 
 
@@ -148,7 +148,7 @@ def is_freed(reference):
 def run(*command, env=None, cwd=None, stdin=None, timeout=300):
     """Runs a command, which must succeed, and returns what it printed.
 
-    `env` is laid over the environment, and a value of None removes that variable.
+    `env` overrides the current environment. A value of None removes that variable.
     """
     merged = {
         name: value for name, value in (os.environ | (env or {})).items() if value is not None

@@ -1,4 +1,4 @@
-"""Freezes what this version offers, which every later version must go on offering.
+"""Records this version's public interface, which every later version must keep.
 
 usage: python write_release_fixtures.py ../../fixtures/releases/VERSION DECLARATIONS.cpp
 

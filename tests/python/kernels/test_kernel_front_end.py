@@ -1,4 +1,4 @@
-"""What `jit` and `Kernel` capture and refuse, whatever the device."""
+"""What `jit` and `Kernel` capture and what they refuse. None of it depends on the device."""
 
 import inspect
 import math

@@ -1,6 +1,6 @@
-"""The work of translating a kernel, and the size of its C, are polynomial in its own size.
+"""Translation time and the size of the generated C are polynomial in the kernel's size.
 
-Most depths here are such that work which doubled with each level would never end.
+Most kernels here nest so deeply that the test would never end if each level doubled the work.
 """
 
 import textwrap
@@ -34,7 +34,7 @@ def result_of(source, first=1.5, n=1):
 
 
 def nested_sums(depth, header, term):
-    """Each level starts its sum as an integer, and adds the float of the level within it."""
+    """Each level starts its sum as an integer, then adds the float sum of the level inside it."""
     body = f"s{depth} = {term}\n"
     for i in reversed(range(depth)):
         inner = textwrap.indent(f"{body}s{i} += s{i + 1}\n", " ")

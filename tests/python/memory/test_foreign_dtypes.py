@@ -1,6 +1,6 @@
-"""dtypes that their names do not identify, as those of numpy-quaddtype's two back ends.
+"""Different dtypes that have the same name, such as those of numpy-quaddtype's two back ends.
 
-NumPy's own examples of other packages' types stand in, since they exist on every processor.
+The tests use NumPy's own example user dtypes instead, because those exist on every processor.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy._core._rational_tests import rational
 import devferry as dv
 from support import assert_same, noise, run_python
 
-Scaled = _get_sfloat_dtype()  # A float64 that stands for itself times the type's parameter.
+Scaled = _get_sfloat_dtype()  # Stores a float64, and its value is that times the dtype's parameter.
 
 SETTINGS = {
     "bare": lambda dtype: dtype,

@@ -1,4 +1,4 @@
-"""Real Dask clusters on loopback. The tests share two, and leave each as they found it."""
+"""Real Dask clusters on loopback. The tests share two clusters, and undo their changes to them."""
 
 import contextlib
 import gc
@@ -31,7 +31,7 @@ def pair(tmp_path_factory):
 
 @pytest.fixture
 def client(pair):
-    """Two workers, which have no plugins of ours."""
+    """A cluster of two workers, with none of these tests' plugins registered."""
     pair.wait_for_workers(2, PATIENCE)
     yield pair
     for name in {DevicePlugin.name, DieOnce.name} & set(pair.cluster.scheduler.worker_plugins):
@@ -106,7 +106,7 @@ def test_spilling_frees_the_pool_and_reloading_refills_it(lone, device):
     hosts = [noise((1024, 2048), seed=seed) for seed in range(6)]
     lone.register_plugin(DevicePlugin(device, limit=6 * MIB))
     try:
-        # Twice the pool's limit in all, so this passes only if spilled blocks come free.
+        # Twice the pool's limit in all, so this passes only if spilling frees the blocks.
         futures = [lone.scatter(dv.to_device(host.repeat(2, 1))[:, ::2]) for host in hosts]
         keys = {future.key for future in futures}
         (on_disk,) = lone.run(lambda dask_worker: set(dask_worker.data.disk)).values()
@@ -120,7 +120,7 @@ def test_spilling_frees_the_pool_and_reloading_refills_it(lone, device):
 
 
 def test_a_worker_short_of_memory_empties_its_pools_cache(lone):
-    """This worker's process is always above its target."""
+    """This worker's memory use is always above its spill target."""
 
     def find_pool():
         return next(each for each in gc.get_referents(*gc.get_objects()) if type(each) is dv.Pool)
@@ -227,7 +227,7 @@ def test_workers_compile_only_what_brings_no_binary(client, spec):
                 client.submit(call, shipped, array, workers=address, pure=False)
             )
             assert (values, compiled) == ([0, 3, 6], 0)
-    # Another rank needs another program, which shows that the count would notice one.
+    # An array of another rank needs a new program. This shows that the count detects a compilation.
     _, (compiled, _) = result(
         client.submit(call, source_only, dv.zeros((3, 3), "i4", device=spec).T[::2])
     )
@@ -325,7 +325,7 @@ def test_the_example_survives_a_killed_worker(client, specs, tmp_path):
 
     client.wait_for_workers(2, PATIENCE)
     assert len(before & set(client.run(os.getpid).values())) == 1
-    assert default_devices(client) == specs  # The replacement took the device that came free.
+    assert default_devices(client) == specs  # The new worker took over the dead one's device.
 
 
 def test_the_example_runs_as_a_program():

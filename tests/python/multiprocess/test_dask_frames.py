@@ -33,7 +33,7 @@ from support import (
 
 
 def round_trip(value):
-    """As a spill makes it: through msgpack, and with read-only frames at odd addresses."""
+    """Round-trips as spilling does: through msgpack, with read-only frames at odd addresses."""
     return deserialize_bytes(serialize_bytes(value, on_error="raise"))
 
 
@@ -96,7 +96,7 @@ def test_a_sliding_window_weighs_what_it_holds(device, strides):
 
 def test_gaps_in_gathered_records_are_zero(device):
     array = dv.Array(64, PADDED, buffer=dv.Buffer.to_device(b"\xff" * 64 * 12, device=device))
-    np.full(32 * 12, 0xEE, "u1")  # What the frame's memory is likely to have held.
+    np.full(32 * 12, 0xEE, "u1")  # Dirties the memory that the frame is likely to reuse.
     (frame,) = serialize(array[::2])[1]
     assert bytes(frame) == bytes([0, 255, 0, 0, 255, 255, 255, 255, 0, 0, 0, 0]) * 32
 
@@ -175,7 +175,7 @@ def test_a_subclass_may_be_local_or_have_its_own_reducer():
 
 
 def test_arguments_beside_a_lambda_still_follow_plain_pickle(device):
-    """Dask then tries a pickler of its own, which consults the serializers."""
+    """A lambda makes Dask try its own pickler, which consults the serializers."""
     array = dv.to_device(ramp(4), device=device)
     _, whole, part = pickle.loads(protocol.pickle.dumps((lambda: None, array, array[2:])))
     assert part.buffer is whole.buffer
@@ -227,7 +227,7 @@ def test_a_packed_is_neither_split_nor_copied(device):
 
 
 def test_the_first_version_still_loads():
-    """The file is what `serialize_bytes` gave for a list of these four. Never rewrite it."""
+    """The file is what `serialize_bytes` gave for these four, in a list. Never rewrite it."""
     stored = (ROOT / "tests" / "fixtures" / "dask" / "0.1.0.spill").read_bytes()
     gathered, reversed_rows, buffer, packed = deserialize_bytes(stored)
     assert_same(gathered, ramp(4, 6).T[::2])

@@ -1,4 +1,4 @@
-"""A kernel's token follows what it computes, and not what it has been used for."""
+"""A kernel's Dask token depends on what it computes, and not on how it has been used."""
 
 import functools
 import pickle

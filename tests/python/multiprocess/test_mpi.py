@@ -18,7 +18,8 @@ RANKS = HELPERS / "mpi_ranks.py"
 SOLVER = ROOT / "examples" / "heat_mpi.py"
 SHAPE = (7, 9, 11)
 
-# MPICH's default launcher and transports listen on every interface. These open no port at all.
+# MPICH's default launcher and transports listen on every interface. The ones chosen here open no
+# port.
 MPIEXEC = Path(sys.executable).with_name("mpiexec.gforker")
 ONE_MACHINE = {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm"}
 
@@ -95,7 +96,7 @@ def test_the_solver_restarts_on_other_ranks_after_one_is_killed(spec, before, af
         job.communicate(timeout=PATIENCE)
     wait_until(lambda: not any(map(is_alive, members)))
 
-    # What a rank leaves that dies during a later checkpoint must not be taken for one.
+    # A rank that dies during a later checkpoint leaves partial files. A restart must ignore them.
     step = dv.load(tmp_path / "latest.safetensors")["step"]
     for later, rank in itertools.product((step + 4, step + 8), range(before - 1)):
         (tmp_path / f"step-{later}-rank-{rank}.safetensors").write_bytes(b"unfinished")

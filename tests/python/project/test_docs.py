@@ -1,4 +1,4 @@
-"""The code in the README and docs/ runs, as does each release's, and what they name exists."""
+"""The code in the README, docs/ and each release's manual runs, and what the docs name exists."""
 
 import re
 
@@ -8,7 +8,7 @@ import devferry as dv
 from manual import PAGES, blocks, programs
 from support import ROOT
 
-# The tests in sycl_backend run that page, because it needs Intel's packages.
+# The tests in backends/sycl run sycl.md, because it needs Intel's packages.
 PROGRAMS = {program: label for program, label in programs().items() if program.page != "sycl.md"}
 assert PROGRAMS  # pytest would skip a test that has no parameters.
 

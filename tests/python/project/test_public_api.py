@@ -16,7 +16,7 @@ from public_surface import sample_objects
 from support import ROOT
 
 PLACEMENT = "device=None, queue=None, allocator=None, kind=None"
-NAME = None  # Something that is not called, or only in a kernel.
+NAME = None  # Marks a name that is never called, or is called only inside a kernel.
 
 MODULES = {
     "devferry": {
@@ -115,7 +115,7 @@ MEMBERS = {
     "lang.shared": attributes("array"),
 }
 
-# What stands directly in `namespace devferry`.
+# The names declared directly in `namespace devferry`.
 HEADERS = {
     "array.hpp": "Array to_device",
     "buffer.hpp": "Buffer",
@@ -142,7 +142,7 @@ def public_names(subject):
 
 
 def without_types(definition):
-    """The parameters of a `def`, but for `self` and `cls`."""
+    """The parameters of a `def`, without annotations, `self` or `cls`."""
     arguments = definition.args
     for node in ast.walk(arguments):
         if isinstance(node, ast.arg):
@@ -215,7 +215,7 @@ def test_the_stub_matches_the_extension():
         return text.replace("**placement", PLACEMENT).replace("*, ", "")
 
     def functions(body):
-        """Of overloads, the first."""
+        """Maps each name to its definition, or to the first of its overloads."""
         return {node.name: node for node in reversed(body) if isinstance(node, ast.FunctionDef)}
 
     stub = ast.parse((ROOT / "python" / "devferry" / "_core.pyi").read_text()).body

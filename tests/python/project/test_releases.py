@@ -1,4 +1,4 @@
-"""This version offers all that each release did, and the comparison can tell when it does not.
+"""This version keeps every release's interface, and the comparison detects a break.
 
 `test_docs.py` runs the releases' manuals, and `test_examples.py` builds their C++.
 """

@@ -1,4 +1,4 @@
-"""A save replaces its file whole or not at all. The C++ tests add a failing device."""
+"""A save replaces its file completely or not at all. The C++ tests add a failing device."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ import pytest
 import devferry as dv
 from support import assert_same, noise, ramp, run_python
 
-LARGE = 70 << 20  # Progress is reported once on the way.
+LARGE = 70 << 20  # Large enough for one progress report between the first and the last.
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_an_exception_from_progress_abandons_the_save(moment, path):
 
 
 def test_ctrl_c_stops_a_save_between_chunks(path):
-    """The callback only sends the signal, since it is no Python code that could notice it."""
+    """The callback is a C function, so it sends the signal and leaves `save` to notice it."""
     code = f"""
         import ctypes, functools, signal
         signal.signal(signal.SIGINT, signal.default_int_handler)

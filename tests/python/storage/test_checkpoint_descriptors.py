@@ -1,4 +1,4 @@
-"""Saving to a path that stands for an open file."""
+"""Saving to a path that names an open file descriptor, such as /dev/fd/3."""
 
 import contextlib
 import fcntl

@@ -1,4 +1,4 @@
-"""The file itself: what the safetensors package makes of ours, we of theirs, and damage."""
+"""The file format: compatibility with the safetensors package in both directions, and damage."""
 
 import itertools
 import json
@@ -41,7 +41,7 @@ def crc(data):
 
 
 def seal(path, header, data):
-    """Writes a checkpoint whose header matches its checksum, whatever it says."""
+    """Writes a checkpoint with a correct header checksum, even if the header is invalid."""
     raw = join(json.dumps(header, separators=(",", ":")).encode())
     path.write_bytes(raw[:67] + crc(raw[:67] + raw[75:]).encode() + raw[75:] + data)
 
@@ -155,7 +155,7 @@ def small_checkpoint(path):
 
 
 def test_any_changed_byte_is_refused(path):
-    """Every value is tried up to the end of the marks that tell it from a plain file."""
+    """Tries every value for the leading bytes, which tell our files from plain safetensors."""
     raw = small_checkpoint(path)
     with path.open("r+b", buffering=0) as file:
         for position, byte in enumerate(raw):
@@ -257,7 +257,7 @@ def test_a_stored_dtype_never_becomes_a_pointer(name, path):
 
 
 def test_a_field_s_name_may_be_escaped_as_another_python_would(path):
-    """An older one escapes the letters that its Unicode tables lack."""
+    """An older Python escapes the letters that its Unicode tables lack."""
     host = noise(2, [("é", "i4")])
     dv.save(path, host)
     header, data = split(path)

@@ -1,4 +1,4 @@
-"""Sharded models, their index files, and folders that stand for a model."""
+"""Sharded models, their index files, and loading a model by its folder."""
 
 import contextlib
 import json
@@ -144,7 +144,7 @@ def test_an_index_that_was_edited_by_hand(tmp_path):
 
 
 def write_shards(folder, count):
-    """Shard `n` has the tensor `n`, which holds that number. None has checksums."""
+    """Shard `n` holds one tensor, named `n`, with the value `n`. No shard has checksums."""
     folder.mkdir()
     for n in range(count):
         (folder / f"{n}.part").write_bytes(safetensors.numpy.save({str(n): np.array([n])}))
@@ -187,7 +187,7 @@ def test_more_shards_than_descriptors(tmp_path, capsys):
 
 
 def open_without_holding_shards(path):
-    """At least half of the descriptors are then taken."""
+    """Opens `path` with at least half of the descriptors in use, so no shard stays open."""
     with contextlib.ExitStack() as stack:
         taken = [stack.enter_context(open(os.devnull)) for _ in range(10)]
         with descriptor_limit(2 * taken[-1].fileno()):
@@ -209,7 +209,7 @@ def replace(shard, other):
 
 
 def recreate(shard, other):
-    """A file system may give the new file the old one's number."""
+    """A file system may give the new file the old one's inode number."""
     shard.unlink()
     shutil.copyfile(other, shard)
     os.utime(shard, (0, 0))

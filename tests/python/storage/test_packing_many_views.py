@@ -1,4 +1,4 @@
-"""How `pack` groups many views. That takes only addresses, so one device is enough."""
+"""How `pack` groups many views. Grouping depends only on addresses, so one device is enough."""
 
 import numpy as np
 import pytest

@@ -13,7 +13,7 @@ from support import run_python
 def scratch(tmp_path, monkeypatch):
     """The temporary folder, which must be left empty."""
     (folder := tmp_path / "scratch").mkdir()
-    tempfile.gettempdir()  # Python settles on its own before the variable changes.
+    tempfile.gettempdir()  # Makes Python cache its own temporary folder before TMPDIR changes.
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setenv("DEVFERRY_CACHE_DIR", str(tmp_path / "cache"))
     yield folder
@@ -57,7 +57,7 @@ def test_no_room_for_the_source_or_the_library(scratch):
         ("exit 3", "ended with status 3, and printed nothing"),
         ("exit 0", "wrote no library"),
         ('while [ "$1" != -o ]; do shift; done; : > "$2"', "wrote no library"),
-        # Its words arrive although nothing that it writes into the folder survives.
+        # The compiler's message is reported even if every file that it wrote is gone.
         ('rm -r "$TMPDIR"/*; echo No space left on device >&2; exit 1', "failed:\nNo space left"),
     ],
 )

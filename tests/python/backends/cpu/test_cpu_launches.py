@@ -1,4 +1,4 @@
-"""How `cpu` shares a launch among threads: the caller's too, with its stack and its signals."""
+"""`cpu` splits a launch among threads. The caller is one, so its stack and signals matter."""
 
 import numpy as np
 import pytest

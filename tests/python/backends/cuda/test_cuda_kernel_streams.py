@@ -21,6 +21,6 @@ def test_a_stream_that_holds_its_own_launch_is_collected(cuda):
         stream.launch(a, a, a)
     assert_same(a, 4 * ramp(4))
     reference = weakref.ref(stream)
-    # The core lets go of an idle stream when it next borrows one.
+    # The core releases an idle borrowed stream the next time that it borrows a stream.
     stream = Stream()
     assert is_freed(reference)

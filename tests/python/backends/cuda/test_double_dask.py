@@ -1,4 +1,4 @@
-"""Dask with GPUs: the `cuda` family, whose frames stay on one, and the plugin's choice."""
+"""Dask with GPUs: `cuda` serializers keep frames on the GPU, and the plugin assigns GPUs."""
 
 import pytest
 from distributed.protocol import deserialize, serialize

@@ -1,4 +1,4 @@
-"""Machines that lack something, and drivers that fail. Each case has a process of its own."""
+"""Missing CUDA components and failing drivers. Each case runs in its own process."""
 
 import os
 import pickle
@@ -17,7 +17,7 @@ CHECK_CPU = "assert dv.to_device([1, 2], device='cpu')[::-1].get().tolist() == [
 
 
 def on_double(code, folder=DOUBLE_FOLDER, **settings):
-    """Runs `code` with `cuda` for the double and `cause` for an error's message."""
+    """Runs `code` on the double. It can use `RawCuda`, and `cause` to get an error's message."""
     setup = """
         from raw_cuda import RawCuda
         from support import VIEWS, assert_same, noise, ramp
@@ -42,7 +42,7 @@ MISSING = """
 
 
 def test_no_driver(tmp_path):
-    (tmp_path / "libcuda.so.1").touch()  # Hides a real one.
+    (tmp_path / "libcuda.so.1").touch()  # Hides a real driver.
     message = on_double(MISSING, tmp_path)
     assert "libcuda.so.1" in message
     assert "install the NVIDIA driver" in message
@@ -143,13 +143,13 @@ def test_everything_is_given_back():
 
 def without_nvrtc(code, folder):
     shutil.copy(DOUBLE_FOLDER / "libcuda.so.1", folder)
-    (folder / "libnvrtc.so.12").touch()  # Hides a real one from the loader.
+    (folder / "libnvrtc.so.12").touch()  # Hides a real NVRTC from the loader.
     hide = "os.environ['CUDA_HOME'] = os.devnull; dv._core.set_package_roots([])\n"
     return on_double(hide + textwrap.dedent(code), folder, VERSION=12040)
 
 
 def test_without_nvrtc_a_kernel_needs_its_binary(tmp_path):
-    """The binary is from another driver, and for cuda:1 from an older GPU too."""
+    """The binary was built under another driver version, and for an older GPU than cuda:1."""
     source = "def bump(a):\n    a[grid(1)] += 1\n"
     kernel = dv.jit(source)
     kernel[1, 4](dv.zeros(4, "i4", device="cuda:0"))

@@ -38,7 +38,7 @@ def count_cubins(request, tmp_path):
 
 
 def test_copy_kernels(count_cubins):
-    """Through the back end, with the double checking each cubin's architecture and entry point."""
+    """The back end compiles them, and the double checks each cubin's architecture and entry."""
     code = """
 from kernel_layouts import LAYOUTS, copy_layout
 for name in LAYOUTS:

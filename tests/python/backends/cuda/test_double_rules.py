@@ -1,4 +1,4 @@
-"""Each rule of the driver double can fail. Otherwise passing on it would show nothing."""
+"""The driver double enforces each of its rules. Otherwise tests that pass on it prove nothing."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ def cuda(fresh):
 
 @contextlib.contextmanager
 def refused(cuda, code, rule=""):
-    """`rule` is part of the violation that the call records. Without one it records none."""
+    """Expects error `code`, and a violation that mentions `rule`, or none if `rule` is empty."""
     before = cuda.count("violations")
     with pytest.raises(CudaError) as caught:
         yield

@@ -18,7 +18,7 @@
 
 namespace devferry::detail::sycl {
 
-/// A type with each enumeration in it replaced by the integer that we pass for it.
+/// `T`, with each enumeration replaced by the integer type that devferry passes for it.
 template <class T>
 struct Plain {
   using Type = std::conditional_t<std::is_enum_v<T> && sizeof(T) == sizeof(Enum), Enum, T>;

@@ -45,7 +45,7 @@ def altered(array, **fields):
 
 
 def to_dpnp(ours):
-    """`dpnp.asarray` alone copies anything that is not its own."""
+    """Converts without a copy. `dpnp.asarray` alone would copy another library's array."""
     return dpnp.asarray(dpnp.tensor.asarray(ours, copy=False), copy=False)
 
 
@@ -68,7 +68,7 @@ def default_queue(usm_device):
 
 @pytest.fixture(scope="module")
 def private_queue(usm_device):
-    """In a context of its own."""
+    """A queue in its own context."""
     return dpctl.SyclQueue(dpctl.SyclContext([usm_device]), usm_device)
 
 

@@ -16,7 +16,7 @@ def test_every_kind_of_kernel(device, name):
 
 
 def test_more_axes_than_a_kernel_takes(device):
-    """Broadcasting keeps the axes from merging, and the source small."""
+    """Broadcasting prevents the axes from merging, and keeps the source small."""
     host = noise((2, 1) * 12 + (2,))
     dst = dv.empty((2,) * 25, "u1", device=device)
     dv.copy(dst, dv.to_device(host, device=device))

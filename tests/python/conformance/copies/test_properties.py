@@ -26,14 +26,14 @@ def draw_queue(data, *devices):
 
 
 def draw_array(data, device):
-    """An array in any layout, and its twin on the host."""
+    """An array in any layout, and an equal NumPy array with the same layout."""
     layout = data.draw(layouts.sources(data.draw(layouts.shapes(300)), data.draw(layouts.dtypes)))
     raw = noise(layout.end + SPARE)
     return layout.on_device(upload(raw, device, data)), layout.on_host(raw)
 
 
 def assert_same_view(array, host):
-    """The same layout in the buffer, wherever a stride or the offset has any effect."""
+    """Checks that the layouts match, ignoring strides and offsets that have no effect."""
     assert (array.shape, array.dtype) == (host.shape, host.dtype)
     if host.size:
         root = host

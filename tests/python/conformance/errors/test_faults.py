@@ -11,7 +11,7 @@ import devferry as dv
 from devferry import lang
 from support import HELPERS, assert_same, ramp, run, run_python
 
-# Some of the calls that each driver's sweep has to reach.
+# Calls that driver_faults.py must reach, among others, for each back end.
 DRIVER_CALLS = {
     "opencl": {"clCreateBuffer", "clEnqueueNDRangeKernel", "clFinish", "clBuildProgram"},
     "cuda": {"cuMemAlloc_v2", "cuLaunchKernel", "cuMemcpyAsync", "cuModuleLoadData"},
@@ -28,7 +28,7 @@ def test_any_driver_call_may_fail(targets, tmp_path):
         assert set(printed.split()) >= DRIVER_CALLS[device.backend]
 
 
-# A queue of the device is held behind a kernel on `cpu`, which spins until its flag is set.
+# Blocks `gate`, and all work on `flag`, behind a `cpu` kernel that spins until `flag` is set.
 HELD_QUEUE = """
         import signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)  # It may be inherited as ignored.

@@ -1,6 +1,6 @@
 """Faults that users have reported in other libraries, each restated as a small input.
 
-Those that need more set-up are beside their kind: a Fortran array in `test_checkpoint_format`, a
+Cases that need more set-up are with related tests: a Fortran array in `test_checkpoint_format`, a
 killed saver in `test_checkpoint_atomicity`, a notebook's ufunc in `test_kernel_pickling`, and 2 GiB
 over MPI in `test_mpi`.
 """

@@ -99,7 +99,8 @@ def kernel(out, order):
     {}
     out[blockIdx.x, t] = x
 """
-# By what a thread keeps: statements, and the result for thread `t` of `n` in block `b`.
+# Each key names what a thread must keep across a barrier. Each value has the statements, and the
+# expected result for thread `t` of `n` in block `b`.
 KEPT = {
     "address": (
         "own = order[t]; cells[own] = 100; syncthreads(); cells[own] += 5\n"
@@ -136,7 +137,7 @@ KEPT = {
 def test_threads_keep_their_own_values_over_a_barrier(device, kept):
     statements, expected = KEPT[kept]
     kernel = dv.jit(OUTLIVING.format(statements))
-    for n in (3, 21, 64):  # Compilers for CPUs have other code for whole vectors of threads.
+    for n in (3, 21, 64):  # CPU compilers emit separate code for each full SIMD vector of threads.
         out, t = dv.zeros((3, n), "f8", device=device), np.arange(n)
         kernel[3, n](out, t[::-1])
         np.testing.assert_array_equal(out.get(), expected(t, n, np.arange(3)[:, None]))
@@ -181,10 +182,10 @@ def test_kernels_whose_threads_stay_together_pay_nothing(kernel, signature, barr
 
 
 class Writer:
-    """Programs in which threads part ways between exchanges of `v` with a neighbour.
+    """Writes programs whose threads diverge between exchanges of `v` with a neighbour.
 
-    `EXCHANGE(place)` and `CALL(place)` stand for statements with barriers. Places sort in the order
-    of the program.
+    `EXCHANGE(place)` and `CALL(place)` stand for statements with barriers. Sorting the places gives
+    their order in the program.
     """
 
     def __init__(self, seed):
@@ -192,7 +193,7 @@ class Writer:
         self.numbers = itertools.count()
 
     def program(self):
-        """One with few barriers, since PoCL takes long over each."""
+        """Returns a program with few barriers, because PoCL is slow to compile each one."""
         while True:
             bodies = [textwrap.indent(self.body(is_kernel=each), "    ") for each in (False, True)]
             inner, outer = (body.count("EXCHANGE") for body in bodies)
@@ -256,7 +257,7 @@ def expand(template, exchange, call):
 
 
 def simulate(template, out, flags, n):
-    """Threads are generators. Those that wait at the earliest place make their exchange."""
+    """Runs each thread as a generator. The threads waiting at the earliest place exchange next."""
     start = "cells, t, b, at = shared.array(WIDTH, np.int64), threadIdx.x, blockIdx.x, ()"
     template = template.replace(start, "yield ()").replace("at):", "at):\n    yield from ()")
     template = template.replace("(out, flags, n)", "(out, flags, n, cells, t, b, at=())")

@@ -15,7 +15,7 @@ from support import assert_same, elsewhere, is_freed, ramp, stall
 
 @dv.jit("void(int32[:], int32[:], int32)")
 def running_sum(out, a, shift):
-    """One thread does it all in order, so that the result shows whether the two alias."""
+    """One thread does all the work in order, so the result shows whether `out` and `a` alias."""
     for i in range(len(out)):
         out[i] = a[i] + shift
 

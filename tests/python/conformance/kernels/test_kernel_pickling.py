@@ -1,4 +1,4 @@
-"""Kernels travel with their source and their binaries."""
+"""A pickled kernel includes its source and its binaries."""
 
 import copy
 import gc
@@ -59,7 +59,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def launched(kernel, device):
-    """The kernel's `cache_info()` after it has given the right values."""
+    """Launches the kernel, checks its results and returns its `cache_info()`."""
     a = dv.to_device([0, 1, 2, 3], device=device)
     kernel[1, 4](a)
     assert a.get().tolist() == [14, 15, 16, 17]

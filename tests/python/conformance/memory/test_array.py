@@ -264,7 +264,7 @@ def test_length_and_iteration_follow_the_first_axis(device):
     "convert", [int, float, lambda a: 49 in a[None]], ids=["int", "float", "in"]
 )
 def test_python_conversions_are_right_or_refused(device, convert):
-    # Left to itself, Python reads a buffer as text, and this byte is the digit "1".
+    # By default, int() and float() parse a buffer as text, and byte 49 is the digit "1".
     host = np.array(49, "u1")
     array = dv.to_device(host, device=device)
     if convert in (int, float):

@@ -173,7 +173,7 @@ def test_cpu_keeps_working_after_fork(device):
         """
         host = np.arange(1 << 22, dtype="i4").reshape(2048, 2048)
         foreign = dv.to_device(host, device=sys.argv[1])
-        dv.devices()  # A GPU whose driver was still closed would be the child's default.
+        dv.devices()  # Opens every driver, or the child could open a GPU as its default device.
         pool, queue = dv.Pool("cpu"), dv.Queue("cpu")
         array = dv.to_device(host, allocator=pool)
         array.T.copy("C", queue=queue)
@@ -200,7 +200,7 @@ def test_fork_with_work_pending_neither_hangs_nor_gives_stale_values():
             array.set(value, queue=queue)
 
         def child():
-            # The fork has waited for the parent's threads, which are not in the child.
+            # `fork` waits for the queued work, because the child has no threads to run it.
             assert (array.get() == 20).all()
         """
         + FORK

@@ -25,7 +25,8 @@ def test_idle_queue(device):
 
 
 def test_a_call_with_a_queue_only_enqueues(device, queue):
-    nbytes = 1 << (26 if device.backend == "cuda" else 22)  # Slower to copy than to enqueue.
+    # Large enough that copying takes longer than enqueueing.
+    nbytes = 1 << (26 if device.backend == "cuda" else 22)
     src, dst = (dv.zeros(nbytes, "u1", device=device) for _ in range(2))
     for repeats in (4, 16, 64, 256):
         for _ in range(repeats):
@@ -199,7 +200,7 @@ def test_threads_write_interleaved_columns(device, queue, shared_queue):
 
 
 def lets_other_threads_run(call):
-    """With forced switches off, a second thread runs only if `call` gives up the GIL."""
+    """Timed thread switches are off, so a second thread runs only if `call` releases the GIL."""
     gate, ran = threading.Lock(), []
     gate.acquire()
     thread = threading.Thread(target=lambda: ran.append(gate.acquire()))
@@ -258,7 +259,7 @@ def test_a_cast_waits_for_a_queued_write_of_its_source(device, queue):
 
 
 class Lazy:
-    """Gives its array only when NumPy asks."""
+    """Exposes its array only through `__array__`."""
 
     def __init__(self, array):
         self.array = array
@@ -314,7 +315,7 @@ WRAPPINGS = {
 )
 def test_a_pending_download_is_waited_for_however_it_is_wrapped(device, queue, wrap, read):
     ones, host = dv.to_device(np.ones(4, "f4"), device=device), np.zeros(4, "f4")
-    read(wrap(host), queue)  # Compiling would outlast the stall.
+    read(wrap(host), queue)  # Compiles first, because that takes longer than the stall.
     stall(queue)
     ones.get(host, queue=queue)
     assert_same(read(wrap(host), queue), np.ones((1, 4), "f4"))
@@ -389,5 +390,5 @@ def test_a_queued_copy_that_gets_no_staging_loses_nothing(dtype, report):
             resource.setrlimit(resource.RLIMIT_AS, limits)
             print(np.count_nonzero(array.get()))
     """
-    # A thread's own arena would have room in reserve.
+    # A per-thread malloc arena would have reserved address space, so allocating would succeed.
     assert run_python(code, env={"MALLOC_ARENA_MAX": "1"}) == "0"

@@ -185,7 +185,7 @@ def test_four_gibibytes_take_at_most_128_mib_more(device, path):
 
 
 def assert_bounded_memory(device, path, nbytes, allowed):
-    """A device's memory may count as this process's, so the array is measured too."""
+    """Device memory may count towards the process's RSS, so the baseline includes the array."""
     code = """
         def status(field):
             with open("/proc/self/status") as lines:

@@ -302,7 +302,7 @@ def test_out_of_band_pickling_takes_one_copy_of_host_memory(device):
             assert [(frame.raw().nbytes, frame.raw()[-1]) for frame in frames] == [(nbytes, 7)]
             return (status("VmHWM") - before) / nbytes
 
-        dump(4096)  # Loads the driver's code, which is no cost of the array.
+        dump(4096)  # Loads the driver's code first, so that it is not counted below.
         print(dump(64 << 20))
         """,
         device,

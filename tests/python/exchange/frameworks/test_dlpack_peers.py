@@ -1,4 +1,4 @@
-"""DLPack with NumPy, JAX and PyTorch: one memory, seen from both sides."""
+"""DLPack with NumPy, JAX and PyTorch: both sides use the same memory."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""Drawn tensors and JAX arrays, with their own library as the oracle."""
+"""Random tensors and JAX arrays, with their own library as the oracle."""
 
 import math
 import pickle

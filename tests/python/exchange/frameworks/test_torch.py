@@ -1,4 +1,4 @@
-"""PyTorch's tensors by every way in, with PyTorch as the oracle."""
+"""PyTorch tensors passed to every call that accepts them, with PyTorch as the oracle."""
 
 import gc
 import pickle
@@ -222,7 +222,7 @@ def test_a_write_to_a_lazy_clone_leaves_its_twin():
 
 
 def churn():
-    """Reuses freed blocks, so that a view of one would show it."""
+    """Overwrites freed blocks, so that a dangling view reads wrong values."""
     gc.collect()
     return [torch.full((size,), -1.0) for size in (4, 64, 4096) for _ in range(8)]
 
@@ -323,7 +323,7 @@ def inside_vmap():
     return escaped[0]
 
 
-# What has no elements to read, with the error and a word of it.
+# Tensors whose elements cannot be read, each with the error type and a word from its message.
 UNREADABLE = {
     "freed": (lambda: outside_storage(0), ValueError, "storage"),
     "shrunk": (lambda: outside_storage(48), ValueError, "storage"),
