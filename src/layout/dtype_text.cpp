@@ -178,8 +178,8 @@ class Builder {
 
   /// The type of each of `count` elements that together make one part.
   DType simple(std::string_view name, std::optional<std::int64_t> start, std::int64_t count) {
-    if (!start || name == "S0" || name == "U0" || name == "V0") {
-      // It occupies no bytes, so no part tells its size.
+    if (!start) {
+      // Inside an empty subarray, no part tells the size or byte order.
       return DType::find(name).value_or(DType::custom(std::string(name), 0, {}));
     }
     const Part& part = use_part(*start);

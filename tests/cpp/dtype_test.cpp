@@ -58,15 +58,14 @@ TEST(DType, ARecordHasItsStoredNameAndParts) {
 TEST(DType, AStoredNameGivesTheFieldsBack) {
   const DType date = DType::custom("datetime64[25us]", 8, {{0, 8, 8, true}});
   const DType inner = DType::record({{"x", big_endian_int16(), 0}, {"when", date, 2}}, 12);
-  // The second field overlaps the first, and the last two take no room.
+  // The second field overlaps the first, and the last takes no room.
   const DType outer = DType::record({{"it's", DType::subarray(inner, {2, 2}), 0, "title"},
                                      {"over", DType("int16"), 12},
-                                     {"none", DType::subarray(inner, {0}), 48},
-                                     {"empty", DType::custom("S0", 0, {}), 48}},
+                                     {"none", DType::subarray(inner, {0}), 48}},
                                     48);
   const DType loaded = reloaded(outer);
   ASSERT_EQ(loaded.kind(), Kind::Record);
-  ASSERT_EQ(loaded.fields().size(), 4);
+  ASSERT_EQ(loaded.fields().size(), 3);
   EXPECT_EQ(loaded, outer);
   const DType::Field& block = loaded.fields()[0];
   EXPECT_EQ(block.name, "it's");

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import devferry as dv
 from support import noise
 
-SIMPLE = ["?", "u1", "<i2", ">i2", ">f8", "<c8", ">c16", "S3", "S0", ">U2", "V5", ">M8[25us]", "m8"]
+SIMPLE = ["?", "u1", "<i2", ">i2", ">f8", "<c8", ">c16", "S3", ">U2", "V5", ">M8[25us]", "m8"]
 NAMES = st.text(st.characters(exclude_categories=()) | st.sampled_from("'\"\\ :,}"), max_size=3)
 SHAPES = st.lists(st.integers(0, 3), min_size=1, max_size=2).map(tuple)
 
@@ -32,7 +32,9 @@ def records(draw, members):
 
 
 def subarrays(members):
-    return st.tuples(members.filter(lambda dtype: dtype.itemsize > 0), SHAPES).map(np.dtype)
+    """An empty one is native: it has no part that could store a byte order, so `save` refuses."""
+    blocks = st.tuples(members.filter(lambda dtype: dtype.itemsize > 0), SHAPES).map(np.dtype)
+    return blocks.map(lambda dtype: dtype if dtype.itemsize > 0 else dtype.newbyteorder("="))
 
 
 MEMBERS = st.recursive(
