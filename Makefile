@@ -15,7 +15,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo build package test test-cpp test-python test-sanitizers test-bindings test-slow \
         test-install test-hub test-threads test-aarch64 test-oclgrind fuzz \
-        test-cuda cuda-double test-sycl lint format bench system-packages clean
+        test-cuda cuda-double test-sycl lint format bench wheel cibuildwheel system-packages clean
 
 demo: package
 	$(BIN)/python examples/handoff.py $(ARGS)
@@ -58,8 +58,9 @@ endif
 test-slow: build
 	$(BIN)/python -m pytest -m slow
 
-test-install: build
-	$(BIN)/python -m pytest -m install
+test-install: build wheel
+	rm -rf build/install
+	$(SHARE_CCACHE) $(BIN)/python -m pytest -m install $(ARGS)
 
 test-hub: build $(VENV)/hub.stamp
 	$(BIN)/python -m pytest -m hub
@@ -137,8 +138,23 @@ format: $(VENV)/lint.stamp
 bench: build $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+# pip and `build` unpack the sources into a new temporary folder each time. With the build folder
+# inside the sources, and paths made relative, ccache still recognizes the core's files.
+SHARE_CCACHE = CMAKE_ARGS=$(LAUNCHER) SKBUILD_BUILD_DIR=build/install CCACHE_BASEDIR=$${TMPDIR:-/tmp}
+
+# `build` makes the sdist, then builds the wheel from it. auditwheel gives the wheel the oldest
+# manylinux tag that its symbols allow, which depends on this machine's glibc and libstdc++.
+wheel: $(VENV)/wheel.stamp
+	rm -rf build/dist dist
+	$(SHARE_CCACHE) $(BIN)/python -m build --outdir build/dist
+	auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
+cibuildwheel: $(VENV)/cibuildwheel.stamp
+	cibuildwheel $(ARGS)
+
 clean:
-	rm -rf build $(VENV)
+	rm -rf build dist wheelhouse $(VENV)
 
 # The package as users get it, which needs no driver and no system package. Python files are used
 # in place.

@@ -1,8 +1,14 @@
-"""Each way to install gives a package that works outside the checkout. `make test-install`."""
+"""Each way to install gives a package that works outside the checkout. `make test-install`.
+
+The sdist and the wheel are the ones that `make wheel` left in dist/.
+"""
 
 import os
 import shutil
 import sys
+import sysconfig
+import tarfile
+import zipfile
 
 import pytest
 
@@ -11,6 +17,7 @@ from support import ROOT, assert_handoff_passed, run
 pytestmark = pytest.mark.install
 
 BUILD_TIMEOUT = 1800
+EXTENSION = "devferry/_core" + sysconfig.get_config_var("EXT_SUFFIX")
 CHECK = """
 import pathlib, sys
 import devferry as dv
@@ -23,26 +30,86 @@ assert all(device.backend != "delayed" for device in dv.devices())
 """
 
 
-def from_checkout(python, _):
-    run(python, "-m", "pip", "install", ".", cwd=ROOT, timeout=BUILD_TIMEOUT)
+def distribution(pattern):
+    found = list((ROOT / "dist").glob(pattern))
+    assert len(found) == 1, f"expected one dist/{pattern}, found {found}; run `make wheel`"
+    return found[0]
 
 
-def from_wheel(python, folder):
-    run(python, "-m", "pip", "wheel", "--no-deps", "-w", folder, ROOT, timeout=BUILD_TIMEOUT)
-    (wheel,) = folder.glob("devferry-*.whl")
-    run(python, "-m", "pip", "install", wheel)
+@pytest.fixture
+def sdist():
+    return distribution("devferry-*.tar.gz")
 
 
-def from_git(python, _):
-    run(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}", timeout=BUILD_TIMEOUT)
+@pytest.fixture
+def wheel():
+    return distribution("devferry-*-manylinux*.whl")
 
 
-@pytest.mark.parametrize("install", [from_checkout, from_wheel, from_git])
-def test_installed_package_runs_the_example_and_has_stubs(install, tmp_path):
-    run(os.environ.get("DEVFERRY_TEST_PYTHON", sys.executable), "-m", "venv", tmp_path / "venv")
-    python = tmp_path / "venv" / "bin" / "python"
-    install(python, tmp_path)
-    shutil.copy(ROOT / "examples" / "handoff.py", tmp_path)
-    outside = {"cwd": tmp_path, "env": {"PYTHONPATH": None}}
+def tracked_files(*paths):
+    return set(run("git", "ls-files", *paths, cwd=ROOT).splitlines())
+
+
+def new_environment(folder, interpreter):
+    run(interpreter, "-m", "venv", folder / "venv")
+    return folder / "venv" / "bin" / "python"
+
+
+def install_from_source(source, folder, **options):
+    python = new_environment(folder, os.environ.get("DEVFERRY_TEST_PYTHON", sys.executable))
+    # --no-cache-dir stops pip from reusing a wheel that it built in an earlier run.
+    run(python, "-m", "pip", "install", "--no-cache-dir", source, timeout=BUILD_TIMEOUT, **options)
+    return python
+
+
+def assert_package_works(python, folder):
+    shutil.copy(ROOT / "examples" / "handoff.py", folder)
+    outside = {"cwd": folder, "env": {"PYTHONPATH": None}}
     run(python, "-c", CHECK, **outside)
     assert_handoff_passed(run(python, "handoff.py", **outside))
+
+
+def test_sdist_holds_the_tracked_files_and_nothing_else(sdist):
+    with tarfile.open(sdist) as archive:
+        files = {member.name.partition("/")[2] for member in archive if not member.isdir()}
+    assert files == {"PKG-INFO"} | {name for name in tracked_files() if not name.startswith(".")}
+
+
+def test_wheel_holds_the_package_and_licences_and_nothing_else(wheel):
+    """A driver that the extension linked would show here, because auditwheel would bundle it."""
+    with zipfile.ZipFile(wheel) as archive:
+        files = {member.filename for member in archive.infolist() if not member.is_dir()}
+    metadata = {name for name in files if ".dist-info/" in name}
+    package = {name.removeprefix("python/") for name in tracked_files("python")}
+    assert files - metadata == package | {EXTENSION}
+    licences = {name.partition("/licenses/")[2] for name in metadata if "/licenses/" in name}
+    assert licences == tracked_files("LICENSE", "licenses")
+
+
+def test_extension_in_the_wheel_is_stripped(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        sections = run("readelf", "--sections", "--wide", archive.extract(EXTENSION, tmp_path))
+    assert ".dynsym" in sections
+    assert ".symtab" not in sections
+    assert ".debug_" not in sections
+
+
+def test_install_from_the_wheel(wheel, tmp_path):
+    # The wheel fits only the Python version that built it, so DEVFERRY_TEST_PYTHON does not apply.
+    python = new_environment(tmp_path, sys.executable)
+    run(python, "-m", "pip", "install", "--only-binary=:all:", wheel)
+    assert_package_works(python, tmp_path)
+
+
+def test_install_from_the_sdist(sdist, tmp_path):
+    assert_package_works(install_from_source(sdist, tmp_path), tmp_path)
+
+
+def test_install_from_the_checkout(tmp_path):
+    # pip builds a checkout in place, so ccache must take paths as relative to it.
+    python = install_from_source(".", tmp_path, cwd=ROOT, env={"CCACHE_BASEDIR": str(ROOT)})
+    assert_package_works(python, tmp_path)
+
+
+def test_install_from_a_git_url(tmp_path):
+    assert_package_works(install_from_source(f"git+{ROOT.as_uri()}", tmp_path), tmp_path)
