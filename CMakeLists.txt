@@ -4,6 +4,7 @@ project(devferry VERSION 0.2.0 LANGUAGES CXX)
 option(DEVFERRY_PYTHON "Build the Python extension" OFF)
 option(DEVFERRY_TESTS "Build the C++ tests, and link the test back end into the extension" OFF)
 option(DEVFERRY_WERROR "Treat warnings as errors" OFF)
+option(DEVFERRY_PRECOMPILE_HEADERS "Precompile common headers, as sanitizer builds always do" OFF)
 set(DEVFERRY_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -25,8 +26,8 @@ endif()
 function(devferry_internal target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${DEVFERRY_WERROR}>:-Werror>)
-  # Only where it helps most, since clang-tidy and ccache cannot use a precompiled header.
-  if(DEVFERRY_SANITIZE)
+  # Not in every build, because clang-tidy and ccache cannot use a precompiled header.
+  if(DEVFERRY_SANITIZE OR DEVFERRY_PRECOMPILE_HEADERS)
     target_precompile_headers(${target} PRIVATE
       ${ARGN} <algorithm> <atomic> <chrono> <filesystem> <functional> <map> <mutex> <sstream>
       <thread> <unordered_map> <devferry/array.hpp>)

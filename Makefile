@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo build package test test-cpp test-python test-sanitizers test-bindings test-slow \
-        test-install test-hub test-threads test-aarch64 test-oclgrind fuzz \
+        test-clang test-install test-hub test-threads test-aarch64 test-oclgrind fuzz \
         test-cuda cuda-double test-sycl lint format bench wheel cibuildwheel system-packages clean
 
 demo: package
@@ -23,7 +23,7 @@ demo: package
 # Installing uses one core, as most suites do, so two things run side by side throughout.
 SIDE_BY_SIDE = --jobs=2 --output-sync=target --no-print-directory
 test: configure
-	$(MAKE) $(SIDE_BY_SIDE) build cuda-double test-sanitizers $(SYCL_STAMP)
+	$(MAKE) $(SIDE_BY_SIDE) build cuda-double test-sanitizers test-clang $(SYCL_STAMP)
 	$(MAKE) $(SIDE_BY_SIDE) test-python test-bindings test-cuda test-sycl test-cpp
 
 test-cpp: build
@@ -91,6 +91,12 @@ test-bindings: $(CORE_TOOLS) $(VENV)/test.stamp
 	  $(addprefix tests/python/conformance/,exchange memory/test_lifetimes.py errors/test_bad_input.py) \
 	  --devices cpu,opencl:1,delayed:0 $(ARGS)
 
+# Only compiles the core. Optimization and debug information are off, to keep CI short.
+test-clang: system-packages $(VENV)/build.stamp
+	cmake -S . -B build/clang -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DDEVFERRY_WERROR=ON \
+	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-O0 -DDEVFERRY_PRECOMPILE_HEADERS=ON
+	cmake --build build/clang --target devferry
+
 test-threads: $(CORE_TOOLS)
 	$(call CONFIGURE_CORE,threads,-DDEVFERRY_SANITIZE=thread)
 	$(call RUN_CORE_TESTS,threads)
@@ -111,7 +117,7 @@ test-oclgrind: build
 FUZZ_SECONDS ?= 600
 PARSERS ?= checkpoint kernel signature
 fuzz: $(CORE_TOOLS)
-	scripts/install-system-packages clang libclang-rt-dev
+	scripts/install-system-packages libclang-rt-dev
 	$(call CONFIGURE_CORE,fuzz,-DCMAKE_CXX_COMPILER=clang++ -DDEVFERRY_SANITIZE=$(MEMORY_SANITIZERS) \
 	  -DCMAKE_CXX_FLAGS="-O1 -fsanitize=fuzzer-no-link")
 	cmake --build build/fuzz --target $(PARSERS:%=fuzz_%)
