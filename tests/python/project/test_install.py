@@ -1,9 +1,10 @@
-"""Each way to install gives a package that works outside the checkout. `make test-install`.
+"""Each way to install gives a package that works outside the checkout.
 
-The sdist and the wheel are the ones that `make wheel` left in dist/.
+`make test-install` runs these tests, on the sdist and the wheel that `make wheel` leaves in dist/.
 """
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -12,7 +13,7 @@ import zipfile
 
 import pytest
 
-from support import ROOT, assert_handoff_passed, run
+from support import ROOT, assert_handoff_passed, run, without_drivers
 
 pytestmark = pytest.mark.install
 
@@ -64,9 +65,13 @@ def install_from_source(source, folder, **options):
 
 def assert_package_works(python, folder):
     shutil.copy(ROOT / "examples" / "handoff.py", folder)
-    outside = {"cwd": folder, "env": {"PYTHONPATH": None}}
-    run(python, "-c", CHECK, **outside)
-    assert_handoff_passed(run(python, "handoff.py", **outside))
+    env = {"PYTHONPATH": None}
+    # This variable would add the test back end's device, if the package contained that back end.
+    run(python, "-c", CHECK, cwd=folder, env=env | {"DEVFERRY_TEST_BACKEND": "1"})
+    assert_handoff_passed(run(python, "handoff.py", cwd=folder, env=env))
+    (folder / "no-drivers").mkdir()
+    env |= without_drivers(folder / "no-drivers")
+    assert_handoff_passed(run(python, "handoff.py", cwd=folder, env=env))
 
 
 def test_sdist_holds_the_tracked_files_and_nothing_else(sdist):
@@ -76,7 +81,7 @@ def test_sdist_holds_the_tracked_files_and_nothing_else(sdist):
 
 
 def test_wheel_holds_the_package_and_licences_and_nothing_else(wheel):
-    """A driver that the extension linked would show here, because auditwheel would bundle it."""
+    """If the extension linked a driver, auditwheel would bundle it and this test would fail."""
     with zipfile.ZipFile(wheel) as archive:
         files = {member.filename for member in archive.infolist() if not member.is_dir()}
     metadata = {name for name in files if ".dist-info/" in name}
@@ -84,6 +89,13 @@ def test_wheel_holds_the_package_and_licences_and_nothing_else(wheel):
     assert files - metadata == package | {EXTENSION}
     licences = {name.partition("/licenses/")[2] for name in metadata if "/licenses/" in name}
     assert licences == tracked_files("LICENSE", "licenses")
+
+
+def test_auditwheel_agrees_with_the_tag_of_the_wheel(wheel):
+    report = " ".join(run("auditwheel", "show", wheel).split())
+    verdict = re.search(r'is consistent with the following platform tag: "(manylinux\w+)"', report)
+    assert verdict, report
+    assert verdict[1] in wheel.name
 
 
 def test_extension_in_the_wheel_is_stripped(wheel, tmp_path):
@@ -106,7 +118,7 @@ def test_install_from_the_sdist(sdist, tmp_path):
 
 
 def test_install_from_the_checkout(tmp_path):
-    # pip builds a checkout in place, so ccache must take paths as relative to it.
+    # pip builds a checkout in place, so ccache must make paths relative to the checkout.
     python = install_from_source(".", tmp_path, cwd=ROOT, env={"CCACHE_BASEDIR": str(ROOT)})
     assert_package_works(python, tmp_path)
 
