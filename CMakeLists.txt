@@ -21,8 +21,8 @@ if(DEVFERRY_SANITIZE)
   add_link_options(-fsanitize=${DEVFERRY_SANITIZE})
 endif()
 
-# For targets that are part of the project: they see the private headers and get its warnings.
-# Further arguments are large headers that most of the target's files include.
+# Gives one of the project's own targets the private headers and the warning flags. Any further
+# arguments are extra headers to precompile: large ones that most of the target's files include.
 function(devferry_internal target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${DEVFERRY_WERROR}>:-Werror>)

@@ -20,7 +20,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 demo: package
 	$(BIN)/python examples/handoff.py $(ARGS)
 
-# Installing uses one core, as most suites do, so two things run side by side throughout.
+# pip and most test suites use only one core, so `make test` runs two targets at a time.
 SIDE_BY_SIDE = --jobs=2 --output-sync=target --no-print-directory
 test: configure
 	$(MAKE) $(SIDE_BY_SIDE) build cuda-double test-sanitizers test-clang $(SYCL_STAMP)
@@ -33,8 +33,8 @@ test-cpp: build
 test-python: build cuda-double
 	$(BIN)/python -m pytest $(ARGS)
 
-# A run of its own, because the double makes cuda:0 the default device. PyTorch and JAX cannot take
-# the double's memory.
+# A separate pytest run, because the driver double makes cuda:0 the default device. The DLPack tests
+# with PyTorch and JAX are left out, because those libraries cannot use the double's memory.
 test-cuda: build cuda-double
 	LD_LIBRARY_PATH=$(CURDIR)/build/cuda-double$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	  $(BIN)/python -m pytest tests/python/conformance tests/python/backends/cuda \
@@ -44,7 +44,7 @@ cuda-double: $(VENV)/build.stamp $(VENV)/headers.stamp
 	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null
 	cmake --build build/cuda-double
 
-# A run of its own, and a prefix of its own, so that no other run loads Intel's runtime.
+# Intel's runtime has a separate install prefix and pytest run, so that no other tests load it.
 ifneq ($(SYCL_STAMP),)
 test-sycl: build $(SYCL_STAMP)
 	$(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance tests/python/backends/sycl \
@@ -65,7 +65,7 @@ test-install: build wheel
 test-hub: build $(VENV)/hub.stamp
 	$(BIN)/python -m pytest -m hub
 
-# Configures build/$(1) without Python, with the further options $(2).
+# Configures build/$(1) without the Python extension. $(2) holds extra CMake options.
 CONFIGURE_CORE = cmake -S . -B build/$(1) -G Ninja $(LAUNCHER) -DDEVFERRY_TESTS=ON \
   -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 $(2)
 MEMORY_SANITIZERS = address,undefined
@@ -81,7 +81,7 @@ test-sanitizers: $(CORE_TOOLS)
 	$(CONFIGURE_SANITIZERS)
 	$(call RUN_CORE_TESTS,sanitizers)
 
-# The same build, with the extension added to it.
+# Adds the Python extension to the build of test-sanitizers.
 test-bindings: $(CORE_TOOLS) $(VENV)/test.stamp
 	$(CONFIGURE_SANITIZERS) -DDEVFERRY_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)" >/dev/null
@@ -91,7 +91,7 @@ test-bindings: $(CORE_TOOLS) $(VENV)/test.stamp
 	  $(addprefix tests/python/conformance/,exchange memory/test_lifetimes.py errors/test_bad_input.py) \
 	  --devices cpu,opencl:1,delayed:0 $(ARGS)
 
-# Only compiles the core. Optimization and debug information are off, to keep CI short.
+# Compiles the core and runs nothing. Optimization and debug information are off, to keep CI short.
 test-clang: system-packages $(VENV)/build.stamp
 	cmake -S . -B build/clang -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DDEVFERRY_WERROR=ON \
 	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-O0 -DDEVFERRY_PRECOMPILE_HEADERS=ON
@@ -162,16 +162,15 @@ cibuildwheel: $(VENV)/cibuildwheel.stamp
 clean:
 	rm -rf build dist wheelhouse $(VENV)
 
-# The package as users get it, which needs no driver and no system package. Python files are used
-# in place.
+# An editable install of the package as users get it. It needs no driver and no system package.
 package: $(VENV)/package.stamp
 	$(INSTALL_EXTENSION)
 
-# The same, with the test back end linked in.
+# Like `package`, with the test back end linked in.
 build: configure $(VENV)/test.stamp
 	$(INSTALL_EXTENSION)
 
-# The first build gets the same warnings, or everything would be compiled twice.
+# STRICT gives pip's initial build -Werror too. Adding the flag later would recompile everything.
 .PHONY: configure
 configure: STRICT = -Ccmake.define.DEVFERRY_WERROR=ON
 configure: system-packages $(VENV)/package.stamp $(VENV)/headers.stamp
@@ -198,7 +197,7 @@ $(VENV)/sycl.stamp: pyproject.toml | $(VENV)/package.stamp $(VENV)/test.stamp
 	$(WITH_SYCL) $(PIP) --group sycl --prefix $(VENV)/sycl --no-warn-script-location
 	@touch $@
 
-# One stamp for each other dependency group of pyproject.toml.
+# Any other stamp installs the dependency group of that name from pyproject.toml.
 .PRECIOUS: $(VENV)/%.stamp
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
 	$(PIP) --group $*

@@ -1,5 +1,5 @@
-# nlohmann's JSON headers, for the one file that includes them: the system's, else those of the
-# nlohmann-json package that pip installs for a build.
+# Finds nlohmann's JSON headers, which only json.cpp includes. The system's copy comes first, then
+# the nlohmann-json package that pip installs as a build requirement.
 find_path(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp)
 if(NOT EXISTS "${NLOHMANN_JSON_INCLUDE_DIR}/nlohmann/json.hpp")
   unset(NLOHMANN_JSON_INCLUDE_DIR CACHE)

@@ -7,7 +7,8 @@ if(TARGET _core)
   target_sources(_core PRIVATE support/driver_faults.cpp)
 endif()
 
-# Always declared, so that the linter knows their flags. They link only with `make fuzz`'s.
+# The fuzzers are always declared, so that clang-tidy knows their flags. They link only in the
+# build that `make fuzz` configures.
 foreach(parser checkpoint kernel signature)
   add_executable(fuzz_${parser} EXCLUDE_FROM_ALL fuzz/target.cpp)
   devferry_internal(fuzz_${parser})
@@ -16,12 +17,13 @@ foreach(parser checkpoint kernel signature)
   target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
 endforeach()
 
-# scripts/check-gpu wants only the test back end, on machines that have no GoogleTest.
+# scripts/check-gpu needs only the test back end, and runs on machines that have no GoogleTest.
 if(CMAKE_DISABLE_FIND_PACKAGE_GTest)
   return()
 endif()
 if(CMAKE_CROSSCOMPILING)
-  # Debian's libraries are for the build machine, but its sources and OpenCL's headers suit any.
+  # Debian's GoogleTest libraries are for the build machine, so compile it from source. The OpenCL
+  # headers in /usr/include work for any architecture.
   set(INSTALL_GTEST OFF)
   add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
   add_compile_options(-idirafter /usr/include)
@@ -44,6 +46,6 @@ target_link_libraries(devferry_tests PRIVATE
 # One process for all cases, so that drivers start once.
 add_test(NAME devferry_tests COMMAND devferry_tests --gtest_brief=1)
 # The sanitizers guess where a loaded library's thread-local block ends. With newer glibc the guess
-# can be wild, and the leak check then crashes on it.
+# can be wrong and crash the leak check, so intercept_tls_get_addr=0 turns it off.
 set_tests_properties(devferry_tests PROPERTIES ENVIRONMENT
   "ASAN_OPTIONS=intercept_tls_get_addr=0;LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp:print_suppressions=0")

@@ -12,8 +12,8 @@ target_sources(
           simd/portable.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  # Only this file may use AVX2: it runs after a check of the CPU. A header that was precompiled
-  # without the flag does not fit it.
+  # Only this file may use AVX2, because its code runs only after a CPU check. It cannot use the
+  # precompiled header, which is built without -mavx2.
   target_sources(devferry PRIVATE simd/avx2.cpp)
   set_source_files_properties(simd/avx2.cpp TARGET_DIRECTORY devferry
                               PROPERTIES COMPILE_OPTIONS -mavx2 SKIP_PRECOMPILE_HEADERS ON)

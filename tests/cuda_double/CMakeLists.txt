@@ -1,4 +1,4 @@
-# A project of its own, so that it can never end up in the wheel.
+# A separate CMake project, so that it can never end up in the wheel.
 cmake_minimum_required(VERSION 3.20)
 project(cuda_double LANGUAGES CXX)
 
@@ -18,7 +18,7 @@ file(CONFIGURE OUTPUT generated/prelude_text.inc CONTENT [[R"prelude(@PRELUDE@)p
 
 add_library(cuda SHARED copies.cpp devices.cpp driver.cpp grid.cpp memory.cpp modules.cpp streams.cpp)
 set_target_properties(cuda PROPERTIES SOVERSION 1)
-# A fortified `longjmp` refuses to change stacks, which is all that fibers do.
+# A fortified `longjmp` refuses to switch stacks, and the fibers in grid.cpp need it to.
 set_source_files_properties(grid.cpp PROPERTIES COMPILE_OPTIONS -U_FORTIFY_SOURCE)
 
 add_library(nvrtc SHARED host_compiler.cpp nvrtc.cpp)
