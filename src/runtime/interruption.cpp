@@ -1,5 +1,6 @@
 #include "runtime/interruption.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -27,13 +28,16 @@ constexpr std::chrono::milliseconds kCheckEvery{50};
 
 std::atomic<void (*)()> interruption_check{nullptr};
 
+/// glibc has `gettid` only from 2.30, and wheels are built for 2.28.
+bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
+
 }  // namespace
 
 void set_interruption_check(void (*check)()) { interruption_check = check; }
 
 void poll_interruptibly(FunctionRef<bool()> has_ended) {
   const auto check = interruption_check.load();
-  if (check == nullptr || has_ended() || gettid() != getpid()) return;
+  if (check == nullptr || has_ended() || !is_main_thread()) return;
   const Clock::time_point start = Clock::now();
   Clock::time_point checked = start;
   while (!has_ended()) {
