@@ -61,7 +61,11 @@ SOURCES = {
 
 
 def includes(path):
-    return re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE)
+    """The project's own headers, whether in quotes or in angle brackets."""
+    found = re.findall(r'^#include (["<])(.+)[">]', path.read_text(), re.MULTILINE)
+    return [
+        name for mark, name in found if mark == '"' or name in SOURCES or name in LAYER_OF_HEADER
+    ]
 
 
 def layer_of(name):
@@ -132,7 +136,9 @@ def test_the_bindings_write_no_field_of_the_cores_memory():
 
 def test_the_bindings_import_no_module_of_the_package():
     """A computed name could be one of the package's, so each import must spell its name out."""
-    suspect = re.compile(r'(?:\bimport_|PyImport_Import\w*)\((?!"(?!devferry))')
+    suspect = re.compile(
+        r'(?:\bimport_|PyImport_Import\w*)\((?!"(?!devferry))|find_module\("devferry'
+    )
     assert suspect.search('nb::module_::import_("devferry._kernel")')
     assert suspect.search("PyImport_ImportModule(name)")
     assert not suspect.search('nb::module_::import_("numpy")')
@@ -192,6 +198,22 @@ def late():
     }
 
 
+def test_no_module_name_is_put_together_at_run_time():
+    """`modules_used_by` could not see such an import."""
+    computed = re.compile(r"""import_module\(\s*(f["']|["']\.|["'][^"']*["']\s*[+%.])""")
+    assert computed.search('import_module(f"devferry.{name}")')
+    assert computed.search('import_module("._jit", "devferry")')
+    assert [name for name, path in MODULES.items() if computed.search(path.read_text())] == []
+
+
+def test_the_compiler_uses_little_of_the_package():
+    used = {other for name in IMPORTS if "._compiler" in name for other in IMPORTS[name]}
+    assert {name for name in used if "._compiler" not in name} <= {
+        "devferry._core",
+        "devferry._errors",
+    }
+
+
 def test_the_python_modules_import_each_other_in_no_circle():
     order = list(graphlib.TopologicalSorter(IMPORTS).static_order())  # Raises for a circle.
     assert order.index("devferry._pickling") < order.index("devferry._stored_kernels")
@@ -203,7 +225,11 @@ def test_the_registry_of_readers_is_a_leaf():
 
 @pytest.mark.parametrize(
     ("stage", "forbidden"),
-    [("frontend", ["emitter"]), ("passes", ["frontend", "emitter"]), ("emitter", ["frontend"])],
+    [
+        ("frontend", ["passes", "emitter"]),
+        ("passes", ["frontend", "emitter"]),
+        ("emitter", ["frontend"]),
+    ],
 )
 def test_the_compilers_stages_keep_apart(stage, forbidden):
     prefix = "devferry._compiler."
