@@ -67,8 +67,13 @@ nb::tuple plan_frame(nb::handle object) {
   const detail::Packing packing = detail::plan_packing({&array, 1}, detail::PackedForm::Smallest);
   const detail::Storage& storage = packing.storages.front();
   const Layout& layout = packing.views.front().layout;
-  return nb::make_tuple(storage.is_span, storage.bytes.layout().nbytes(),
-                        to_tuple(layout.strides()), layout.size() > 0 ? layout.offset() : 0);
+  Dims strides = layout.strides();
+  for (std::size_t i = 0; i < layout.rank() && !storage.is_span; ++i) {
+    // Such a stride is never used, and must not give equal arrays different tokens in Dask.
+    if (layout.shape()[i] == 1) strides[i] = 0;
+  }
+  return nb::make_tuple(storage.is_span, storage.bytes.layout().nbytes(), to_tuple(strides),
+                        layout.size() > 0 ? layout.offset() : 0);
 }
 
 }  // namespace

@@ -54,8 +54,11 @@ class _Elements:
             start = array.offset - self.offset if nbytes else 0
             self.source = Array(nbytes, np.uint8, buffer=self.buffer, offset=start)
         else:
-            # A broadcast axis is sent once.
-            self.source = array[tuple(slice(None if step else 1) for step in array.strides)]
+            # A broadcast axis is sent once. Indexing would run a subclass's `__getitem__`.
+            shape = [n if step else 1 for n, step in zip(array.shape, array.strides, strict=True)]
+            self.source = Array(
+                shape, array.dtype, buffer=self.buffer, offset=array.offset, strides=array.strides
+            )
         self.alignment = self.buffer.alignment if self.source.offset == 0 else 0
 
     def host_frame(self) -> NDArray[np.uint8]:

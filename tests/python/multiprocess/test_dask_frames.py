@@ -78,6 +78,20 @@ def test_the_order_of_axes_in_memory_is_kept(device):
     assert round_trip(view).strides == (4, 12)
 
 
+def test_a_subclass_s_own_indexing_is_not_used():
+    class Flipped(dv.Array):
+        def __getitem__(self, key):
+            return super().__getitem__(slice(None, None, -1))[key]
+
+    view = Flipped(4, "u1", buffer=dv.Buffer.to_device(ramp(8, dtype="u1")), strides=(2,))
+    assert round_trip(view).get().tolist() == [0, 2, 4, 6]
+
+
+def test_the_stride_of_a_single_row_is_not_sent(device):
+    column = dv.to_device(ramp(3, 4), device=device)[:, :1]
+    assert round_trip(column).strides == (4, 0)
+
+
 def test_a_broadcast_axis_is_sent_once(device):
     host = ramp(5, 8)
     buffer = dv.to_device(host, device=device).buffer
