@@ -28,6 +28,10 @@ class Storable:
     """
 
 
+# The name under which the first release's pickles refer to `Kernel.__reduce__` itself.
+Travelling = Storable
+
+
 class Kernel(Storable):
     """Hand-written source in the `language` "cuda", "opencl" or "portable".
 

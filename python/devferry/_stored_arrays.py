@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from devferry import _core
+from devferry import _core, _pickling
 from devferry._core import Array, Buffer
 from devferry._errors import PlacementWarning
 from devferry._pickling import (
@@ -109,3 +109,6 @@ def install_hooks() -> None:
             setattr(cls, name, method)
     register_reader(VERSION, "buffer", _read_buffer)
     register_reader(VERSION, "array", _core.restore_array)
+    # The pickle of a subclass that reuses one of these may name it as a member of `_pickling`.
+    for hook in (_reduce_array, _reduce_buffer, _copy_buffer):
+        setattr(_pickling, hook.__name__, hook)

@@ -27,6 +27,9 @@ def test_the_first_version_is_still_stored():
     ("module", "name"),
     [
         ("devferry._pickling", "rebuild"),
+        ("devferry._pickling", "_copy_buffer"),
+        ("devferry._pickling", "_reduce_array"),
+        ("devferry._pickling", "_reduce_buffer"),
         ("devferry._packing", "leaf"),
         ("devferry._packing", "pack"),
         ("devferry._core", "nb_type"),
@@ -50,6 +53,11 @@ def test_the_first_version_is_still_stored():
 def test_a_private_name_that_a_pickle_can_hold_still_resolves(module, name):
     """Pickle records where a function or class is defined, even if it is used by a public name."""
     assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_the_first_name_of_the_kernels_hook_still_resolves():
+    hook = pickle.loads(b"\x80\x04cdevferry._kernel\nTravelling.__reduce__\n.")
+    assert hook is dv.Kernel.__reduce__
 
 
 def test_threads_may_race_to_load_the_first_pickle():
