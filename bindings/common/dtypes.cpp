@@ -43,12 +43,14 @@ DType describe_record(nb::handle dtype) {
   const nb::object by_name = nb::borrow(PyDataType_FIELDS(descr(dtype)));
   const nb::object names = nb::borrow(PyDataType_NAMES(descr(dtype)));
   std::vector<DType::Field> fields;
+  fields.reserve(nb::len(names));
   for (const nb::handle name : names) {
     const nb::tuple field(by_name[name]);  // The dtype, the offset, and perhaps a title.
     std::optional<std::string> title;
     if (field.size() > 2 && PyUnicode_Check(field[2].ptr())) title = encode_name(field[2]);
-    fields.push_back({encode_name(name), describe(field[0]), to_integer(field[1], "an offset"),
-                      std::move(title)});
+    const DType* number = plain_number_type(field[0]);
+    fields.push_back({encode_name(name), number != nullptr ? *number : describe(field[0]),
+                      to_integer(field[1], "an offset"), std::move(title)});
   }
   return DType::record(std::move(fields), PyDataType_ELSIZE(descr(dtype)));
 }
@@ -138,6 +140,23 @@ DType to_core_dtype(nb::handle dtype) {
     fail<TypeError>("dtype ", nb::str(dtype).c_str(), " has no size; give one, as in 'S8'");
   }
   return describe(dtype);
+}
+
+DType cached_core_dtype(nb::handle dtype) {
+  constexpr std::size_t kMaxCached = 256;
+  static auto& cache = *new nb::dict;  // Guarded by the GIL.
+  // A dtype that holds objects is about to be refused, and might not be hashable.
+  if (PyDataType_REFCHK(descr(dtype))) return to_core_dtype(dtype);
+  if (PyObject* known = PyDict_GetItemWithError(cache.ptr(), dtype.ptr())) {
+    return *static_cast<const DType*>(nb::borrow<nb::capsule>(known).data());
+  }
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+
+  DType type = to_core_dtype(dtype);
+  if (cache.size() >= kMaxCached) cache.clear();
+  cache[dtype] =
+      nb::capsule(new DType(type), [](void* own) noexcept { delete static_cast<DType*>(own); });
+  return type;
 }
 
 nb::object to_numpy_dtype(const DType& type) {

@@ -42,7 +42,7 @@ const DType* plain_number_type(nb::handle dtype) {
 
 ElementType ElementType::of(nb::handle dtype) {
   const DType* known = plain_number_type(dtype);
-  return {nb::borrow(dtype), known != nullptr ? *known : to_core_dtype(dtype)};
+  return {nb::borrow(dtype), known != nullptr ? *known : cached_core_dtype(dtype)};
 }
 
 ElementType ElementType::parse(nb::handle spec, Dims* shape) {

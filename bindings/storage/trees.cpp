@@ -116,22 +116,24 @@ class TreeBuilder {
       fail<TypeError>("a leaf must be an array, a kernel, None, a bool, a number or a string, not ",
                       class_name(object));
     }
-    if (plain_number_type(imported->dtype) == nullptr) {
-      check_storable(imported->dtype, imported->array.dtype());
-    }
-    return std::move(imported->array);
+    Array& array = imported->array;
+    if (plain_number_type(imported->dtype) != nullptr) return std::move(array);
+    return {array.buffer(), stored_type(imported->dtype), array.layout()};
   }
 
-  /// Refuses a dtype that a reader could not rebuild from its stored name, size and parts.
-  void check_storable(const nb::object& dtype, const DType& type) {
-    if (storable_.contains(dtype)) return;
+  /// Describes `dtype` afresh, since its fields may have been renamed in place. Refuses it if a
+  /// reader could not rebuild it from its stored name, size and parts.
+  const DType& stored_type(const nb::object& dtype) {
+    if (type_numbers_.contains(dtype)) return types_[nb::cast<std::size_t>(type_numbers_[dtype])];
+    DType type = to_core_dtype(dtype);
     const nb::object restored = to_numpy_dtype(
         DType::custom(type.name(), type.itemsize(), {type.parts().begin(), type.parts().end()}));
     if (!restored.equal(dtype)) {
       fail<TypeError>("dtype ", nb::str(dtype).c_str(), " would come back as ",
                       nb::str(restored).c_str(), "; view the array as that");
     }
-    storable_.add(dtype);
+    type_numbers_[dtype] = types_.size();
+    return types_.emplace_back(std::move(type));
   }
 
   template <class Build>
@@ -165,7 +167,8 @@ class TreeBuilder {
   }
 
   std::vector<const Tree*> path_;  ///< The keys from the root to the current node.
-  nb::set storable_;               ///< The dtypes that have passed `check_storable`.
+  std::vector<DType> types_;       ///< The results of `stored_type`.
+  nb::dict type_numbers_;          ///< Maps a NumPy dtype to its index in `types_`.
 };
 
 class ObjectBuilder {

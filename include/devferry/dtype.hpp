@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <complex>
 #include <cstdint>
 #include <memory>
@@ -86,12 +87,12 @@ class DType {
 
   Kind kind() const { return description_->kind; }
   /// A record's name spells out its fields: `{'id': int16 at 0, 'rgb': uint8[3] at 2} in 5 bytes`.
-  const std::string& name() const { return description_->name; }
+  const std::string& name() const { return summary().name; }
   std::int64_t itemsize() const { return description_->itemsize; }
   /// In order of offset.
-  std::span<const Part> parts() const { return description_->parts; }
+  std::span<const Part> parts() const { return summary().parts; }
   bool is_native() const { return description_->native; }
-  bool has_padding() const { return description_->padded; }
+  bool has_padding() const { return summary().padded; }
 
   /// A record's fields, in their declared order. Empty for other kinds.
   std::span<const Field> fields() const;
@@ -110,27 +111,43 @@ class DType {
   friend bool operator==(const DType& a, const DType& b);
 
  private:
-  struct Description {
+  /// The type with its nesting flattened away.
+  struct Summary {
     std::string name;
-    std::int64_t itemsize = 0;
+    /// The name that `matches` compares: without titles, and with field names quoted in one way.
+    std::string plain_name;
     std::vector<Part> parts;
-    bool native = true;
     bool padded = false;
+
+    /// Sorts the parts. Throws `TypeError` if one is not whole words inside `itemsize` bytes.
+    Summary(std::string name, std::string plain_name, std::int64_t itemsize,
+            std::vector<Part> parts);
+  };
+
+  struct Description {
     Kind kind = Kind::Opaque;
+    std::int64_t itemsize = 0;
+    bool native = true;
     const detail::StandardType* standard = nullptr;
     std::vector<Field> fields;
     std::shared_ptr<const Description> base;
     std::vector<std::int64_t> shape;
-    /// The name as `matches` compares it: without titles, and with one spelling for each letter.
-    std::string plain_name;
+    /// Owned. A record or subarray gets it on first use, because most nested types never need one,
+    /// and making one at each level would multiply the cost of a deep type.
+    mutable std::atomic<const Summary*> summary = nullptr;
 
-    /// An opaque type. Throws `TypeError` if a part is not whole words inside the element.
-    Description(std::string name, std::int64_t itemsize, std::vector<Part> parts);
+    Description(Kind kind, std::int64_t itemsize);
+    ~Description();
   };
 
   explicit DType(std::shared_ptr<const Description> description)
       : description_(std::move(description)) {}
-  explicit DType(Description description);
+
+  const Summary& summary() const {
+    const Summary* known = description_->summary.load(std::memory_order_acquire);
+    return known != nullptr ? *known : summarize();
+  }
+  const Summary& summarize() const;
 
   friend const detail::StandardType* detail::standard_type(const DType& dtype);
 

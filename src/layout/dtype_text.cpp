@@ -114,10 +114,10 @@ class Parser {
   }
 
   std::int64_t number() {
-    const std::size_t length = skip(kDigits, 0);
+    const std::string_view digits = rest_.substr(0, skip(kDigits, 0));
     std::int64_t value = 0;
-    require(std::from_chars(rest_.data(), rest_.data() + length, value).ec == std::errc());
-    rest_.remove_prefix(length);
+    require(std::from_chars(digits.data(), digits.data() + digits.size(), value).ec == std::errc());
+    rest_.remove_prefix(digits.size());
     return value;
   }
 
@@ -138,10 +138,7 @@ class Parser {
 /// `DType::record` lists their parts, and gives each one the next unused part at its offset.
 class Builder {
  public:
-  Builder(std::string_view name, std::span<const Part> parts)
-      : parts_(parts),
-        used_(parts.size()),
-        budget_((8 * (std::ssize(name) + std::ssize(parts))) + (4 * kMiB)) {}
+  explicit Builder(std::span<const Part> parts) : parts_(parts), used_(parts.size()) {}
 
   /// `start` is the type's offset in the whole element. Inside an empty subarray there is none.
   DType build(const Syntax& syntax, std::optional<std::int64_t> start) {
@@ -151,15 +148,12 @@ class Builder {
       if (counts.back() == 0) start.reset();
     }
 
+    const std::size_t first_used = used_offsets_.size();
     const bool is_record = syntax.simple.empty();
     DType dtype = is_record ? record(syntax, start)
                             : simple(syntax.simple, start, counts.empty() ? 1 : counts.front());
     for (std::size_t i = 0; i < counts.size(); ++i) {
-      spend(std::ssize(dtype.name()));
-      if ((is_record || i > 0) && !dtype.parts().empty()) {
-        spend(checked_mul(std::ssize(dtype.parts()), counts[i]));
-        if (start) use_repeats(dtype, *start, counts[i]);
-      }
+      if (is_record || i > 0) use_repeats(first_used, dtype.itemsize(), counts[i]);
       dtype = DType::subarray(dtype, syntax.shapes[i]);
     }
     return dtype;
@@ -170,7 +164,6 @@ class Builder {
     std::vector<DType::Field> fields;
     for (const Syntax& field : syntax.fields) {
       DType dtype = build(field, start ? checked_add(*start, field.offset) : start);
-      spend(std::ssize(dtype.name()) + std::ssize(dtype.parts()));
       fields.push_back({field.name, std::move(dtype), field.offset, field.title});
     }
     return DType::record(std::move(fields), syntax.record_size);
@@ -187,11 +180,14 @@ class Builder {
     return DType::custom(std::string(name), size, {{0, size, part.word, part.swapped}});
   }
 
-  /// Uses up the parts of all but the first of `count` elements.
-  void use_repeats(const DType& element, std::int64_t start, std::int64_t count) {
-    for (std::int64_t i = 1; i < count; ++i) {
-      start = checked_add(start, element.itemsize());
-      for (const Part& part : element.parts()) use_part(checked_add(start, part.offset));
+  /// The parts that were used since `first_used` are those of one element. Uses up those of the
+  /// other `count - 1`. Each step uses a part or gives up, so a huge `count` costs nothing.
+  void use_repeats(std::size_t first_used, std::int64_t itemsize, std::int64_t count) {
+    const std::size_t end = used_offsets_.size();
+    for (std::int64_t element = 1; element < count && end > first_used; ++element) {
+      for (std::size_t i = first_used; i < end; ++i) {
+        use_part(checked_add(used_offsets_[i], checked_mul(element, itemsize)));
+      }
     }
   }
 
@@ -201,47 +197,56 @@ class Builder {
     require(first < parts_.size());
     const std::size_t next = first + used_[first]++;
     require(next < parts_.size() && parts_[next].offset == offset);
+    used_offsets_.push_back(offset);
     return parts_[next];
-  }
-
-  void spend(std::int64_t work) {
-    require(work <= budget_);
-    budget_ -= work;
   }
 
   std::span<const Part> parts_;
   /// At the first part of each offset, how many parts at that offset have been used.
   std::vector<std::size_t> used_;
-  std::int64_t budget_;  ///< The letters and parts that may still be made.
+  std::vector<std::int64_t> used_offsets_;  ///< In order of use.
 };
+
+void append_name(std::string& text, const DType& dtype, bool with_titles) {
+  const auto put = [&](const auto&... pieces) { (append(text, pieces), ...); };
+  if (dtype.kind() == DType::Kind::Subarray) {
+    append_name(text, dtype.base(), with_titles);
+    for (std::size_t i = 0; i < dtype.shape().size(); ++i)
+      put(i == 0 ? "[" : ", ", dtype.shape()[i]);
+    put(']');
+  } else if (dtype.kind() == DType::Kind::Record) {
+    put('{');
+    for (const DType::Field& field : dtype.fields()) {
+      if (&field != dtype.fields().data()) put(", ");
+      if (with_titles && field.title) {
+        put('(', python_literal(*field.title), ", ", python_literal(field.name), "): ");
+      } else {
+        put(python_literal(field.name), ": ");
+      }
+      append_name(text, field.dtype, with_titles);
+      put(" at ", field.offset);
+    }
+    put("} in ", dtype.itemsize(), " bytes");
+  } else {
+    put(dtype.name());
+  }
+}
 
 }  // namespace
 
-void RecordText::add(const std::optional<std::string>& title, std::string_view name,
-                     std::string_view type, std::int64_t offset) {
-  if (text_.size() > 1) text_ += ", ";
-  text_ += title ? concat('(', python_literal(*title), ", ", python_literal(name), ')')
-                 : python_literal(name);
-  text_ += concat(": ", type, " at ", offset);
-}
-
-std::string RecordText::finish(std::int64_t itemsize) && {
-  return std::move(text_) + concat("} in ", itemsize, " bytes");
-}
-
-std::string subarray_text(std::string_view base, std::span<const std::int64_t> shape) {
-  std::string text(base);
-  for (std::size_t i = 0; i < shape.size(); ++i) text += concat(i == 0 ? "[" : ", ", shape[i]);
-  return text + ']';
+std::string composite_name(const DType& dtype, bool with_titles) {
+  std::string text;
+  append_name(text, dtype, with_titles);
+  return text;
 }
 
 std::optional<DType> parse_composite(std::string_view name, std::int64_t itemsize,
                                      std::span<const Part> parts) {
-  if (!name.starts_with('{') && !name.ends_with(']')) return std::nullopt;
+  const bool ends_with_axes =
+      name.size() > 2 && name.back() == ']' && kDigits.find(name[name.size() - 2]) != kDigits.npos;
+  if (!name.starts_with('{') && !ends_with_axes) return std::nullopt;
   try {
-    const Syntax syntax = Parser(name).whole();
-    if (syntax.height == 0) return std::nullopt;
-    DType dtype = Builder(name, parts).build(syntax, 0);
+    DType dtype = Builder(parts).build(Parser(name).whole(), 0);
     if (dtype.itemsize() != itemsize || !std::ranges::equal(dtype.parts(), parts)) {
       return std::nullopt;
     }

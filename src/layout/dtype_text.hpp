@@ -18,24 +18,18 @@
 
 namespace devferry::detail {
 
-/// Writes a record's name, one field at a time.
-class RecordText {
- public:
-  void add(const std::optional<std::string>& title, std::string_view name, std::string_view type,
-           std::int64_t offset);
-  std::string finish(std::int64_t itemsize) &&;
+inline bool is_composite(const DType& dtype) {
+  return dtype.kind() == DType::Kind::Record || dtype.kind() == DType::Kind::Subarray;
+}
 
- private:
-  std::string text_ = "{";
-};
-
-std::string subarray_text(std::string_view base, std::span<const std::int64_t> shape);
+/// Writes the name of a record or subarray.
+std::string composite_name(const DType& dtype, bool with_titles);
 
 /// The record or subarray that has this name, size and parts, or nothing if there is none. The name
 /// gives the structure, and the parts give the size and byte order of each simple type in it.
 ///
-/// A short name can describe billions of parts, so this also gives up once the result would be far
-/// larger than the input, or nested more than 1,000 deep. `parts` are in order of offset.
+/// `parts` are in order of offset. Time and memory grow with the input alone, although a short name
+/// can describe billions of parts. A name that is nested more than 1,000 deep gives nothing.
 std::optional<DType> parse_composite(std::string_view name, std::int64_t itemsize,
                                      std::span<const DType::Part> parts);
 

@@ -9,8 +9,8 @@
 
 namespace devferry::detail {
 
-/// Quotes `text` as `repr` does, except that it leaves all letters above U+00FF unescaped. Which of
-/// those `repr` escapes depends on Python's version.
+/// Quotes `text` as `repr` does, except that it leaves all characters above U+00FF unescaped. Which
+/// of those `repr` escapes depends on Python's version.
 std::string python_literal(std::string_view text);
 
 /// Removes a literal that `repr` could have written from the front of `text`, and returns its

@@ -91,11 +91,18 @@ TEST(DType, ANameThatContradictsThePartsIsOpaque) {
        {"{'a': int8 at 0} in 2 bytes", "{'a': int8 at 1} in 1 bytes",
         "{'a': int8 at 0} in 1 bytes!", "{'a': int8 at 0, 'a': int8[0] at 0} in 1 bytes",
         "{} in 1 bytes", "{'a': ", "int8[2]",
-        "{'a': int8 at 0} in 1 bytes[4000000000][4000000000][4000000000]",
-        "{'a': int8 at 0, 'b': {'c': {'d': int8 at 0} in 1 bytes[9000000000] at 0} in 9000000000 "
-        "bytes[0] at 0} in 1 bytes"}) {
+        "{'a': int8 at 0} in 1 bytes[4000000000][4000000000][4000000000]"}) {
     EXPECT_EQ(DType::custom(name, 1, {{0, 1}}).kind(), Kind::Opaque) << name;
   }
+}
+
+TEST(DType, AnEmptySubarrayOfAHugeTypeCostsNothing) {
+  const DType byte = DType::record({{"d", DType("int8"), 0}}, 1);
+  constexpr std::int64_t kHuge = std::int64_t{1} << 50;
+  const DType huge = DType::record({{"c", DType::subarray(byte, {kHuge}), 0}}, kHuge);
+  const DType outer = DType::record({{"a", byte, 0}, {"b", DType::subarray(huge, {0}), 0}}, 1);
+  EXPECT_THAT(outer.parts(), ElementsAre(Part{0, 1}));
+  EXPECT_EQ(reloaded(outer).fields().size(), 2);
 }
 
 TEST(DType, NestingHasALimit) {

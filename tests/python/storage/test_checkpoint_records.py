@@ -1,6 +1,7 @@
 """Records of any structure come back from a checkpoint. NumPy is the oracle."""
 
 import numpy as np
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -54,3 +55,24 @@ def test_any_record_comes_back(tmp_path_factory, dtype):
     assert loaded.dtype == dtype
     assert loaded.dtype.fields == dtype.fields
     assert loaded.buffer.tobytes() == host.tobytes()
+
+
+def nested(dtype, depth, name="n"):
+    for _ in range(depth):
+        dtype = np.dtype([(name, dtype)])
+    return dtype
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        nested(np.dtype([(f"f{i}", "f4") for i in range(20_000)]), 20),
+        nested(np.dtype([("block", "u1,u1", (50_000,))]), 100),
+        nested(np.dtype("u1"), 150, "n" * 500),
+        np.dtype([("none", [("huge", [("c", "S1")], (2_000_000_000,))], (0,)), ("z", "u1")]),
+    ],
+    ids=["wide", "many parts", "long names", "billions of parts in an empty field"],
+)
+def test_the_cost_of_a_record_does_not_multiply_with_its_nesting(tmp_path, dtype):
+    dv.save(tmp_path / "record", np.zeros(1, dtype), durable=False)
+    assert dv.load(tmp_path / "record").dtype == dtype

@@ -118,6 +118,14 @@ def test_renaming_loaded_fields_leaves_later_loads_alone(path):
     assert_same(dv.load(path), noise(2, fields))
 
 
+def test_fields_are_saved_under_their_current_names(path):
+    loaded = round_trip(path, noise(2, [("old", "i4"), ("inner", [("older", "u1")])]))
+    loaded.dtype["inner"].names = ("newer",)
+    assert round_trip(path, loaded).dtype == [("old", "i4"), ("inner", [("newer", "u1")])]
+    loaded.dtype.names = ("new", "outer")
+    assert round_trip(path, loaded).dtype == [("new", "i4"), ("outer", [("newer", "u1")])]
+
+
 def test_big_endian_numbers_come_back_native_unless_they_alias(path):
     host = ramp(3, 4, dtype=">c8")
     assert_same(round_trip(path, host.T), host.T.astype("<c8"))
