@@ -8,3 +8,6 @@ target_link_libraries(transpose PRIVATE devferry::devferry)
 
 add_executable(resume resume.cpp)
 target_link_libraries(resume PRIVATE devferry::devferry)
+
+add_executable(records records.cpp)
+target_link_libraries(records PRIVATE devferry::devferry)

@@ -125,5 +125,14 @@ def test_cpp_and_python_read_each_other_s_checkpoints(build, tmp_path):
     assert repr(state["notes"]["values"]) == repr(values)
 
 
+@pytest.mark.parametrize("build", distinct_examples()[:1], indirect=True)
+def test_cpp_and_python_see_the_fields_of_each_other_s_records(build, tmp_path):
+    path = tmp_path / "records.safetensors"
+    assert run(build / "records", path) == "id: int16 at 0\nrgb: uint8[3] at 2\n"
+    assert dv.load(path).dtype == [("id", "i2"), ("rgb", "u1", (3,))]
+    dv.save(path, np.zeros(2, [("when", ">M8[s]"), ("tags", "U2", (2, 3))]))
+    assert run(build / "records", path) == "when: datetime64[s] at 0\ntags: U2[2, 3] at 8\n"
+
+
 def triple_each(a):
     a[dv.lang.grid(1)] *= 3
