@@ -175,10 +175,12 @@ DType DType::subarray(const DType& base, std::vector<std::int64_t> shape) {
 }
 
 DType DType::custom(std::string name, std::int64_t itemsize, std::vector<Part> parts) {
-  auto summary = std::make_unique<Summary>(name, name, itemsize, std::move(parts));
+  std::string plain_name = name;
+  auto summary =
+      std::make_unique<Summary>(std::move(name), std::move(plain_name), itemsize, std::move(parts));
   auto description = std::make_shared<Description>(Kind::Opaque, itemsize);
   description->native = std::ranges::none_of(summary->parts, &Part::swapped);
-  if (const std::optional<DType> standard = find(name)) {
+  if (const std::optional<DType> standard = find(summary->name)) {
     if (itemsize == standard->itemsize() &&
         std::ranges::equal(summary->parts, standard->parts(), same_bytes)) {
       if (description->native) return *standard;
@@ -186,7 +188,7 @@ DType DType::custom(std::string name, std::int64_t itemsize, std::vector<Part> p
       description->standard = standard->description_->standard;
     }
   } else if (const std::optional<DType> composite =
-                 detail::parse_composite(name, itemsize, summary->parts)) {
+                 detail::parse_composite(summary->name, itemsize, summary->parts)) {
     // The name stays as given, even if it escapes a character that `record` would not.
     summary->plain_name = composite->summary().plain_name;
     description->kind = composite->kind();
