@@ -82,7 +82,9 @@ Split split_for_download(const CopyPlan& piece) {
   Split split = split_through(piece, order, true);
   if (const ByteRange span = piece.src_span(); span.size() < split.nbytes) {
     // The elements overlap each other, so transferring their whole span moves fewer bytes.
-    split = {{span.size(), 0, span.begin}, piece, span.size()};
+    split.in = {span.size(), 0, span.begin};
+    split.out = piece;
+    split.nbytes = span.size();
     split.out.src_offset -= span.begin;
   }
   return split;
