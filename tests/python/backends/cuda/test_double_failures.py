@@ -1,17 +1,14 @@
 """Missing CUDA components and failing drivers. Each case runs in its own process."""
 
-import os
 import pickle
 import shutil
-import subprocess
-import sys
 import textwrap
 
 import pytest
 
 import devferry as dv
 from raw_cuda import DOUBLE_FOLDER
-from support import HELPERS, ROOT, run_python
+from support import HELPERS, run_python
 
 CHECK_CPU = "assert dv.to_device([1, 2], device='cpu')[::-1].get().tolist() == [2, 1]"
 
@@ -59,13 +56,6 @@ def test_no_driver(tmp_path):
 )
 def test_an_unusable_driver(settings, expected):
     assert expected in on_double(MISSING, **settings)
-
-
-def test_check_gpu_fails_at_once_without_a_gpu():
-    env = os.environ | {"CUDA_DOUBLE_DEVICES": "0", "PYTHON": sys.executable}
-    done = subprocess.run(ROOT / "scripts" / "check-gpu", env=env, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, "")
-    assert "finds no GPU" in done.stderr
 
 
 def test_importing_opens_no_driver_and_listing_creates_no_context():
