@@ -16,7 +16,8 @@ file(READ kernel_prelude.inc prelude)
 set(PRELUDE "${abi}${prelude}")
 file(CONFIGURE OUTPUT generated/prelude_text.inc CONTENT [[R"prelude(@PRELUDE@)prelude"]] @ONLY)
 
-add_library(cuda SHARED copies.cpp devices.cpp driver.cpp grid.cpp memory.cpp modules.cpp streams.cpp)
+add_library(cuda SHARED capture.cpp copies.cpp devices.cpp driver.cpp grid.cpp memory.cpp
+                        modules.cpp streams.cpp)
 set_target_properties(cuda PROPERTIES SOVERSION 1)
 # A fortified `longjmp` refuses to switch stacks, and the fibers in grid.cpp need it to.
 set_source_files_properties(grid.cpp PROPERTIES COMPILE_OPTIONS -U_FORTIFY_SOURCE)

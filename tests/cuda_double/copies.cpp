@@ -14,6 +14,9 @@ namespace {
 /// `cuMemAllocPitch` returns.
 constexpr std::size_t kPitchAlignment = 512;
 
+/// The real driver stages a transfer from pageable memory up to this size without waiting.
+constexpr std::size_t kStagedBytes = std::size_t{64} << 10;
+
 struct Box {
   std::size_t width = 0;
   std::size_t height = 1;
@@ -66,14 +69,26 @@ const char* place_of(const Side& side) {
   return side.block != nullptr ? "pinned" : "pageable";
 }
 
+/// Whether the real driver would finish this "asynchronous" transfer before it returns.
+bool blocks_the_host(const Side& dst, const Side& src, std::size_t bytes) {
+  if (dst.block == nullptr || (!dst.on_device() && !src.on_device())) return true;
+  return src.block == nullptr && bytes > kStagedBytes;
+}
+
 void submit_copy(const Side& dst, const Side& src, const Box& box, CUstream handle) {
   const auto stream = current_stream(handle);
   check_bounds(dst, box);
   check_bounds(src, box);
   require(!overlap(dst, src, box), CUDA_ERROR_INVALID_VALUE, "source and destination overlap");
-  counter(std::string("bytes_") + place_of(src) + "_to_" + place_of(dst)) +=
-      static_cast<std::int64_t>(box.width * box.rows());
-  submit(stream, {dst.block, src.block}, [dst, src, box] {
+  std::shared_ptr<void> in_flight;
+  if (!stream->captured) {
+    const std::size_t bytes = box.width * box.rows();
+    tally(std::string("bytes_") + place_of(src) + "_to_" + place_of(dst),
+          static_cast<std::int64_t>(bytes));
+    if (blocks_the_host(dst, src, bytes)) count_host_wait();
+    in_flight = start_transfer();
+  }
+  submit(stream, {dst.block, src.block}, [dst, src, box, in_flight] {
     dst.expose(box, true);
     src.expose(box, true);
     for (std::size_t i = 0; i < box.rows(); ++i) {

@@ -5,15 +5,23 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
+#include <set>
 #include <sstream>
 #include <string_view>
 
 namespace cuda_double {
 namespace {
+
+using Counters = std::map<std::string, std::int64_t>;
+
+constexpr std::chrono::seconds kLongestBlock{10};
 
 struct Injection {
   CUresult code = CUDA_SUCCESS;
@@ -34,12 +42,24 @@ struct Driver {
   std::mutex lock;
   std::atomic<pid_t> initialized_in = 0;
   std::map<std::string, Injection> injections;
-  std::map<std::string, std::int64_t> counters;
+  std::set<std::string> blocked;
+  std::condition_variable block_lifted;
+  Counters counters;
+  /// Each transfer in flight holds a reference. A reset replaces it, which forgets those transfers.
+  std::shared_ptr<void> transfer_token = std::make_shared<char>();
+  std::vector<std::unique_ptr<Counters>> thread_counters;
   std::string last_violation;
 };
 
+/// The driver owns these, because a thread may still call it after its thread-local destructors.
+Counters& counters_here() {
+  thread_local Counters* const counters =
+      immortal<Driver>().thread_counters.emplace_back(std::make_unique<Counters>()).get();
+  return *counters;
+}
+
 void record_violation(const std::string& text) {
-  ++counter("violations");
+  tally("violations");
   immortal<Driver>().last_violation = text;
   std::fprintf(stderr, "CUDA double: %s\n", text.c_str());
 }
@@ -55,6 +75,19 @@ void inject(const char* name) {
     if (injection.calls_to_fail > 0) --injection.calls_to_fail;
     throw Outcome{injection.code};
   }
+}
+
+/// Sleeps without the lock while a test blocks this entry point. If the test cannot lift the block,
+/// because this caller holds the GIL for example, that is a violation instead of a hang.
+void sleep_while_blocked(const char* name, std::unique_lock<std::mutex>& locked) {
+  auto& driver = immortal<Driver>();
+  const auto lifted = [&] { return !driver.blocked.contains(name); };
+  if (lifted()) return;
+  tally("blocked_calls");
+  if (driver.block_lifted.wait_for(locked, kLongestBlock, lifted)) return;
+  record_violation(std::string(name) + ": the block on this call was never lifted");
+  driver.blocked.erase(name);
+  driver.block_lifted.notify_all();
 }
 
 /// Imitates the real driver, which forks to run nvidia-modprobe if its device files are missing.
@@ -86,12 +119,23 @@ constexpr ErrorText kErrorTexts[] = {
     ERROR_TEXT(INVALID_PTX, "PTX compilation failed"),
     ERROR_TEXT(UNSUPPORTED_PTX_VERSION, "PTX from an unsupported toolchain"),
     ERROR_TEXT(INVALID_HANDLE, "invalid resource handle"),
+    ERROR_TEXT(ILLEGAL_STATE, "the operation cannot be performed in the present state"),
     ERROR_TEXT(NOT_FOUND, "named symbol not found"),
     ERROR_TEXT(NOT_READY, "device not ready"),
     ERROR_TEXT(ILLEGAL_ADDRESS, "illegal memory access"),
     ERROR_TEXT(PEER_ACCESS_ALREADY_ENABLED, "peer access is already enabled"),
     ERROR_TEXT(MISALIGNED_ADDRESS, "misaligned address"),
     ERROR_TEXT(LAUNCH_FAILED, "unspecified launch failure"),
+    ERROR_TEXT(NOT_SUPPORTED, "operation not supported"),
+    ERROR_TEXT(STREAM_CAPTURE_UNSUPPORTED, "operation not permitted when stream is capturing"),
+    ERROR_TEXT(STREAM_CAPTURE_INVALIDATED, "a previous error invalidated the capture"),
+    ERROR_TEXT(STREAM_CAPTURE_MERGE, "operation would merge separate capture sequences"),
+    ERROR_TEXT(STREAM_CAPTURE_UNMATCHED, "the capture was not begun in this stream"),
+    ERROR_TEXT(STREAM_CAPTURE_UNJOINED, "capturing stream has unjoined work"),
+    ERROR_TEXT(STREAM_CAPTURE_ISOLATION, "dependency on uncaptured work in another stream"),
+    ERROR_TEXT(STREAM_CAPTURE_IMPLICIT, "the legacy stream would depend on a capturing stream"),
+    ERROR_TEXT(CAPTURED_EVENT, "the event was last recorded in a capturing stream"),
+    ERROR_TEXT(STREAM_CAPTURE_WRONG_THREAD, "the capture was begun on another thread"),
     ERROR_TEXT(UNKNOWN, "unknown error"),
 };
 #undef ERROR_TEXT
@@ -124,9 +168,10 @@ CUresult enter(const char* name, const std::function<void()>& body) {
   const pid_t owner = driver.initialized_in;
   // Check this before locking, because a forked child may have inherited the mutex while locked.
   if (owner != 0 && owner != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
-  const std::scoped_lock locked(driver.lock);
+  std::unique_lock locked(driver.lock);
   try {
-    ++counter(name);
+    tally(name);
+    sleep_while_blocked(name, locked);
     inject(name);
     require(owner != 0 || std::string_view(name) == "cuInit", CUDA_ERROR_NOT_INITIALIZED,
             "cuInit has not been called");
@@ -144,6 +189,18 @@ std::int64_t setting(const char* name, std::int64_t fallback) {
 }
 
 std::int64_t& counter(const std::string& name) { return immortal<Driver>().counters[name]; }
+
+void tally(const std::string& name, std::int64_t amount) {
+  counter(name) += amount;
+  counters_here()[name] += amount;
+}
+
+std::shared_ptr<void> start_transfer() {
+  auto token = immortal<Driver>().transfer_token;
+  std::int64_t& most = counter("most_transfers_in_flight");
+  most = std::max<std::int64_t>(most, token.use_count() - 1);
+  return token;
+}
 
 }  // namespace cuda_double
 
@@ -194,6 +251,31 @@ void cudaDoubleFail(const char* entry_point, int code, int spare, int count) {
 long long cudaDoubleCount(const char* name) {
   const std::scoped_lock locked(immortal<Driver>().lock);
   return counter(name);
+}
+
+/// Like `cudaDoubleCount`, for what the calling thread alone has done.
+long long cudaDoubleCountHere(const char* name) {
+  const std::scoped_lock locked(immortal<Driver>().lock);
+  return counters_here()[name];
+}
+
+/// Sets `most_transfers_in_flight` to 0. Transfers that are already enqueued no longer count.
+void cudaDoubleResetTransfers() {
+  const std::scoped_lock locked(immortal<Driver>().lock);
+  immortal<Driver>().transfer_token = std::make_shared<char>();
+  counter("most_transfers_in_flight") = 0;
+}
+
+/// Makes calls of an entry point sleep before they do anything, or lets them go on.
+void cudaDoubleBlock(const char* entry_point, int blocked) {
+  auto& driver = immortal<Driver>();
+  const std::scoped_lock locked(driver.lock);
+  if (blocked != 0) {
+    driver.blocked.insert(entry_point);
+  } else {
+    driver.blocked.erase(entry_point);
+    driver.block_lifted.notify_all();
+  }
 }
 
 /// The last rule that a caller broke. The string stays valid until the next violation.

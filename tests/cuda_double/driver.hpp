@@ -35,6 +35,9 @@ struct Context {
   std::vector<const Context*> peers = {};  ///< Contexts whose memory its kernels may access.
   std::shared_ptr<Stream> legacy_stream = nullptr;
   std::map<std::thread::id, std::shared_ptr<Stream>> per_thread_streams = {};
+  /// Internal streams, for the commands of `cuCtxRecordEvent` and of `cuCtxWaitEvent`.
+  std::shared_ptr<Stream> records = nullptr;
+  std::shared_ptr<Stream> waits = nullptr;
   /// Every stream that is still in use or has pending work.
   std::vector<std::shared_ptr<Stream>> streams = {};
 };
@@ -72,6 +75,15 @@ std::int64_t setting(const char* name, std::int64_t fallback);
 
 /// A statistic that tests read with `cudaDoubleCount`.
 std::int64_t& counter(const std::string& name);
+
+/// Adds to a statistic, and to the calling thread's share of it, which `cudaDoubleCountHere` reads.
+void tally(const std::string& name, std::int64_t amount = 1);
+
+/// Records that this call would block the host on real hardware.
+inline void count_host_wait() { tally("host_waits"); }
+
+/// Counts one transfer as in flight for as long as the result lives.
+std::shared_ptr<void> start_transfer();
 
 /// A default-constructed `T` that outlives static destructors, which may still call the driver.
 template <class T>

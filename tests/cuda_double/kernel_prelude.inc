@@ -100,6 +100,8 @@ inline unsigned long long __umul64hi(unsigned long long x, unsigned long long y)
 }
 inline int __popc(unsigned int x) { return __builtin_popcount(x); }
 inline int __clz(int x) { return x == 0 ? 32 : __builtin_clz(x); }
+// Each reading is about a second of a GPU's cycles later, so that a timed spin ends at once.
+inline long long clock64() { static long long cycles = 0; return cycles += 1 << 30; }
 inline void __threadfence() {}
 inline void __threadfence_block() {}
 inline void __trap() { __builtin_trap(); }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "capture.hpp"
 #include "streams.hpp"
 
 namespace cuda_double {
@@ -29,6 +30,7 @@ std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit -
 
 std::byte* allocate(Kind kind, std::size_t size) {
   Context& context = current_context();
+  refuse_if_unsafe();
   require(size > 0, CUDA_ERROR_INVALID_VALUE, "an allocation of zero bytes");
   const std::size_t room = device_capacity() - (kind == Kind::Device ? context.bytes_in_use : 0);
   if (size > room) throw Outcome{CUDA_ERROR_OUT_OF_MEMORY};
@@ -49,6 +51,8 @@ void retire(Allocation& allocation) {
 /// not promise to.
 void release(const void* start, bool pinned) {
   current_context();
+  count_host_wait();
+  refuse_if_unsafe();
   const auto allocation = find_allocation(start);
   require(allocation != nullptr && allocation->start() == start, CUDA_ERROR_INVALID_VALUE,
           "not the start of a live allocation");

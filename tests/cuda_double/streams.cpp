@@ -9,6 +9,7 @@ namespace {
 struct Event {
   Context* context = nullptr;
   Point recorded = {};
+  CapturedPoint captured = {};  ///< Set instead of `recorded` by a record in a capture.
 };
 
 using Streams = Handles<CUstream, Stream>;
@@ -25,19 +26,12 @@ std::shared_ptr<Stream> create_stream(Context& context, bool blocking) {
   return context.streams.emplace_back(std::make_shared<Stream>(Stream{&context, blocking}));
 }
 
-std::shared_ptr<Stream> stream_of(CUstream handle) {
-  if (reinterpret_cast<std::uintptr_t>(handle) > 2) return immortal<Streams>().get(handle);
-  Context& context = current_context();
-  auto& stream = reinterpret_cast<std::uintptr_t>(handle) == 2
-                     ? context.per_thread_streams[std::this_thread::get_id()]
-                     : context.legacy_stream;
-  if (stream == nullptr) stream = create_stream(context, true);
-  return stream;
-}
-
 /// Appends a command, and adds the dependencies that the legacy stream's implicit synchronization
-/// requires.
+/// and `cuCtxWaitEvent` require.
 Point append(const std::shared_ptr<Stream>& stream, Command command) {
+  refuse_implicit_capture(*stream);
+  const auto& waits = stream->context->waits;
+  if (waits != nullptr && !waits->pending.empty()) command.after.push_back(end_of(waits));
   const auto& legacy = stream->context->legacy_stream;
   for (const auto& other : stream->context->streams) {
     const bool ordered = stream == legacy ? other->blocking : stream->blocking && other == legacy;
@@ -84,7 +78,43 @@ void poll(const Point& point) {
   wait_for(point);
 }
 
+/// What a query or a synchronization of the stream waits for.
+Point host_visible_end(CUstream handle) {
+  const auto stream = stream_of(handle);
+  refuse_if_captured(stream->captured, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                     "the stream is in a capture");
+  refuse_implicit_capture(*stream);
+  refuse_if_unsafe();
+  return end_of(stream);
+}
+
+/// What a query or a synchronization of the event waits for.
+Point host_visible_point(CUevent handle) {
+  const Event& event = *immortal<Events>().get(handle);
+  refuse_if_captured(event.captured, CUDA_ERROR_CAPTURED_EVENT,
+                     "the event was recorded in a capture");
+  refuse_if_unsafe();
+  return event.recorded;
+}
+
+Event& event_of(const Context& context, CUevent handle) {
+  Event& event = *immortal<Events>().get(handle);
+  require(event.context == &context, CUDA_ERROR_INVALID_HANDLE,
+          "the event belongs to another context");
+  return event;
+}
+
 }  // namespace
+
+std::shared_ptr<Stream> stream_of(CUstream handle) {
+  if (reinterpret_cast<std::uintptr_t>(handle) > 2) return immortal<Streams>().get(handle);
+  Context& context = current_context();
+  auto& stream = reinterpret_cast<std::uintptr_t>(handle) == 2
+                     ? context.per_thread_streams[std::this_thread::get_id()]
+                     : context.legacy_stream;
+  if (stream == nullptr) stream = create_stream(context, true);
+  return stream;
+}
 
 std::shared_ptr<Stream> current_stream(CUstream handle) {
   const Context& context = current_context();
@@ -95,6 +125,10 @@ std::shared_ptr<Stream> current_stream(CUstream handle) {
 }
 
 void submit(const std::shared_ptr<Stream>& stream, Operands operands, std::function<void()> run) {
+  if (stream->captured) {
+    capture_command(*stream);
+    return;
+  }
   const Point end = append(stream, {{}, std::move(operands), std::move(run)});
   if (setting("EAGER", 0) != 0) run_until(end);
 }
@@ -113,7 +147,7 @@ CUresult cuStreamCreate(CUstream* handle, unsigned int flags) {
 
 CUresult cuStreamDestroy_v2(CUstream handle) {
   return enter(__func__, [&] {
-    immortal<Streams>().remove(handle);
+    abandon_capture(*immortal<Streams>().remove(handle));
     --counter("live_streams");
   });
 }
@@ -125,25 +159,64 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
 
 // CUDA orders only commands with the legacy stream, so this call waits for no other stream.
 CUresult cuStreamSynchronize(CUstream handle) {
-  return enter(__func__, [&] { wait_for(end_of(stream_of(handle))); });
+  return enter(__func__, [&] {
+    count_host_wait();
+    wait_for(host_visible_end(handle));
+  });
 }
 
 CUresult cuStreamQuery(CUstream handle) {
-  return enter(__func__, [&] { poll(end_of(stream_of(handle))); });
+  return enter(__func__, [&] { poll(host_visible_end(handle)); });
 }
 
-CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned int flags) {
+CUresult cuStreamWaitEvent(CUstream handle, CUevent event_handle, unsigned int flags) {
   return enter(__func__, [&] {
     require(flags == 0, CUDA_ERROR_INVALID_VALUE, "unknown flags");
-    append(current_stream(handle), {{immortal<Events>().get(event)->recorded}});
+    const auto stream = current_stream(handle);
+    const Event& event = *immortal<Events>().get(event_handle);
+    if (!stream->captured && !event.captured) {
+      append(stream, {{event.recorded}});
+    } else if (event.captured || event.recorded.stream != nullptr) {
+      capture_wait(stream, event.captured);
+    }
   });
 }
 
 CUresult cuCtxSynchronize() {
   return enter(__func__, [&] {
     const Context& context = current_context();
+    count_host_wait();
+    refuse_if_any_stream_captures(context);
     for (const auto& stream : context.streams) run_until(end_of(stream));
     check_fault(context);
+  });
+}
+
+CUresult cuCtxRecordEvent(CUcontext context_handle, CUevent handle) {
+  return enter(__func__, [&] {
+    Context& context = context_of(context_handle);
+    check_fault(context);
+    Event& event = event_of(context, handle);
+    refuse_if_any_stream_captures(context);
+    if (context.records == nullptr) context.records = create_stream(context, false);
+    Command command;
+    for (const auto& stream : context.streams) {
+      if (!stream->pending.empty()) command.after.push_back(end_of(stream));
+    }
+    event = {&context, append(context.records, std::move(command))};
+  });
+}
+
+CUresult cuCtxWaitEvent(CUcontext context_handle, CUevent handle) {
+  return enter(__func__, [&] {
+    Context& context = context_of(context_handle);
+    check_fault(context);
+    const Event& event = *immortal<Events>().get(handle);
+    refuse_if_any_stream_captures(context);
+    refuse_if_captured(event.captured, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                       "the event was recorded in a capture");
+    if (context.waits == nullptr) context.waits = create_stream(context, false);
+    append(context.waits, {{event.recorded}});
   });
 }
 
@@ -163,19 +236,22 @@ CUresult cuEventDestroy_v2(CUevent handle) {
   });
 }
 
-CUresult cuEventRecord(CUevent handle, CUstream stream) {
+CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
   return enter(__func__, [&] {
-    Event& event = *immortal<Events>().get(handle);
-    require(event.context == &current_context(), CUDA_ERROR_INVALID_HANDLE,
-            "the event belongs to another context");
-    event.recorded = append(current_stream(stream), {});
+    Event& event = event_of(current_context(), handle);
+    const auto stream = current_stream(stream_handle);
+    event = stream->captured ? Event{event.context, {}, capture_record(*stream)}
+                             : Event{event.context, append(stream, {})};
   });
 }
 
 CUresult cuEventQuery(CUevent handle) {
-  return enter(__func__, [&] { poll(immortal<Events>().get(handle)->recorded); });
+  return enter(__func__, [&] { poll(host_visible_point(handle)); });
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
-  return enter(__func__, [&] { wait_for(immortal<Events>().get(handle)->recorded); });
+  return enter(__func__, [&] {
+    count_host_wait();
+    wait_for(host_visible_point(handle));
+  });
 }

@@ -9,6 +9,7 @@
 #include <memory>
 #include <vector>
 
+#include "capture.hpp"
 #include "driver.hpp"
 #include "memory.hpp"
 
@@ -34,12 +35,17 @@ struct Stream {
   bool blocking = true;  ///< Ordered with the legacy stream.
   std::deque<Command> pending = {};
   std::uint64_t completed = 0;
-  std::uint64_t polled = 0;  ///< The furthest point that a query has found not ready.
+  std::uint64_t polled = 0;     ///< The furthest point that a query has found not ready.
+  CapturedPoint captured = {};  ///< Its end, while it is in a capture.
 };
+
+/// The stream behind a handle. The default streams are those of the current context.
+std::shared_ptr<Stream> stream_of(CUstream handle);
 
 /// The stream behind a handle, which must belong to the current context.
 std::shared_ptr<Stream> current_stream(CUstream handle);
 
+/// Enqueues work, or drops it if the stream is in a capture.
 void submit(const std::shared_ptr<Stream>& stream, Operands operands, std::function<void()> run);
 
 }  // namespace cuda_double

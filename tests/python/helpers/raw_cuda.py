@@ -9,6 +9,7 @@ import numpy as np
 
 DOUBLE_FOLDER = Path(__file__).parents[3] / "build" / "cuda-double"
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+GLOBAL_CAPTURE, THREAD_LOCAL_CAPTURE, RELAXED_CAPTURE = 0, 1, 2
 
 
 class CudaError(Exception):
@@ -23,6 +24,19 @@ def call(function, *arguments):
     code = function(*[ctypes.c_int64(each) if isinstance(each, int) else each for each in plain])
     if code != 0:
         raise CudaError(function.__name__, code)
+
+
+@contextlib.contextmanager
+def refused(cuda, code, rule=""):
+    """Expects error `code`, and a violation that mentions `rule`, or none if `rule` is empty."""
+    before, returned = cuda.count("violations"), 0
+    try:
+        yield
+    except CudaError as error:
+        returned = error.code
+    assert returned == code, f"the result was {returned}, not {code}"
+    assert (cuda.count("violations") > before) == bool(rule), cuda.last_violation()
+    assert rule in cuda.last_violation(), cuda.last_violation()
 
 
 def compile_with(library, source, options, form="CUBIN"):
@@ -89,13 +103,52 @@ class RawCuda:
         self.cuMemcpyAsync(address, values, values.nbytes, stream)
         self.cuStreamSynchronize(stream)
 
+    @contextlib.contextmanager
+    def capturing(self, stream, mode=GLOBAL_CAPTURE):
+        """Captures `stream`, and raises ``CudaError`` at the end unless that gave a graph."""
+        self.cuStreamBeginCapture_v2(stream, mode)
+        try:
+            yield
+        finally:
+            self.cuGraphDestroy(self.end_capture(stream))
+
+    def end_capture(self, stream):
+        graph = ctypes.c_uint64()
+        self.cuStreamEndCapture(stream, ctypes.byref(graph))
+        return graph.value
+
     # Only the double has these.
 
-    def count(self, name):
-        if re.match("cu[A-Z]", name):  # The double counts 0 for a name that it does not know.
+    def _known(self, name):
+        if re.match("cu[A-Z]", name):  # The double accepts a name that it does not know.
             assert hasattr(self.library, name), f"there is no entry point {name}"
+        return name.encode()
+
+    def count(self, name):
+        """The calls of an entry point so far, or a statistic such as ``host_waits``."""
         self.library.cudaDoubleCount.restype = ctypes.c_longlong
-        return self.library.cudaDoubleCount(name.encode())
+        return self.library.cudaDoubleCount(self._known(name))
+
+    def count_here(self, name):
+        """Like `count`, for the calling thread alone."""
+        self.library.cudaDoubleCountHere.restype = ctypes.c_longlong
+        return self.library.cudaDoubleCountHere(self._known(name))
+
+    def reset_transfers(self):
+        """Restarts ``most_transfers_in_flight``, which then counts only later transfers."""
+        self.library.cudaDoubleResetTransfers()
+
+    @contextlib.contextmanager
+    def blocked(self, name):
+        """Calls of `name` sleep until the block ends. Each adds 1 to ``blocked_calls`` first.
+
+        After 10 seconds a call goes on anyway, and counts as a violation.
+        """
+        self.library.cudaDoubleBlock(self._known(name), 1)
+        try:
+            yield
+        finally:
+            self.library.cudaDoubleBlock(name.encode(), 0)
 
     def last_violation(self):
         self.library.cudaDoubleLastViolation.restype = ctypes.c_char_p

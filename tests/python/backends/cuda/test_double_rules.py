@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from raw_cuda import (
     CudaError,
     RawCuda,
     compile_with,
+    refused,
 )
 from support import HELPERS
 
@@ -34,17 +36,6 @@ def fresh(tmp_path):
 def cuda(fresh):
     with fresh.context():
         yield fresh
-
-
-@contextlib.contextmanager
-def refused(cuda, code, rule=""):
-    """Expects error `code`, and a violation that mentions `rule`, or none if `rule` is empty."""
-    before = cuda.count("violations")
-    with pytest.raises(CudaError) as caught:
-        yield
-    assert caught.value.code == code
-    assert (cuda.count("violations") > before) == bool(rule), cuda.last_violation()
-    assert rule in cuda.last_violation()
 
 
 def compile_image(source, target="sm_80", form="CUBIN"):
@@ -313,3 +304,67 @@ def test_failures_can_be_injected(cuda):
         with refused(cuda, 2):
             cuda.allocate(8)
         cuda.allocate(8)
+
+
+def test_a_timed_spin_ends_at_once(cuda):
+    body = "long long start = clock64(); while (clock64() - start < 100000000) ++a[t];"
+    address = cuda.allocate(16)
+    cuda.cuMemsetD8Async(address, 0, 16, LEGACY_STREAM)
+    launch(cuda, load(cuda, body), address)
+    assert not cuda.read(address, 16).any()
+
+
+def test_calls_are_also_counted_for_each_thread(cuda):
+    stream = cuda.new_stream()
+    thread = threading.Thread(target=cuda.cuStreamSynchronize, args=[stream])
+    thread.start()
+    thread.join()
+    cuda.cuStreamSynchronize(stream)
+    for name in ("cuStreamSynchronize", "host_waits"):
+        assert (cuda.count(name), cuda.count_here(name)) == (2, 1)
+
+
+def test_host_waits_are_the_calls_that_block_on_hardware(cuda):
+    def waits(name, *arguments):
+        before = cuda.count("host_waits")
+        getattr(cuda, name)(*arguments)
+        return cuda.count("host_waits") - before
+
+    small, large = 1 << 16, (1 << 16) + 1
+    device, pinned = cuda.allocate(large), cuda.get("cuMemHostAlloc", large, 0)
+    pageable, event = np.zeros(large, np.uint8), cuda.get("cuEventCreate", 2)
+    for dst, src, size, expected in [
+        (device, pinned, large, 0),
+        (pinned, device, large, 0),
+        (device, pageable, small, 0),
+        (device, pageable, large, 1),
+        (pageable, device, 1, 1),
+        (pinned + 1, pinned, 1, 1),
+    ]:
+        assert waits("cuMemcpyAsync", dst, src, size, LEGACY_STREAM) == expected
+    assert waits("cuEventQuery", event) == 0
+    assert waits("cuEventSynchronize", event) == waits("cuCtxSynchronize") == 1
+    assert waits("cuMemFree_v2", device) == waits("cuMemFreeHost", pinned) == 1
+
+
+def test_a_blocked_call_sleeps_while_other_calls_run(cuda):
+    thread = threading.Thread(target=cuda.cuStreamSynchronize, args=[cuda.new_stream()])
+    with cuda.blocked("cuStreamSynchronize"):
+        thread.start()
+        while thread.is_alive() and cuda.count("blocked_calls") == 0:
+            time.sleep(0.001)
+        cuda.allocate(8)
+        assert cuda.count("host_waits") == 0
+    thread.join()
+    assert (cuda.count("host_waits"), cuda.count("violations")) == (1, 0)
+
+
+def test_transfers_in_flight_are_counted_from_a_reset(cuda):
+    address, stream = cuda.allocate(2), cuda.new_stream()
+    cuda.cuMemcpyAsync(address, address + 1, 1, cuda.new_stream())
+    cuda.reset_transfers()
+    for burst in (2, 3, 1):
+        for _ in range(burst):
+            cuda.cuMemcpyAsync(address, address + 1, 1, stream)
+        cuda.cuStreamSynchronize(stream)
+    assert cuda.count("most_transfers_in_flight") == 3
