@@ -24,6 +24,8 @@ constexpr std::int64_t kThreadBytes = 64;
 constexpr std::int64_t kMaxCellsPerThread = 16;
 // Axes are added to a side of a tile until the side spans at least this many items.
 constexpr std::int64_t kLongSide = 256;
+// In a shorter row, most of the widest words would lie partly outside the row.
+constexpr std::int64_t kLongRow = 48;
 
 std::int64_t widest_word(std::int64_t bits) {
   bits |= kWidestWord;
@@ -162,6 +164,22 @@ CopyKernelChoice choose_copy_kernel(const CopyPlan& plan, std::int64_t positions
     }
   }
   return {.form = {Method::Gather, word, word}, .rest = axes};
+}
+
+CopyKernelChoice choose_fill_kernel(const CopyPlan& plan, std::int64_t position) {
+  Axes outer = plan.axes;
+  std::int64_t row = plan.run;
+  if (!outer.empty() && outer.back().dst_stride == row) {
+    row *= outer.back().extent;
+    outer.pop_back();
+  }
+  std::ranges::reverse(outer);
+  const std::int64_t item = widest_word(position | row | stride_bits(outer));
+  const std::int64_t word = row >= kLongRow ? kWidestWord : item;
+  CopyKernelChoice choice = {.form = {Method::Fill, item, word}, .row_bytes = row};
+  choice.rest.push_back({ceil_div(row + word - item, word), word});
+  for (const Axis& axis : outer) choice.rest.push_back(axis);
+  return choice;
 }
 
 std::int64_t index_count(const Axes& axes) {

@@ -17,6 +17,7 @@ struct CopyKernelChoice {
   Axes y = {};
   Axes rest = {};
   std::int64_t plane_words = 0;
+  std::int64_t row_bytes = 0;
   std::int64_t dst_step = 0;
   std::int64_t src_step = 0;
 };
@@ -24,6 +25,10 @@ struct CopyKernelChoice {
 /// Chooses the fastest kernel for `plan`. `positions` is the bitwise OR of the source and
 /// destination addresses of the first run. Only its low bits matter.
 CopyKernelChoice choose_copy_kernel(const CopyPlan& plan, std::int64_t positions);
+
+/// Chooses the kernel that writes one value to every run of `plan`. `position` is the address of
+/// the first run. Only its low bits matter.
+CopyKernelChoice choose_fill_kernel(const CopyPlan& plan, std::int64_t position);
 
 std::int64_t index_count(const Axes& axes);
 

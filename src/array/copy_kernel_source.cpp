@@ -15,15 +15,18 @@ typedef struct { dv_i64 dst, src; dv_u32 extent, multiplier, shift, padding; } d
 typedef struct {
   dv_i64 dst_offset, src_offset, dst_step, src_step;
   dv_u32 x_count, y_count;
-  int x_end, y_end, end, padding;
+  int x_end, y_end, end, row_bytes;
   dv_loop loops[CAPACITY];
+  dv_loop period;
+  dv_u32 pattern[PATTERN_QUADS];
 } dv_loops;
 typedef union { word whole; item items[ITEMS]; } dv_items;
 
+#define QUOTIENT(index, loop) \
+  (((dv_u32)(((dv_u64)(index) * (loop).multiplier) >> 32) + (index)) >> (loop).shift)
 /* Takes the index of loop `k` off `rest`, and adds its offsets. */
 #define STEP(k, index, rest, to, from) { \
-    const dv_u32 high = (dv_u32)(((dv_u64)(rest) * a.loops[k].multiplier) >> 32); \
-    const dv_u32 quotient = (high + (rest)) >> a.loops[k].shift; \
+    const dv_u32 quotient = QUOTIENT(rest, a.loops[k]); \
     index = (rest) - quotient * a.loops[k].extent; \
     rest = quotient; \
     to += index * a.loops[k].dst; \
@@ -161,6 +164,38 @@ constexpr std::string_view kDeinterleave = R"(
   }
 })";
 
+// The first loop iterates over the aligned words that a row may touch. A word that lies partly
+// outside its row is stored item by item. A single thread stores in loop order.
+constexpr std::string_view kFill = R"({
+  const dv_u32 block = (dv_u32)DV_BLOCK_DIM_X;
+  for (dv_u32 first = (dv_u32)DV_BLOCK_X * block * BATCH + (dv_u32)DV_THREAD_X; first < a.x_count;
+       first += (dv_u32)DV_GRID_DIM_X * block * BATCH) {
+    UNROLLED(j, BATCH) if (first + j * block < a.x_count) {
+      dv_u32 rest = first + j * block, slot;
+      dv_i64 to = a.dst_offset, unused = 0;
+      STEP(0, slot, rest, to, unused)
+      STEPS(1, a.end, rest, to, unused)
+      const int before = ITEMS > 1 ? (int)((size_t)(dst + to) % WORD) : 0;
+      const int begin = (int)slot * WORD - before;
+
+      const dv_u32 position = begin + WORD * a.period.extent;
+      const dv_u32 phase = position - QUOTIENT(position, a.period) * a.period.extent;
+      union { word whole; item items[ITEMS]; dv_u32 quads[(WORD + 3) / 4]; } value;
+      UNROLLED(q, (WORD + 3) / 4) {
+        const dv_u64 high = a.pattern[phase / 4 + q + 1];
+        value.quads[q] = (dv_u32)((high << 32 | a.pattern[phase / 4 + q]) >> phase % 4 * 8);
+      }
+      if (ITEMS == 1 || (begin >= 0 && begin + WORD <= a.row_bytes)) {
+        STORE(to - before) = value.whole;
+      } else {
+        UNROLLED(i, ITEMS) if ((dv_u32)(begin + i * (WORD / ITEMS)) < (dv_u32)a.row_bytes) {
+          ((DV_GLOBAL item*)(dst + to - before))[i] = value.items[i];
+        }
+      }
+    }
+  }
+})";
+
 std::string define(std::string_view name, std::int64_t value) {
   return concat("#define ", name, ' ', value, '\n');
 }
@@ -178,6 +213,7 @@ std::string CopyKernelForm::describe() const {
   const std::string words = concat(word, "-byte words");
   if (method == Method::Gather) return "gather/scatter of " + words;
   const std::string units = word == item ? words : concat(item, "-byte items in ", words);
+  if (method == Method::Fill) return "fill with " + units;
   if (method == Method::Tiled) {
     return concat("tiled transpose of ", units, ", ", tile_x * word / item, " x ",
                   tile_y * word / item, " a tile");
@@ -186,13 +222,21 @@ std::string CopyKernelForm::describe() const {
                 " channels of ", units);
 }
 
+std::int64_t CopyKernelForm::words_per_thread() const {
+  return method == Method::Gather || method == Method::Fill ? kGatherWordsPerThread : 0;
+}
+
 std::string CopyKernelForm::source(const Dialect& dialect) const {
   const std::string start =
       concat(dialect_prelude(dialect), "typedef dv_u", 8 * word, " word;\ntypedef dv_u", 8 * item,
              " item;\n", define("WORD", word), define("ITEMS", word / item),
-             define("THREADS", kCopyBlockSize), define("CAPACITY", CopyLoops::kCapacity));
+             define("THREADS", kCopyBlockSize), define("CAPACITY", CopyLoops::kCapacity),
+             define("PATTERN_QUADS", sizeof(FillPattern::bytes) / 4));
   if (method == Method::Gather) {
-    return concat(start, define("BATCH", kGatherWordsPerThread), kCommon, kGather);
+    return concat(start, define("BATCH", words_per_thread()), kCommon, kGather);
+  }
+  if (method == Method::Fill) {
+    return concat(start, define("BATCH", words_per_thread()), kCommon, kFill);
   }
   if (method == Method::Tiled) {
     return concat(start, define("TILE_X", tile_x), define("TILE_Y", tile_y),

@@ -16,6 +16,8 @@ namespace devferry::detail {
 /// Kernels are written for blocks of this many threads, but are also correct with fewer.
 inline constexpr std::int64_t kCopyBlockSize = 256;
 inline constexpr std::int64_t kGatherWordsPerThread = 4;
+/// The longest value that a fill kernel takes.
+inline constexpr std::int64_t kMaxFillBytes = 32;
 
 /// Everything that a kernel's source depends on.
 struct CopyKernelForm {
@@ -24,6 +26,7 @@ struct CopyKernelForm {
     Tiled,         ///< A transpose through shared memory, so that both sides are coalesced.
     Interleave,    ///< Interleaves a few planes into contiguous pixels.
     Deinterleave,  ///< Splits contiguous pixels into a few planes.
+    Fill,          ///< Repeats a value along contiguous rows, which may start anywhere.
   };
 
   Method method = Method::Gather;
@@ -39,8 +42,12 @@ struct CopyKernelForm {
   /// A description such as "gather/scatter of 4-byte words". It is unique to the form.
   std::string describe() const;
 
+  /// The number of words that each thread stores, if the loops iterate over words. It is 0 if they
+  /// iterate over blocks.
+  std::int64_t words_per_thread() const;
+
   /// The kernel's source. Its entry point is "dv_copy", which takes the destination, the source and
-  /// a `CopyLoops`.
+  /// a `CopyLoops`. A fill ignores the source.
   std::string source(const Dialect& dialect) const;
 };
 
@@ -53,6 +60,12 @@ struct CopyLoop {
   std::uint32_t multiplier = 0;
   std::uint32_t shift = 0;
   std::uint32_t padding = 0;
+};
+
+/// The value of a fill, repeated so that a word can be read at any position within the value.
+struct FillPattern {
+  CopyLoop period = {};  ///< Its extent is the size of the value.
+  std::array<std::byte, kMaxFillBytes + 16> bytes = {};
 };
 
 /// The argument that describes a copy to its kernel. It fits in the 1 KiB of arguments that every
@@ -76,8 +89,11 @@ struct CopyLoops {
   std::int32_t x_end = 0;
   std::int32_t y_end = 0;
   std::int32_t end = 0;
-  std::int32_t padding = 0;
+  std::int32_t row_bytes = 0;  ///< The length of the destination's contiguous rows, in a fill.
   std::array<CopyLoop, kCapacity> loops = {};
+  /// Not an argument of its own, because NVRTC copies a small argument to local memory in order to
+  /// index it.
+  FillPattern pattern = {};
 };
 
 }  // namespace devferry::detail

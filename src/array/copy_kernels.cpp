@@ -24,6 +24,16 @@ std::int64_t position_bits(const Location& location) {
   return location.offset | reinterpret_cast<std::intptr_t>(location.address);
 }
 
+/// Whether runs that overlap would write the same value to each byte that they share.
+bool overlaps_agree(const Axes& axes, std::span<const std::byte> value) {
+  return std::ranges::all_of(axes, [&](const Axis& axis) {
+    for (std::size_t i = 0; i < value.size(); ++i) {
+      if (value[i] != value[(i + axis.dst_stride) % value.size()]) return false;
+    }
+    return true;
+  });
+}
+
 }  // namespace
 
 KernelCopy::KernelCopy(const CopyPlan& plan, Location dst, Location src)
@@ -34,6 +44,20 @@ KernelCopy::KernelCopy(const CopyPlan& plan, Location dst, Location src)
     pieces_.push_back(
         {to, from, choose_copy_kernel(piece, position_bits(to) | position_bits(from))});
   });
+}
+
+KernelCopy KernelCopy::filling(const CopyPlan& plan, Location dst,
+                               std::span<const std::byte> value) {
+  KernelCopy fill;
+  fill.ordered_ = plan.is_ordered() && !overlaps_agree(plan.axes, value);
+  FillPattern& pattern = fill.pattern_;
+  pattern.period = to_loop({plan.run});
+  for (std::size_t i = 0; i < pattern.bytes.size(); ++i) pattern.bytes[i] = value[i % value.size()];
+  for_each_piece(plan, kMaxCopyKernelBytes, [&](const CopyPlan& piece) {
+    const Location to = dst + piece.dst_offset;
+    fill.pieces_.push_back({to, to, choose_fill_kernel(piece, position_bits(to))});
+  });
+  return fill;
 }
 
 void KernelCopy::prepare(DeviceState& device) {
@@ -50,7 +74,10 @@ void KernelCopy::enqueue(Stream& stream, Writing& writing) const {
 
 void KernelCopy::enqueue(Stream& stream, const Piece& piece, Writing& writing) const {
   const CopyKernelChoice& choice = piece.choice;
-  CopyLoops loops = {.dst_step = choice.dst_step, .src_step = choice.src_step};
+  CopyLoops loops = {.dst_step = choice.dst_step,
+                     .src_step = choice.src_step,
+                     .row_bytes = static_cast<std::int32_t>(choice.row_bytes),
+                     .pattern = pattern_};
   for (const Axis& axis : choice.x) loops.loops.at(loops.end++) = to_loop(axis);
   loops.x_end = loops.end;
   for (const Axis& axis : choice.y) loops.loops.at(loops.end++) = to_loop(axis);
@@ -74,9 +101,9 @@ void KernelCopy::enqueue(Stream& stream, const Piece& piece, Writing& writing) c
   Launch launch{.grid = {count, 1, 1},
                 .block = {std::min(kCopyBlockSize, piece.function->max_block_size()), 1, 1},
                 .arguments = arguments};
-  if (choice.form.method == CopyKernelForm::Method::Gather) {
+  if (const std::int64_t words = choice.form.words_per_thread(); words > 0) {
     loops.x_count = count;
-    launch.grid[0] = ceil_div(count, launch.block[0] * kGatherWordsPerThread);
+    launch.grid[0] = ceil_div(count, launch.block[0] * words);
     // If runs overwrite each other, use a single thread, which writes them in loop order.
     if (ordered_) launch.grid[0] = launch.block[0] = 1;
   } else {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,6 +18,10 @@ namespace devferry::detail {
 class KernelCopy {
  public:
   KernelCopy(const CopyPlan& plan, Location dst, Location src);
+
+  /// Writes `value` to every run of `plan`, whose source strides must all be 0. `value` has
+  /// `plan.run` bytes, at most `kMaxFillBytes`. It is copied, and passed as a kernel argument.
+  static KernelCopy filling(const CopyPlan& plan, Location dst, std::span<const std::byte> value);
 
   /// Such as "gather/scatter of 4-byte words".
   std::string describe() const { return pieces_.front().choice.form.describe(); }
@@ -34,10 +40,13 @@ class KernelCopy {
     std::shared_ptr<Function> function = nullptr;
   };
 
+  KernelCopy() = default;
+
   void enqueue(Stream& stream, const Piece& piece, Writing& writing) const;
 
   std::vector<Piece> pieces_;
-  bool ordered_;
+  bool ordered_ = false;
+  FillPattern pattern_ = {};
 };
 
 }  // namespace devferry::detail
