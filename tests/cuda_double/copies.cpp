@@ -1,4 +1,4 @@
-// Transfers and fills. Even pageable memory is read and written only when the command runs.
+// Transfers and fills. An asynchronous one touches even pageable memory only when it runs.
 
 #include <algorithm>
 #include <cstring>
@@ -75,20 +75,23 @@ bool blocks_the_host(const Side& dst, const Side& src, std::size_t bytes) {
   return src.block == nullptr && bytes > kStagedBytes;
 }
 
-void submit_copy(const Side& dst, const Side& src, const Box& box, CUstream handle) {
-  const auto stream = current_stream(handle);
+void check_copy(const Side& dst, const Side& src, const Box& box) {
   check_bounds(dst, box);
   check_bounds(src, box);
   require(!overlap(dst, src, box), CUDA_ERROR_INVALID_VALUE, "source and destination overlap");
+}
+
+/// The command keeps `staging` alive.
+void enqueue_copy(const Side& dst, const Side& src, const Box& box,
+                  const std::shared_ptr<Stream>& stream,
+                  const std::shared_ptr<void>& staging = nullptr) {
   std::shared_ptr<void> in_flight;
   if (!stream->captured) {
-    const std::size_t bytes = box.width * box.rows();
     tally(std::string("bytes_") + place_of(src) + "_to_" + place_of(dst),
-          static_cast<std::int64_t>(bytes));
-    if (blocks_the_host(dst, src, bytes)) count_host_wait();
+          static_cast<std::int64_t>(box.width * box.rows()));
     in_flight = start_transfer();
   }
-  submit(stream, {dst.block, src.block}, [dst, src, box, in_flight] {
+  submit(stream, {dst.block, src.block}, [dst, src, box, in_flight, staging] {
     dst.expose(box, true);
     src.expose(box, true);
     for (std::size_t i = 0; i < box.rows(); ++i) {
@@ -96,6 +99,54 @@ void submit_copy(const Side& dst, const Side& src, const Box& box, CUstream hand
     }
     dst.expose(box, false);
     src.expose(box, false);
+  });
+}
+
+void submit_copy(const Side& dst, const Side& src, const Box& box, CUstream handle) {
+  const auto stream = current_stream(handle);
+  check_copy(dst, src, box);
+  if (!stream->captured && blocks_the_host(dst, src, box.width * box.rows())) count_host_wait();
+  enqueue_copy(dst, src, box, stream);
+}
+
+/// Waits no longer than the real driver promises to: not at all within a device, and for a
+/// pageable source only until it has been staged.
+void copy_synchronously(const Side& dst, const Side& src, std::size_t size) {
+  const auto stream = current_stream(nullptr);
+  check_copy(dst, src, {size});
+  if (dst.on_device() && src.on_device()) {
+    enqueue_copy(dst, src, {size}, stream);
+    return;
+  }
+  count_host_wait();
+  drain(stream);
+  if (dst.on_device() && src.block == nullptr) {
+    const auto staging = std::make_shared<std::vector<std::byte>>(src.start, src.start + size);
+    enqueue_copy(dst, {staging->data()}, {size}, stream, staging);
+  } else {
+    enqueue_copy(dst, src, {size}, stream);
+    drain(stream);
+  }
+}
+
+/// An operand that the function's name calls device memory. Pinned memory is mapped, so it is too.
+Side device_side(CUdeviceptr address) {
+  Side side{to_pointer(address)};
+  require(side.block != nullptr, CUDA_ERROR_INVALID_VALUE, "not a device address");
+  return side;
+}
+
+Side host_side(const void* address) { return {to_pointer(reinterpret_cast<CUdeviceptr>(address))}; }
+
+void submit_fill(const Side& side, unsigned char value, std::size_t size,
+                 const std::shared_ptr<Stream>& stream) {
+  require(side.block != nullptr && side.block->is_reachable_from(*stream->context),
+          CUDA_ERROR_INVALID_VALUE, "not memory of this context");
+  check_bounds(side, {size});
+  submit(stream, {side.block}, [side, value, size] {
+    side.expose({size}, true);
+    std::memset(side.start, value, size);
+    side.expose({size}, false);
   });
 }
 
@@ -150,6 +201,30 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream s
                [&] { submit_copy({to_pointer(dst)}, {to_pointer(src)}, {size}, stream); });
 }
 
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dst, const void* src, size_t size, CUstream stream) {
+  return enter(__func__, [&] { submit_copy(device_side(dst), host_side(src), {size}, stream); });
+}
+
+CUresult cuMemcpyHtoD_v2(CUdeviceptr dst, const void* src, size_t size) {
+  return enter(__func__, [&] { copy_synchronously(device_side(dst), host_side(src), size); });
+}
+
+CUresult cuMemcpyDtoHAsync_v2(void* dst, CUdeviceptr src, size_t size, CUstream stream) {
+  return enter(__func__, [&] { submit_copy(host_side(dst), device_side(src), {size}, stream); });
+}
+
+CUresult cuMemcpyDtoH_v2(void* dst, CUdeviceptr src, size_t size) {
+  return enter(__func__, [&] { copy_synchronously(host_side(dst), device_side(src), size); });
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream stream) {
+  return enter(__func__, [&] { submit_copy(device_side(dst), device_side(src), {size}, stream); });
+}
+
+CUresult cuMemcpyDtoD_v2(CUdeviceptr dst, CUdeviceptr src, size_t size) {
+  return enter(__func__, [&] { copy_synchronously(device_side(dst), device_side(src), size); });
+}
+
 CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_context, CUdeviceptr src,
                            CUcontext src_context, size_t size, CUstream stream) {
   return enter(__func__, [&] {
@@ -186,17 +261,19 @@ CUresult cuMemcpy3DAsync_v2(const CUDA_MEMCPY3D* copy, CUstream stream) {
   });
 }
 
-CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream handle) {
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {
+  return enter(__func__,
+               [&] { submit_fill({to_pointer(address)}, value, size, current_stream(stream)); });
+}
+
+// Despite its name, this waits only for a fill of pinned memory.
+CUresult cuMemsetD8_v2(CUdeviceptr address, unsigned char value, size_t size) {
   return enter(__func__, [&] {
-    const auto stream = current_stream(handle);
+    const auto stream = current_stream(nullptr);
     const Side side{to_pointer(address)};
-    require(side.block != nullptr && side.block->is_reachable_from(*stream->context),
-            CUDA_ERROR_INVALID_VALUE, "not memory of this context");
-    check_bounds(side, {size});
-    submit(stream, {side.block}, [side, value, size] {
-      side.expose({size}, true);
-      std::memset(side.start, value, size);
-      side.expose({size}, false);
-    });
+    submit_fill(side, value, size, stream);
+    if (side.on_device()) return;
+    count_host_wait();
+    drain(stream);
   });
 }

@@ -53,6 +53,7 @@ std::int64_t attribute_of(const Context& device, CUdevice_attribute attribute) {
       return device.architecture % 10;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return 1;
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
       return setting("CONCURRENT_MANAGED", 1);
@@ -92,6 +93,13 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 CUresult cuDeviceGetName(char* name, int capacity, CUdevice device) {
   return enter(__func__, [&] {
     std::snprintf(name, capacity, "CUDA double (sm_%d)", primary_context(device).architecture);
+  });
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  return enter(__func__, [&] {
+    std::snprintf(uuid->bytes, sizeof uuid->bytes, "CUDA double %03d",
+                  primary_context(device).ordinal);
   });
 }
 
@@ -146,6 +154,15 @@ CUresult cuCtxPopCurrent_v2(CUcontext* handle) {
     require(current_contexts.depth > 0, CUDA_ERROR_INVALID_CONTEXT, "no context is current");
     if (handle != nullptr) *handle = reinterpret_cast<CUcontext>(current_contexts.top());
     --current_contexts.depth;
+  });
+}
+
+CUresult cuCtxSetCurrent(CUcontext handle) {
+  return enter(__func__, [&] {
+    Context* context = handle != nullptr ? &context_of(handle) : nullptr;
+    ContextStack& stack = current_contexts;
+    if (stack.depth > 0) --stack.depth;
+    if (context != nullptr) stack.entries.at(stack.depth++) = context;
   });
 }
 

@@ -124,6 +124,8 @@ constexpr ErrorText kErrorTexts[] = {
     ERROR_TEXT(NOT_READY, "device not ready"),
     ERROR_TEXT(ILLEGAL_ADDRESS, "illegal memory access"),
     ERROR_TEXT(PEER_ACCESS_ALREADY_ENABLED, "peer access is already enabled"),
+    ERROR_TEXT(HOST_MEMORY_ALREADY_REGISTERED, "the memory is already registered"),
+    ERROR_TEXT(HOST_MEMORY_NOT_REGISTERED, "the memory is not registered"),
     ERROR_TEXT(MISALIGNED_ADDRESS, "misaligned address"),
     ERROR_TEXT(LAUNCH_FAILED, "unspecified launch failure"),
     ERROR_TEXT(NOT_SUPPORTED, "operation not supported"),
@@ -216,7 +218,7 @@ CUresult cuInit(unsigned int flags) {
 }
 
 CUresult cuDriverGetVersion(int* version) {
-  *version = static_cast<int>(setting("VERSION", 13000));
+  *version = driver_version();
   return CUDA_SUCCESS;
 }
 

@@ -73,6 +73,8 @@ void check_fault(const Context& context);
 /// The environment variable `CUDA_DOUBLE_<name>` as a number.
 std::int64_t setting(const char* name, std::int64_t fallback);
 
+inline int driver_version() { return static_cast<int>(setting("VERSION", 13000)); }
+
 /// A statistic that tests read with `cudaDoubleCount`.
 std::int64_t& counter(const std::string& name);
 

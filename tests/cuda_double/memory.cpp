@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "capture.hpp"
 #include "streams.hpp"
@@ -13,6 +12,8 @@ namespace cuda_double {
 namespace {
 
 using Kind = Allocation::Kind;
+using Origin = Allocation::Origin;
+using State = Allocation::State;
 using Allocations = std::map<const std::byte*, std::shared_ptr<Allocation>>;
 
 constexpr std::size_t kAlignment = 256;
@@ -28,84 +29,73 @@ std::size_t page_size() { return static_cast<std::size_t>(getpagesize()); }
 
 std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
 
-std::byte* allocate(Kind kind, std::size_t size) {
-  Context& context = current_context();
-  refuse_if_unsafe();
-  require(size > 0, CUDA_ERROR_INVALID_VALUE, "an allocation of zero bytes");
-  const std::size_t room = device_capacity() - (kind == Kind::Device ? context.bytes_in_use : 0);
-  if (size > room) throw Outcome{CUDA_ERROR_OUT_OF_MEMORY};
-  auto allocation = std::make_shared<Allocation>(context, kind, size);
-  if (kind == Kind::Device) context.bytes_in_use += size;
+std::byte* admit(const std::shared_ptr<Allocation>& allocation) {
+  if (allocation->kind() == Kind::Device) allocation->owner().bytes_in_use += allocation->size();
   ++counter("live_allocations");
   immortal<Allocations>().emplace(allocation->start(), allocation);
   return allocation->start();
 }
 
+std::byte* allocate(Kind kind, std::size_t size, Origin origin = Origin::Allocated) {
+  Context& context = current_context();
+  if (origin != Origin::StreamOrdered) refuse_if_unsafe();
+  require(size > 0, CUDA_ERROR_INVALID_VALUE, "an allocation of zero bytes");
+  const std::size_t room = device_capacity() - (kind == Kind::Device ? context.bytes_in_use : 0);
+  if (size > room) throw Outcome{CUDA_ERROR_OUT_OF_MEMORY};
+  return admit(std::make_shared<Allocation>(context, kind, size, origin));
+}
+
 void retire(Allocation& allocation) {
   if (allocation.kind() == Kind::Device) allocation.owner().bytes_in_use -= allocation.size();
   --counter("live_allocations");
-  allocation.mark_freed();
+  allocation.set_state(State::Freed);
+}
+
+void forget(const std::shared_ptr<Allocation>& allocation) {
+  retire(*allocation);
+  immortal<Allocations>().erase(allocation->start());
+}
+
+std::shared_ptr<Allocation> to_be_freed(const void* start, bool pinned) {
+  auto allocation = find_allocation(start);
+  require(allocation != nullptr && allocation->start() == start, CUDA_ERROR_INVALID_VALUE,
+          "not the start of a live allocation");
+  require(
+      (allocation->kind() == Kind::Pinned) == pinned && allocation->origin() != Origin::Registered,
+      CUDA_ERROR_INVALID_VALUE, "freed with the function for another kind of memory");
+  return allocation;
 }
 
 /// Frees an allocation without waiting for pending work, because the real driver may wait but does
 /// not promise to.
 void release(const void* start, bool pinned) {
   current_context();
-  count_host_wait();
+  const auto allocation = to_be_freed(start, pinned);
+  if (allocation->origin() != Origin::StreamOrdered) count_host_wait();
   refuse_if_unsafe();
-  const auto allocation = find_allocation(start);
-  require(allocation != nullptr && allocation->start() == start, CUDA_ERROR_INVALID_VALUE,
-          "not the start of a live allocation");
-  require((allocation->kind() == Kind::Pinned) == pinned, CUDA_ERROR_INVALID_VALUE,
-          "freed with the function for another kind of memory");
-  retire(*allocation);
-  immortal<Allocations>().erase(allocation->start());
+  forget(allocation);
 }
 
-template <class T>
-void store(void* output, T value) {
-  std::memcpy(output, static_cast<const void*>(&value), sizeof(T));
+std::shared_ptr<Stream> allocating_stream(CUstream handle) {
+  auto stream = current_stream(handle);
+  refuse_if_captured(stream->captured, CUDA_ERROR_NOT_SUPPORTED,
+                     "the double does not model allocations in a capture");
+  refuse_implicit_capture(*stream);
+  return stream;
 }
 
-/// Writes one attribute of `address` to `output`. Most attributes are zero for pageable memory.
-void query(CUpointer_attribute attribute, void* output, CUdeviceptr address) {
-  const auto block = find_allocation(to_pointer(address));
-  const bool known = block != nullptr;
-  const auto type =
-      known && block->kind() == Kind::Pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
-  switch (attribute) {
-    case CU_POINTER_ATTRIBUTE_CONTEXT:
-      store<const void*>(output, known ? &block->owner() : nullptr);
-      break;
-    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-      store<unsigned>(output, known ? static_cast<unsigned>(type) : 0U);
-      break;
-    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
-      current_context();
-      store<CUdeviceptr>(output, known ? address : 0);
-      break;
-    case CU_POINTER_ATTRIBUTE_IS_MANAGED:  // The narrowest "boolean" that the driver might write.
-      store<bool>(output, known && block->kind() == Kind::Managed);
-      break;
-    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-      store<int>(output, known ? block->owner().ordinal : CU_DEVICE_INVALID);
-      break;
-    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-      store<const void*>(output, known ? block->start() : nullptr);
-      break;
-    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
-      store<std::size_t>(output, known ? block->size() : 0);
-      break;
-    default:
-      throw Outcome{CUDA_ERROR_INVALID_VALUE, "the double does not model this attribute"};
-  }
+bool overlaps_an_allocation(const std::byte* start, std::size_t size) {
+  const auto next = immortal<Allocations>().lower_bound(start);
+  return find_allocation(start) != nullptr ||
+         (next != immortal<Allocations>().end() && next->first < start + size);
 }
 
 }  // namespace
 
-Allocation::Allocation(Context& owner, Kind kind, std::size_t size)
+Allocation::Allocation(Context& owner, Kind kind, std::size_t size, Origin origin)
     : owner_(&owner),
       kind_(kind),
+      origin_(origin),
       size_(size),
       page_bytes_(round_up(size + kAlignment, page_size())),
       // Without concurrent access, the host may touch managed memory only while no kernel of any
@@ -125,7 +115,19 @@ Allocation::Allocation(Context& owner, Kind kind, std::size_t size)
   expose(pages_, page_bytes_, false);
 }
 
-Allocation::~Allocation() { munmap(pages_ - page_size(), page_bytes_ + (2 * page_size())); }
+Allocation::Allocation(Context& owner, std::byte* start, std::size_t size)
+    : owner_(&owner),
+      kind_(Kind::Pinned),
+      origin_(Origin::Registered),
+      size_(size),
+      page_bytes_(size),
+      pages_(start),
+      start_(start),
+      hidden_(false) {}
+
+Allocation::~Allocation() {
+  if (origin_ != Origin::Registered) munmap(pages_ - page_size(), page_bytes_ + (2 * page_size()));
+}
 
 bool Allocation::is_reachable_from(const Context& context) const {
   return kind_ != Kind::Device || owner_ == &context ||
@@ -158,7 +160,7 @@ std::shared_ptr<Allocation> find_allocation(const void* address) {
 void free_memory_of(const Context& context) {
   std::erase_if(immortal<Allocations>(), [&](const auto& entry) {
     if (&entry.second->owner() == &context) retire(*entry.second);
-    return entry.second->is_freed();
+    return entry.second->state() == State::Freed;
   });
 }
 
@@ -194,6 +196,52 @@ CUresult cuMemFreeHost(void* address) {
   return enter(__func__, [&] { release(address, true); });
 }
 
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t size, CUstream handle) {
+  return enter(__func__, [&] {
+    const auto stream = allocating_stream(handle);
+    const auto block = find_allocation(allocate(Kind::Device, size, Origin::StreamOrdered));
+    block->set_state(State::Promised);
+    submit(stream, {}, [block] {
+      if (block->state() == State::Promised) block->set_state(State::Live);
+    });
+    *address = reinterpret_cast<CUdeviceptr>(block->start());
+  });
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
+  return enter(__func__, [&] {
+    const auto stream = allocating_stream(handle);
+    const auto block = to_be_freed(to_pointer(address), false);
+    submit(stream, {block}, [block] { forget(block); });
+  });
+}
+
+CUresult cuMemHostRegister_v2(void* address, size_t size, unsigned int flags) {
+  return enter(__func__, [&] {
+    Context& context = current_context();
+    refuse_if_unsafe();
+    require(flags <= (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+            CUDA_ERROR_INVALID_VALUE, "unknown flags");
+    require(address != nullptr && size > 0, CUDA_ERROR_INVALID_VALUE, "an empty range");
+    auto* start = static_cast<std::byte*>(address);
+    if (overlaps_an_allocation(start, size))
+      throw Outcome{CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED};
+    admit(std::make_shared<Allocation>(context, start, size));
+  });
+}
+
+CUresult cuMemHostUnregister(void* address) {
+  return enter(__func__, [&] {
+    current_context();
+    count_host_wait();
+    refuse_if_unsafe();
+    const auto block = find_allocation(address);
+    require(block != nullptr && block->origin() == Origin::Registered && block->start() == address,
+            CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, "not the start of a registered range");
+    forget(block);
+  });
+}
+
 CUresult cuDeviceTotalMem_v2(size_t* total, CUdevice /*device*/) {
   return enter(__func__, [&] { *total = device_capacity(); });
 }
@@ -202,13 +250,6 @@ CUresult cuMemGetInfo_v2(size_t* available, size_t* total) {
   return enter(__func__, [&] {
     *total = device_capacity();
     *available = *total - current_context().bytes_in_use;
-  });
-}
-
-CUresult cuPointerGetAttributes(unsigned int count, CUpointer_attribute* attributes, void** outputs,
-                                CUdeviceptr address) {
-  return enter(__func__, [&] {
-    for (unsigned int i = 0; i < count; ++i) query(attributes[i], outputs[i], address);
   });
 }
 

@@ -12,20 +12,26 @@ namespace cuda_double {
 class Allocation {
  public:
   enum class Kind : std::uint8_t { Device, Managed, Pinned };
+  enum class Origin : std::uint8_t { Allocated, StreamOrdered, Registered };
+  /// Stream-ordered memory is only promised until its stream reaches the allocation.
+  enum class State : std::uint8_t { Promised, Live, Freed };
 
-  Allocation(Context& owner, Kind kind, std::size_t size);
+  Allocation(Context& owner, Kind kind, std::size_t size, Origin origin);
+  /// Pins the caller's own memory, which has no guard pages.
+  Allocation(Context& owner, std::byte* start, std::size_t size);
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
 
   Context& owner() const { return *owner_; }
   Kind kind() const { return kind_; }
+  Origin origin() const { return origin_; }
   std::byte* start() const { return start_; }
   std::size_t size() const { return size_; }
 
   /// Pending work keeps the pages mapped after a free, so that it can detect the use after free.
-  bool is_freed() const { return freed_; }
-  void mark_freed() { freed_ = true; }
+  State state() const { return state_; }
+  void set_state(State state) { state_ = state; }
 
   /// Whether kernels of `context` may touch it.
   bool is_reachable_from(const Context& context) const;
@@ -40,12 +46,13 @@ class Allocation {
  private:
   Context* owner_;
   Kind kind_;
+  Origin origin_;
   std::size_t size_;
   std::size_t page_bytes_;
   std::byte* pages_ = nullptr;
   std::byte* start_ = nullptr;
   bool hidden_;
-  bool freed_ = false;
+  State state_ = State::Live;
 };
 
 /// The live allocation that holds `address`, or null for pageable memory. Does not allocate.

@@ -15,6 +15,8 @@ struct Event {
 using Streams = Handles<CUstream, Stream>;
 using Events = Handles<CUevent, Event>;
 
+thread_local CUstream null_stream = CU_STREAM_LEGACY;
+
 Point end_of(const std::shared_ptr<Stream>& stream) {
   return {stream, stream->completed + stream->pending.size()};
 }
@@ -24,6 +26,13 @@ std::shared_ptr<Stream> create_stream(Context& context, bool blocking) {
     return stream.use_count() == 1 && stream->pending.empty();
   });
   return context.streams.emplace_back(std::make_shared<Stream>(Stream{&context, blocking}));
+}
+
+CUstream create_stream_handle(unsigned int flags) {
+  require(flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE, "unknown flags");
+  auto stream = create_stream(current_context(), flags == CU_STREAM_DEFAULT);
+  ++counter("live_streams");
+  return immortal<Streams>().add(std::move(stream));
 }
 
 /// Appends a command, and adds the dependencies that the legacy stream's implicit synchronization
@@ -43,6 +52,11 @@ Point append(const std::shared_ptr<Stream>& stream, Command command) {
   return end_of(stream);
 }
 
+bool uses(const Command& command, Allocation::State state) {
+  return std::ranges::any_of(command.operands,
+                             [&](const auto& block) { return block && block->state() == state; });
+}
+
 void run_until(const Point& point) {  // Recurses one level per stream at most.
   if (point.stream == nullptr) return;
   Stream& stream = *point.stream;
@@ -52,9 +66,11 @@ void run_until(const Point& point) {  // Recurses one level per stream at most.
     stream.pending.pop_front();
     ++stream.completed;
     if (stream.context->fault != CUDA_SUCCESS || !command.run) continue;
-    if (std::ranges::any_of(command.operands,
-                            [](const auto& block) { return block && block->is_freed(); })) {
+    if (uses(command, Allocation::State::Freed)) {
       raise_fault(*stream.context, CUDA_ERROR_ILLEGAL_ADDRESS, "memory was freed before its use");
+    } else if (uses(command, Allocation::State::Promised)) {
+      raise_fault(*stream.context, CUDA_ERROR_ILLEGAL_ADDRESS,
+                  "memory was used before its stream allocated it");
     } else {
       command.run();
     }
@@ -106,7 +122,10 @@ Event& event_of(const Context& context, CUevent handle) {
 
 }  // namespace
 
+void set_null_stream(CUstream meaning) { null_stream = meaning; }
+
 std::shared_ptr<Stream> stream_of(CUstream handle) {
+  if (handle == nullptr) handle = null_stream;
   if (reinterpret_cast<std::uintptr_t>(handle) > 2) return immortal<Streams>().get(handle);
   Context& context = current_context();
   auto& stream = reinterpret_cast<std::uintptr_t>(handle) == 2
@@ -133,15 +152,30 @@ void submit(const std::shared_ptr<Stream>& stream, Operands operands, std::funct
   if (setting("EAGER", 0) != 0) run_until(end);
 }
 
+void drain(const std::shared_ptr<Stream>& stream) {
+  refuse_if_captured(stream->captured, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                     "the stream is in a capture");
+  wait_for(append(stream, {}));
+}
+
 }  // namespace cuda_double
 
 using namespace cuda_double;
 
 CUresult cuStreamCreate(CUstream* handle, unsigned int flags) {
+  return enter(__func__, [&] { *handle = create_stream_handle(flags); });
+}
+
+// The double has one priority, and cuda.h says that any other is clamped to the range.
+CUresult cuStreamCreateWithPriority(CUstream* handle, unsigned int flags, int /*priority*/) {
+  return enter(__func__, [&] { *handle = create_stream_handle(flags); });
+}
+
+CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
   return enter(__func__, [&] {
-    require(flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE, "unknown flags");
-    *handle = immortal<Streams>().add(create_stream(current_context(), flags == CU_STREAM_DEFAULT));
-    ++counter("live_streams");
+    current_context();
+    if (least != nullptr) *least = 0;
+    if (greatest != nullptr) *greatest = 0;
   });
 }
 

@@ -39,6 +39,9 @@ struct Stream {
   CapturedPoint captured = {};  ///< Its end, while it is in a capture.
 };
 
+/// Chooses the default stream that a null handle stands for on this thread.
+void set_null_stream(CUstream meaning);
+
 /// The stream behind a handle. The default streams are those of the current context.
 std::shared_ptr<Stream> stream_of(CUstream handle);
 
@@ -47,5 +50,8 @@ std::shared_ptr<Stream> current_stream(CUstream handle);
 
 /// Enqueues work, or drops it if the stream is in a capture.
 void submit(const std::shared_ptr<Stream>& stream, Operands operands, std::function<void()> run);
+
+/// Blocks the host until a new command on `stream` could start, as a synchronous copy does.
+void drain(const std::shared_ptr<Stream>& stream);
 
 }  // namespace cuda_double
