@@ -1,0 +1,121 @@
+"""The stages that follow the build, the most telling first."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from check_gpu import ROOT
+from check_gpu.measuring import run_benchmark
+from check_gpu.report import Report
+from check_gpu.testing import Options, Suite, run_suites
+
+CUDA_TESTS = ROOT / "tests" / "python" / "backends" / "cuda"
+CONFORMANCE = "tests/python/conformance"
+# Each worker has its own CUDA context, and they take turns on the GPU.
+WORKERS = max(1, min(len(os.sched_getaffinity(0)) // 2, 8))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`reserved_seconds` is the time that earlier stages must leave for this one."""
+
+    purpose: str
+    reserved_seconds: int
+    test_seconds: int
+    run: Callable[[Options], Report]
+
+
+def _files(*names: str) -> list[str]:
+    return [str(CUDA_TESTS / f"test_cuda_{name}.py") for name in names]
+
+
+def _tests(*suites: Suite) -> Callable[[Options], Report]:
+    return functools.partial(run_suites, suites)
+
+
+def _torch(name: str, allocator: str | None) -> Suite:
+    """PyTorch chooses its allocator when it is imported, so each one needs its own process."""
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": allocator, "PYTORCH_ALLOC_CONF": None}
+    return Suite(name, [*_files("torch", "programs"), "-k", "torch"], settings)
+
+
+def _cupy(name: str, keywords: str) -> Suite:
+    return Suite(name, [*_files("cupy", "programs"), "-k", keywords])
+
+
+_ALL_FILES = sorted(map(str, CUDA_TESTS.glob("test_cuda_*.py")))
+_CLIENT_FILES = [each for each in _ALL_FILES if each in _files("libraries", "clients")]
+_PEER_FILES = _files("programs", "torch", "cupy", "jax") + _CLIENT_FILES
+_DRIVER_FILES = [each for each in _ALL_FILES if each not in _PEER_FILES]
+
+# Asking for more managed memory than is free can hang a GPU. One test asks for a petabyte, and only
+# the check that it tests keeps that request from the driver.
+_SAFE = ["-k", "not ipython and not (test_past_the_cap and cuda and shared)"]
+
+STAGES = {
+    "libraries": Stage(
+        "unsynchronized PyTorch, CuPy and JAX programs, and the other peers",
+        60,
+        60,
+        _tests(
+            _torch("PyTorch", None),
+            _cupy("CuPy", "cupy and not async_pool"),
+            Suite("JAX", _files("jax")),
+            Suite("others", _CLIENT_FILES),
+        ),
+    ),
+    "ordering": Stage(
+        "streams, contexts and exchange, against the raw driver",
+        40,
+        30,
+        _tests(Suite("driver", _DRIVER_FILES, workers=min(WORKERS, 3))),
+    ),
+    "allocators": Stage(
+        "the programs again, with expandable segments, cudaMallocAsync and CuPy's async pool",
+        40,
+        60,
+        _tests(
+            _torch("expandable segments", "expandable_segments:True"),
+            _torch("cudaMallocAsync", "backend:cudaMallocAsync"),
+            _cupy("CuPy async pool", "async_pool"),
+        ),
+    ),
+    "copies": Stage(
+        "the conformance tests of copies, which cover every copy kernel",
+        30,
+        90,
+        _tests(Suite("copies", [f"{CONFORMANCE}/copies", *_SAFE], workers=WORKERS)),
+    ),
+    "benchmark": Stage(
+        "benchmarks/gpu.py, with its targets",
+        120,
+        60,
+        functools.partial(
+            run_benchmark,
+            ["permutations", "transfers", "checkpoints", "narrow", "fills", "allocation"],
+        ),
+    ),
+    "conformance": Stage(
+        "the rest of the conformance suite",
+        60,
+        150,
+        _tests(
+            Suite(
+                "conformance",
+                [CONFORMANCE, f"--ignore={CONFORMANCE}/copies", *_SAFE],
+                workers=WORKERS,
+            )
+        ),
+    ),
+}
+
+
+def allowance(names: list[str], seconds_left: float) -> float:
+    """Return how long the first of these stages may take.
+
+    It gets what the others have not reserved. If time is too short for that, all of them shrink in
+    proportion.
+    """
+    own, *later = (STAGES[name].reserved_seconds for name in names)
+    return max(seconds_left - sum(later), seconds_left * own / (own + sum(later)))
