@@ -15,6 +15,7 @@ PEERS = {
     "jax": ["jax-cuda13-plugin", "jax-cuda12-plugin"],
     "numba.cuda": ["numba-cuda"],
     "cuda.bindings": ["cuda-bindings"],
+    "cuda.core": ["cuda-core"],
     "rmm": ["rmm", "rmm-cu13", "rmm-cu12"],
     "safetensors": ["safetensors"],
 }

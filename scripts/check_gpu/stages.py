@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from check_gpu import ROOT
+from check_gpu.machine import installed_peers
 from check_gpu.measuring import run_benchmark
 from check_gpu.report import Report
 from check_gpu.testing import Options, Suite, run_suites
@@ -44,10 +45,14 @@ def _cupy(name: str, keywords: str) -> Suite:
     return Suite(name, [*_files("cupy", "programs"), "-k", keywords])
 
 
-_ALL_FILES = sorted(map(str, CUDA_TESTS.glob("test_cuda_*.py")))
-_CLIENT_FILES = [each for each in _ALL_FILES if each in _files("libraries", "clients")]
-_PEER_FILES = _files("programs", "torch", "cupy", "jax") + _CLIENT_FILES
-_DRIVER_FILES = [each for each in _ALL_FILES if each not in _PEER_FILES]
+def _other_peers() -> Suite:
+    """`make test` requires NVIDIA's clients, so their tests cannot skip themselves."""
+    has_clients = installed_peers().keys() >= {"numba.cuda", "cuda.bindings", "cuda.core"}
+    return Suite("others", _files("libraries") + (_files("clients") if has_clients else []))
+
+
+_PEER_FILES = _files("programs", "torch", "cupy", "jax", "libraries", "clients")
+_DRIVER_FILES = sorted({str(each) for each in CUDA_TESTS.glob("test_cuda_*.py")} - {*_PEER_FILES})
 
 # Asking for more managed memory than is free can hang a GPU. One test asks for a petabyte, and only
 # the check that it tests keeps that request from the driver.
@@ -62,7 +67,7 @@ STAGES = {
             _torch("PyTorch", None),
             _cupy("CuPy", "cupy and not async_pool"),
             Suite("JAX", _files("jax")),
-            Suite("others", _CLIENT_FILES),
+            _other_peers(),
         ),
     ),
     "ordering": Stage(
