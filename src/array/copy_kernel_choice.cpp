@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include "array/copy_kernel_pixels.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
@@ -24,19 +25,8 @@ constexpr std::int64_t kThreadBytes = 64;
 constexpr std::int64_t kMaxCellsPerThread = 16;
 // Axes are added to a side of a tile until the side spans at least this many items.
 constexpr std::int64_t kLongSide = 256;
-// In a shorter row, most of the widest words would lie partly outside the row.
-constexpr std::int64_t kLongRow = 48;
-
-std::int64_t widest_word(std::int64_t bits) {
-  bits |= kWidestWord;
-  return bits & -bits;
-}
-
-std::int64_t stride_bits(const Axes& axes) {
-  std::int64_t bits = 0;
-  for (const Axis& axis : axes) bits |= axis.dst_stride | axis.src_stride;
-  return bits;
-}
+// Each pixel format needs its own realigning kernel, which only a larger copy repays.
+constexpr std::int64_t kRealignFrom = 64 * kKiB;
 
 /// A plan whose runs are single items, and whose source and destination have their smallest strides
 /// along different axes.
@@ -149,9 +139,8 @@ CopyKernelChoice choose_tiles(Transposition t) {
   return choice;
 }
 
-}  // namespace
-
-CopyKernelChoice choose_copy_kernel(const CopyPlan& plan, std::int64_t positions) {
+/// Chooses among the kernels whose words must divide every position and stride.
+CopyKernelChoice choose_aligned(const CopyPlan& plan, std::int64_t positions) {
   const std::int64_t word = widest_word(positions | plan.run | stride_bits(plan.axes));
   Axes axes = plan.axes;
   if (plan.run > word || axes.empty()) axes.push_back({plan.run / word, word, word});
@@ -166,7 +155,19 @@ CopyKernelChoice choose_copy_kernel(const CopyPlan& plan, std::int64_t positions
   return {.form = {Method::Gather, word, word}, .rest = axes};
 }
 
-CopyKernelChoice choose_fill_kernel(const CopyPlan& plan, std::int64_t position) {
+}  // namespace
+
+CopyKernelChoice choose_copy_kernel(const CopyPlan& plan, Location dst, Location src) {
+  CopyKernelChoice aligned = choose_aligned(plan, position_bits(dst) | position_bits(src));
+  // A gather computes the position of every word, so it needs wider words than the others do.
+  const std::int64_t wide_enough = aligned.form.method == Method::Gather ? 8 : 4;
+  if (aligned.form.word >= wide_enough || plan.bytes() < kRealignFrom || plan.is_ordered()) {
+    return aligned;
+  }
+  return choose_realigning(plan, dst, src).value_or(aligned);
+}
+
+CopyKernelChoice choose_fill_kernel(const CopyPlan& plan, Location dst) {
   Axes outer = plan.axes;
   std::int64_t row = plan.run;
   if (!outer.empty() && outer.back().dst_stride == row) {
@@ -174,10 +175,10 @@ CopyKernelChoice choose_fill_kernel(const CopyPlan& plan, std::int64_t position)
     outer.pop_back();
   }
   std::ranges::reverse(outer);
-  const std::int64_t item = widest_word(position | row | stride_bits(outer));
+  const std::int64_t item = widest_word(position_bits(dst) | row | stride_bits(outer));
   const std::int64_t word = row >= kLongRow ? kWidestWord : item;
   CopyKernelChoice choice = {.form = {Method::Fill, item, word}, .row_bytes = row};
-  choice.rest.push_back({ceil_div(row + word - item, word), word});
+  choice.rest.push_back({words_in_row(choice.form, row)});
   for (const Axis& axis : outer) choice.rest.push_back(axis);
   return choice;
 }
@@ -186,6 +187,25 @@ std::int64_t index_count(const Axes& axes) {
   std::int64_t count = 1;
   for (const Axis& axis : axes) count *= axis.extent;
   return count;
+}
+
+std::int64_t words_in_row(const CopyKernelForm& form, std::int64_t row_bytes) {
+  return ceil_div(row_bytes + form.word - form.item, form.word);
+}
+
+std::int64_t widest_word(std::int64_t bits) {
+  bits |= kWidestWord;
+  return bits & -bits;
+}
+
+std::int64_t position_bits(const Location& location) {
+  return location.offset | reinterpret_cast<std::intptr_t>(location.address);
+}
+
+std::int64_t stride_bits(const Axes& axes) {
+  std::int64_t bits = 0;
+  for (const Axis& axis : axes) bits |= axis.dst_stride | axis.src_stride;
+  return bits;
 }
 
 }  // namespace devferry::detail

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <string_view>
+#include <utility>
 
+#include "array/copy_kernel_realigning.hpp"
 #include "runtime/dialect.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
@@ -13,7 +15,7 @@ namespace {
 constexpr std::string_view kCommon = R"(
 typedef struct { dv_i64 dst, src; dv_u32 extent, multiplier, shift, padding; } dv_loop;
 typedef struct {
-  dv_i64 dst_offset, src_offset, dst_step, src_step;
+  dv_i64 dst_offset, src_offset, dst_step, src_step, src_begin, src_end;
   dv_u32 x_count, y_count;
   int x_end, y_end, end, row_bytes;
   dv_loop loops[CAPACITY];
@@ -21,6 +23,7 @@ typedef struct {
   dv_u32 pattern[PATTERN_QUADS];
 } dv_loops;
 typedef union { word whole; item items[ITEMS]; } dv_items;
+typedef union { word whole; item items[ITEMS]; dv_u32 quads[(WORD + 3) / 4]; } dv_quads;
 
 #define QUOTIENT(index, loop) \
   (((dv_u32)(((dv_u64)(index) * (loop).multiplier) >> 32) + (index)) >> (loop).shift)
@@ -39,6 +42,21 @@ typedef union { word whole; item items[ITEMS]; } dv_items;
 #define AT_MOST(value, limit) ((value) < (limit) ? (value) : (limit))
 #define STORE(offset) *(DV_GLOBAL word*)(dst + (offset))
 #define LOAD(offset) *(DV_GLOBAL const word*)(src + (offset))
+#define MISALIGNMENT(pointer) (ITEMS > 1 ? (dv_u32)(size_t)(pointer) % WORD : 0)
+/* The four bytes that start `bytes % 4` bytes into `low`. */
+#define FUNNEL(low, high, bytes) (dv_u32)(((dv_u64)(high) << 32 | (low)) >> ((bytes) * 8 & 31))
+
+/* Stores the aligned word that starts `begin` bytes into a row, or its items in that row. */
+#define STORE_IN_ROW(row, begin, value) \
+  if (ITEMS == 1 || ((begin) >= 0 && (begin) <= a.row_bytes - WORD)) { \
+    STORE((row) + (begin)) = value.whole; \
+  } else { \
+    const dv_u32 in_row = \
+        (1u << AT_MOST(a.row_bytes - (begin), WORD)) - (1u << -AT_MOST(begin, 0)); \
+    UNROLLED(i, ITEMS) if (in_row >> i * ITEM & 1) { \
+      ((DV_GLOBAL item*)(dst + (row) + (begin)))[i] = value.items[i]; \
+    } \
+  }
 
 DV_KERNEL void dv_copy(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src, const dv_loops a) )";
 
@@ -164,8 +182,8 @@ constexpr std::string_view kDeinterleave = R"(
   }
 })";
 
-// The first loop iterates over the aligned words that a row may touch. A word that lies partly
-// outside its row is stored item by item. A single thread stores in loop order.
+// The first loop iterates over the aligned words that a row may touch. A single thread stores in
+// loop order.
 constexpr std::string_view kFill = R"({
   const dv_u32 block = (dv_u32)DV_BLOCK_DIM_X;
   for (dv_u32 first = (dv_u32)DV_BLOCK_X * block * BATCH + (dv_u32)DV_THREAD_X; first < a.x_count;
@@ -175,30 +193,18 @@ constexpr std::string_view kFill = R"({
       dv_i64 to = a.dst_offset, unused = 0;
       STEP(0, slot, rest, to, unused)
       STEPS(1, a.end, rest, to, unused)
-      const int before = ITEMS > 1 ? (int)((size_t)(dst + to) % WORD) : 0;
-      const int begin = (int)slot * WORD - before;
+      const int begin = (int)(slot * WORD - MISALIGNMENT(dst + to));
 
       const dv_u32 position = begin + WORD * a.period.extent;
       const dv_u32 phase = position - QUOTIENT(position, a.period) * a.period.extent;
-      union { word whole; item items[ITEMS]; dv_u32 quads[(WORD + 3) / 4]; } value;
+      dv_quads value;
       UNROLLED(q, (WORD + 3) / 4) {
-        const dv_u64 high = a.pattern[phase / 4 + q + 1];
-        value.quads[q] = (dv_u32)((high << 32 | a.pattern[phase / 4 + q]) >> phase % 4 * 8);
+        value.quads[q] = FUNNEL(a.pattern[phase / 4 + q], a.pattern[phase / 4 + q + 1], phase);
       }
-      if (ITEMS == 1 || (begin >= 0 && begin + WORD <= a.row_bytes)) {
-        STORE(to - before) = value.whole;
-      } else {
-        UNROLLED(i, ITEMS) if ((dv_u32)(begin + i * (WORD / ITEMS)) < (dv_u32)a.row_bytes) {
-          ((DV_GLOBAL item*)(dst + to - before))[i] = value.items[i];
-        }
-      }
+      if (begin < a.row_bytes) { STORE_IN_ROW(to, begin, value) }
     }
   }
 })";
-
-std::string define(std::string_view name, std::int64_t value) {
-  return concat("#define ", name, ' ', value, '\n');
-}
 
 /// Pads a tile's rows, so that the threads which read a column use different banks.
 std::int64_t tile_pitch(const CopyKernelForm& form) {
@@ -207,9 +213,33 @@ std::int64_t tile_pitch(const CopyKernelForm& form) {
   return form.tile_y + ceil_div(kBytesOfAllBanks, form.word * form.tile_x);
 }
 
+/// Such as "3-byte pixels, realigned to 16-byte words (alignment 1, bytes 2 1 0)".
+std::string describe_pixels(const CopyKernelForm& form) {
+  const PixelMap& pixel = form.pixel;
+  std::string text = concat(pixel.size, "-byte pixels, realigned to ", form.word,
+                            "-byte words (alignment ", form.item);
+  if (pixel.stride != pixel.size) text += concat(", stride ", pixel.stride);
+  std::string order;
+  bool is_permuted = false;
+  for (std::int64_t i = 0; i < pixel.size / pixel.src_planes; ++i) {
+    order += concat(' ', std::int64_t{pixel.order[i]});
+    is_permuted = is_permuted || std::cmp_not_equal(pixel.order[i], i);
+  }
+  if (is_permuted) text += ", bytes" + order;
+  if (pixel.src_planes > 1) text += concat(", from ", pixel.src_planes, " planes");
+  if (pixel.dst_planes > 1) text += concat(", to ", pixel.dst_planes, " planes");
+  return text + ')';
+}
+
 }  // namespace
 
+std::string define(std::string_view name, std::int64_t value) {
+  return concat("#define ", name, " (", value, ")\n");
+}
+
 std::string CopyKernelForm::describe() const {
+  if (method == Method::RealignedRows) return "rows of " + describe_pixels(*this);
+  if (method == Method::RealignedTiles) return "tiled transpose of " + describe_pixels(*this);
   const std::string words = concat(word, "-byte words");
   if (method == Method::Gather) return "gather/scatter of " + words;
   const std::string units = word == item ? words : concat(item, "-byte items in ", words);
@@ -223,13 +253,14 @@ std::string CopyKernelForm::describe() const {
 }
 
 std::int64_t CopyKernelForm::words_per_thread() const {
-  return method == Method::Gather || method == Method::Fill ? kGatherWordsPerThread : 0;
+  if (method == Method::RealignedRows) return 2;  // Each takes at least two loads.
+  return method == Method::Gather || method == Method::Fill ? 4 : 0;
 }
 
 std::string CopyKernelForm::source(const Dialect& dialect) const {
   const std::string start =
       concat(dialect_prelude(dialect), "typedef dv_u", 8 * word, " word;\ntypedef dv_u", 8 * item,
-             " item;\n", define("WORD", word), define("ITEMS", word / item),
+             " item;\n", define("WORD", word), define("ITEM", item), define("ITEMS", word / item),
              define("THREADS", kCopyBlockSize), define("CAPACITY", CopyLoops::kCapacity),
              define("PATTERN_QUADS", sizeof(FillPattern::bytes) / 4));
   if (method == Method::Gather) {
@@ -237,6 +268,9 @@ std::string CopyKernelForm::source(const Dialect& dialect) const {
   }
   if (method == Method::Fill) {
     return concat(start, define("BATCH", words_per_thread()), kCommon, kFill);
+  }
+  if (method == Method::RealignedRows || method == Method::RealignedTiles) {
+    return concat(start, realigning_definitions(*this), kCommon, realigning_body(*this));
   }
   if (method == Method::Tiled) {
     return concat(start, define("TILE_X", tile_x), define("TILE_Y", tile_y),

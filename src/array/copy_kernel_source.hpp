@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "runtime/backend.hpp"
 
@@ -15,18 +16,34 @@ namespace devferry::detail {
 
 /// Kernels are written for blocks of this many threads, but are also correct with fewer.
 inline constexpr std::int64_t kCopyBlockSize = 256;
-inline constexpr std::int64_t kGatherWordsPerThread = 4;
 /// The longest value that a fill kernel takes.
 inline constexpr std::int64_t kMaxFillBytes = 32;
+
+/// Where a realigning kernel finds the bytes of a destination pixel. A pixel is any small group of
+/// bytes that repeats along a row: the channels of an image, or one number.
+struct PixelMap {
+  static constexpr std::int64_t kMaxSize = 16;
+
+  std::int64_t size = 0;    ///< In the destination, where pixels are contiguous.
+  std::int64_t stride = 0;  ///< Between the pixels of a source row. It may have any sign.
+  /// The offset of each byte from the lowest byte of the source pixel. Unused entries are 0.
+  std::array<std::uint8_t, kMaxSize> order = {};
+  /// A pixel consists of equal parts from this many planes of the source.
+  std::int64_t src_planes = 1;
+  /// The source interleaves the pixels of this many planes of the destination.
+  std::int64_t dst_planes = 1;
+};
 
 /// Everything that a kernel's source depends on.
 struct CopyKernelForm {
   enum class Method : std::uint8_t {
-    Gather,        ///< Word by word, in the destination's order.
-    Tiled,         ///< A transpose through shared memory, so that both sides are coalesced.
-    Interleave,    ///< Interleaves a few planes into contiguous pixels.
-    Deinterleave,  ///< Splits contiguous pixels into a few planes.
-    Fill,          ///< Repeats a value along contiguous rows, which may start anywhere.
+    Gather,          ///< Word by word, in the destination's order.
+    Tiled,           ///< A transpose through shared memory, so that both sides are coalesced.
+    Interleave,      ///< Interleaves a few planes into contiguous pixels.
+    Deinterleave,    ///< Splits contiguous pixels into a few planes.
+    Fill,            ///< Repeats a value along contiguous rows, which may start anywhere.
+    RealignedRows,   ///< Contiguous rows of pixels at any alignment, from rows of the source.
+    RealignedTiles,  ///< The same from columns of the source, through shared memory.
   };
 
   Method method = Method::Gather;
@@ -38,6 +55,7 @@ struct CopyKernelForm {
   /// items, one word on each side, that one thread transposes in registers.
   std::int64_t tile_x = 0;
   std::int64_t tile_y = 0;
+  PixelMap pixel = {};
 
   /// A description such as "gather/scatter of 4-byte words". It is unique to the form.
   std::string describe() const;
@@ -50,6 +68,9 @@ struct CopyKernelForm {
   /// a `CopyLoops`. A fill ignores the source.
   std::string source(const Dialect& dialect) const;
 };
+
+/// A line of kernel source that defines a constant.
+std::string define(std::string_view name, std::int64_t value);
 
 /// One loop of a copy kernel. The kernel divides an index by `extent` by computing
 /// `(high32(index * multiplier) + index) >> shift`, which is exact for indices below 2^31.
@@ -79,17 +100,20 @@ struct CopyLoops {
   /// cell or the planes.
   std::int64_t dst_step = 0;
   std::int64_t src_step = 0;
+  /// The source's span, outside which a realigning kernel must not load.
+  std::int64_t src_begin = 0;
+  std::int64_t src_end = 0;
   /// The number of words in a gather, of cells along x in a tiled transpose, or of words in a
   /// plane.
   std::uint32_t x_count = 1;
-  std::uint32_t y_count = 1;
+  std::uint32_t y_count = 1;  ///< The number of cells along y, or of pixels in a source row.
   /// `loops[0, x_end)` iterate over the cells along x, and `[x_end, y_end)` over the cells along y.
   /// The rest iterate over the blocks, or over the words of a gather. Each group is innermost
   /// first.
   std::int32_t x_end = 0;
   std::int32_t y_end = 0;
   std::int32_t end = 0;
-  std::int32_t row_bytes = 0;  ///< The length of the destination's contiguous rows, in a fill.
+  std::int32_t row_bytes = 0;  ///< The length of the destination's contiguous rows.
   std::array<CopyLoop, kCapacity> loops = {};
   /// Not an argument of its own, because NVRTC copies a small argument to local memory in order to
   /// index it.

@@ -20,10 +20,6 @@ CopyLoop to_loop(const Axis& axis) {
           static_cast<std::uint32_t>(multiplier), shift};
 }
 
-std::int64_t position_bits(const Location& location) {
-  return location.offset | reinterpret_cast<std::intptr_t>(location.address);
-}
-
 /// Whether runs that overlap would write the same value to each byte that they share.
 bool overlaps_agree(const Axes& axes, std::span<const std::byte> value) {
   return std::ranges::all_of(axes, [&](const Axis& axis) {
@@ -41,8 +37,11 @@ KernelCopy::KernelCopy(const CopyPlan& plan, Location dst, Location src)
   for_each_piece(plan, kMaxCopyKernelBytes, [&](const CopyPlan& piece) {
     const Location to = dst + piece.dst_offset;
     const Location from = src + piece.src_offset;
-    pieces_.push_back(
-        {to, from, choose_copy_kernel(piece, position_bits(to) | position_bits(from))});
+    const ByteRange span = piece.src_span();
+    pieces_.push_back({to,
+                       from,
+                       choose_copy_kernel(piece, to, from),
+                       {span.begin - piece.src_offset, span.end - piece.src_offset}});
   });
 }
 
@@ -55,7 +54,7 @@ KernelCopy KernelCopy::filling(const CopyPlan& plan, Location dst,
   for (std::size_t i = 0; i < pattern.bytes.size(); ++i) pattern.bytes[i] = value[i % value.size()];
   for_each_piece(plan, kMaxCopyKernelBytes, [&](const CopyPlan& piece) {
     const Location to = dst + piece.dst_offset;
-    fill.pieces_.push_back({to, to, choose_fill_kernel(piece, position_bits(to))});
+    fill.pieces_.push_back({to, to, choose_fill_kernel(piece, to)});
   });
   return fill;
 }
@@ -76,6 +75,8 @@ void KernelCopy::enqueue(Stream& stream, const Piece& piece, Writing& writing) c
   const CopyKernelChoice& choice = piece.choice;
   CopyLoops loops = {.dst_step = choice.dst_step,
                      .src_step = choice.src_step,
+                     .src_begin = piece.src.offset + piece.src_span.begin,
+                     .src_end = piece.src.offset + piece.src_span.end,
                      .row_bytes = static_cast<std::int32_t>(choice.row_bytes),
                      .pattern = pattern_};
   for (const Axis& axis : choice.x) loops.loops.at(loops.end++) = to_loop(axis);
@@ -108,11 +109,11 @@ void KernelCopy::enqueue(Stream& stream, const Piece& piece, Writing& writing) c
     if (ordered_) launch.grid[0] = launch.block[0] = 1;
   } else {
     loops.x_count = choice.x.empty() ? choice.plane_words : index_count(choice.x);
-    loops.y_count = index_count(choice.y);
+    loops.y_count = choice.y.empty() ? choice.source_row_pixels : index_count(choice.y);
   }
   for_each_index(on_host, [&](std::int64_t dst_offset, std::int64_t src_offset) {
     loops.dst_offset = piece.dst.offset + dst_offset;
-    loops.src_offset = piece.src.offset + src_offset;
+    loops.src_offset = piece.src.offset + choice.src_start + src_offset;
     stream.launch(*piece.function, launch);
     writing.begin();
   });

@@ -37,6 +37,7 @@ class KernelCopy {
     Location dst;
     Location src;
     CopyKernelChoice choice;
+    ByteRange src_span = {};  ///< Relative to `src`.
     std::shared_ptr<Function> function = nullptr;
   };
 

@@ -29,6 +29,20 @@ LAYOUTS = {
     "pixels-2": ("i2", (4, 1100), lambda a: a.T, " interleaving 4 channels of 2-byte items in 8"),
 }
 
+# Layouts whose strides rule out wide words, and which get 16-byte words all the same.
+REALIGNED = {
+    "crop": ("u1", (300, 257), lambda a: a[-5:3:-1, 1:-3], "rows of 1-byte pixels"),
+    "bgr": ("u1", (131, 173, 3), lambda a: a[..., ::-1], "(alignment 1, bytes 2 1 0)"),
+    "mirror": ("f4", (71, 83, 3), lambda a: a[:, ::-1], "(alignment 4, stride -12)"),
+    "odd-planes": ("u1", (131, 173, 3), lambda a: a.transpose(2, 0, 1), "to 3 planes"),
+    "odd-pixels": ("u1", (3, 131, 173), lambda a: a.transpose(1, 2, 0), "from 3 planes"),
+    "odd-tile-1": ("u1", (257, 259), lambda a: a.T, "tiled transpose of 1-byte pixels"),
+    "odd-tile-2": ("i2", (183, 185), lambda a: a.T, "tiled transpose of 2-byte pixels"),
+    "rotation": ("u1", (131, 173, 3), lambda a: a.transpose(1, 0, 2)[::-1], "stride -3"),
+    "pixel-tile": ("f4", (71, 83, 3), lambda a: a.transpose(1, 0, 2), "transpose of 12-byte"),
+}
+LAYOUTS |= REALIGNED
+
 
 def copy_layout(name, device, *, check=True):
     """Copies the view into the middle of a buffer, and returns what `explain` said."""

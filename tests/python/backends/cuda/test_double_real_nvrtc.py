@@ -4,13 +4,14 @@ Nothing here can run the cubins.
 """
 
 import importlib.metadata
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kernel_layouts import LAYOUTS
+from kernel_layouts import LAYOUTS, REALIGNED
 from raw_cuda import DOUBLE_FOLDER, compile_with
 from support import HELPERS, ROOT, run, run_python
 
@@ -47,6 +48,27 @@ for name in LAYOUTS:
     assert count_cubins(code) == len(LAYOUTS)
 
 
+def real_nvrtc():
+    wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc")
+    return wheel.locate_file("nvidia/cu13/lib/libnvrtc.so.13")
+
+
+def test_realigning_kernels_move_wide_words_in_registers(tmp_path):
+    code = """
+from kernel_layouts import REALIGNED, copy_layout
+for name in REALIGNED:
+    copy_layout(name, device, check=False)
+"""
+    run_python(SETUP + code, "cuda:1", "sm_90", env={"CUDA_DOUBLE_KEEP_SOURCES": str(tmp_path)})
+    sources = [path.read_text() for path in tmp_path.iterdir()]
+    assert len(sources) == len(REALIGNED)
+    for source in sources:
+        ptx = compile_with(real_nvrtc(), source, ["--gpu-architecture=compute_90"], "PTX").decode()
+        assert re.search(r"ld\.global\.v4\.[bu]32", ptx)
+        assert re.search(r"st\.global\.v4\.[bu]32", ptx)
+        assert ".local" not in ptx
+
+
 def test_a_refusal_brings_the_log(count_cubins):
     code = """
 array = dv.zeros(4, "i4", device=device)
@@ -79,13 +101,10 @@ def user_kernels(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_user_kernels(user_kernels, architecture):
-    wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc")
-    library = wheel.locate_file("nvidia/cu13/lib/libnvrtc.so.13")
-
     def build(kernel):
         options = [option.replace("sm_80", architecture) for option in kernel[0]]
         assert f"--gpu-architecture={architecture}" in options
-        return compile_with(library, kernel[1], options)[:4]
+        return compile_with(real_nvrtc(), kernel[1], options)[:4]
 
     everything = "".join(source for _, source in user_kernels)
     assert all(
