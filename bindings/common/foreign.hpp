@@ -2,6 +2,8 @@
 
 // Inspects other libraries' objects without importing those libraries.
 
+#include <string_view>
+
 #include "bindings/common/python.hpp"
 
 namespace devferry::python {
@@ -15,5 +17,8 @@ nb::handle find_module(const char* name);
 
 /// Whether `object` is an instance of `module.name`. False if `module` has not been imported.
 bool is_instance_of(nb::handle object, const char* module, const char* name);
+
+/// Whether the Python code that made the present call belongs to a module inside `package`.
+bool is_called_from(std::string_view package);
 
 }  // namespace devferry::python

@@ -49,6 +49,12 @@ GilHeld::GilHeld() {
   }
 }
 
+void without_any_gil(detail::FunctionRef<void()> work) {
+  // `PyGILState_Check` would be true on every thread once a subinterpreter has existed.
+  PyThreadState* own = nanobind::is_alive() ? PyGILState_GetThisThreadState() : nullptr;
+  own != nullptr&& own == _PyThreadState_UncheckedGet() ? without_gil(work) : work();
+}
+
 std::shared_ptr<const void> keep_alive(nanobind::handle object) {
   return {object.inc_ref().ptr(), release};
 }

@@ -8,6 +8,8 @@
 
 #include <memory>
 
+#include "support/function_ref.hpp"
+
 namespace devferry::python {
 
 class GilReleased {
@@ -38,6 +40,9 @@ auto without_gil(const Work& work) {
   const GilReleased released;
   return work();
 }
+
+/// Like `without_gil`, on a thread that may or may not hold the GIL.
+void without_any_gil(detail::FunctionRef<void()> work);
 
 /// A reference that the core may drop on any thread, with or without the GIL.
 std::shared_ptr<const void> keep_alive(nanobind::handle object);

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "bindings/common/current_streams.hpp"
 #include "bindings/common/numpy.hpp"
 #include "bindings/common/python.hpp"
 #include "devferry/array.hpp"
@@ -24,6 +25,7 @@ struct PyBuffer {
   /// the memory.
   const Buffer& usable() const {
     detail::check_present(buffer);
+    follow_current_streams(buffer);
     return buffer;
   }
 };

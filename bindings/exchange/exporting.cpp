@@ -7,6 +7,7 @@
 #include "exchange/borrowing.hpp"
 #include "hostcopy/pages.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/ordering.hpp"
 
 namespace devferry::python {
@@ -30,7 +31,8 @@ nb::object share_with_numpy(nb::handle self) {
                     ".copy_to_host()");
   }
   wait_for_export(own.array);
-  return ndarray_over(buffer.pointer(), own.array.layout(), own.dtype, buffer.readonly(), self);
+  return ndarray_over(detail::expose_to_host(buffer), own.array.layout(), own.dtype,
+                      buffer.readonly(), self);
 }
 
 /// Rejects a dtype whose buffer format would be read back as a different dtype, as happens for some

@@ -6,9 +6,9 @@
 #include <span>
 #include <stdexcept>
 
-#include "array/copying.hpp"
 #include "devferry/error.hpp"
 #include "runtime/exporter.hpp"
+#include "runtime/ordering.hpp"
 
 namespace devferry::python {
 
@@ -29,7 +29,7 @@ void write_to_each(const Buffers& destinations, const Write& write) {
     // Work that failed halfway has either marked its destination as damaged, or left a pending task
     // that will.
     for (const Buffer& destination : destinations) {
-      if (!detail::is_ready(Array(destination), detail::Mode::Read)) {
+      if (!detail::is_ready(detail::Access::whole(destination, detail::Mode::Read))) {
         detail::note_write(destination);
       }
     }

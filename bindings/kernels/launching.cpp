@@ -9,6 +9,7 @@
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/foreign.hpp"
 #include "bindings/common/gil.hpp"
+#include "bindings/exchange/protocols/dlpack.hpp"
 #include "bindings/exchange/values.hpp"
 #include "bindings/exchange/writing.hpp"
 #include "kernel/launch.hpp"
@@ -111,6 +112,7 @@ nb::object launch(const Kernel& kernel, const LaunchConfig& config, const nb::tu
                   bool exact) {
   std::vector<Kernel::Argument> arguments;
   arguments.reserve(values.size());
+  const ImportingFor importing(config.queue);
   bool is_placed = config.queue || config.device;
   for (const nb::handle value : values) {
     const PyArray* own = instance<PyArray>(value);

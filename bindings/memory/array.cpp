@@ -95,7 +95,10 @@ Array assignment_source(nb::handle value, const ElementType& type) {
 }
 
 void assign(const PyArray& self, nb::handle value, nb::handle queue) {
-  copy_arrays(self.core(), assignment_source(value, self.type), to_queue(queue));
+  const std::optional<Queue> core_queue = to_queue(queue);
+  const ImportingFor importing(core_queue);
+  const Array source = assignment_source(value, self.type);
+  copy_arrays(self.core(), source, core_queue);
 }
 
 void fill_with(const PyArray& self, nb::handle value) {
@@ -115,6 +118,7 @@ nb::object get(const PyArray& self, nb::handle out, nb::handle queue) {
     without_gil([&] { detail::initialize(target, source, core_queue); });
     return fresh;
   }
+  const ImportingFor importing(core_queue);
   const Array target = import_array(out, "out").array;
   if (target.shape() != source.shape()) {
     fail<std::invalid_argument>("get: out has shape ", target.shape(), ", but the array has shape ",

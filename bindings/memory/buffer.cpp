@@ -49,8 +49,9 @@ void construct(PyBuffer* self, nb::handle source, nb::handle alignment,
 }
 
 nb::object to_device(nb::handle type, nb::handle data, DEVFERRY_PLACEMENT_PARAMETERS) {
-  const Buffer source = import_value_bytes(data, "data");
   const Placement placement = to_placement(device, queue, allocator, kind);
+  const ImportingFor importing(placement.queue);
+  const Buffer source = import_value_bytes(data, "data");
   return make_instance(type, PyBuffer{without_gil([&] {
                                         return devferry::to_device(Array(source), placement);
                                       }).buffer()});
@@ -64,9 +65,15 @@ nb::object from_pointer(nb::handle type, nb::handle ptr, nb::handle nbytes, nb::
   return make_instance(type, PyBuffer{buffer, nb::borrow(owner), owner});
 }
 
-void copy_bytes(const Buffer& dst, const Buffer& src, nb::handle queue) {
-  const std::optional<Queue> target = to_queue(queue);
-  write_to(dst, [&] { without_gil([&] { copy(dst, src, target); }); });
+void copy_bytes(const Buffer& dst, const Buffer& src, const std::optional<Queue>& queue) {
+  write_to(dst, [&] { without_gil([&] { copy(dst, src, queue); }); });
+}
+
+void copy_from(const PyBuffer& self, nb::handle source, const char* what, nb::handle queue) {
+  const std::optional<Queue> core_queue = to_queue(queue);
+  const ImportingFor importing(core_queue);
+  const Buffer bytes = import_value_bytes(source, what);
+  copy_bytes(self.usable(), bytes, core_queue);
 }
 
 nb::object copy_to_host(const PyBuffer& self, nb::handle out, nb::handle queue) {
@@ -75,7 +82,9 @@ nb::object copy_to_host(const PyBuffer& self, nb::handle out, nb::handle queue) 
     result = new_ndarray({self.buffer.nbytes()},
                          checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8))));
   }
-  copy_bytes(import_bytes(result, "out"), self.usable(), queue);
+  const std::optional<Queue> core_queue = to_queue(queue);
+  const ImportingFor importing(core_queue);
+  copy_bytes(import_bytes(result, "out"), self.usable(), core_queue);
   return result;
 }
 
@@ -177,14 +186,14 @@ void bind_buffer(nb::module_& module) {
       .def(
           "copy_from_host",
           [](const PyBuffer& self, nb::handle data, nb::handle queue) {
-            copy_bytes(self.usable(), import_value_bytes(data, "data"), queue);
+            copy_from(self, data, "data", queue);
           },
           required("data"), nb::kw_only(), optional("queue"),
           "Write contiguous `data`, in memory order, to the start.")
       .def(
           "copy_from_device",
           [](const PyBuffer& self, nb::handle obj, nb::handle queue) {
-            copy_bytes(self.usable(), import_value_bytes(obj, "obj"), queue);
+            copy_from(self, obj, "obj", queue);
           },
           required("obj"), nb::kw_only(), optional("queue"),
           "Write a contiguous object, on any device, to the start.")

@@ -31,6 +31,7 @@ Imported import_anything(nb::handle x) {
 
 nb::object to_device(nb::handle x, DEVFERRY_PLACEMENT_PARAMETERS) {
   const Placement placement = to_placement(device, queue, allocator, kind);
+  const ImportingFor importing(placement.queue);
   const Imported source = import_anything(x);
   const bool native = source.array.dtype().is_native();
   return wrap(without_gil([&] { return devferry::to_device(source.array, placement); }),
@@ -164,10 +165,12 @@ void bind_functions(nb::module_& module) {
       "copy",
       [](nb::handle dst, nb::handle src, nb::handle queue) {
         if (queue.is_none() && try_host_shortcut(dst, src)) return;
+        const std::optional<Queue> core_queue = to_queue(queue);
+        const ImportingFor importing(core_queue);
         // Import the source first, because converting it runs its own code, which may move the
         // destination's memory.
         const Array source = import_values(src, "src").array;
-        copy_arrays(import_array(dst, "dst").array, source, to_queue(queue));
+        copy_arrays(import_array(dst, "dst").array, source, core_queue);
       },
       required("dst"), required("src"), nb::kw_only(), optional("queue"),
       "NumPy's `dst[...] = src`, between any two devices and layouts.\n\n"

@@ -113,6 +113,9 @@ void bind_device(nb::module_& module) {
             return nb::tuple(kinds);
           },
           "The kinds of memory that it has, among 'device', 'shared' and 'host'.")
+      .def(
+          "trim", [](const Device& self) { without_gil([&] { self.trim(); }); },
+          "Return to the driver the memory that this device keeps for reuse.")
       .def("__str__", [](const Device& self) { return to_python(self.spec()); })
       .def("__repr__",
            [](const Device& self) { return to_python(concat("Device('", self.spec(), "')")); })
@@ -263,6 +266,7 @@ void bind_placement(nb::module_& module) {
   bind_device(module);
   bind_queue(module);
   bind_pool(module);
+  detail::set_unlocker(without_any_gil);
   detail::set_interruption_check([] {
     const GilHeld gil;
     if (PyErr_CheckSignals() < 0) throw nb::python_error();

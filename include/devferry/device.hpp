@@ -39,6 +39,10 @@ class Device {
   const std::string& name() const;
   const std::vector<MemoryKind>& kinds() const;
 
+  /// Returns to the driver the memory that this device keeps for reuse, so that other libraries can
+  /// have it: staging, and on CUDA freed blocks. Pools are not affected.
+  void trim() const;
+
   friend bool operator==(const Device& a, const Device& b) { return a.spec() == b.spec(); }
 
   // For devferry's own use.

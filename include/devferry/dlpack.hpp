@@ -15,9 +15,9 @@ namespace devferry {
 
 /// Wraps the tensor's memory as an array, which is read-only if the tensor is flagged so. Takes
 /// ownership of the tensor, even if it throws, and calls the tensor's deleter once the array, its
-/// views and all work on them are gone. On CUDA it first waits for the legacy default stream.
-/// Throws `BufferError` for a malformed tensor, or for a version, device or type that devferry does
-/// not support.
+/// views and all work on them are gone. On CUDA, every use of the array is ordered with the default
+/// streams, in both directions. Throws `BufferError` for a malformed tensor, or for a version,
+/// device or type that devferry does not support.
 Array from_dlpack(DLManagedTensorVersioned* tensor);
 Array from_dlpack(DLManagedTensor* tensor);
 
@@ -25,7 +25,9 @@ struct DlpackOptions {
   /// On CUDA, the consumer's stream. That stream waits for pending work, so that the caller does
   /// not have to. The value is a stream handle, 1 for the legacy stream, 2 for the per-thread
   /// stream, or -1 for no wait at all. By default the legacy stream waits, except for
-  /// host-accessible memory, where the caller waits.
+  /// host-accessible memory, where the caller waits. Until the tensor's deleter runs, devferry's
+  /// work on the memory is ordered with the consumer's in both directions. A handle need not stay
+  /// valid after this call, so for a handle that means all of the GPU's streams.
   std::optional<std::int64_t> stream = std::nullopt;
   /// Export the array as host memory, downloading it if the host cannot access it.
   bool to_host = false;

@@ -2,80 +2,24 @@
 
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
 #include "array/assignment.hpp"
-#include "array/copy_kernels.hpp"
 #include "array/copying.hpp"
-#include "array/mapped.hpp"
-#include "array/pitched.hpp"
 #include "array/route.hpp"
-#include "array/staged.hpp"
+#include "array/step.hpp"
+#include "devferry/error.hpp"
 #include "hostcopy/hostcopy.hpp"
+#include "runtime/damage.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/placing.hpp"
-#include "runtime/queue_state.hpp"
 #include "runtime/registry.hpp"
+#include "runtime/running.hpp"
 #include "support/text.hpp"
 
 namespace devferry {
 namespace detail {
 namespace {
-
-void run_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src,
-                       const std::optional<Queue>& queue, Accesses accesses) {
-  if (!plan.axes.empty()) {
-    run_job(queue, std::move(accesses),
-            [plan, &dst, &src](Writing& writing) { copy_between_peers(plan, dst, src, writing); });
-    return;
-  }
-  const PeerTransfer transfer{{&dst.device.state().context(), dst.region.start + plan.dst_offset},
-                              {&src.device.state().context(), src.region.start + plan.src_offset},
-                              plan.run};
-  run_on_device(queue && queue->device() == dst.device ? dst.device : src.device, queue,
-                std::move(accesses),
-                [transfer](Stream& stream, Writing&) { stream.transfer_between_peers(transfer); });
-}
-
-void run_plan(const CopyPlan& plan, const Memory& dst, const Memory& src,
-              const std::optional<Queue>& queue, Accesses accesses) {
-  const Route route = choose_route(plan, dst, src);
-  if (route == Route::Peer) {
-    run_between_peers(plan, dst, src, queue, std::move(accesses));
-    return;
-  }
-  if (route == Route::Host || route == Route::Staged) {
-    // The accesses keep both memories alive.
-    run_job(queue, std::move(accesses), [route, plan, &dst, &src](Writing& writing) {
-      (route == Route::Host ? copy_on_host : copy_staged)(plan, dst, src, writing);
-    });
-    return;
-  }
-
-  const Device& device = moving_device(dst, src);
-  const Location to = location_for(device.state(), dst);
-  const Location from = location_for(device.state(), src);
-  if (route == Route::Kernel) {
-    KernelCopy kernel(plan, to, from);
-    kernel.prepare(device.state());
-    run_on_device(device, queue, std::move(accesses),
-                  [kernel = std::move(kernel)](Stream& stream, Writing& writing) {
-                    kernel.enqueue(stream, writing);
-                  });
-  } else {
-    run_on_device(device, queue, std::move(accesses),
-                  [pitched = PitchedCopy(plan, to, from, device.state().context())](
-                      Stream& stream, Writing& writing) { pitched.enqueue(stream, writing); });
-  }
-}
-
-/// Builds the kernels that `assignment` needs in advance, so that a build cannot fail halfway
-/// through the copy.
-void build_kernels(const Assignment& assignment, const Memory& dst, const Memory& src) {
-  assignment.for_each_plan([&](const CopyPlan& plan) {
-    if (choose_route(plan, dst, src) != Route::Kernel) return;
-    DeviceState& device = moving_device(dst, src).state();
-    KernelCopy(plan, location_for(device, dst), location_for(device, src)).prepare(device);
-  });
-}
 
 /// Copies `src` to a compact temporary, allocated directly on its device, or on `cpu` if `src` is
 /// in host memory.
@@ -86,6 +30,14 @@ Array copy_to_temporary(const Array& src, const std::optional<Queue>& queue) {
                   layout);
   initialize(temporary, src, queue);
   return temporary;
+}
+
+/// Call this while handling the failure of a step that follows others. The step may have been
+/// refused before its access was recorded. The earlier steps end first, because their success
+/// clears marks.
+void mark_half_written(const Access& written) {
+  finish_conflicts(written);
+  record_refusal({&written, 1}, std::current_exception());
 }
 
 /// For `damages_if_refused`, see `Access`.
@@ -109,28 +61,41 @@ void assign(const Array& dst, const Array& src, const std::optional<Queue>& queu
     return;
   }
 
-  if (dst.dtype().parts().size() > 1) build_kernels(assignment, to, from);
+  const Access read = Access::of(src.buffer(), src.layout(), Mode::Read);
+  std::vector<Step> steps;
+  assignment.for_each_plan(
+      [&](const CopyPlan& plan) { steps.emplace_back(plan, to, read, queue); });
   Access written = Access::of(dst.buffer(), dst.layout(), Mode::Write);
   written.damages_if_refused = damages_if_refused;
-  const Access read = Access::of(src.buffer(), src.layout(), Mode::Read);
-  assignment.for_each_plan([&](const CopyPlan& plan) {
-    run_plan(plan, to, from, queue, {written, read});
+  for (Step& step : steps) {
+    try {
+      std::move(step).run(written);
+    } catch (const Error&) {
+      if (&step != &steps.front()) mark_half_written(written);
+      throw;
+    }
     // The plans for a record's later fields only complete the first one's write, so they must not
     // clear the damage mark if it failed.
     written.mode = Mode::ReadWrite;
     written.damages_if_refused = true;
-  });
+  }
 }
 
 }  // namespace
 
 bool is_ready(const Array& array, Mode mode) {
-  return is_ready(Footprint::of(array.buffer(), array.layout().span(), mode));
+  return !may_have_foreign_work(*array.buffer().memory()) &&
+         is_ready(Footprint::of(array.buffer(), array.layout().span(), mode));
 }
 
 void wait_for_queues(const Array& array, Mode mode) {
   array.device().state().check_usable();
   if (!is_ready(array, mode)) prepare_export(Access::of(array.buffer(), array.layout(), mode));
+}
+
+Array claim(const Array& array, Mode mode) {
+  wait_for_queues(array, mode);
+  return {without_sharers(array.buffer()), array.dtype(), array.layout()};
 }
 
 void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue) {

@@ -13,12 +13,16 @@ namespace devferry::detail {
 /// padding inside elements, which is faster and leaves no stale bytes there.
 void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue);
 
-/// Whether the host could use the array's bytes now: no pending work conflicts, and no write to
-/// them has failed.
+/// Whether the host could use the array's bytes now: no pending work conflicts, no other library
+/// may have work on them, and no write to them has failed.
 bool is_ready(const Array& array, Mode mode);
 
-/// Waits for pending work that conflicts with the array. Throws if `mode` reads bytes that a failed
-/// write damaged.
+/// Waits for pending work that conflicts with the array, other libraries' too. Throws if `mode`
+/// reads bytes that a failed write damaged.
 void wait_for_queues(const Array& array, Mode mode);
+
+/// Calls `wait_for_queues`, and returns the array for use in the many steps of one blocking call.
+/// Those steps do not wait for other libraries again.
+Array claim(const Array& array, Mode mode);
 
 }  // namespace devferry::detail

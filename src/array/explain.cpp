@@ -4,6 +4,7 @@
 #include "array/assignment.hpp"
 #include "array/copy_kernels.hpp"
 #include "array/pitched.hpp"
+#include "array/relay.hpp"
 #include "array/route.hpp"
 #include "array/staged.hpp"
 #include "devferry/copy.hpp"
@@ -25,6 +26,11 @@ std::string describe_route(Route route, const CopyPlan& plan, const Memory& dst,
     return concat("route: peer\nmethod: ",
                   plan.axes.empty() ? "one linear transfer" : "in pieces, packed on the devices");
   }
+  if (route == Route::Fill) return "route: fill\nmethod: a memset or one kernel";
+  if (const auto relay =
+          route == Route::Relay ? Relay::plan(plan, dst, src, false) : std::nullopt) {
+    return "route: relay\nmethod: " + relay->describe();
+  }
   if (route == Route::Transfer) return "route: transfer\nmethod: one linear transfer";
 
   const DeviceState& device = moving_device(dst, src).state();
@@ -35,6 +41,13 @@ std::string describe_route(Route route, const CopyPlan& plan, const Memory& dst,
   }
   const std::int64_t count = PitchedCopy(plan, to, from, device.context()).transfer_count();
   return concat("route: pitched\nmethod: ", count, " rectangular transfer", count > 1 ? "s" : "");
+}
+
+std::int64_t staging_of(Route route, const CopyPlan& plan, const Memory& dst, const Memory& src) {
+  if (route == Route::Peer) return peer_staging_bytes(plan);
+  if (route == Route::Staged) return staging_bytes(plan, dst, src);
+  const auto relay = route == Route::Relay ? Relay::plan(plan, dst, src, false) : std::nullopt;
+  return relay ? relay->scratch_bytes() : 0;
 }
 
 std::string describe_axes(const CopyPlan& plan) {
@@ -65,8 +78,7 @@ std::string explain(const Array& dst, const Array& src) {
       steps += detail::concat(detail::describe_route(route, plan, to, from), '\n',
                               detail::describe_axes(plan), '\n');
       moved += plan.bytes();
-      if (route == detail::Route::Peer) staged = std::max(staged, peer_staging_bytes(plan));
-      if (route == detail::Route::Staged) staged = std::max(staged, staging_bytes(plan, to, from));
+      staged = std::max(staged, detail::staging_of(route, plan, to, from));
     });
   }
   if (moved == 0) {

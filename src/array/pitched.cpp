@@ -1,6 +1,6 @@
 #include "array/pitched.hpp"
 
-#include "runtime/queue_state.hpp"
+#include "runtime/running.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {

@@ -1,6 +1,8 @@
 #include "array/route.hpp"
 
+#include "array/fill.hpp"
 #include "array/pitched.hpp"
+#include "array/relay.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
@@ -20,10 +22,34 @@ bool host_can_reach(const Memory& memory) {
          (memory.region.host_transferable && memory.device.state().info().shares_host_memory);
 }
 
-/// Whether the host's side of a copy has to pass through `device`'s pinned staging to go fast.
-bool needs_pinning(const DeviceState& device, const Location& side, ByteRange span) {
-  return side.residence == Residence::Pageable &&
-         !device.context().has_pinned(side.address + span.begin, span.size());
+/// Chooses between a device and the host, where the host does not copy by itself.
+Route choose_over_link(const CopyPlan& plan, const Memory& dst, const Memory& src,
+                       Circumstances circumstances) {
+  const DeviceState& device = moving_device(dst, src).state();
+  const bool is_upload = is_on_host(src);
+  const Memory& on_device = is_upload ? dst : src;
+  const bool is_large = device.info().stages_pageable && plan.bytes() >= kStagePageableFrom;
+  if (plan.axes.empty() && !is_large && on_device.region.host_transferable) return Route::Transfer;
+
+  const bool is_pinned = pinning_for(device, plan, dst, src) != Pinning::None;
+  // Another library's stream may be about to write pinned memory, so that is never read early.
+  if (is_upload && !is_pinned && circumstances.can_read_source && is_fill(plan, dst)) {
+    return Route::Fill;
+  }
+  if (!dst.region.host_transferable || !src.region.host_transferable) return Route::Staged;
+  if (is_pinned || !is_large) {
+    if (plan.axes.empty()) return Route::Transfer;
+    const PitchedCopy pitched(plan, location_for(device, dst), location_for(device, src),
+                              device.context());
+    if (pitched.is_efficient()) return Route::Pitched;
+  }
+  const std::int64_t source_bytes = plan.src_span().size();
+  const bool repeats_little =
+      is_upload && source_bytes < plan.bytes() && source_bytes < kStagePageableFrom;
+  const bool relays = (is_pinned || repeats_little) && !plan.is_ordered() &&
+                      has_copy_kernels(on_device) &&
+                      Relay::plan(plan, dst, src, circumstances.is_queued);
+  return relays ? Route::Relay : Route::Staged;
 }
 
 bool are_peers(const CopyPlan& plan, const Memory& dst, const Memory& src) {
@@ -46,7 +72,18 @@ bool has_copy_kernels(const Memory& memory) {
   return memory.region.kernel_accessible && memory.device.state().context().can_compile();
 }
 
-Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+Pinning pinning_for(const DeviceState& device, const CopyPlan& plan, const Memory& dst,
+                    const Memory& src) {
+  const Memory& host = is_on_host(src) ? src : dst;
+  if (location_for(device, host).residence != Residence::Pageable) {
+    return host.region.kernel_accessible ? Pinning::ForKernels : Pinning::ForTransfers;
+  }
+  const ByteRange span = is_on_host(src) ? plan.src_span() : plan.dst_span();
+  return device.context().pinning_of(host.region.start.address + span.begin, span.size());
+}
+
+Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src,
+                   Circumstances circumstances) {
   if (is_on_host(dst) && is_on_host(src)) return Route::Host;
   const DeviceState& device = moving_device(dst, src).state();
   const bool on_devices = !is_on_host(dst) && !is_on_host(src);
@@ -61,24 +98,15 @@ Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src) {
     if (!one_context || (!small && !within_gpu)) return Route::Host;
   }
   if (!one_context) return are_peers(plan, dst, src) ? Route::Peer : Route::Staged;
-  if (!on_devices && !(dst.region.host_transferable && src.region.host_transferable)) {
-    return Route::Staged;
-  }
+  if (!on_devices) return choose_over_link(plan, dst, src, circumstances);
 
-  const Location to = location_for(device, dst);
-  const Location from = location_for(device, src);
-  if (device.info().stages_pageable && plan.bytes() >= kStagePageableFrom &&
-      (needs_pinning(device, to, plan.dst_span()) ||
-       needs_pinning(device, from, plan.src_span()))) {
-    return Route::Staged;
-  }
   if (linear) return Route::Transfer;
-  const PitchedCopy pitched(plan, to, from, device.context());
+  const PitchedCopy pitched(plan, dst.region.start, src.region.start, device.context());
   // A GPU can copy megabytes of its own memory in the time that it takes to start a transfer, so a
   // kernel beats more than a few transfers.
   const bool kernel_wins = !pitched.is_efficient() ||
                            (device.info().is_gpu && pitched.transfer_count() > kFewGpuTransfers);
-  if (on_devices && kernel_wins && has_copy_kernels(dst) && has_copy_kernels(src)) {
+  if (kernel_wins && has_copy_kernels(dst) && has_copy_kernels(src)) {
     return Route::Kernel;
   }
   return pitched.is_efficient() ? Route::Pitched : Route::Staged;

@@ -13,6 +13,8 @@ enum class Route : std::uint8_t {
   Transfer,  ///< One linear transfer.
   Pitched,   ///< A few rectangular transfers.
   Kernel,    ///< A copy kernel, within one context.
+  Fill,      ///< A memset or a kernel that repeats one value from the host.
+  Relay,     ///< A transfer and a kernel, with scratch memory on the device between them.
   Peer,      ///< Directly between two devices, which pack and unpack the data if needed.
   Staged,    ///< In pieces, through bounded staging memory.
 };
@@ -25,7 +27,7 @@ inline bool is_on_host(const Memory& memory) {
          (residence != Residence::Shared || memory.device.state().info().shares_host_memory);
 }
 
-/// The device whose stream runs a `Transfer`, `Pitched` or `Kernel` route.
+/// The device whose stream runs any route but `Host`, `Peer` and `Staged`.
 inline const Device& moving_device(const Memory& dst, const Memory& src) {
   return is_on_host(dst) ? src.device : dst.device;
 }
@@ -34,8 +36,18 @@ inline const Device& moving_device(const Memory& dst, const Memory& src) {
 /// the host.
 Location location_for(const DeviceState& device, const Memory& memory);
 
+/// How far `device` can use the host's side of a copy between it and the host.
+Pinning pinning_for(const DeviceState& device, const CopyPlan& plan, const Memory& dst,
+                    const Memory& src);
+
+struct Circumstances {
+  bool is_queued = false;       ///< In a queue of the device that moves the bytes.
+  bool can_read_source = true;  ///< Nothing is waiting to write the source.
+};
+
 /// Chooses the route for a plan whose source and destination share no byte.
-Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src);
+Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src,
+                   Circumstances circumstances = {});
 
 /// Whether copy kernels can be built for `memory`'s device, and can access the memory.
 bool has_copy_kernels(const Memory& memory);

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstdlib>
-#include <optional>
+#include <deque>
 #include <utility>
 
 #include "array/copy_kernels.hpp"
 #include "array/pitched.hpp"
 #include "array/route.hpp"
+#include "array/split.hpp"
 #include "hostcopy/hostcopy.hpp"
 #include "support/arithmetic.hpp"
 
@@ -18,12 +18,13 @@ namespace {
 
 /// The size of the pieces that a staged copy is split into. There must be enough pieces for most of
 /// the host's work to overlap with transfers, and each must be large enough to hide a transfer's
-/// fixed cost. A linear copy, as in pickling, keeps its staging within a few percent of its size. A
-/// strided copy needs larger pieces so that its rows stay long.
+/// fixed cost, which on a fast link takes 2 MiB. A large linear copy, as in pickling, keeps its
+/// staging within a few percent of its size. A strided copy needs larger pieces so that its rows
+/// stay long.
 std::int64_t piece_bytes(const CopyPlan& plan) {
   const bool linear = plan.axes.empty();
-  const auto share = std::bit_floor(static_cast<std::uint64_t>(plan.bytes() / (linear ? 64 : 8)));
-  return std::clamp(static_cast<std::int64_t>(share), linear ? 256 * kKiB : kMiB, 8 * kMiB);
+  const auto share = std::bit_floor(static_cast<std::uint64_t>(plan.bytes() / (linear ? 128 : 8)));
+  return std::clamp(static_cast<std::int64_t>(share), 2 * kMiB, 8 * kMiB);
 }
 
 /// The host copy settings for the pieces of `plan`. One thread is slower than a GPU's bus and would
@@ -33,61 +34,6 @@ hostcopy::Machine machine_for_pieces(const CopyPlan& plan) {
   hostcopy::Machine machine = hostcopy::this_machine();
   if (plan.bytes() > piece_bytes(plan)) machine.task_bytes /= 4;
   return machine;
-}
-
-/// A piece split into two copies: `in` writes to `nbytes` of staging memory, and `out` reads from
-/// it.
-struct Split {
-  CopyPlan in;
-  CopyPlan out;
-  std::int64_t nbytes = 0;
-};
-
-/// Splits a piece with a dense staging layout, whose axes are nested in `order`, outermost first.
-/// Axes that are not listed must be broadcast axes, whose data is staged only once.
-Split split_through(const CopyPlan& piece, const Dims& order, bool follow_source_direction) {
-  Split split{piece, piece, piece.run};
-  split.in.dst_offset = 0;
-  for (std::size_t i = 0; i < piece.axes.size(); ++i) {
-    split.in.axes[i].dst_stride = split.out.axes[i].src_stride = 0;
-  }
-  for (std::size_t i = order.size(); i-- > 0;) {
-    const Axis& axis = piece.axes[order[i]];
-    const bool backwards = follow_source_direction && axis.src_stride < 0;
-    if (backwards) split.in.dst_offset += (axis.extent - 1) * split.nbytes;
-    split.in.axes[order[i]].dst_stride = split.out.axes[order[i]].src_stride =
-        backwards ? -split.nbytes : split.nbytes;
-    split.nbytes *= axis.extent;
-  }
-  split.out.src_offset = split.in.dst_offset;
-  return {simplify(split.in), simplify(split.out), split.nbytes};
-}
-
-Dims staged_axes(const CopyPlan& piece, bool include_broadcast) {
-  Dims axes;
-  for (std::size_t i = 0; i < piece.axes.size(); ++i) {
-    if (include_broadcast || piece.axes[i].src_stride != 0) {
-      axes.push_back(static_cast<std::int64_t>(i));
-    }
-  }
-  return axes;
-}
-
-/// Splits a piece with the staging in the source's axis order, so that the device only has to
-/// remove the gaps between elements.
-Split split_for_download(const CopyPlan& piece) {
-  Dims order = staged_axes(piece, false);
-  std::ranges::sort(order, std::greater(),
-                    [&](std::int64_t axis) { return std::abs(piece.axes[axis].src_stride); });
-  Split split = split_through(piece, order, true);
-  if (const ByteRange span = piece.src_span(); span.size() < split.nbytes) {
-    // The elements overlap each other, so transferring their whole span moves fewer bytes.
-    split.in = {span.size(), 0, span.begin};
-    split.out = piece;
-    split.nbytes = span.size();
-    split.out.src_offset -= span.begin;
-  }
-  return split;
 }
 
 /// One device's end of the pipeline.
@@ -123,7 +69,7 @@ class DeviceEnd {
   void upload(const CopyPlan& piece, const std::byte* source, int slot,
               const hostcopy::Machine& machine, Writing& writing) {
     const bool host_broadcasts = !has_copy_kernels(memory_);
-    const Split split = split_through(piece, staged_axes(piece, host_broadcasts), false);
+    const Split split = split_like_destination(piece, host_broadcasts);
     wait(slot);
     const Location host = borrowed_.host_staging(slot, split.nbytes);
     hostcopy::run(split.in, host.address, source, machine);
@@ -215,7 +161,7 @@ void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, c
   const hostcopy::Machine machine = machine_for_pieces(plan);
   const auto fetch = [&](const CopyPlan& piece, int slot) -> Fetched {
     if (src_end == nullptr) return {piece, src.region.start.address, slot};
-    const Split split = split_for_download(piece);
+    const Split split = split_like_source(piece);
     return {split.out, src_end->download(split, slot), slot};
   };
   const auto deliver = [&](const Fetched& piece) {
@@ -228,13 +174,17 @@ void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, c
     }
   };
 
-  std::optional<Fetched> previous;
+  std::deque<Fetched> fetched;
+  int next_slot = 0;
   for_each_piece(plan, piece_bytes(plan), [&](const CopyPlan& piece) {
-    Fetched next = fetch(piece, previous ? (previous->slot + 1) % BorrowedStream::kSlots : 0);
-    if (previous) deliver(*previous);
-    previous = std::move(next);
+    if (fetched.size() == BorrowedStream::kSlots) {
+      deliver(fetched.front());
+      fetched.pop_front();
+    }
+    fetched.push_back(fetch(piece, next_slot));
+    next_slot = (next_slot + 1) % BorrowedStream::kSlots;
   });
-  if (previous) deliver(*previous);
+  for (const Fetched& piece : fetched) deliver(piece);
   for (int slot = 0; dst_end != nullptr && slot < BorrowedStream::kSlots; ++slot) {
     dst_end->wait(slot);
   }
@@ -254,7 +204,7 @@ void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& s
   with_end(dst, [&](DeviceEnd* dst_end) {
     with_end(src, [&](DeviceEnd* src_end) {
       for_each_piece(plan, piece_bytes(plan), [&](const CopyPlan& piece) {
-        src_end->send(split_through(piece, staged_axes(piece, false), false), *dst_end, writing);
+        src_end->send(split_like_destination(piece, false), *dst_end, writing);
       });
     });
   });

@@ -17,7 +17,7 @@ const DType* find_dtype(DataType type);
 bool is_importable(std::int32_t device_type);
 
 /// The arguments for the `__dlpack__` of a producer whose memory is on `device`.
-Request request_for(DeviceId device);
+Request request_for(DeviceId device, const Parties& parties);
 
 /// Whether the tensor is in host memory. Importing it then calls no driver, and cannot block.
 inline bool is_on_host(const LegacyTensor& managed) { return managed.tensor.device.type == kCpu; }
@@ -25,10 +25,16 @@ inline bool is_on_host(const VersionedTensor& managed) {
   return managed.major == kMajorVersion && managed.tensor.device.type == kCpu;
 }
 
-/// Like `from_dlpack`, but shares ownership of `managed`. The array is read-only if `readonly` is
-/// set or the tensor says so.
-Array import_managed(const std::shared_ptr<const VersionedTensor>& managed, bool readonly = false);
-Array import_managed(const std::shared_ptr<const LegacyTensor>& managed, bool readonly = false);
+struct ImportOptions {
+  /// The array is read-only if this is set or the tensor says so.
+  bool readonly = false;
+  /// What the producer was asked. If null, it is taken to use the default streams.
+  const Request* request = nullptr;
+};
+
+/// Like `from_dlpack`, but shares ownership of `managed`.
+Array import_managed(const std::shared_ptr<const VersionedTensor>& managed, ImportOptions options);
+Array import_managed(const std::shared_ptr<const LegacyTensor>& managed, ImportOptions options);
 
 /// The DLPack devices under which `buffer` can be exported, the default first. Throws `BufferError`
 /// if there are none.
@@ -39,8 +45,10 @@ struct ExportOptions {
   std::optional<DeviceId> device = std::nullopt;
   std::optional<bool> copy = std::nullopt;
   /// The consumer's stream, either as DLPack's number or as a back end's wrapper.
-  std::optional<std::int64_t> stream_number = std::nullopt;
+  std::optional<NumberedStream> stream_number = std::nullopt;
   std::shared_ptr<Stream> stream = nullptr;
+  /// Streams on which the consumer may use the memory although it names none.
+  Streams unnamed_streams = {};
   /// Kept alive until the tensor's deleter runs.
   std::shared_ptr<const void> attachment = nullptr;
 };

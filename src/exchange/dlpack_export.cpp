@@ -9,8 +9,10 @@
 #include "exchange/dlpack.hpp"
 #include "layout/standard_types.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/ordering.hpp"
 #include "runtime/registry.hpp"
+#include "support/keep.hpp"
 #include "support/text.hpp"
 
 namespace devferry {
@@ -54,6 +56,23 @@ Array native_copy(const Array& array, const Device& device, MemoryKind kind) {
   Array fresh(allocate_buffer(device, layout.nbytes(), kind), array.dtype().native(), layout);
   initialize(fresh, array, std::nullopt);
   return fresh;
+}
+
+/// Orders the consumer after pending work. Returns the loan, if the consumer has streams.
+std::shared_ptr<const void> hand_over(const Array& array, const Waiter& waiter, Streams followed) {
+  const Buffer& buffer = array.buffer();
+  if (!waiter.is_needed) {
+    buffer.pointer();  // The consumer orders its own work, as with a raw address.
+    return nullptr;
+  }
+  if (waiter.stream) {
+    prepare_export(Access::whole(buffer, Mode::ReadWrite), {waiter.stream}, OwnWork::StreamsWait);
+    followed.push_back(waiter.followed);
+  } else {
+    wait_for_queues(array, consumer_mode(array));
+    expose_to_host(buffer);
+  }
+  return followed.empty() ? nullptr : lend(buffer, followed);
 }
 
 /// Owns everything that an exported tensor points to.
@@ -115,9 +134,9 @@ Managed* export_array(const Array& array, const ExportOptions& options) {
   const bool download = for_host && !buffer.host_accessible();
   data_type(array.dtype());
   const Waiter waiter = options.stream && !for_host
-                            ? Waiter{.stream = options.stream}
+                            ? Waiter{.stream = options.stream, .followed = options.stream}
                             : rules_of(for_host ? cpu_device() : buffer.device())
-                                  .waiter_for(buffer, options.stream_number);
+                                  .waiter_for(buffer, device, options.stream_number);
 
   const char* reason = download ? "it is not in host memory" : obstacle(array);
   if (reason != nullptr && options.copy == false) {
@@ -132,13 +151,8 @@ Managed* export_array(const Array& array, const ExportOptions& options) {
   const Array exported = !copies    ? array
                          : download ? native_copy(array, cpu_device(), MemoryKind::Device)
                                     : native_copy(array, array.device(), buffer.kind());
-  if (waiter.stream) {
-    prepare_export(Access::whole(exported.buffer(), Mode::ReadWrite), waiter.stream.get());
-  } else if (waiter.is_needed) {
-    wait_for_queues(exported, consumer_mode(exported));
-  }
-
-  Managed* managed = describe<Managed>(exported, device, options.attachment);
+  const std::shared_ptr<const void> loan = hand_over(exported, waiter, options.unnamed_streams);
+  Managed* managed = describe<Managed>(exported, device, keep_both(loan, options.attachment));
   if constexpr (std::is_same_v<Managed, VersionedTensor>) {
     managed->flags = (readonly ? kReadOnly : 0) | (copies ? kCopied : 0);
   }
@@ -152,8 +166,8 @@ template LegacyTensor* export_array(const Array&, const ExportOptions&);
 
 DLManagedTensorVersioned* to_dlpack(const Array& array, const DlpackOptions& options) {
   using namespace detail::dlpack;
-  const ExportOptions wanted{options.to_host ? std::optional(DeviceId{}) : std::nullopt,
-                             options.copy, options.stream};
+  ExportOptions wanted{options.to_host ? std::optional(DeviceId{}) : std::nullopt, options.copy};
+  if (options.stream) wanted.stream_number = detail::NumberedStream{*options.stream};
   return reinterpret_cast<DLManagedTensorVersioned*>(export_array<VersionedTensor>(array, wanted));
 }
 

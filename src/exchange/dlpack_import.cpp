@@ -13,8 +13,10 @@
 #include "exchange/dlpack.hpp"
 #include "layout/standard_types.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
+#include "runtime/sharers.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry {
@@ -26,6 +28,17 @@ const DlpackRules* rules_for(std::int32_t device_type) {
   if (device_type == kCpu) return &cpu_device().state().context().dlpack_rules();
   const std::optional<std::string> backend = backend_of_dlpack_type(device_type);
   return backend ? &Device(*backend).state().context().dlpack_rules() : nullptr;
+}
+
+/// CuPy divides a negative stride by the item size as if it were unsigned. Multiplying in the same
+/// way undoes that, and no stride of real memory is anywhere near as large.
+std::int64_t byte_stride(std::int64_t elements, std::int64_t itemsize) {
+  constexpr std::int64_t kLargestStride = std::int64_t{1} << 48;
+  std::uint64_t product = 0;
+  const bool fits = !__builtin_mul_overflow(elements, itemsize, &product);
+  const auto wrapped = static_cast<std::int64_t>(product);
+  return fits && wrapped < 0 && wrapped > -kLargestStride ? wrapped
+                                                          : checked_mul(elements, itemsize);
 }
 
 Layout layout_of(const Tensor& tensor, std::int64_t itemsize) {
@@ -40,7 +53,7 @@ Layout layout_of(const Tensor& tensor, std::int64_t itemsize) {
   if (tensor.strides == nullptr) return Layout::compact(std::move(shape), itemsize).shifted(offset);
   Dims strides;
   for (std::size_t i = 0; i < rank; ++i)
-    strides.push_back(checked_mul(tensor.strides[i], itemsize));
+    strides.push_back(byte_stride(tensor.strides[i], itemsize));
   return {std::move(shape), std::move(strides), itemsize, offset};
 }
 
@@ -48,7 +61,7 @@ Layout layout_of(const Tensor& tensor, std::int64_t itemsize) {
 /// as a small offset from null.
 void check_mapped(const Buffer& host) {
   static const auto kPage = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
-  const auto address = reinterpret_cast<std::uintptr_t>(host.pointer());
+  const auto address = reinterpret_cast<std::uintptr_t>(address_of(host));
   const std::uintptr_t in_page = address % kPage;
   // This writes nothing back. It only looks the range up.
   if (host.nbytes() > 0 &&
@@ -59,7 +72,19 @@ void check_mapped(const Buffer& host) {
   }
 }
 
-Array import_tensor(const Tensor& tensor, bool readonly, std::shared_ptr<const void> owner) {
+/// Orders later use of `imported` with its producer's work.
+void follow_producer(const Buffer& imported, const Request& request) {
+  const std::shared_ptr<Sharers>& sharers = imported.memory()->region.sharers;
+  if (!sharers || !request.asked) return;
+  if (request.followed) share_for_good(imported, request.followed);
+  if (request.followed && request.followed->identity() == request.asked->identity()) return;
+  if (request.asked->is_capturing()) refuse_capture();
+  sharers->add(request.asked->record());
+}
+
+Array import_tensor(const Tensor& tensor, ImportOptions options,
+                    std::shared_ptr<const void> owner) {
+  const bool readonly = options.readonly;
   const DType* dtype = find_dtype(tensor.dtype);
   if (dtype == nullptr) {
     fail<BufferError>("DLPack type code ", int{tensor.dtype.code}, " with ", int{tensor.dtype.bits},
@@ -84,7 +109,11 @@ Array import_tensor(const Tensor& tensor, bool readonly, std::shared_ptr<const v
       rules->device_holding(tensor.device, is_empty ? nullptr : reinterpret_cast<void*>(first));
   Array array = array_at(tensor.data, layout, *dtype, device, readonly, std::move(owner));
   if (device.state().is_cpu()) check_mapped(array.buffer());
-  rules->follow_producer(tensor.device, array.buffer());
+  if (options.request != nullptr) {
+    follow_producer(array.buffer(), *options.request);
+  } else {
+    follow_producer(array.buffer(), rules->request_for(tensor.device, {NumberedStream{}}));
+  }
   return array;
 }
 
@@ -109,32 +138,33 @@ bool is_importable(std::int32_t device_type) {
   return backend_of_dlpack_type(device_type).has_value();
 }
 
-Request request_for(DeviceId device) {
+Request request_for(DeviceId device, const Parties& parties) {
   const DlpackRules* rules = rules_for(device.type);
-  return rules != nullptr ? rules->request_for(device) : Request{};
+  return rules != nullptr ? rules->request_for(device, parties) : Request{};
 }
 
-Array import_managed(const std::shared_ptr<const VersionedTensor>& managed, bool readonly) {
+Array import_managed(const std::shared_ptr<const VersionedTensor>& managed, ImportOptions options) {
   if (managed->major != kMajorVersion) {
     fail<BufferError>("DLPack version ", managed->major, " is not supported");
   }
-  return import_tensor(managed->tensor, readonly || (managed->flags & kReadOnly) != 0, managed);
+  options.readonly = options.readonly || (managed->flags & kReadOnly) != 0;
+  return import_tensor(managed->tensor, options, managed);
 }
 
-Array import_managed(const std::shared_ptr<const LegacyTensor>& managed, bool readonly) {
-  return import_tensor(managed->tensor, readonly, managed);
+Array import_managed(const std::shared_ptr<const LegacyTensor>& managed, ImportOptions options) {
+  return import_tensor(managed->tensor, options, managed);
 }
 
 }  // namespace detail::dlpack
 
 Array from_dlpack(DLManagedTensorVersioned* tensor) {
   using namespace detail::dlpack;
-  return import_managed(take_over<VersionedTensor>(tensor));
+  return import_managed(take_over<VersionedTensor>(tensor), {});
 }
 
 Array from_dlpack(DLManagedTensor* tensor) {
   using namespace detail::dlpack;
-  return import_managed(take_over<LegacyTensor>(tensor));
+  return import_managed(take_over<LegacyTensor>(tensor), {});
 }
 
 }  // namespace devferry

@@ -10,7 +10,7 @@
 #include "kernel/stand_ins.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/placing.hpp"
-#include "runtime/queue_state.hpp"
+#include "runtime/running.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
@@ -167,8 +167,7 @@ void submit(const Device& device, const std::optional<Queue>& queue,
             const std::shared_ptr<Function>& function, Launch sizes, PackedArguments arguments) {
   sizes.arguments = arguments.packed();
   if (queue) {
-    const auto commands = [&](Stream& stream, Writing&) { stream.launch(*function, sizes); };
-    queue->state().enqueue_launch(arguments.take_accesses(), commands, function);
+    queue->state().enqueue_launch(arguments.take_accesses(), function, sizes);
     return;
   }
   const auto commands = [&](Stream& stream, Writing&) { stream.launch_blocking(*function, sizes); };

@@ -73,8 +73,7 @@ bool overlaps_partly(const Array& a, const Array& b) {
 }
 
 Buffer allocate_for_kernel(const Device& device, std::int64_t nbytes) {
-  return Buffer(std::make_shared<Memory>(
-      Memory{device, allocate_region(device, nbytes, MemoryKind::Device), nbytes}));
+  return allocate_buffer(device, nbytes, MemoryKind::Device);
 }
 
 StandIns::StandIns(const Signature& signature, Arguments originals, const Device& device)

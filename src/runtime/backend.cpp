@@ -12,6 +12,10 @@ void Stream::call(std::function<void()> /*job*/) {
   fail<DeviceError>("this back end cannot run host work in a queue");
 }
 
+void Stream::wait(const std::shared_ptr<Fence>& /*fence*/) {
+  fail<DeviceError>("this back end's streams cannot wait for a fence");
+}
+
 void Stream::transfer_between_peers(const PeerTransfer& /*transfer*/) {
   fail<DeviceError>("this back end has no transfers between devices");
 }

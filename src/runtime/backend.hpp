@@ -44,6 +44,8 @@ struct Location {
   }
 };
 
+class Sharers;
+
 /// A block of memory that a back end has allocated or adopted.
 struct Region {
   Location start = {};
@@ -54,6 +56,8 @@ struct Region {
   bool zeroed = false;
   /// Releasing this frees the memory. No work is pending on the memory by then.
   std::shared_ptr<const void> keeper = nullptr;
+  /// Other libraries' use of the block. The core sets this, for all memory except that of `cpu`.
+  std::shared_ptr<Sharers> sharers = nullptr;
 };
 
 /// A copy of `depth` slices of `height` rows of `width` bytes. If there are several rows, each row
@@ -97,6 +101,8 @@ class Fence {
   virtual bool done() = 0;
   virtual void wait() = 0;
 };
+
+using Fences = std::vector<std::shared_ptr<Fence>>;
 
 /// An entry point of a loaded program. It keeps the program alive.
 class Function {
@@ -156,16 +162,19 @@ class Stream {
   /// A hint to move shared memory to this stream's device, or to the host.
   virtual void prefetch(Location /*start*/, std::int64_t /*nbytes*/, bool /*to_host*/) {}
 
-  /// Whether `call` is available. Without it the core waits for the stream and runs the job itself.
+  /// Whether `call` is available. Without it, a queue runs jobs on the thread that feeds its
+  /// stream.
   virtual bool can_call() const { return false; }
 
   /// Runs `job` in stream order, on a thread where it may block and use any driver. The job never
   /// throws.
   virtual void call(std::function<void()> job);
 
-  /// Makes later commands wait for `fence`. Returns false if this driver does not recognize the
-  /// fence.
-  virtual bool wait(const std::shared_ptr<Fence>& fence) = 0;
+  /// Whether `wait` takes this fence.
+  virtual bool can_wait(const Fence& /*fence*/) const { return false; }
+
+  /// Makes later commands wait for `fence`.
+  virtual void wait(const std::shared_ptr<Fence>& fence);
 
   /// Records a fence after all the commands so far. It must be reached without any further call,
   /// such as a flush.
@@ -175,7 +184,25 @@ class Stream {
 
   /// The vendor's own stream or queue, if there is one.
   virtual void* native_handle() const { return nullptr; }
+
+  /// Wrappers of one vendor's stream have the same identity, if the back end can tell.
+  virtual const void* identity() const {
+    return native_handle() != nullptr ? native_handle() : this;
+  }
+
+  /// Whether commands and fences would now go into another library's graph, or spoil that graph,
+  /// instead of running.
+  virtual bool is_capturing() { return false; }
 };
+
+using Streams = std::vector<std::shared_ptr<Stream>>;
+
+/// How far a context can use some host memory directly.
+enum class Pinning : std::uint8_t { None, ForTransfers, ForKernels };
+
+/// The `DeviceInfo::wide_row` of a device behind a bus. Short rows waste time on the bus, and
+/// packing them on the device first costs only a small part of the transfer time.
+inline constexpr std::int64_t kWideRowOverBus = 1024;
 
 /// The properties of a device that the core uses for planning.
 struct DeviceInfo {
@@ -191,6 +218,11 @@ struct DeviceInfo {
   bool shares_host_memory = false;
   /// Large transfers of pageable memory go faster through the core's pinned staging.
   bool stages_pageable = false;
+  /// A transfer of pageable memory waits in the call, unless it is a small upload.
+  bool blocks_on_pageable = false;
+  /// How many bytes of freed device memory, and of freed pinned memory, to keep for reuse.
+  std::int64_t device_cache_bytes = 0;
+  std::int64_t host_cache_bytes = 0;
   /// Rows narrower than this go faster through a kernel than in a pitched transfer. On PoCL a
   /// kernel wins for rows of 8 bytes and loses from 64.
   std::int64_t wide_row = 64;
@@ -231,11 +263,17 @@ class Context {
 
   virtual std::unique_ptr<Stream> create_stream() = 0;
 
+  /// The stream that other libraries use unless they are told otherwise, if the vendor has one. A
+  /// fence in it comes after their work on every such stream. Any thread may use it at any time.
+  virtual std::shared_ptr<Stream> default_stream() { return nullptr; }
+
   /// Whether the driver supports this multi-row transfer. Linear transfers are always supported.
   virtual bool accepts(const Transfer& /*transfer*/) const { return true; }
 
   /// Whether the driver has pinned this host memory, for any context or library.
-  virtual bool has_pinned(const std::byte* /*address*/, std::int64_t /*nbytes*/) { return false; }
+  virtual Pinning pinning_of(const std::byte* /*address*/, std::int64_t /*nbytes*/) {
+    return Pinning::None;
+  }
 
   /// Prepares for `PeerTransfer`s with `other`, and for streams of each to wait for the other's
   /// fences. Returns false if the driver has no such transfers.

@@ -5,12 +5,14 @@
 #include <utility>
 
 #include "devferry/error.hpp"
+#include "runtime/block_cache.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/ordering.hpp"
 #include "runtime/placing.hpp"
-#include "runtime/queue_state.hpp"
 #include "runtime/registry.hpp"
+#include "runtime/running.hpp"
+#include "runtime/sharers.hpp"
 #include "support/keep.hpp"
 #include "support/text.hpp"
 
@@ -25,31 +27,48 @@ void check_kind(const Device& device, MemoryKind kind) {
                               "'; it has", kinds);
 }
 
-Region allocate_region_now(const Device& device, std::int64_t nbytes, MemoryKind kind) {
+Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind,
+                       BlockCache* pool) {
   check_kind(device, kind);
-  Context& context = device.state().context();
+  DeviceState& state = device.state();
+  Context& context = state.context();
   if (nbytes > context.info().max_allocation) {
     fail<OutOfMemoryError>("cannot allocate ", nbytes, " bytes: one buffer on ", device.spec(),
                            " holds at most ", context.info().max_allocation);
   }
-  if (nbytes == 0)
-    return {.host_accessible = device.state().is_cpu() || kind != MemoryKind::Device};
-  return context.allocate(nbytes, kind);
+  if (nbytes == 0) return {.host_accessible = state.is_cpu() || kind != MemoryKind::Device};
+
+  BlockCache* cache = pool != nullptr ? pool : state.cache(kind);
+  const auto attempt = [&](bool exactly) {
+    return cache != nullptr ? cache->lend(nbytes, exactly) : context.allocate(nbytes, kind);
+  };
+  // The remedies come in order of cost. Waiting for the queues returns the blocks of dropped
+  // buffers that pending work was holding. One of those may fit, so retry before trimming again.
+  for (const bool waits : {false, true, false}) {
+    try {
+      return attempt(false);
+    } catch (const OutOfMemoryError&) {
+      if (waits) {
+        finish_all_queues();
+      } else {
+        if (pool != nullptr) pool->trim();
+        state.trim();
+      }
+    }
+  }
+  try {
+    return attempt(false);
+  } catch (const OutOfMemoryError&) {
+    return attempt(true);
+  }
 }
 
-Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind) {
-  try {
-    return allocate_region_now(device, nbytes, kind);
-  } catch (const OutOfMemoryError&) {
-    if (nbytes > device.state().info().max_allocation) throw;
-  }
-  // Buffers that have been dropped may still be held by pending work. Finishing it frees them.
-  finish_all_queues();
-  return allocate_region_now(device, nbytes, kind);
+Buffer own_region(const Device& device, Region region, std::int64_t nbytes, MemoryKind kind) {
+  return Buffer(std::make_shared<Memory>(Memory{device, std::move(region), nbytes, kind}));
 }
 
 Buffer allocate_buffer(const Device& device, std::int64_t nbytes, MemoryKind kind) {
-  return adopt_region(device, {allocate_region(device, nbytes, kind), kind}, nbytes, nullptr);
+  return own_region(device, allocate_region(device, nbytes, kind), nbytes, kind);
 }
 
 Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes,
@@ -84,8 +103,11 @@ void check_pointer(const void* pointer, std::int64_t nbytes) {
 Buffer adopt_region(const Device& device, AdoptedRegion adopted, std::int64_t nbytes,
                     std::shared_ptr<const void> owner) {
   adopted.region.keeper = keep_both(std::move(adopted.region.keeper), std::move(owner));
-  return Buffer(
-      std::make_shared<Memory>(Memory{device, std::move(adopted.region), nbytes, adopted.kind}));
+  if (!device.state().is_cpu() && nbytes > 0) {
+    adopted.region.sharers = std::make_shared<Sharers>(device.state().context().default_stream());
+    adopted.region.sharers->expose(Exposure::Raw);
+  }
+  return own_region(device, std::move(adopted.region), nbytes, adopted.kind);
 }
 
 }  // namespace detail
@@ -120,8 +142,15 @@ const Device& Buffer::device() const { return memory_->device; }
 MemoryKind Buffer::kind() const { return memory_->kind; }
 bool Buffer::readonly() const { return memory_->readonly; }
 std::int64_t Buffer::alignment() const { return memory_->alignment; }
-void* Buffer::pointer() const { return memory_->region.start.address; }
 bool Buffer::host_accessible() const { return memory_->region.host_accessible; }
+
+void* Buffer::pointer() const {
+  if (const std::shared_ptr<detail::Sharers>& sharers = memory_->region.sharers) {
+    sharers->expose(detail::Exposure::Raw);
+    sharers->finish_inherited();
+  }
+  return memory_->region.start.address;
+}
 
 void Buffer::synchronize() const {
   detail::prepare_export(detail::Access::whole(*this, detail::Mode::ReadWrite));

@@ -11,21 +11,21 @@
 namespace devferry::detail {
 namespace {
 
-// Further streams are freed after use, so that a burst of threads does not pin memory forever.
-constexpr std::size_t kMaxIdleStreams = 4;
-
-bool offers(const DeviceInfo& info, MemoryKind kind) {
-  return std::ranges::find(info.kinds, kind) != info.kinds.end();
-}
+// Enough for a checkpoint's threads, with one stream each and one more for a staged copy. Further
+// streams are freed after use, so that a burst of threads does not pin memory forever.
+constexpr std::size_t kMaxIdleStreams = 16;
 
 }  // namespace
+
+BorrowedStream::BorrowedStream(DeviceState& device)
+    : device_(device), stream_(device.context().create_stream()) {}
 
 Location BorrowedStream::host_staging(int slot, std::int64_t nbytes) {
   return reserve(host_.at(slot), nbytes, MemoryKind::Host);
 }
 
 Location BorrowedStream::device_staging(std::int64_t nbytes) {
-  return reserve(device_, nbytes, MemoryKind::Device);
+  return reserve(on_device_, nbytes, MemoryKind::Device);
 }
 
 Location BorrowedStream::reserve(Staging& staging, std::int64_t nbytes, MemoryKind kind) {
@@ -33,8 +33,13 @@ Location BorrowedStream::reserve(Staging& staging, std::int64_t nbytes, MemoryKi
     stream_->synchronize();
     staging = {};
     const auto size = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(nbytes)));
-    if (offers(context_.info(), kind)) {
-      staging = {context_.allocate(size, kind), size};
+    if (device_.has_kind(kind)) {
+      try {
+        staging = {device_.context().allocate(size, kind), size};
+      } catch (const OutOfMemoryError&) {
+        device_.trim();
+        staging = {device_.context().allocate(size, kind), size};
+      }
     } else {
       const std::shared_ptr<std::byte> bytes = hostcopy::allocate_host(size).bytes;
       staging = {{.start = {.address = bytes.get()}, .keeper = bytes}, size};
@@ -46,9 +51,32 @@ Location BorrowedStream::reserve(Staging& staging, std::int64_t nbytes, MemoryKi
 DeviceState::DeviceState(std::shared_ptr<Context> context)
     : context_(std::move(context)),
       spec_(info().backend == "cpu" ? "cpu" : concat(info().backend, ':', info().index)),
-      is_cpu_(spec_ == "cpu") {}
+      is_cpu_(spec_ == "cpu") {
+  if (is_cpu_) return;
+  for (const auto& [kind, held] : {std::pair{MemoryKind::Device, info().device_cache_bytes},
+                                   {MemoryKind::Shared, 0},
+                                   {MemoryKind::Host, info().host_cache_bytes}}) {
+    caches_.at(static_cast<int>(kind)) = make_cache(kind, {.held = held, .spares_the_host = true});
+  }
+}
 
-bool DeviceState::has_kind(MemoryKind kind) const { return offers(info(), kind); }
+std::shared_ptr<BlockCache> DeviceState::make_cache(MemoryKind kind,
+                                                    BlockCache::Limits limits) const {
+  return std::make_shared<BlockCache>(context_, spec_, kind, limits);
+}
+
+void DeviceState::trim() {
+  for (const std::shared_ptr<BlockCache>& cache : caches_) {
+    if (cache) cache->trim();
+  }
+  std::vector<std::unique_ptr<BorrowedStream>> idle;  // Destroyed after the lock is released.
+  const std::scoped_lock lock(idle_streams_mutex_);
+  if (is_usable()) idle.swap(idle_streams_);
+}
+
+bool DeviceState::has_kind(MemoryKind kind) const {
+  return std::ranges::count(info().kinds, kind) > 0;
+}
 
 void DeviceState::check_usable() const {
   if (!is_usable()) {
@@ -57,18 +85,26 @@ void DeviceState::check_usable() const {
   }
 }
 
-void DeviceState::with_borrowed_stream(FunctionRef<void(BorrowedStream&)> work) {
+std::unique_ptr<BorrowedStream> DeviceState::borrow_stream() {
   check_usable();
-  std::unique_ptr<BorrowedStream> borrowed;
   {
     const std::scoped_lock lock(idle_streams_mutex_);
     if (!idle_streams_.empty()) {
-      borrowed = std::move(idle_streams_.back());
+      std::unique_ptr<BorrowedStream> borrowed = std::move(idle_streams_.back());
       idle_streams_.pop_back();
+      return borrowed;
     }
   }
-  if (!borrowed) borrowed = std::make_unique<BorrowedStream>(*context_);
+  return std::make_unique<BorrowedStream>(*this);
+}
 
+void DeviceState::give_back(std::unique_ptr<BorrowedStream> borrowed) {
+  const std::scoped_lock lock(idle_streams_mutex_);
+  if (idle_streams_.size() < kMaxIdleStreams) idle_streams_.push_back(std::move(borrowed));
+}
+
+void DeviceState::with_borrowed_stream(FunctionRef<void(BorrowedStream&)> work) {
+  std::unique_ptr<BorrowedStream> borrowed = borrow_stream();
   try {
     work(*borrowed);
   } catch (...) {
@@ -80,9 +116,7 @@ void DeviceState::with_borrowed_stream(FunctionRef<void(BorrowedStream&)> work) 
     throw;
   }
   borrowed->stream().synchronize();
-
-  const std::scoped_lock lock(idle_streams_mutex_);
-  if (idle_streams_.size() < kMaxIdleStreams) idle_streams_.push_back(std::move(borrowed));
+  give_back(std::move(borrowed));
 }
 
 std::shared_ptr<Function> DeviceState::builtin_function(const std::string& key,

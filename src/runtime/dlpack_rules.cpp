@@ -11,12 +11,12 @@ dlpack::DeviceIds DlpackRules::devices_of(const Buffer& buffer) const {
   return {dlpack::DeviceId{}};
 }
 
-dlpack::Waiter DlpackRules::waiter_for(const Buffer& buffer,
-                                       std::optional<std::int64_t> stream) const {
+dlpack::Waiter DlpackRules::waiter_for(const Buffer& buffer, dlpack::DeviceId /*id*/,
+                                       const std::optional<NumberedStream>& stream) const {
   if (stream) {
     // MPI passes a stream when it asks for a tensor, and would then treat a `cl_mem` as an address.
     fail<BufferError>("DLPack: memory of ", buffer.device().spec(), " has no numbered streams as ",
-                      "it is exported, so stream must be None, not ", *stream);
+                      "it is exported, so stream must be None, not ", stream->number);
   }
   return {};
 }

@@ -12,6 +12,19 @@
 
 namespace devferry::detail {
 
+/// A stream of another library, as DLPack numbers it.
+struct NumberedStream {
+  std::int64_t number = 0;
+  /// Keeps the stream valid. If it is null, the stream may be destroyed once the call returns.
+  std::shared_ptr<const void> owner = nullptr;
+
+  /// The owner of a stream that is known to outlive the memory.
+  static std::shared_ptr<const void> no_owner_needed() {
+    static const char kMark = 0;
+    return {std::shared_ptr<void>(), &kMark};
+  }
+};
+
 namespace dlpack {
 
 inline constexpr std::int32_t kCpu = 1;
@@ -31,16 +44,32 @@ struct DeviceId {
 
 using DeviceIds = SmallVector<DeviceId, 2>;
 
-/// Says who waits for devferry's pending work on exported memory.
+/// Says who waits for pending work on exported memory.
 struct Waiter {
   bool is_needed = true;
-  std::shared_ptr<Stream> stream = nullptr;  ///< The consumer's stream. If null, the caller waits.
+  /// The consumer's stream, valid during the export. If null, the caller waits.
+  std::shared_ptr<Stream> stream = nullptr;
+  /// What devferry's later work is ordered with, for as long as the consumer has the memory.
+  std::shared_ptr<Stream> followed = nullptr;
 };
 
-/// What to tell a producer before it exports.
+/// What the importer knows about the two sides, which DLPack itself does not tell.
+struct Parties {
+  /// The stream on which the producer uses the memory. If there is none, it could be any.
+  std::optional<NumberedStream> producer = std::nullopt;
+  /// The producer never writes the memory again, nor lets anyone else.
+  bool is_immutable = false;
+  /// The queue that is about to use the memory.
+  const Queue* queue = nullptr;
+};
+
+/// What to tell a producer before it exports, and how to order the memory's use afterwards.
 struct Request {
   /// The stream to pass to the producer, which must order its own work before that stream's.
   std::optional<std::int64_t> stream = std::nullopt;
+  std::shared_ptr<Stream> asked = nullptr;  ///< That stream, valid during the import.
+  /// What devferry's work on the memory is ordered with, in both directions.
+  std::shared_ptr<Stream> followed = nullptr;
   /// The importing thread holds this while the producer exports.
   std::shared_ptr<const void> scope = nullptr;
 };
@@ -57,15 +86,19 @@ class DlpackRules {
   /// none.
   virtual dlpack::DeviceIds devices_of(const Buffer& buffer) const;
 
-  /// Decides who waits for pending work on `buffer`. `stream` is the consumer's stream, as DLPack
-  /// numbers it. Throws `BufferError` if the back end's streams have no numbers, and
+  /// Decides who waits for pending work on `buffer`, when it is exported under `id` to a consumer
+  /// on `stream`. Throws `BufferError` if the back end's streams have no numbers, and
   /// `std::invalid_argument` for an invalid number.
-  virtual dlpack::Waiter waiter_for(const Buffer& buffer, std::optional<std::int64_t> stream) const;
+  virtual dlpack::Waiter waiter_for(const Buffer& buffer, dlpack::DeviceId id,
+                                    const std::optional<NumberedStream>& stream) const;
 
   // An import calls the following in this order. The type of `id` is one of the back end's
   // `Backend::dlpack_types`.
 
-  virtual dlpack::Request request_for(dlpack::DeviceId /*id*/) const { return {}; }
+  virtual dlpack::Request request_for(dlpack::DeviceId /*id*/,
+                                      const dlpack::Parties& /*parties*/) const {
+    return {};
+  }
 
   /// If a tensor's `data` is a handle rather than an address, returns a buffer over all of the
   /// handle's memory.
@@ -76,9 +109,6 @@ class DlpackRules {
 
   /// The device that holds the address `first`, which is null for an empty tensor.
   virtual Device device_holding(dlpack::DeviceId id, const void* first) const;
-
-  /// Orders later use of `imported` after its producer's work.
-  virtual void follow_producer(dlpack::DeviceId /*id*/, const Buffer& /*imported*/) const {}
 };
 
 }  // namespace devferry::detail

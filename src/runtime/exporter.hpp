@@ -5,7 +5,6 @@
 #include <memory>
 
 #include "devferry/buffer.hpp"
-#include "runtime/backend.hpp"
 
 namespace devferry::detail {
 
@@ -25,15 +24,9 @@ class Exporter {
   /// Called after the memory has been written, or a write to it has been enqueued.
   virtual void note_write() const {}
 
-  /// Called after work on the memory has been enqueued. The library's later work must wait for
-  /// `fence`.
-  virtual void follow(const std::shared_ptr<Fence>& /*fence*/) const {}
+  /// Called after the library's stream has been made to wait for enqueued work on the memory.
+  virtual void note_held_back() const {}
 };
-
-/// An exporter for a library that uses the memory on `stream`. It makes that stream wait for
-/// enqueued work on the memory. If the stream is null or cannot wait, the thread that enqueues the
-/// work waits instead. `stream->wait` may be called from any thread.
-std::shared_ptr<const Exporter> exporter_on(std::shared_ptr<Stream> stream);
 
 /// Attaches `exporter` to `imported`, which must be new and not yet shared. Sub-buffers inherit the
 /// exporter. Exporters are called in the order in which they were added.

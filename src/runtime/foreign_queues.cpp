@@ -33,7 +33,9 @@ Queue queue_for_foreign_stream(const Device& device, const void* native_handle,
     return native_handle != nullptr && queue.device() == device &&
            queue.state().native_handle() == native_handle;
   });
-  Queue queue = same != kept.end() ? *same : kept.emplace_back(QueueState::create(device, wrap()));
+  Queue queue = same != kept.end() ? *same
+                                   : kept.emplace_back(QueueState::create(
+                                         device, wrap(), QueueState::Sharing::WithOtherLibraries));
   const std::scoped_lock lock(foreign_queues().mutex);
   foreign_queues().all.insert(foreign_queues().all.end(), kept.begin(), kept.end());
   return queue;

@@ -27,6 +27,7 @@ constexpr std::chrono::milliseconds kLongestSleep{1};
 constexpr std::chrono::milliseconds kCheckEvery{50};
 
 std::atomic<void (*)()> interruption_check{nullptr};
+std::atomic<void (*)(FunctionRef<void()>)> current_unlocker{nullptr};
 
 /// glibc has `gettid` only from 2.30, and wheels are built for 2.28.
 bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
@@ -53,6 +54,18 @@ void poll_interruptibly(FunctionRef<bool()> has_ended) {
           std::min<Clock::duration>((now - start) / kSleepDivisor, kLongestSleep));
     }
   }
+}
+
+void wait_interruptibly(Fence& fence) {
+  poll_interruptibly([&] { return fence.done(); });
+  fence.wait();
+}
+
+void set_unlocker(void (*unlocker)(FunctionRef<void()>)) { current_unlocker = unlocker; }
+
+void run_unlocked(FunctionRef<void()> work) {
+  const auto unlocker = current_unlocker.load();
+  unlocker != nullptr ? unlocker(work) : work();
 }
 
 }  // namespace devferry::detail

@@ -1,9 +1,12 @@
 #pragma once
 
-// A wait inside a driver cannot be interrupted. So if the embedding program wants to handle Ctrl-C,
-// the main thread polls instead. Other threads wait as usual, because only the main thread handles
-// Python's signals.
+// What an embedding program such as Python needs from a thread that waits.
+//
+// A wait inside a driver cannot be interrupted. So if the program wants to handle Ctrl-C, the main
+// thread polls instead. Other threads wait as usual, because only the main thread handles Python's
+// signals.
 
+#include "runtime/backend.hpp"
 #include "support/function_ref.hpp"
 
 namespace devferry::detail {
@@ -15,5 +18,16 @@ void set_interruption_check(void (*check)());
 /// Polls until `has_ended` is true. Returns at once if this thread cannot be interrupted, so the
 /// caller must follow it with an ordinary wait.
 void poll_interruptibly(FunctionRef<bool()> has_ended);
+
+/// Like `fence.wait()`, but an exception from the interruption check ends the wait.
+void wait_interruptibly(Fence& fence);
+
+/// Sets a function that runs its argument without the program's global lock, whether or not the
+/// calling thread holds that lock.
+void set_unlocker(void (*unlocker)(FunctionRef<void()>));
+
+/// Runs `work`, which may wait for a device, through the unlocker. It is for code that callers
+/// reach without expecting a wait, such as destructors. No lock of devferry's may be held.
+void run_unlocked(FunctionRef<void()> work);
 
 }  // namespace devferry::detail

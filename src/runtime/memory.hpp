@@ -10,6 +10,7 @@
 
 namespace devferry::detail {
 
+class BlockCache;
 class Exporter;
 
 /// The device and memory kind that data was saved from. They are stored as names, because this
@@ -50,13 +51,17 @@ inline Position position_of(const Memory& memory) {
   return {nullptr, reinterpret_cast<std::intptr_t>(start.address)};
 }
 
-/// Allocates directly from the device. Throws `std::invalid_argument` for a kind that the device
-/// lacks. If memory runs out, it waits for pending work and retries, then throws
-/// `OutOfMemoryError`.
-Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind);
+/// Like `Buffer::pointer`, for code that keeps the address within devferry.
+inline std::byte* address_of(const Buffer& buffer) { return buffer.memory()->region.start.address; }
 
-/// Like `allocate_region`, but without the wait and retry.
-Region allocate_region_now(const Device& device, std::int64_t nbytes, MemoryKind kind);
+/// Allocates from `pool`, or else from the device's own cache. Throws `std::invalid_argument` for a
+/// kind that the device lacks. If memory runs out, it frees the held blocks and waits for pending
+/// work, and retries after each step. Then it throws `OutOfMemoryError`.
+Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind,
+                       BlockCache* pool = nullptr);
+
+/// A buffer over the first `nbytes` of a region from `allocate_region`.
+Buffer own_region(const Device& device, Region region, std::int64_t nbytes, MemoryKind kind);
 
 /// Like `allocate_region`, but returns a buffer. Used for temporaries, which ignore placements and
 /// allocators.

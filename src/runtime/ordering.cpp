@@ -7,6 +7,7 @@
 #include "devferry/error.hpp"
 #include "runtime/damage.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/interruption.hpp"
 #include "support/fork.hpp"
 
@@ -45,17 +46,31 @@ Tasks conflicts_with(const Footprints& footprints) {
   return conflicts;
 }
 
-void wait_for_conflicts(std::span<const Access> accesses, Stream* consumer = nullptr) {
+bool try_stream_waits(const Task& task, const Streams& consumers) {
+  if (consumers.empty() || !task.is_usable()) return false;
+  const std::shared_ptr<Fence>& fence = task.fence_unless_interrupted();
+  return fence && std::ranges::all_of(consumers, [&](const std::shared_ptr<Stream>& consumer) {
+           if (!consumer->can_wait(*fence) || consumer->is_capturing()) return false;
+           consumer->wait(fence);
+           return true;
+         });
+}
+
+void wait_for_conflicts(std::span<const Access> accesses, const Streams& consumers = {}) {
   for (const Access& access : accesses) access.memory->device.state().check_usable();
   for (const std::shared_ptr<Task>& task : conflicts_with(accesses)) {
-    const bool delegated =
-        consumer != nullptr && task->is_usable() && consumer->wait(task->fence());
-    if (!delegated) task->finish_unless_interrupted();
+    if (!try_stream_waits(*task, consumers)) task->finish_unless_interrupted();
   }
 }
 
 void throw_if_damaged(std::span<const Access> accesses) {
   if (const std::exception_ptr damage = find_damage(accesses)) std::rethrow_exception(damage);
+}
+
+void throw_if_export_is_damaged(Access access) {
+  if (!access.reads()) return;
+  access.mode = Mode::Read;  // Whether the consumer will also write is not known.
+  throw_if_damaged({&access, 1});
 }
 
 /// Updates the damage marks of `writes` just before their failure is reported to the caller. `log`
@@ -165,6 +180,11 @@ const std::shared_ptr<Fence>& Task::fence() const {
   }
   published_.wait(false);
   return fence_;
+}
+
+const std::shared_ptr<Fence>& Task::fence_unless_interrupted() const {
+  poll_interruptibly([this] { return is_published(); });
+  return fence();
 }
 
 bool Task::is_usable() const { return device_.state().is_usable(); }
@@ -294,6 +314,7 @@ bool is_ready(const Footprint& footprint) {
 
 void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> work) {
   wait_for_conflicts(accesses);
+  finish_foreign_work(accesses, true);
   throw_if_damaged(accesses);
   Writing writing;
   try {
@@ -319,12 +340,18 @@ void settle_ended_conflicts(const Footprint& footprint) {
   for (const std::shared_ptr<Task>& task : conflicts_with(std::span(&footprint, 1))) task->poll();
 }
 
-void prepare_export(const Access& access, Stream* consumer) {
-  wait_for_conflicts({&access, 1}, consumer);
-  if (!access.reads()) return;
-  Access read = access;
-  read.mode = Mode::Read;  // Whether it will also write is not known.
-  throw_if_damaged({&read, 1});
+void prepare_export(const Access& access) {
+  wait_for_conflicts({&access, 1});
+  finish_foreign_work({&access, 1}, false);
+  throw_if_export_is_damaged(access);
+}
+
+void prepare_export(const Access& access, const Streams& consumers, OwnWork own_work) {
+  wait_for_conflicts({&access, 1}, own_work == OwnWork::StreamsWait ? consumers : Streams());
+  for (const std::shared_ptr<Stream>& consumer : consumers) {
+    order_after_foreign_work(access, *consumer);
+  }
+  throw_if_export_is_damaged(access);
 }
 
 }  // namespace devferry::detail

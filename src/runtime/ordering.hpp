@@ -69,6 +69,10 @@ class Task : public std::enable_shared_from_this<Task> {
   /// Waits for `publish`, then returns the fence, or null if there is nothing to wait for.
   const std::shared_ptr<Fence>& fence() const;
 
+  /// Like `fence`, but an exception from the interruption check ends the wait.
+  const std::shared_ptr<Fence>& fence_unless_interrupted() const;
+
+  bool is_published() const { return published_.load(); }
   bool shares_queue_with(const Task& other) const { return log_ == other.log_; }
   bool is_settled() const { return settled_.load(); }
 
@@ -120,12 +124,14 @@ class Task : public std::enable_shared_from_this<Task> {
   std::exception_ptr queue_failure_;
 };
 
-/// Whether these bytes have no conflicting pending work and no damage. If so, a blocking call that
-/// cannot fail halfway may skip `run_blocking`. In an idle process this costs two atomic loads.
+/// Whether these bytes have no conflicting task and no damage. If so, and unless
+/// `may_have_foreign_work`, a blocking call that cannot fail halfway may skip `run_blocking`. In an
+/// idle process this costs two atomic loads.
 bool is_ready(const Footprint& footprint);
 
-/// Waits for the tasks that conflict with `accesses`, then runs `work` on this thread. Throws
-/// without running it if it would read bytes that a failed write damaged.
+/// Waits for the tasks that conflict with `accesses`, and for other libraries' work on them, then
+/// runs `work` on this thread. Throws without running it if it would read bytes that a failed write
+/// damaged.
 void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> work);
 
 /// Waits for the tasks that `footprint` conflicts with.
@@ -134,8 +140,14 @@ void finish_conflicts(const Footprint& footprint);
 /// Settles the tasks that `footprint` conflicts with and that have already ended. Does not wait.
 void settle_ended_conflicts(const Footprint& footprint);
 
-/// Waits until code outside devferry can safely perform `access`. If that code will use the stream
-/// `consumer`, the stream waits instead of the caller where possible.
-void prepare_export(const Access& access, Stream* consumer = nullptr);
+/// Waits until code outside devferry can safely perform `access`.
+void prepare_export(const Access& access);
+
+/// Who waits for devferry's own pending work, in an export to other streams.
+enum class OwnWork : std::uint8_t { StreamsWait, CallerWaits };
+
+/// Like the overload above, for code that will use one of `consumers`. Those streams wait instead
+/// of the caller where possible.
+void prepare_export(const Access& access, const Streams& consumers, OwnWork own_work);
 
 }  // namespace devferry::detail

@@ -1,12 +1,15 @@
 #include "devferry/queue.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
 #include "devferry/error.hpp"
 #include "runtime/device_state.hpp"
-#include "runtime/exporter.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/queue_state.hpp"
+#include "runtime/sharers.hpp"
 
 namespace devferry {
 namespace detail {
@@ -23,32 +26,40 @@ LiveQueues& live_queues() {
   return instance;
 }
 
-/// The operands that have exporters. This keeps them alive, because another thread may settle their
-/// task as soon as it is published.
-class ExportedOperands {
+/// A copy of a launch that owns its arguments.
+class StoredLaunch {
  public:
-  explicit ExportedOperands(const Accesses& accesses) {
-    for (const Access& access : accesses) {
-      if (!access.memory->exporters.empty()) all_.push_back(access.memory);
+  explicit StoredLaunch(const Launch& launch)
+      : sizes_(launch), arguments_(launch.arguments.begin(), launch.arguments.end()) {
+    values_.reserve(arguments_.size());
+    for (Argument& argument : arguments_) {
+      argument.value = values_.emplace_back(argument.value.begin(), argument.value.end());
     }
+    sizes_.arguments = arguments_;
   }
 
-  void make_exporters_wait(const std::shared_ptr<Fence>& fence) const {
-    for (const std::shared_ptr<Memory>& memory : all_) {
-      for (const auto& exporter : memory->exporters) exporter->follow(fence);
-    }
-  }
+  const Launch& get() const { return sizes_; }
 
  private:
-  std::vector<std::shared_ptr<Memory>> all_;
+  Launch sizes_;
+  std::vector<Argument> arguments_;
+  std::vector<std::vector<std::byte>> values_;
 };
 
-constexpr auto kNoCommands = [](Stream& /*stream*/, Writing& /*writing*/) {};
+void no_commands(Stream& /*stream*/, Writing& /*writing*/) {}
+
+/// For another library's fence. If its work has failed, so will the work that follows.
+void wait_ignoring_failure(Fence& fence) {
+  try {
+    fence.wait();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
 
 }  // namespace
 
-Queue QueueState::create(const Device& device, std::unique_ptr<Stream> stream) {
-  auto state = std::make_shared<QueueState>(device, std::move(stream));
+Queue QueueState::create(const Device& device, std::shared_ptr<Stream> stream, Sharing sharing) {
+  auto state = std::make_shared<QueueState>(device, std::move(stream), sharing);
   LiveQueues& live = live_queues();
   const std::scoped_lock lock(live.mutex);
   if (live.all.size() >= live.next_sweep) {
@@ -59,45 +70,63 @@ Queue QueueState::create(const Device& device, std::unique_ptr<Stream> stream) {
   return Queue(std::move(state));
 }
 
-QueueState::QueueState(Device device, std::unique_ptr<Stream> stream)
-    : device_(std::move(device)), stream_(std::move(stream)) {}
+QueueState::QueueState(Device device, std::shared_ptr<Stream> stream, Sharing sharing)
+    : device_(std::move(device)),
+      stream_(std::move(stream)),
+      is_shared_(sharing == Sharing::WithOtherLibraries) {}
 
 QueueState::~QueueState() { finish(); }
 
-void QueueState::enqueue(Accesses accesses, Commands commands) {
-  submit(make_task(std::move(accesses)), commands);
+void* QueueState::share_stream() {
+  is_shared_ = true;
+  if (deferred_.load() > 0) {
+    if (const std::shared_ptr<Task> newest = newest_task()) newest->fence_unless_interrupted();
+  }
+  return native_handle();
 }
 
-void QueueState::enqueue_launch(Accesses accesses, Commands commands,
-                                const std::shared_ptr<Function>& function) {
+void QueueState::enqueue(Accesses accesses, const StoredCommands& commands, Blocking blocking) {
+  submit(make_task(std::move(accesses)), Work{commands, [&] { return commands; }, blocking});
+}
+
+void QueueState::enqueue_launch(Accesses accesses, const std::shared_ptr<Function>& function,
+                                const Launch& launch) {
   device_.state().check_usable();
-  const ExportedOperands exported(accesses);
-  std::shared_ptr<Task> newest;  // Destroyed after the locks are released.
-  std::shared_ptr<Fence> fence;
-  {
+  const auto commands = [&](Stream& stream, Writing&) { stream.launch(*function, launch); };
+  const auto has_foreign_work = [](const Access& access) {
+    return access.memory->region.sharers && access.memory->region.sharers->has_work();
+  };
+  if (std::ranges::none_of(accesses, has_foreign_work)) {
+    refuse_if_capturing();
+    std::shared_ptr<Task> newest;  // Destroyed after the lock is released.
     const std::scoped_lock lock(stream_mutex_);
     newest = newest_task();
-    if (newest && newest->extend(accesses, function.get())) {
-      fence = run_and_publish(*newest, {}, commands);
+    if (deferred_.load() == 0 && newest && newest->extend(accesses, function.get())) {
+      run_and_publish(*newest, {}, commands, Thread::Caller);
+      return;
     }
   }
-  if (fence) {
-    exported.make_exporters_wait(fence);
-  } else {
-    submit(make_task(std::move(accesses), {.keep_alive = function}), commands);
-  }
+  const auto store = [&]() -> StoredCommands {
+    // The task keeps the function alive.
+    return [&function = *function, stored = std::make_shared<StoredLaunch>(launch)](
+               Stream& stream, Writing&) { stream.launch(function, stored->get()); };
+  };
+  submit(make_task(std::move(accesses), {.keep_alive = function}), Work{commands, store});
 }
 
 void QueueState::enqueue_job(Accesses accesses, Job job) {
-  device_.state().check_usable();
-  if (!stream_->can_call()) {
-    enqueue_marker()->finish_unless_interrupted();
-    run_blocking(accesses, job);
-    return;
-  }
-  // The task owns the job, so that what the job captured is not released on the stream's thread.
+  // The task owns the job, so that what the job captured is not released on the thread that runs
+  // it.
   const auto kept = std::make_shared<Job>(std::move(job));
   const std::shared_ptr<Task> task = make_task(std::move(accesses), {kept});
+  if (!stream_->can_call()) {
+    const StoredCommands commands = [job = kept.get()](Stream& stream, Writing& writing) {
+      stream.record()->wait();
+      (*job)(writing);
+    };
+    submit(task, Work{commands, [&] { return commands; }, Blocking::ForAJob});
+    return;
+  }
   const auto call = [job = kept.get(), task = task.get()] {
     Writing writing;
     try {
@@ -109,14 +138,28 @@ void QueueState::enqueue_job(Accesses accesses, Job job) {
   submit(task, [&](Stream& stream, Writing&) { stream.call(call); });
 }
 
+Buffer QueueState::scratch(std::int64_t nbytes) {
+  std::shared_ptr<Memory> memory;  // Destroyed after the lock is released.
+  {
+    const std::scoped_lock lock(tasks_mutex_);
+    memory = scratch_.lock();
+  }
+  if (memory && memory->nbytes >= nbytes) return Buffer(std::move(memory));
+  const auto size = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(nbytes)));
+  Buffer fresh = allocate_buffer(device_, size, MemoryKind::Device);
+  const std::scoped_lock lock(tasks_mutex_);
+  scratch_ = fresh.memory();
+  return fresh;
+}
+
 std::shared_ptr<Task> QueueState::enqueue_marker(const std::shared_ptr<Task>& after) {
   std::shared_ptr<Task> task = make_task({});
-  submit(task, kNoCommands, after);
+  submit(task, no_commands, after);
   return task;
 }
 
 void QueueState::enqueue_check(Accesses accesses, std::function<void()> check) {
-  submit(make_task(std::move(accesses), {.check = std::move(check)}), kNoCommands);
+  submit(make_task(std::move(accesses), {.check = std::move(check)}), no_commands);
 }
 
 std::shared_ptr<Task> QueueState::make_task(Accesses accesses, Attachments attachments) const {
@@ -125,13 +168,29 @@ std::shared_ptr<Task> QueueState::make_task(Accesses accesses, Attachments attac
   return std::make_shared<Task>(device_, log_, std::move(accesses), std::move(attachments));
 }
 
-void QueueState::submit(const std::shared_ptr<Task>& task, Commands commands,
+void QueueState::refuse_if_capturing() const {
+  if (is_shared() && stream_->is_capturing()) refuse_capture();
+}
+
+void QueueState::submit(const std::shared_ptr<Task>& task, const StoredCommands& commands,
                         const std::shared_ptr<Task>& after) {
+  submit(task, Work{commands, [&] { return commands; }}, after);
+}
+
+void QueueState::submit(const std::shared_ptr<Task>& task, const Work& work,
+                        const std::shared_ptr<Task>& after) {
+  refuse_if_capturing();
   retire_ended_tasks();
-  const ExportedOperands exported(task->accesses());
+  const ForeignWork foreign(task->accesses(), *stream_);
+  Prerequisites prerequisites{{}, foreign.record()};
   Tasks predecessors;
   if (after) predecessors.push_back(after);
   std::shared_ptr<Fence> fence;
+  bool is_deferred = false;
+  const bool is_watched = is_shared() || foreign.needs_holding_back();
+  // A caller that would only wait for the feeder may as well wait in the driver.
+  const bool blocks_caller =
+      work.blocking == Blocking::ForAJob || (work.blocking == Blocking::InTheDriver && !is_watched);
   {
     const std::scoped_lock lock(stream_mutex_);
     {
@@ -140,42 +199,85 @@ void QueueState::submit(const std::shared_ptr<Task>& task, Commands commands,
       task->enroll(predecessors);
       tasks_.push_back(task);
     }
-    fence = run_and_publish(*task, predecessors, commands);
+    for (const std::shared_ptr<Task>& earlier : predecessors) {
+      if (!earlier->shares_queue_with(*task)) prerequisites.tasks.push_back(earlier.get());
+    }
+    is_deferred = !stream_->can_call() && (blocks_caller || needs_feeder(prerequisites));
+    if (is_deferred) {
+      defer(task, work, std::move(prerequisites));
+    } else {
+      fence = run_and_publish(*task, prerequisites, work.commands, Thread::Caller);
+    }
   }
-  exported.make_exporters_wait(fence);
+  if (is_deferred && is_watched) fence = task->fence_unless_interrupted();
+  foreign.hold_back(fence);
 }
 
-std::shared_ptr<Fence> QueueState::run_and_publish(Task& task, const Tasks& predecessors,
-                                                   Commands commands) {
-  Writing writing;
-  auto awaited = predecessors.begin();
+bool QueueState::needs_feeder(const Prerequisites& prerequisites) const {
+  const auto needs_host = [&](const std::shared_ptr<Fence>& fence) {
+    return fence && !stream_->can_wait(*fence);
+  };
+  return deferred_.load() > 0 || std::ranges::any_of(prerequisites.fences, needs_host) ||
+         std::ranges::any_of(prerequisites.tasks, [&](const Task* earlier) {
+           return !earlier->is_settled() && (!earlier->is_published() || !earlier->is_usable() ||
+                                             needs_host(earlier->fence()));
+         });
+}
+
+void QueueState::defer(const std::shared_ptr<Task>& task, const Work& work,
+                       Prerequisites prerequisites) {
+  const auto stored = std::make_shared<const Prerequisites>(std::move(prerequisites));
+  ++deferred_;
   try {
-    for (; awaited != predecessors.end(); ++awaited) {
-      if (!(*awaited)->shares_queue_with(task)) make_stream_wait_for(*awaited);
+    feeder_.post([this, task, stored, commands = work.store()] {
+      run_and_publish(*task, *stored, commands, Thread::Feeder);
+    });
+  } catch (...) {
+    // Refuse the work in the usual way, which needs the stream.
+    --deferred_;
+    feeder_.fence()->wait();
+    const std::exception_ptr refusal = std::current_exception();
+    run_and_publish(
+        *task, *stored, [&](Stream&, Writing&) { std::rethrow_exception(refusal); },
+        Thread::Caller);
+  }
+}
+
+std::shared_ptr<Fence> QueueState::run_and_publish(Task& task, const Prerequisites& prerequisites,
+                                                   Commands commands, Thread thread) {
+  Writing writing;
+  std::shared_ptr<Fence> fence;
+  std::exception_ptr failure;
+  auto awaited = prerequisites.tasks.begin();
+  try {
+    for (; awaited != prerequisites.tasks.end(); ++awaited) make_stream_wait_for(**awaited);
+    for (const std::shared_ptr<Fence>& foreign : prerequisites.fences) {
+      make_stream_wait_for(foreign);
     }
     commands(*stream_, writing);
     writing.begin();
-    std::shared_ptr<Fence> fence = stream_->record();
-    task.publish(fence);
-    return fence;
+    fence = stream_->record();
   } catch (...) {
+    failure = std::current_exception();
     // Later work will wait only for this task, so wait here for its remaining predecessors.
-    for (; awaited != predecessors.end(); ++awaited) {
-      if (!(*awaited)->shares_queue_with(task)) (*awaited)->await();
-    }
-    if (writing.has_begun()) {
-      task.fail(std::current_exception());
+    for (; awaited != prerequisites.tasks.end(); ++awaited) (*awaited)->await();
+    if (writing.has_begun() || thread == Thread::Feeder) {
+      task.fail(failure, writing.has_begun());
     } else {
-      task.refuse(std::current_exception());
+      task.refuse(failure);
     }
-    task.publish(fence_after_failure(writing));
-    throw;
+    fence = fence_after_failure(writing);
   }
+  // Before publishing, so that whoever sees the task end also finds the stream free.
+  if (thread == Thread::Feeder) --deferred_;
+  task.publish(fence);
+  if (failure && thread == Thread::Caller) std::rethrow_exception(failure);
+  return fence;
 }
 
 // Returns the fence to publish after a failure, or null if it synchronized the stream instead. It
-// must synchronize after a partial write, because exporters are not made to wait for failed work.
-// Errors here are ignored, since the first failure is more informative.
+// must synchronize after a partial write, because other libraries are not made to wait for failed
+// work. Errors here are ignored, since the first failure is more informative.
 std::shared_ptr<Fence> QueueState::fence_after_failure(const Writing& writing) {
   try {
     if (!writing.has_begun()) return stream_->record();
@@ -188,15 +290,32 @@ std::shared_ptr<Fence> QueueState::fence_after_failure(const Writing& writing) {
   return nullptr;
 }
 
-void QueueState::make_stream_wait_for(const std::shared_ptr<Task>& earlier) {
-  if (earlier->is_settled()) return;
-  const std::shared_ptr<Fence>& fence = earlier->fence();
-  if (!fence || (earlier->is_usable() && stream_->wait(fence))) return;
+void QueueState::make_stream_wait_for(Task& earlier) {
+  if (earlier.is_settled()) return;
+  // A stream that can call need not wait here for another queue's feeder.
+  if (earlier.is_published() || !stream_->can_call()) {
+    const std::shared_ptr<Fence>& fence = earlier.fence();
+    if (!fence) return;
+    if (earlier.is_usable() && stream_->can_wait(*fence)) {
+      stream_->wait(fence);
+      return;
+    }
+  }
   if (stream_->can_call()) {
     // The waiting task keeps `earlier` alive, as one of its predecessors.
-    stream_->call([task = earlier.get()] { task->await(); });
+    stream_->call([&earlier] { earlier.await(); });
   } else {
-    earlier->await();
+    earlier.await();
+  }
+}
+
+void QueueState::make_stream_wait_for(const std::shared_ptr<Fence>& fence) {
+  if (stream_->can_wait(*fence)) {
+    stream_->wait(fence);
+  } else if (stream_->can_call()) {
+    stream_->call([fence] { wait_ignoring_failure(*fence); });
+  } else {
+    fence->wait();
   }
 }
 
@@ -235,6 +354,10 @@ void QueueState::synchronize() {
   if (native_handle() != nullptr) enqueue_marker();
   if (const std::shared_ptr<Task> newest = newest_task()) newest->finish_unless_interrupted();
   retire_ended_tasks();
+  throw_any_failure();
+}
+
+void QueueState::throw_any_failure() {
   if (const std::exception_ptr failure = Task::take_failure(*log_)) std::rethrow_exception(failure);
 }
 
@@ -249,42 +372,6 @@ void finish_all_queues() {
   }
 }
 
-void run_job(const std::optional<Queue>& queue, Accesses accesses, Job job) {
-  if (queue) {
-    queue->state().enqueue_job(std::move(accesses), std::move(job));
-  } else {
-    run_blocking(accesses, job);
-  }
-}
-
-void run_on_device(const Device& device, const std::optional<Queue>& queue, Accesses accesses,
-                   std::function<void(Stream&, Writing&)> commands) {
-  if (queue && &queue->device().state() == &device.state()) {
-    queue->state().enqueue(std::move(accesses), commands);
-    return;
-  }
-  run_job(queue, std::move(accesses), [device, commands = std::move(commands)](Writing& writing) {
-    run_on_borrowed_stream(device.state(), commands, writing);
-  });
-}
-
-void enqueue_transfer(Stream& stream, const Transfer& transfer, Writing& writing) {
-  try {
-    stream.transfer(transfer);
-  } catch (const PartialTransfer&) {
-    writing.begin();
-    throw;
-  }
-  writing.begin();
-}
-
-void run_on_borrowed_stream(DeviceState& device, Commands commands, Writing& writing) {
-  device.with_borrowed_stream([&](BorrowedStream& borrowed) {
-    commands(borrowed.stream(), writing);
-    writing.begin();
-  });
-}
-
 }  // namespace detail
 
 bool Event::done() const { return task_->poll(); }
@@ -297,7 +384,8 @@ void Event::synchronize() const {
 }
 
 Queue::Queue(const Device& device)
-    : Queue(detail::QueueState::create(device, device.state().context().create_stream())) {}
+    : Queue(detail::QueueState::create(device, device.state().context().create_stream(),
+                                       detail::QueueState::Sharing::Private)) {}
 
 const Device& Queue::device() const { return state_->device(); }
 

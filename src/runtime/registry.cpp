@@ -164,6 +164,8 @@ Device device_for(const std::shared_ptr<Context>& context) {
 
 Device::Device(std::string_view spec) : Device(detail::find_device(spec)) {}
 
+void Device::trim() const { state_->trim(); }
+
 const std::string& Device::spec() const { return state_->spec(); }
 const std::string& Device::backend() const { return state_->info().backend; }
 const std::string& Device::name() const { return state_->info().name; }

@@ -96,7 +96,11 @@ class SliceReader {
   /// so that no stale bytes remain there.
   SliceReader(const Shard& shard, std::size_t tensor, const DType& dtype, const Array& dst,
               bool fresh)
-      : shard_(shard), tensor_(tensor), dtype_(dtype), dst_(dst), fresh_(fresh) {}
+      : shard_(shard),
+        tensor_(tensor),
+        dtype_(dtype),
+        dst_(claim(dst, Mode::Write)),
+        fresh_(fresh) {}
 
   void read(const Layout& stored, const Progress& progress) const {
     ChunkRunner runner(stored.nbytes(), progress);
@@ -123,20 +127,23 @@ class SliceReader {
 
   void read_box(const Layout& from, const Layout& to, Scratch& scratch) const {
     const ByteRange blocks = shard_.whole_blocks(tensor_, from.span());
-    const std::span staging(scratch.reserve(round_up(blocks.size(), kSmallChunk)), blocks.size());
-    shard_.read(tensor_, blocks, staging.data());
-    const Array box(Buffer::wrap(staging), dtype_, from.shifted(-blocks.begin));
-    if (fresh_) {
-      initialize(dst_.with(to), box, std::nullopt);
-    } else {
-      copy(dst_.with(to), box);
-    }
+    const auto start = [&](const Scratch::Slot& slot) {
+      shard_.read(tensor_, blocks, slot.bytes);
+      const Array box(Buffer::wrap(std::span(slot.bytes, blocks.size())), dtype_,
+                      from.shifted(-blocks.begin));
+      if (fresh_) {
+        initialize(dst_.with(to), box, slot.queue);
+      } else {
+        copy(dst_.with(to), box, slot.queue);
+      }
+    };
+    scratch.pass(round_up(blocks.size(), kSmallChunk), dst_.buffer(), start);
   }
 
   const Shard& shard_;
   std::size_t tensor_;
   const DType& dtype_;
-  const Array& dst_;
+  Array dst_;
   bool fresh_;
 };
 
@@ -170,7 +177,6 @@ void Checkpoint::Entry::read_into(const Array& dst, const Progress& progress) co
     fail<std::invalid_argument>("read_into: the destination is read-only");
   }
   const std::shared_ptr<const detail::Shard> shard = file_->shard_of(leaf_);
-  detail::wait_for_queues(dst, detail::Mode::Write);
   detail::SliceReader(*shard, leaf.tensor, dtype_, dst, false).read(layout_, progress);
 }
 

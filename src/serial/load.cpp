@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "array/copying.hpp"
 #include "array/route.hpp"
 #include "devferry/checkpoint.hpp"
 #include "runtime/ordering.hpp"
@@ -37,22 +38,24 @@ void read_chunk(const Shard& shard, const Targets& targets, const Chunk& chunk, 
   if (chunk.bytes.size() >= kDirectFrom * std::ssize(chunk.segments) &&
       std::ranges::all_of(chunk.segments, is_direct)) {
     for (const auto& [tensor, bytes] : chunk.segments) {
-      shard.read(tensor, bytes,
-                 static_cast<std::byte*>(targets[tensor].data->pointer()) + bytes.begin);
+      shard.read(tensor, bytes, address_of(*targets[tensor].data) + bytes.begin);
     }
     return;
   }
 
-  std::byte* next = scratch.reserve(chunk.bytes.size());
-  shard.file.read(chunk.bytes.begin, std::span(next, chunk.bytes.size()));
-  std::vector<Piece> pieces;
-  pieces.reserve(chunk.segments.size());
-  for (const auto& [tensor, bytes] : chunk.segments) {
-    shard.verify(tensor, bytes.begin, std::span(next, bytes.size()));
-    append_pieces(pieces, Array(*targets[tensor].data), bytes, next);
-    next += bytes.size();
-  }
-  upload(pieces);
+  const auto start = [&](const Scratch::Slot& slot) {
+    std::byte* next = slot.bytes;
+    shard.file.read(chunk.bytes.begin, std::span(next, chunk.bytes.size()));
+    std::vector<Piece> pieces;
+    pieces.reserve(chunk.segments.size());
+    for (const auto& [tensor, bytes] : chunk.segments) {
+      shard.verify(tensor, bytes.begin, std::span(next, bytes.size()));
+      append_pieces(pieces, Array(*targets[tensor].data), bytes, next);
+      next += bytes.size();
+    }
+    upload(pieces, slot.queue);
+  };
+  scratch.pass(chunk.bytes.size(), *targets[chunk.largest_tensor()].data, start);
 }
 
 class Loader {
@@ -100,6 +103,9 @@ class Loader {
         target.buffer =
             shard.allocate(tensor, padding_before + nbytes, options_.placement, warn_once);
         target.data = after_padding(*target.buffer, padding_before);
+        if (target.data->memory()->region.sharers) {
+          target.data = claim(Array(*target.data), Mode::Write).buffer();
+        }
         total_ += nbytes;
       }
     }

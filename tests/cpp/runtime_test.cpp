@@ -9,7 +9,7 @@
 #include "array/host_shortcut.hpp"
 #include "random_layouts.hpp"
 #include "runtime/memory.hpp"
-#include "runtime/queue_state.hpp"
+#include "runtime/running.hpp"
 #include "test_devices.hpp"
 
 namespace devferry::testing {

@@ -139,8 +139,6 @@ class DelayedStream final : public detail::Stream {
     });
   }
 
-  bool wait(const std::shared_ptr<Fence>& /*fence*/) override { return false; }
-
   std::shared_ptr<Fence> record() override {
     return std::make_shared<DelayedFence>(worker_.fence(), std::exchange(failed_, false));
   }

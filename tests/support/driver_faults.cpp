@@ -88,11 +88,12 @@ Role opencl_role(const char* name) {
 }
 
 /// Events are not counted, because the back end keeps a pool of them. Pushing or popping a context
-/// never fails, because every release does both.
+/// never fails, nor does changing the capture mode, because every release does those.
 Role cuda_role(const char* name) {
   constexpr int kUnknownError = 999;
   if (has_any(name, {"Free", "StreamDestroy", "Unload"})) return {name, 0, false, false, -1};
-  return {name, kUnknownError, !has_any(name, {"Destroy", "PushCurrent", "PopCurrent", "GetError"}),
+  return {name, kUnknownError,
+          !has_any(name, {"Destroy", "PushCurrent", "PopCurrent", "CaptureMode", "GetError"}),
           has_any(name, {"Synchronize"}), has_any(name, {"Alloc", "StreamCreate", "Load"}) ? 1 : 0};
 }
 

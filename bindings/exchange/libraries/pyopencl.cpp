@@ -78,7 +78,7 @@ class EventRecorder final : public detail::Exporter {
   EventRecorder(nb::handle array, nb::handle queue)
       : array_(array), queue_(queue), keep_(keep_alive(queue)) {}
 
-  void follow(const std::shared_ptr<detail::Fence>& /*fence*/) const override {
+  void note_held_back() const override {
     const GilHeld gil;
     array_.attr("add_event")(nb::module_::import_("pyopencl").attr("enqueue_marker")(queue_));
   }

@@ -10,6 +10,8 @@
 #include "bindings/exchange/exporting.hpp"
 #include "bindings/exchange/protocols/array_interface.hpp"
 #include "exchange/borrowing.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/queue_state.hpp"
 #include "support/package_roots.hpp"
 
@@ -25,6 +27,32 @@ constexpr std::int64_t kInterfaceVersion = 3;
 void require_cuda(const Device& device, const char* attribute) {
   if (is_cuda(device)) return;
   throw nb::attribute_error(concat(attribute, " exists on cuda, not on ", device.spec()).c_str());
+}
+
+/// The protocol has an array keep its stream valid. CuPy's names the current stream without doing
+/// so.
+detail::NumberedStream stream_of_interface(nb::handle object, std::int64_t number,
+                                           const Buffer& imported) {
+  detail::NumberedStream stream = identify_stream(imported, number);
+  if (!stream.owner && !is_instance_of(object, "cupy", "ndarray")) {
+    stream.owner = detail::NumberedStream::no_owner_needed();  // The import keeps the array alive.
+  }
+  return stream;
+}
+
+/// The interface tells the exporter nothing: not who the consumer is, nor its stream, nor when it
+/// is done. So the memory is shared for good, on the default streams and the current ones. Several
+/// consumers ignore the stream field, so devferry's own pending work is finished here instead.
+void hand_over(const Array& array) {
+  const Buffer& buffer = array.buffer();
+  buffer.device().state().check_usable();
+  detail::Streams streams = current_streams(buffer);
+  without_gil([&] {
+    streams.push_back(cuda::stream_now(cuda::device_of_streams(buffer), cuda::kLegacyStream));
+    detail::prepare_export(detail::Access::of(buffer, array.layout(), detail::consumer_mode(array)),
+                           streams, detail::OwnWork::CallerWaits);
+    for (const auto& stream : streams) detail::share_for_good(buffer, stream);
+  });
 }
 
 void set_package_roots(nb::handle folders) {
@@ -65,13 +93,34 @@ std::optional<Imported> import_cuda_array(nb::handle object) {
   Array array =
       detail::array_at(first, layout, type.core, device,
                        static_cast<bool>(nb::bool_(nb::handle(flag))), keep_alive(object));
-  without_gil([&] {
-    // Assume the legacy stream if none is given: versions before 3 have no stream field, and Numba
-    // leaves it unset for the default stream.
-    cuda::wait_for_stream(array.buffer(), stream.value_or(cuda::kLegacyStream));
-    if (stream && !is_empty) cuda::make_stream_follow(array.buffer(), *stream);
-  });
+  // Assume the legacy stream if none is given: versions before 3 have no stream field, and Numba
+  // leaves it unset for the default stream.
+  const detail::NumberedStream producer = stream_of_interface(
+      object, static_cast<std::int64_t>(stream.value_or(cuda::kLegacyStream)), array.buffer());
+  if (!is_empty) {
+    detail::share_for_good(array.buffer(),
+                           cuda::lasting_stream(cuda::device_of_streams(array.buffer()), producer));
+  }
   return Imported{std::move(array), std::move(type.numpy), object};
+}
+
+std::optional<detail::NumberedStream> find_producer_stream(nb::handle producer,
+                                                           std::optional<int> index) {
+  if (is_instance_of(producer, "torch", "Tensor")) return torch_stream(index);
+  if (is_instance_of(producer, "cupy", "ndarray")) return cupy_stream(index);
+  try {
+    nb::object fields = find_attribute(producer, kInterface);
+    if (!fields) return std::nullopt;
+    const nb::object given = ArrayInterface(kInterface, std::move(fields)).optional("stream");
+    if (given.is_none()) return std::nullopt;
+    const std::int64_t number = to_integer(given, concat(kInterface, ": stream").c_str());
+    cuda::check_stream(number, kInterface);
+    return detail::NumberedStream{number, keep_alive(producer)};
+  } catch (const nb::python_error& error) {
+    // The interface may refuse an array that DLPack can describe, such as one of bfloat16.
+    if (!error.matches(PyExc_Exception)) throw;
+    return std::nullopt;
+  }
 }
 
 ByteRange cuda_array_addresses(nb::handle object) {
@@ -87,9 +136,8 @@ nb::object export_cuda_array(const Imported& own) {
   const Array& array = own.array;
   const Layout& layout = array.layout();
   require_cuda(array.device(), kInterface);
-  // Several consumers ignore the stream field, so finish pending work here and export no stream.
-  wait_for_export(array);
-  const auto start = reinterpret_cast<std::intptr_t>(array.buffer().pointer());
+  hand_over(array);
+  const auto start = reinterpret_cast<std::intptr_t>(detail::address_of(array.buffer()));
   nb::dict fields;
   fields["version"] = kInterfaceVersion;
   fields["shape"] = to_tuple(layout.shape());
@@ -119,8 +167,9 @@ std::optional<Queue> import_cuda_stream(nb::handle object) {
 
 nb::object export_cuda_stream(const Queue& queue) {
   require_cuda(queue.device(), kStream);
-  const auto handle = reinterpret_cast<std::uintptr_t>(queue.state().native_handle());
-  return nb::cpp_function([handle] { return nb::make_tuple(0, handle); });
+  void* handle = without_gil([&] { return queue.state().share_stream(); });
+  return nb::cpp_function(
+      [handle] { return nb::make_tuple(0, reinterpret_cast<std::uintptr_t>(handle)); });
 }
 
 void bind_cuda(nb::module_& module) {

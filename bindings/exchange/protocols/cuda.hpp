@@ -9,10 +9,13 @@
 
 namespace devferry::python {
 
-inline bool is_cuda(const Device& device) { return device.backend() == "cuda"; }
-
 /// Returns `nullopt` if `object` has no `__cuda_array_interface__`.
 std::optional<Imported> import_cuda_array(nb::handle object);
+
+/// The stream on which the library of `producer` uses it, if that can be found out. `index` is that
+/// of its GPU, if it has one.
+std::optional<detail::NumberedStream> find_producer_stream(nb::handle producer,
+                                                           std::optional<int> index);
 
 /// The address range that the `__cuda_array_interface__` of `object` currently describes. Empty if
 /// it has no such interface.

@@ -16,6 +16,19 @@ struct DlpackImportOptions {
   bool host_will_do = false;
 };
 
+/// For its scope, tells this thread's imports which queue the call will use. A producer then orders
+/// its work before that queue's stream.
+class ImportingFor {
+ public:
+  explicit ImportingFor(const std::optional<Queue>& queue);
+  ~ImportingFor();
+  ImportingFor(const ImportingFor&) = delete;
+  ImportingFor& operator=(const ImportingFor&) = delete;
+
+ private:
+  const Queue* outer_;
+};
+
 /// `object` must have `__dlpack__`, or be an unused capsule.
 Imported import_dlpack(nb::handle object, DlpackImportOptions options);
 

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "bindings/common/arguments.hpp"
+#include "bindings/common/foreign.hpp"
 #include "bindings/exchange/protocols/dlpack.hpp"
 #include "bindings/exchange/protocols/sycl.hpp"
 #include "exchange/dlpack.hpp"
@@ -85,10 +86,19 @@ dlpack::DeviceId to_device_id(nb::handle dl_device) {
   return {static_cast<std::int32_t>(pair[0]), static_cast<std::int32_t>(pair[1])};
 }
 
+/// PyTorch refuses the device types of pinned and managed memory, and JAX that of managed memory.
+/// Both take the plain device that the back end lists last.
+bool needs_plain_device(const Buffer& buffer) {
+  return is_cuda(buffer.device()) &&
+         (is_called_from("torch") ||
+          (buffer.kind() == MemoryKind::Shared && is_called_from("jax")));
+}
+
 }  // namespace
 
 nb::tuple dlpack_device(const Buffer& buffer) {
-  const dlpack::DeviceId id = dlpack::devices_of(buffer).front();
+  const dlpack::DeviceIds ids = dlpack::devices_of(buffer);
+  const dlpack::DeviceId id = needs_plain_device(buffer) ? ids.back() : ids.front();
   return nb::make_tuple(id.type, id.index);
 }
 
@@ -98,12 +108,19 @@ nb::object export_dlpack(const Array& array, nb::handle stream, nb::handle max_v
   dlpack::ExportOptions options{.copy = to_optional_bool(copy)};
   if (!stream.is_none()) {
     options.stream = import_sycl_stream(stream, array.device());
-    if (!options.stream) options.stream_number = to_integer(stream, "__dlpack__: stream");
+    if (!options.stream) {
+      options.stream_number =
+          identify_stream(array.buffer(), to_integer(stream, "__dlpack__: stream"));
+    }
+  } else if (array.buffer().kind() == MemoryKind::Host && is_called_from("torch")) {
+    // To PyTorch this is host memory, which `non_blocking=True` copies on the current stream.
+    options.unnamed_streams = current_streams(array.buffer());
   }
   if (!dl_device.is_none()) {
     options.device = to_device_id(dl_device);
-  } else if (options.stream || is_called_by_dpnp(array.device())) {
-    // Name the SYCL device rather than the host.
+  } else if (options.stream || is_called_by_dpnp(array.device()) ||
+             needs_plain_device(array.buffer())) {
+    // For dpctl and dpnp, this names the SYCL device rather than the host.
     options.device = dlpack::devices_of(array.buffer()).back();
   }
   return versioned ? make_capsule<dlpack::VersionedTensor>(array, std::move(options))

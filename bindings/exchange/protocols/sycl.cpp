@@ -11,7 +11,7 @@
 #include "bindings/exchange/exporting.hpp"
 #include "bindings/exchange/protocols/array_interface.hpp"
 #include "exchange/borrowing.hpp"
-#include "runtime/exporter.hpp"
+#include "runtime/foreign_work.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::python {
@@ -145,8 +145,7 @@ std::optional<Imported> import_sycl_array(nb::handle object) {
                          std::max<std::int64_t>(span.end, 1) - begin, producer.device);
   }
   if (producer.queue != nullptr) {
-    detail::add_exporter(
-        array.buffer(), detail::exporter_on(sycl::foreign_stream(producer.device, producer.queue)));
+    detail::share_for_good(array.buffer(), sycl::foreign_stream(producer.device, producer.queue));
   }
   return Imported{std::move(array), std::move(type.numpy), object};
 }
@@ -190,12 +189,7 @@ std::shared_ptr<detail::Stream> import_sycl_stream(nb::handle object, const Devi
       [&] { return sycl::foreign_stream(sycl::device_by_queue(queue, nullptr), queue); });
 }
 
-bool is_called_by_dpnp(const Device& device) {
-  PyObject* globals = is_sycl(device) ? PyEval_GetGlobals() : nullptr;
-  PyObject* module = globals != nullptr ? PyDict_GetItemString(globals, "__name__") : nullptr;
-  return module != nullptr && PyUnicode_Check(module) &&
-         to_text(module, "a module's name").starts_with("dpnp.");
-}
+bool is_called_by_dpnp(const Device& device) { return is_sycl(device) && is_called_from("dpnp"); }
 
 void wait_for_sycl_producer(nb::handle object) {
   if (const nb::object queue = find_attribute(object, "sycl_queue")) find_producer(queue, nullptr);

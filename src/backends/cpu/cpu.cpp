@@ -56,7 +56,6 @@ class CpuStream final : public Stream {
 
   bool can_call() const override { return true; }
   void call(std::function<void()> job) override { worker_.post(std::move(job)); }
-  bool wait(const std::shared_ptr<Fence>& /*fence*/) override { return false; }
   std::shared_ptr<Fence> record() override { return worker_.fence(); }
   void synchronize() override { worker_.fence()->wait(); }
 

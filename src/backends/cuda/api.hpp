@@ -35,6 +35,7 @@ using Address = unsigned long long;
   X(kAssert, CUDA_ERROR_ASSERT, 710)                                             \
   X(kHardwareStackError, CUDA_ERROR_HARDWARE_STACK_ERROR, 714)                   \
   X(kLaunchFailed, CUDA_ERROR_LAUNCH_FAILED, 719)                                \
+  X(kCaptureImplicit, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)                   \
   X(kMaxBlockDimX, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X, 2)                       \
   X(kMaxBlockDimY, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y, 3)                       \
   X(kMaxBlockDimZ, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z, 4)                       \
@@ -60,6 +61,8 @@ using Address = unsigned long long;
   X(kAttachGlobal, CU_MEM_ATTACH_GLOBAL, 1)                                      \
   X(kCpuDevice, CU_DEVICE_CPU, -1)                                               \
   X(kStreamNonBlocking, CU_STREAM_NON_BLOCKING, 1)                               \
+  X(kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE, 0)                             \
+  X(kCaptureModeRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                      \
   X(kEventDisableTiming, CU_EVENT_DISABLE_TIMING, 2)                             \
   X(kFunctionMaxThreads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 0)             \
   X(kNvrtcSuccess, NVRTC_SUCCESS, 0)
@@ -115,6 +118,7 @@ struct Copy3D {
   X(cuCtxGetDevice, int, int*)                                                            \
   X(cuCtxPopCurrent_v2, int, CUctx_st**)                                                  \
   X(cuCtxPushCurrent_v2, int, CUctx_st*)                                                  \
+  X(cuCtxSynchronize, int)                                                                \
   X(cuDeviceCanAccessPeer, int, int*, int, int)                                           \
   X(cuDeviceGet, int, int*, int)                                                          \
   X(cuDeviceGetAttribute, int, int*, int, int)                                            \
@@ -154,11 +158,15 @@ struct Copy3D {
   X(cuStreamCreate, int, CUstream_st**, unsigned)                                         \
   X(cuStreamDestroy_v2, int, CUstream_st*)                                                \
   X(cuStreamGetCtx, int, CUstream_st*, CUctx_st**)                                        \
+  X(cuStreamIsCapturing, int, CUstream_st*, int*)                                         \
   X(cuStreamSynchronize, int, CUstream_st*)                                               \
-  X(cuStreamWaitEvent, int, CUstream_st*, CUevent_st*, unsigned)
+  X(cuStreamWaitEvent, int, CUstream_st*, CUevent_st*, unsigned)                          \
+  X(cuThreadExchangeStreamCaptureMode, int, int*)
 
-// These functions are null in drivers older than CUDA 12.4.
+// These functions are null in older drivers. The first two came with CUDA 12.5, the last with 12.4.
 #define DEVFERRY_LATER_CUDA_FUNCTIONS(X)                                                  \
+  X(cuCtxRecordEvent, int, CUctx_st*, CUevent_st*)                                        \
+  X(cuCtxWaitEvent, int, CUctx_st*, CUevent_st*)                                          \
   X(cuFuncGetParamInfo, int, CUfunc_st*, std::size_t, std::size_t*, std::size_t*)
 
 #define DEVFERRY_NVRTC_FUNCTIONS(X)                                                       \

@@ -2,7 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <charconv>
+#include <cstdlib>
 #include <optional>
 #include <set>
 
@@ -14,11 +17,25 @@
 #include "backends/cuda/program.hpp"
 #include "backends/cuda/stream.hpp"
 #include "devferry/error.hpp"
+#include "support/arithmetic.hpp"
 #include "support/fork.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail::cuda {
 namespace {
+
+/// Other libraries cannot reclaim what devferry keeps, so by default it keeps only a small share.
+std::int64_t cache_bytes(std::int64_t by_default) {
+  const char* setting = std::getenv("DEVFERRY_CUDA_CACHE_BYTES");
+  if (setting == nullptr || *setting == '\0') return by_default;
+  const std::string_view text = setting;
+  std::int64_t bytes = -1;
+  if (std::from_chars(text.begin(), text.end(), bytes).ptr != text.end() || bytes < 0) {
+    fail<DeviceError>("DEVFERRY_CUDA_CACHE_BYTES must be a whole number of bytes, not '", text,
+                      "'");
+  }
+  return bytes;
+}
 
 DeviceInfo describe(const Gpu& gpu) {
   std::array<char, 256> name = {};
@@ -37,9 +54,10 @@ DeviceInfo describe(const Gpu& gpu) {
       .max_allocation = static_cast<std::int64_t>(own_bytes) + host_bytes,
       .alignment = 256,
       .stages_pageable = true,
-      // Short rows waste time on the bus, and packing them on the GPU first costs only a small part
-      // of the transfer time.
-      .wide_row = 1024,
+      .blocks_on_pageable = true,
+      .device_cache_bytes = cache_bytes(static_cast<std::int64_t>(own_bytes) / 16),
+      .host_cache_bytes = cache_bytes(std::min(host_bytes / 16, 1024 * kMiB)),
+      .wide_row = kWideRowOverBus,
       .dialect = &kDialect,
       // Another driver's cubin, or an older GPU's PTX, may run here.
       .checks_foreign_binaries = true,
@@ -79,12 +97,15 @@ class CudaContext final : public Context {
 
   std::unique_ptr<Stream> create_stream() override { return cuda::create_stream(gpu_); }
 
+  // A fence in the legacy stream also comes after the blocking streams and the per-thread ones.
+  std::shared_ptr<Stream> default_stream() override { return legacy_stream_; }
+
   bool accepts(const Transfer& transfer) const override {
     return cuda::accepts(transfer, max_pitch_);
   }
 
-  bool has_pinned(const std::byte* address, std::int64_t nbytes) override {
-    return is_pinned(gpu_, address, nbytes);
+  Pinning pinning_of(const std::byte* address, std::int64_t nbytes) override {
+    return cuda::pinning_of(gpu_, address, nbytes);
   }
 
   bool connect(Context& other) override {
@@ -131,6 +152,7 @@ class CudaContext final : public Context {
   Gpu& gpu_;
   DeviceInfo info_;
   std::int64_t max_pitch_;
+  std::shared_ptr<Stream> legacy_stream_ = wrap_stream(gpu_, legacy_handle(), nullptr);
 
   Mutex mutex_;
   std::set<const CudaContext*> connected_;

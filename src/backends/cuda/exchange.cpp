@@ -8,7 +8,6 @@
 #include "backends/cuda/memory.hpp"
 #include "backends/cuda/stream.hpp"
 #include "runtime/device_state.hpp"
-#include "runtime/exporter.hpp"
 #include "runtime/foreign_queues.hpp"
 #include "support/text.hpp"
 
@@ -18,7 +17,7 @@ namespace {
 /// The per-thread default stream differs from thread to thread. The legacy stream is ordered with
 /// all of those streams, so it is used in their place.
 CUstream_st* handle_of(std::uintptr_t stream) {
-  return reinterpret_cast<CUstream_st*>(stream <= kPerThreadStream ? kLegacyStream : stream);
+  return stream <= kPerThreadStream ? legacy_handle() : reinterpret_cast<CUstream_st*>(stream);
 }
 
 /// Throws the usual error if there is no GPU, or if this is a forked child.
@@ -56,6 +55,11 @@ Gpu& gpu_of_handle(std::uintptr_t stream) {
   return gpu;
 }
 
+Gpu& gpu_of_stream(const std::optional<Device>& device, std::uintptr_t stream) {
+  if (stream > kPerThreadStream) return gpu_of_handle(stream);
+  return device ? gpu_of(*device) : current_gpu(first_gpu());
+}
+
 }  // namespace
 
 std::uintptr_t check_stream(std::int64_t stream, std::string_view protocol) {
@@ -66,14 +70,26 @@ std::uintptr_t check_stream(std::int64_t stream, std::string_view protocol) {
   return stream;
 }
 
-std::unique_ptr<Stream> stream_for(const Buffer& buffer, std::uintptr_t stream) {
-  Gpu* gpu = &gpu_of(buffer.device());
-  if (stream > kPerThreadStream) {
-    gpu = &gpu_of_handle(stream);
-  } else if (buffer.kind() != MemoryKind::Device) {
-    gpu = &current_gpu(*gpu);
-  }
-  return wrap_stream(*gpu, handle_of(stream), nullptr);
+std::shared_ptr<Stream> stream_now(const std::optional<Device>& device, std::uintptr_t number) {
+  return wrap_stream(gpu_of_stream(device, number), handle_of(number), nullptr);
+}
+
+std::shared_ptr<Stream> lasting_stream(const std::optional<Device>& device,
+                                       const NumberedStream& stream) {
+  const auto number = static_cast<std::uintptr_t>(stream.number);
+  Gpu& gpu = gpu_of_stream(device, number);
+  std::shared_ptr<const void> owner = find_own_stream(handle_of(number));
+  if (!owner) owner = stream.owner;
+  if (!owner && number > kPerThreadStream) return every_stream(gpu);
+  return wrap_stream(gpu, handle_of(number), std::move(owner));
+}
+
+std::shared_ptr<Stream> unknown_stream(const std::optional<Device>& device) {
+  return every_stream(gpu_of_stream(device, kLegacyStream));
+}
+
+std::optional<Device> device_of_streams(const Buffer& buffer) {
+  return buffer.kind() == MemoryKind::Device ? std::optional(buffer.device()) : std::nullopt;
 }
 
 Device device_holding(const void* address) {
@@ -85,18 +101,8 @@ std::shared_ptr<const void> make_current(const Device& device) {
   return std::make_shared<Gpu::Current>(gpu_of(device));
 }
 
-void wait_for_stream(const Buffer& imported, std::uintptr_t stream) {
-  // This waits on an event because an event in the legacy stream also waits for the blocking
-  // streams. Synchronizing the legacy stream does not guarantee that.
-  if (imported.nbytes() > 0) stream_for(imported, stream)->record()->wait();
-}
-
-void make_stream_follow(const Buffer& imported, std::uintptr_t stream) {
-  add_exporter(imported, exporter_on(stream_for(imported, stream)));
-}
-
 Queue queue_over(std::uintptr_t stream, std::shared_ptr<const void> owner) {
-  Gpu& gpu = stream > kPerThreadStream ? gpu_of_handle(stream) : current_gpu(first_gpu());
+  Gpu& gpu = gpu_of_stream(std::nullopt, stream);
   return queue_for_foreign_stream(Device(gpu.spec()), handle_of(stream), [&] {
     return wrap_stream(gpu, handle_of(stream), std::move(owner));
   });

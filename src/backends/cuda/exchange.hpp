@@ -6,11 +6,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "devferry/buffer.hpp"
 #include "devferry/queue.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/dlpack_rules.hpp"
 
 namespace devferry::detail::cuda {
 
@@ -30,18 +32,21 @@ std::shared_ptr<const void> make_current(const Device& device);
 /// or 0. The protocols forbid 0 because it could mean either default stream.
 std::uintptr_t check_stream(std::int64_t stream, std::string_view protocol);
 
-/// Resolves a stream number given by another library that uses `buffer`. Each GPU has its own
-/// default streams. Every GPU can access managed and pinned memory, so for those kinds the current
-/// context decides which GPU's default stream is meant.
-std::unique_ptr<Stream> stream_for(const Buffer& buffer, std::uintptr_t stream);
+/// The stream `number`, for use during the present call. Each GPU has its own default streams, and
+/// those of `device` are meant. Without a device, the thread's current context decides.
+std::shared_ptr<Stream> stream_now(const std::optional<Device>& device, std::uintptr_t number);
 
-/// Blocks until the work that the producer of `imported` has enqueued on `stream` so far has
-/// finished.
-void wait_for_stream(const Buffer& imported, std::uintptr_t stream);
+/// Like `stream_now`, but for as long as the result is kept. Using a stream that has been destroyed
+/// may crash the driver. So unless the stream is known to last, the result is `unknown_stream`.
+std::shared_ptr<Stream> lasting_stream(const std::optional<Device>& device,
+                                       const NumberedStream& stream);
 
-/// From now on, `stream` waits for any work that devferry queues on `imported`. `imported` must be
-/// a new buffer, and must keep the stream valid.
-void make_stream_follow(const Buffer& imported, std::uintptr_t stream);
+/// Stands for whichever stream of the GPU another library may use.
+std::shared_ptr<Stream> unknown_stream(const std::optional<Device>& device);
+
+/// The device whose default streams a library means when it uses `buffer`. There is none for
+/// managed and pinned memory, which every GPU can access.
+std::optional<Device> device_of_streams(const Buffer& buffer);
 
 /// A queue that enqueues on `stream`. A default stream refers to the device of the current context.
 /// Dropping the result does not block: the queue and `owner` are kept until a later call finds the

@@ -96,7 +96,7 @@ Region describe(const Gpu& gpu, std::byte* address, MemoryKind kind) {
 }  // namespace
 
 Region allocate(Gpu& gpu, std::int64_t nbytes, MemoryKind kind) {
-  const Gpu::Current current(gpu);
+  const Gpu::BesideCapture current(gpu);
   const auto size = static_cast<std::size_t>(nbytes);
   void* pointer = nullptr;
   int result = kSuccess;
@@ -142,10 +142,11 @@ AdoptedRegion adopt(Gpu& gpu, std::byte* address, std::int64_t nbytes) {
   return {std::move(region), kind};
 }
 
-bool is_pinned(Gpu& gpu, const std::byte* address, std::int64_t nbytes) {
+Pinning pinning_of(Gpu& gpu, const std::byte* address, std::int64_t nbytes) {
   const Gpu::Current current(gpu);
   const PointerAttributes info = query(address);
-  return info.kind() == MemoryKind::Host && nbytes <= info.bytes_left_at(address);
+  if (info.kind() != MemoryKind::Host || nbytes > info.bytes_left_at(address)) return Pinning::None;
+  return info.on_device == as_address(address) ? Pinning::ForKernels : Pinning::ForTransfers;
 }
 
 Gpu& owner_of(const void* address) {

@@ -12,8 +12,8 @@ namespace devferry::detail::cuda {
 Region allocate(Gpu& gpu, std::int64_t nbytes, MemoryKind kind);
 AdoptedRegion adopt(Gpu& gpu, std::byte* address, std::int64_t nbytes);
 
-/// Whether all of these bytes lie in one pinned allocation or registration.
-bool is_pinned(Gpu& gpu, const std::byte* address, std::int64_t nbytes);
+/// `Pinning::None` unless all of these bytes lie in one pinned allocation or registration.
+Pinning pinning_of(Gpu& gpu, const std::byte* address, std::int64_t nbytes);
 
 /// The GPU that allocated or registered `address`. Throws `std::invalid_argument` if none did.
 Gpu& owner_of(const void* address);

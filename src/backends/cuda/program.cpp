@@ -60,7 +60,7 @@ class CudaProgram final : public Program {
   std::shared_ptr<Function> function(const std::string& name) override {
     auto function = std::make_shared<CudaFunction>();
     function->module = module_;
-    const Gpu::Current current(gpu_);
+    const Gpu::BesideCapture current(gpu_);
     const int result =
         driver().cuModuleGetFunction(&function->handle, module_.get(), symbol_of(name).c_str());
     if (result == kNotFound) {
@@ -96,7 +96,7 @@ class CudaProgram final : public Program {
 }  // namespace
 
 std::shared_ptr<Program> load(Gpu& gpu, const Binary& binary) {
-  const Gpu::Current current(gpu);
+  const Gpu::BesideCapture current(gpu);
   CUmod_st* handle = nullptr;
   std::string reasons;
   for (const std::string* image : {&binary.cubin, &binary.ptx}) {

@@ -1,39 +1,16 @@
 #include "backends/cuda/stream.hpp"
 
+#include <map>
 #include <utility>
 
+#include "backends/cuda/fence.hpp"
 #include "backends/cuda/program.hpp"
 #include "devferry/detail/small_vector.hpp"
+#include "runtime/interruption.hpp"
+#include "support/fork.hpp"
 
 namespace devferry::detail::cuda {
 namespace {
-
-class CudaFence final : public Fence {
- public:
-  explicit CudaFence(Gpu& gpu) : gpu_(gpu), event_(gpu.take_event()) {}
-  ~CudaFence() override { gpu_.return_event(event_); }
-  CudaFence(const CudaFence&) = delete;
-  CudaFence& operator=(const CudaFence&) = delete;
-
-  CUevent_st* event() const { return event_; }
-
-  bool done() override {
-    const Gpu::Current current(gpu_);
-    const int result = driver().cuEventQuery(event_);
-    if (result == kNotReady) return false;
-    gpu_.check(result, "queued work");
-    return true;
-  }
-
-  void wait() override {
-    const Gpu::Current current(gpu_);
-    gpu_.check(driver().cuEventSynchronize(event_), "queued work");
-  }
-
- private:
-  Gpu& gpu_;
-  CUevent_st* event_;
-};
 
 /// The pitch to give the driver. If each slice has only one row, the slice pitch serves as the row
 /// pitch.
@@ -58,7 +35,7 @@ Side describe(const Transfer::Side& side, const Transfer& transfer) {
   return result;
 }
 
-class CudaStream final : public Stream {
+class CudaStream : public Stream {
  public:
   CudaStream(Gpu& gpu, CUstream_st* handle, std::shared_ptr<const void> owner)
       : gpu_(gpu), handle_(handle), owner_(std::move(owner)) {}
@@ -129,27 +106,45 @@ class CudaStream final : public Stream {
                "prefetching");
   }
 
-  bool wait(const std::shared_ptr<Fence>& fence) override {
-    const auto* known = dynamic_cast<const CudaFence*>(fence.get());
-    if (known == nullptr) return false;
+  bool can_wait(const Fence& fence) const override { return CudaFence::is_one(fence); }
+
+  void wait(const std::shared_ptr<Fence>& fence) override {
     const Gpu::Current current(gpu_);
-    gpu_.check(driver().cuStreamWaitEvent(handle_, known->event(), 0), "waiting for an event");
-    return true;
+    gpu_.check(driver().cuStreamWaitEvent(handle_, CudaFence::event_of(*fence), 0),
+               "waiting for an event");
   }
 
   std::shared_ptr<Fence> record() override {
     const Gpu::Current current(gpu_);
     auto fence = std::make_shared<CudaFence>(gpu_);
-    gpu_.check(driver().cuEventRecord(fence->event(), handle_), "recording an event");
+    gpu_.check(driver().cuEventRecord(CudaFence::event_of(*fence), handle_), "recording an event");
     return fence;
   }
 
   void synchronize() override {
-    const Gpu::Current current(gpu_);
+    const Gpu::BesideCapture current(gpu_);
     gpu_.check(driver().cuStreamSynchronize(handle_), "work on the GPU");
   }
 
   void* native_handle() const override { return handle_; }
+
+  // Every GPU's legacy stream has the same handle.
+  const void* identity() const override {
+    return handle_ == legacy_handle() ? static_cast<const void*>(&gpu_) : handle_;
+  }
+
+  bool is_capturing() override {
+    const Gpu::Current current(gpu_);
+    int status = kNotCapturing;
+    const int result = driver().cuStreamIsCapturing(handle_, &status);
+    // That is the legacy stream's answer while a stream that is ordered with it is being captured.
+    if (result == kCaptureImplicit) return true;
+    gpu_.check(result, "querying a stream");
+    return status != kNotCapturing;
+  }
+
+ protected:
+  Gpu& gpu() const { return gpu_; }
 
  private:
   Gpu& gpu_;
@@ -157,17 +152,79 @@ class CudaStream final : public Stream {
   std::shared_ptr<const void> owner_;
 };
 
+/// Takes fences and waits for a whole context. Everything else goes to its legacy stream.
+class EveryStream final : public CudaStream {
+ public:
+  explicit EveryStream(Gpu& gpu) : CudaStream(gpu, legacy_handle(), nullptr) {}
+
+  bool can_wait(const Fence& fence) const override {
+    return has_context_events() && CudaStream::can_wait(fence);
+  }
+
+  void wait(const std::shared_ptr<Fence>& fence) override {
+    const Gpu::Current current(gpu());
+    gpu().check(driver().cuCtxWaitEvent(gpu().context(), CudaFence::event_of(*fence)),
+                "making every stream wait");
+  }
+
+  std::shared_ptr<Fence> record() override {
+    const Gpu::BesideCapture current(gpu());
+    if (!has_context_events()) {
+      run_unlocked([this] { gpu().check(driver().cuCtxSynchronize(), "work on the GPU"); });
+      return CudaStream::record();
+    }
+    auto fence = std::make_shared<CudaFence>(gpu());
+    gpu().check(driver().cuCtxRecordEvent(gpu().context(), CudaFence::event_of(*fence)),
+                "recording an event for every stream");
+    return fence;
+  }
+
+  const void* identity() const override { return gpu().context(); }
+
+ private:
+  static bool has_context_events() {
+    constexpr int kFirstVersion = 12050;
+    return driver().version >= kFirstVersion && driver().cuCtxRecordEvent != nullptr;
+  }
+};
+
+/// The streams that devferry has created and not yet destroyed.
+struct OwnStreams {
+  Mutex mutex;
+  std::map<CUstream_st*, std::weak_ptr<CUstream_st>> all;
+};
+
+OwnStreams& own_streams() {
+  static OwnStreams& instance = *new OwnStreams;
+  return instance;
+}
+
 }  // namespace
 
 std::unique_ptr<Stream> create_stream(Gpu& gpu) {
-  const Gpu::Current current(gpu);
+  const Gpu::BesideCapture current(gpu);
   CUstream_st* handle = nullptr;
   gpu.check(driver().cuStreamCreate(&handle, kStreamNonBlocking), "creating a stream");
   const auto destroy = [&gpu](CUstream_st* stream) {
+    {
+      const std::scoped_lock lock(own_streams().mutex);
+      own_streams().all.erase(stream);
+    }
     gpu.release(&DriverApi::cuStreamDestroy_v2, stream);
   };
-  return wrap_stream(gpu, handle, std::shared_ptr<CUstream_st>(handle, destroy));
+  const std::shared_ptr<CUstream_st> owner(handle, destroy);
+  const std::scoped_lock lock(own_streams().mutex);
+  own_streams().all[handle] = owner;
+  return wrap_stream(gpu, handle, owner);
 }
+
+std::shared_ptr<const void> find_own_stream(CUstream_st* handle) {
+  const std::scoped_lock lock(own_streams().mutex);
+  const auto found = own_streams().all.find(handle);
+  return found != own_streams().all.end() ? found->second.lock() : nullptr;
+}
+
+std::unique_ptr<Stream> every_stream(Gpu& gpu) { return std::make_unique<EveryStream>(gpu); }
 
 std::unique_ptr<Stream> wrap_stream(Gpu& gpu, CUstream_st* handle,
                                     std::shared_ptr<const void> owner) {

@@ -73,6 +73,7 @@ OpenClContext::OpenClContext(DeviceId device, int index, std::shared_ptr<_cl_con
   info_.shares_host_memory =
       optional_property<Uint>(device, kDeviceHostUnifiedMemory) != 0 && !discrete;
   info_.stages_pageable = !info_.shares_host_memory;
+  if (!info_.shares_host_memory) info_.wide_row = kWideRowOverBus;
   info_.dialect = &kDialect;
   info_.compiles_at_launch =
       query_text(get, device, kDeviceVersion).find("PoCL") != std::string::npos;
@@ -106,7 +107,8 @@ std::shared_ptr<_cl_context> OpenClContext::context() {
 OpenClStream& OpenClContext::allocation_stream() {
   const std::shared_ptr<_cl_context> native = context();
   const std::scoped_lock lock(mutex_);
-  if (!allocation_stream_) allocation_stream_ = std::make_unique<OpenClStream>(native, device_);
+  if (!allocation_stream_)
+    allocation_stream_ = std::make_unique<OpenClStream>(native, info_, device_);
   return *allocation_stream_;
 }
 
@@ -239,7 +241,7 @@ AdoptedRegion OpenClContext::adopt(std::byte* address, std::int64_t nbytes) {
 }
 
 std::unique_ptr<Stream> OpenClContext::create_stream() {
-  return std::make_unique<OpenClStream>(context(), device_);
+  return std::make_unique<OpenClStream>(context(), info_, device_);
 }
 
 // Rejects pitched transfers within one buffer, because OpenCL requires equal pitches there, and

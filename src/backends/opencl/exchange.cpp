@@ -8,8 +8,8 @@
 #include "backends/opencl/query.hpp"
 #include "devferry/error.hpp"
 #include "runtime/device_state.hpp"
-#include "runtime/exporter.hpp"
 #include "runtime/foreign_queues.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/queue_state.hpp"
 #include "runtime/registry.hpp"
 #include "support/text.hpp"
@@ -21,22 +21,35 @@ OpenClContext& context_of(const Device& device) {
   return static_cast<OpenClContext&>(device.state().context());
 }
 
-/// The command queue of a library that exported memory. Any thread may make it wait for a fence
-/// from any back end.
+/// The command queue of a library that exported memory. Any thread may record a fence in it, or
+/// make it wait for one. If it can call, that may be a fence from any back end.
 class ExporterStream final : public OpenClStream {
  public:
   using OpenClStream::OpenClStream;
 
-  bool wait(const std::shared_ptr<Fence>& fence) override {
+  bool can_wait(const Fence& fence) const override {
+    return can_call() || OpenClStream::can_wait(fence);
+  }
+
+  void wait(const std::shared_ptr<Fence>& fence) override {
     const std::scoped_lock lock(mutex_);
-    if (OpenClStream::wait(fence)) return true;
+    if (OpenClStream::can_wait(*fence)) {
+      OpenClStream::wait(fence);
+      return;
+    }
+    forget_last_event();
     call([fence] {
       try {
         fence->wait();
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the fence's own queue reports it.
       }
     });
-    return true;
+  }
+
+  std::shared_ptr<Fence> record() override {
+    const std::scoped_lock lock(mutex_);
+    forget_last_event();
+    return OpenClStream::record();
   }
 
  private:
@@ -48,6 +61,7 @@ Access non_owning_access(const Buffer& imported, const Layout& layout) {
   Access access = Access::of(imported, layout, Mode::ReadWrite);
   auto alias = std::make_shared<Memory>(*access.memory);
   alias->region.keeper = nullptr;
+  alias->region.sharers = nullptr;
   alias->whole = access.memory;
   access.memory = std::move(alias);
   return access;
@@ -88,7 +102,7 @@ Buffer import_svm(const Device& device, void* address, std::int64_t nbytes,
 Queue queue_over(void* queue) {
   const Device device = device_of_queue(queue);
   return queue_for_foreign_stream(device, queue, [&]() -> std::unique_ptr<Stream> {
-    return std::make_unique<OpenClStream>(context_of(device).context(),
+    return std::make_unique<OpenClStream>(context_of(device).context(), device.state().info(),
                                           static_cast<QueueId>(queue));
   });
 }
@@ -111,10 +125,10 @@ void order_with_exporter(const Buffer& imported, const Layout& layout, void* que
   }
   std::shared_ptr<Stream> stream;
   if (queue != nullptr) {
-    stream =
-        std::make_shared<ExporterStream>(context_of(device).context(), static_cast<QueueId>(queue));
+    stream = std::make_shared<ExporterStream>(context_of(device).context(), device.state().info(),
+                                              static_cast<QueueId>(queue));
   }
-  add_exporter(imported, exporter_on(std::move(stream)));
+  share_for_good(imported, std::move(stream));
 }
 
 NativeDevice native_device(const Device& device) {

@@ -43,16 +43,19 @@ Size size(std::int64_t value) { return static_cast<Size>(value); }
 
 }  // namespace
 
-OpenClStream::OpenClStream(std::shared_ptr<_cl_context> context, DeviceId device)
-    : context_(std::move(context)) {
+OpenClStream::OpenClStream(std::shared_ptr<_cl_context> context, const DeviceInfo& info,
+                           DeviceId device)
+    : context_(std::move(context)), can_call_(info.shares_host_memory) {
   Status status = kSuccess;
   queue_ = own(api().clCreateCommandQueue(context_.get(), device, 0, &status),
                api().clReleaseCommandQueue);
   check(status, "clCreateCommandQueue");
 }
 
-OpenClStream::OpenClStream(std::shared_ptr<_cl_context> context, QueueId borrowed)
+OpenClStream::OpenClStream(std::shared_ptr<_cl_context> context, const DeviceInfo& info,
+                           QueueId borrowed)
     : context_(std::move(context)),
+      can_call_(info.shares_host_memory),
       is_borrowed_(true),
       is_out_of_order_((query<Flags>(api().clGetCommandQueueInfo, borrowed, kQueueProperties) &
                         kQueueOutOfOrder) != 0) {
@@ -155,11 +158,13 @@ void OpenClStream::call(std::function<void()> job) {
   }
 }
 
-bool OpenClStream::wait(const std::shared_ptr<Fence>& fence) {
-  const auto* known = dynamic_cast<const EventFence*>(fence.get());
-  if (known == nullptr || known->context() != context_.get()) return false;
-  enqueue_barrier(known->event());
-  return true;
+bool OpenClStream::can_wait(const Fence& fence) const {
+  const auto* known = dynamic_cast<const EventFence*>(&fence);
+  return known != nullptr && known->context() == context_.get();
+}
+
+void OpenClStream::wait(const std::shared_ptr<Fence>& fence) {
+  enqueue_barrier(static_cast<const EventFence&>(*fence).event());
 }
 
 std::shared_ptr<Fence> OpenClStream::record() {

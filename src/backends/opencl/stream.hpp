@@ -11,18 +11,19 @@ namespace devferry::detail::opencl {
 /// A command queue, used in order.
 class OpenClStream : public Stream {
  public:
-  OpenClStream(std::shared_ptr<_cl_context> context, DeviceId device);
+  OpenClStream(std::shared_ptr<_cl_context> context, const DeviceInfo& info, DeviceId device);
 
   /// Retains another library's queue. If it is an out-of-order queue, barriers surround each
   /// command.
-  OpenClStream(std::shared_ptr<_cl_context> context, QueueId borrowed);
+  OpenClStream(std::shared_ptr<_cl_context> context, const DeviceInfo& info, QueueId borrowed);
 
   void transfer(const Transfer& transfer) override;
   void fill(Location start, std::int64_t nbytes, std::uint8_t value) override;
   void launch(Function& function, const Launch& launch) override;
-  bool can_call() const override { return true; }
+  bool can_call() const override { return can_call_; }
   void call(std::function<void()> job) override;
-  bool wait(const std::shared_ptr<Fence>& fence) override;
+  bool can_wait(const Fence& fence) const override;
+  void wait(const std::shared_ptr<Fence>& fence) override;
   std::shared_ptr<Fence> record() override;
   void synchronize() override;
   void* native_handle() const override { return is_borrowed_ ? queue_.get() : nullptr; }
@@ -37,6 +38,10 @@ class OpenClStream : public Stream {
   /// unmapping. Thread-safe.
   std::shared_ptr<std::byte> map(Location start, std::int64_t nbytes, bool writable);
 
+ protected:
+  /// Makes the next fence come after the commands that others have enqueued meanwhile.
+  void forget_last_event() { last_event_ = nullptr; }
+
  private:
   /// Calls a clEnqueue function with `arguments`, and remembers its event.
   template <class Enqueue, class... Arguments>
@@ -46,6 +51,11 @@ class OpenClStream : public Stream {
 
   std::shared_ptr<_cl_context> context_;
   std::shared_ptr<_cl_command_queue> queue_;
+  /// `call` holds the queue with a user event. OpenCL leaves it undefined to release any object
+  /// while such an event is pending, and on a discrete GPU, whose releases wait for the device,
+  /// that is a deadlock. Any thread may release something at any time, so those GPUs get no user
+  /// events.
+  bool can_call_;
   bool is_borrowed_ = false;
   bool is_out_of_order_ = false;
   /// The event of the latest command, unless a fence has taken it. `record` uses it to avoid

@@ -45,6 +45,7 @@ SyclContext::SyclContext(DeviceHandle device, int index, int position, ContextHa
   info_.max_allocation = static_cast<std::int64_t>(api().DPCTLDevice_GetMaxMemAllocSize(native));
   info_.alignment = kAlignment;
   info_.stages_pageable = info_.is_gpu;
+  if (info_.is_gpu) info_.wide_row = kWideRowOverBus;
   if (api().DPCTLDevice_GetBackend(native) == kOpenClBackend &&
       api().DPCTLRawKernelArg_Available()) {
     info_.dialect = &opencl::kDialect;

@@ -60,13 +60,13 @@ class SyclStream : public Stream {
     submit("a prefetch", api().DPCTLQueue_Prefetch, start.address, static_cast<Size>(nbytes));
   }
 
-  bool wait(const std::shared_ptr<Fence>& fence) override {
-    const auto* known = dynamic_cast<const EventFence*>(fence.get());
-    if (known == nullptr || !api().DPCTLContext_AreEq(known->context(), context_.get())) {
-      return false;
-    }
-    submit_barrier(known->event());
-    return true;
+  bool can_wait(const Fence& fence) const override {
+    const auto* known = dynamic_cast<const EventFence*>(&fence);
+    return known != nullptr && api().DPCTLContext_AreEq(known->context(), context_.get());
+  }
+
+  void wait(const std::shared_ptr<Fence>& fence) override {
+    submit_barrier(static_cast<const EventFence&>(*fence).event());
   }
 
   std::shared_ptr<Fence> record() override {
@@ -81,6 +81,10 @@ class SyclStream : public Stream {
   }
 
   void* native_handle() const override { return is_borrowed_ ? queue_.get() : nullptr; }
+
+ protected:
+  /// Makes the next fence come after the commands that others have submitted meanwhile.
+  void forget_last_event() { last_event_ = nullptr; }
 
  private:
   /// On an out-of-order queue, a barrier goes before each command. The barrier after it comes from
@@ -111,9 +115,15 @@ class ExporterStream final : public SyclStream {
  public:
   using SyclStream::SyclStream;
 
-  bool wait(const std::shared_ptr<Fence>& fence) override {
+  void wait(const std::shared_ptr<Fence>& fence) override {
     const std::scoped_lock lock(mutex_);
-    return SyclStream::wait(fence);
+    SyclStream::wait(fence);
+  }
+
+  std::shared_ptr<Fence> record() override {
+    const std::scoped_lock lock(mutex_);
+    forget_last_event();
+    return SyclStream::record();
   }
 
  private:

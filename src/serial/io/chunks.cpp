@@ -5,7 +5,6 @@
 #include <exception>
 #include <utility>
 
-#include "hostcopy/pages.hpp"
 #include "threads/thread_pool.hpp"
 
 namespace devferry::detail {
@@ -17,15 +16,6 @@ constexpr std::int64_t kRoundBytes = 64 * kMiB;
 constexpr std::size_t kRoundChunks = 1024;
 
 }  // namespace
-
-std::byte* Scratch::reserve(std::int64_t nbytes) {
-  if (nbytes > nbytes_) {
-    *this = {};
-    bytes_ = hostcopy::allocate_host(nbytes).bytes;
-    nbytes_ = nbytes;
-  }
-  return bytes_.get();
-}
 
 ChunkRunner::ChunkRunner(std::int64_t total, const Progress& progress)
     : progress_(progress), total_(total), scratches_(std::min(thread_count(), kMaxThreads)) {
@@ -46,13 +36,16 @@ void ChunkRunner::finish() {
   std::vector<std::exception_ptr> failures(count);
   std::atomic<std::size_t> next = 0;
   parallel_for(std::min(std::ssize(scratches_), std::ssize(waiting_)), [&](std::int64_t thread) {
-    for (std::size_t i = next++; i < count; i = next++) {
-      try {
+    std::size_t latest = 0;
+    try {
+      for (std::size_t i = next++; i < count; i = next++) {
+        latest = i;
         waiting_[i](scratches_[thread]);
-      } catch (...) {
-        failures[i] = std::current_exception();
-        next = count;
       }
+      scratches_[thread].flush();
+    } catch (...) {
+      failures[latest] = std::current_exception();
+      next = count;
     }
   });
   waiting_.clear();

@@ -7,10 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <vector>
 
 #include "devferry/checkpoint.hpp"
+#include "serial/io/scratch.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
@@ -22,17 +22,6 @@ inline constexpr std::int64_t kSmallChunk = 512 * kKiB;
 /// tiles, whole huge pages, and the page cache's large folios. Saving takes about 7% longer with a
 /// quarter of this size, and about 7% longer with twice this size.
 inline constexpr std::int64_t kLargeChunk = 2 * kMiB;
-
-/// One thread's staging memory.
-class Scratch {
- public:
-  /// Returns at least `nbytes` of memory, which stays valid until the next call.
-  std::byte* reserve(std::int64_t nbytes);
-
- private:
-  std::shared_ptr<std::byte> bytes_;
-  std::int64_t nbytes_ = 0;
-};
 
 /// Runs chunks in rounds, and reports progress between rounds. A failure ends the round early, and
 /// is rethrown on the calling thread.
@@ -69,6 +58,12 @@ struct Segment {
 struct Chunk {
   ByteRange bytes;  ///< In the file.
   std::vector<Segment> segments;
+
+  /// The tensor with the most bytes here, whose device decides how the chunk is staged.
+  std::size_t largest_tensor() const {
+    return std::ranges::max(segments, {}, [](const Segment& one) { return one.bytes.size(); })
+        .tensor;
+  }
 };
 
 /// Combines small tensors into one chunk, and splits large tensors into several.
@@ -76,7 +71,8 @@ class Chunker {
  public:
   using Work = std::function<void(const Chunk&, Scratch&)>;
 
-  /// `work` must stay alive until `runner` has finished.
+  /// `work` must stay alive until `runner` has finished. The chunk that it is given lasts until the
+  /// scratch memory has been flushed.
   Chunker(ChunkRunner& runner, const Work& work, std::int64_t block_bytes)
       : runner_(runner), work_(work), large_chunk_(std::max(kLargeChunk, block_bytes)) {}
 

@@ -9,8 +9,7 @@
 #include "array/route.hpp"
 #include "devferry/copy.hpp"
 #include "hostcopy/hostcopy.hpp"
-#include "hostcopy/pages.hpp"
-#include "runtime/queue_state.hpp"
+#include "runtime/running.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
@@ -21,7 +20,7 @@ namespace {
 constexpr std::int64_t kLargePiece = 256 * kKiB;
 /// The cost of starting a transfer, as roughly the bytes that a device could move in that time.
 constexpr std::int64_t kTransferCost = 32 * kKiB;
-constexpr std::int64_t kMaxStaging = 64 * kMiB;
+constexpr std::int64_t kMaxStaging = 8 * kMiB;
 
 using Batch = std::vector<const Piece*>;
 using Batches = std::map<DeviceState*, Batch>;
@@ -43,27 +42,34 @@ Array host_side(const Piece& piece) {
           Layout::compact(piece.bytes.shape(), 1)};
 }
 
-void transfer_unbatched(const Piece& piece, bool to_host) {
+/// `queue` if it belongs to the device that holds `piece`.
+std::optional<Queue> queue_for(const Piece& piece, const std::optional<Queue>& queue) {
+  const Memory& memory = memory_of(piece);
+  return !is_on_host(memory) && is_queue_of(memory.device, queue) ? queue : std::nullopt;
+}
+
+void transfer_unbatched(const Piece& piece, bool to_host, const std::optional<Queue>& queue) {
   if (size_of(piece) < kLargePiece && is_on_host(memory_of(piece)) && is_linear(piece) &&
       is_ready(piece.bytes, to_host ? Mode::Read : Mode::Write)) {
     piece.bytes.device().state().check_usable();
     std::byte* own = start_of(piece).address;
     std::memcpy(to_host ? piece.host : own, to_host ? own : piece.host, size_of(piece));
   } else if (to_host) {
-    copy(host_side(piece), piece.bytes);
+    copy(host_side(piece), piece.bytes, queue_for(piece, queue));
   } else {
-    copy(piece.bytes, host_side(piece));
+    copy(piece.bytes, host_side(piece), queue_for(piece, queue));
   }
 }
 
 /// Moves the pieces that gain nothing from batching, and returns the others grouped by device.
-Batches transfer_or_batch(std::span<const Piece> pieces, bool to_host) {
+Batches transfer_or_batch(std::span<const Piece> pieces, bool to_host,
+                          const std::optional<Queue>& queue) {
   Batches batches;
   for (const Piece& piece : pieces) {
     if (size_of(piece) == 0) continue;
     if (size_of(piece) >= kLargePiece || is_on_host(memory_of(piece)) ||
         !memory_of(piece).region.host_transferable) {
-      transfer_unbatched(piece, to_host);
+      transfer_unbatched(piece, to_host, queue);
     } else {
       batches[&piece.bytes.device().state()].push_back(&piece);
     }
@@ -73,16 +79,6 @@ Batches transfer_or_batch(std::span<const Piece> pieces, bool to_host) {
 
 Access access_to(const Piece& piece, Mode mode) {
   return Access::of(piece.bytes.buffer(), piece.bytes.layout(), mode);
-}
-
-void run_transfers(DeviceState& device, const Accesses& accesses,
-                   const std::vector<Transfer>& transfers) {
-  device.check_usable();
-  const auto commands = [&](Stream& stream, Writing& writing) {
-    for (const Transfer& transfer : transfers) enqueue_transfer(stream, transfer, writing);
-  };
-  run_blocking(accesses,
-               [&](Writing& writing) { run_on_borrowed_stream(device, commands, writing); });
 }
 
 /// A piece and its position in its allocation. The bytes between two pieces of the same allocation
@@ -132,34 +128,42 @@ bool is_worth_one_transfer(const Run& run) {
   return run.nbytes <= std::min(separate_cost, kMaxStaging);
 }
 
-void download_runs(DeviceState& device, std::span<const Run> runs, std::int64_t nbytes) {
-  if (runs.empty()) return;
-  const std::shared_ptr<std::byte> staging = hostcopy::allocate_host(nbytes).bytes;
-  Accesses accesses;
-  std::vector<Transfer> transfers;
-  std::byte* next = staging.get();
-  for (const Run& run : runs) {
-    transfers.push_back({{{.address = next}}, {start_of(*run.members.front().piece)}, run.nbytes});
-    for (const LocatedPiece& member : run.members) {
-      accesses.push_back(access_to(*member.piece, Mode::Read));
-    }
-    next += run.nbytes;
-  }
-  run_transfers(device, accesses, transfers);
-
-  next = staging.get();
+/// Copies each piece of `runs`, which lie back to back at `staged`, to its place on the host.
+void scatter(std::span<const Run> runs, const std::byte* staged) {
   for (const Run& run : runs) {
     for (const LocatedPiece& member : run.members) {
       const Layout& layout = member.piece->bytes.layout();
       CopyPlan plan = plan_copy(Layout::compact(layout.shape(), 1), layout);
       plan.src_offset += member.span.begin - run.members.front().span.begin - layout.span().begin;
-      hostcopy::run(plan, member.piece->host, next);
+      hostcopy::run(plan, member.piece->host, staged);
     }
-    next += run.nbytes;
+    staged += run.nbytes;
   }
 }
 
-void download_batch(DeviceState& device, const Batch& batch) {
+void download_runs(DeviceState& device, std::span<const Run> runs, std::int64_t nbytes) {
+  if (runs.empty()) return;
+  Accesses accesses;
+  for (const Run& run : runs) {
+    for (const LocatedPiece& member : run.members) {
+      accesses.push_back(access_to(*member.piece, Mode::Read));
+    }
+  }
+  const auto download_and_scatter = [&](BorrowedStream& borrowed) {
+    const Location staging = borrowed.host_staging(0, nbytes);
+    std::byte* next = staging.address;
+    for (const Run& run : runs) {
+      borrowed.stream().transfer(
+          {{{.address = next}}, {start_of(*run.members.front().piece)}, run.nbytes});
+      next += run.nbytes;
+    }
+    borrowed.stream().synchronize();
+    scatter(runs, staging.address);
+  };
+  run_blocking(accesses, [&](Writing&) { device.with_borrowed_stream(download_and_scatter); });
+}
+
+void download_batch(DeviceState& device, const Batch& batch, const std::optional<Queue>& queue) {
   std::vector<LocatedPiece> located(batch.size());
   std::ranges::transform(batch, located.begin(), locate);
   std::ranges::sort(located, {}, [](const LocatedPiece& one) {
@@ -171,7 +175,7 @@ void download_batch(DeviceState& device, const Batch& batch) {
     const Run run = first_run(rest);
     rest = rest.subspan(run.members.size());
     if (!is_worth_one_transfer(run)) {
-      for (const LocatedPiece& member : run.members) transfer_unbatched(*member.piece, true);
+      for (const LocatedPiece& member : run.members) transfer_unbatched(*member.piece, true, queue);
       continue;
     }
     if (staged + run.nbytes > kMaxStaging) {
@@ -207,20 +211,27 @@ void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout
 
 }  // namespace
 
-void download(std::span<const Piece> pieces) {
-  for (const auto& [device, batch] : transfer_or_batch(pieces, true))
-    download_batch(*device, batch);
+void download(std::span<const Piece> pieces, const std::optional<Queue>& queue) {
+  for (const auto& [device, batch] : transfer_or_batch(pieces, true, queue)) {
+    download_batch(*device, batch, queue);
+  }
 }
 
-void upload(std::span<const Piece> pieces) {
-  for (const auto& [device, batch] : transfer_or_batch(pieces, false)) {
+void upload(std::span<const Piece> pieces, const std::optional<Queue>& queue) {
+  for (const auto& [device, batch] : transfer_or_batch(pieces, false, queue)) {
     Accesses accesses;
     std::vector<Transfer> transfers;
     for (const Piece* piece : batch) {
       accesses.push_back(access_to(*piece, Mode::Write));
       transfers.push_back({{start_of(*piece)}, {{.address = piece->host}}, size_of(*piece)});
     }
-    run_transfers(*device, accesses, transfers);
+    run_on_device(memory_of(*batch.front()).device, queue_for(*batch.front(), queue),
+                  std::move(accesses),
+                  [transfers = std::move(transfers)](Stream& stream, Writing& writing) {
+                    for (const Transfer& transfer : transfers) {
+                      enqueue_transfer(stream, transfer, writing);
+                    }
+                  });
   }
 }
 

@@ -1,9 +1,13 @@
 #pragma once
 
 // Moves many pieces of arrays between their devices and the host. Small pieces share one wait for
-// the device, and neighbouring pieces share one download. All transfers are complete on return.
+// the device, and neighbouring pieces share one download.
+//
+// Transfers to or from the device of `queue` may only have been enqueued on return, and the pieces'
+// host memory should then be pinned. All others are complete.
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,10 +20,10 @@ struct Piece {
   std::byte* host = nullptr;  ///< The host copy of those bytes, contiguous in C order.
 };
 
-void download(std::span<const Piece> pieces);
+void download(std::span<const Piece> pieces, const std::optional<Queue>& queue = std::nullopt);
 
 /// Each piece must be contiguous on its device.
-void upload(std::span<const Piece> pieces);
+void upload(std::span<const Piece> pieces, const std::optional<Queue>& queue = std::nullopt);
 
 /// Appends the few pieces that make up `range` of `bytes`, counted in C order. Their host copies
 /// lie back to back, starting at `host`.

@@ -158,9 +158,10 @@ def attempt(work, device, queued, spare):
 
 
 def live_objects(work, device, queued):
-    """Counts driver objects, after a clean run has restored the staging memory a failure frees."""
+    """Counts driver objects, without the memory and streams that the device keeps for reuse."""
     attempt(work, device, queued, -1)
     gc.collect()
+    device.trim()
     return HOOKS.devferry_live_driver_objects()
 
 

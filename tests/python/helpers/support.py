@@ -132,12 +132,38 @@ def _brake():
     return dv.Queue("cpu"), dv.Buffer(1, device="delayed:1")
 
 
-def stall(queue):
-    """Holds `queue` back for some milliseconds, so that a missing wait gives wrong values."""
+def late_event():
+    """An event of a `cpu` queue, which is done only after some milliseconds."""
     brake, scratch = _brake()
     for _ in range(20):
         scratch.copy_from_host(b"x", queue=brake)
-    queue.wait(brake.record())
+    return brake.record()
+
+
+@functools.cache
+def _spinner(backend):
+    """A kernel that only takes time, and the argument that makes it take about 50 milliseconds."""
+    if backend == "cuda":
+        source = """__global__ void spin(long long cycles) {
+            for (const long long start = clock64(); clock64() - start < cycles;) {}
+        }"""
+        return dv.Kernel(source, "spin", "void(int64)", language="cuda"), 100_000_000
+    source = "__kernel void spin(long steps) { for (volatile long i = 0; i < steps; ++i) {} }"
+    return dv.Kernel(source, "spin", "void(int64)", language="opencl"), 30_000_000
+
+
+def stall(queue):
+    """Holds `queue` back for some milliseconds, so that a missing wait gives wrong values.
+
+    A CUDA or SYCL queue would wait for an event on its feeder thread, where other libraries cannot
+    see it. So there a kernel holds the stream itself. `queue` may be another library's CUDA stream.
+    """
+    backend = queue.device.backend if isinstance(queue, dv.Queue) else "cuda"
+    if backend in ("cuda", "sycl"):
+        spin, amount = _spinner(backend)
+        spin[1, 1, queue](amount)
+    else:
+        queue.wait(late_event())
 
 
 def is_freed(reference):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import devferry as dv
+from double_process import on_double
 from support import assert_same, noise, ramp
 
 MIB = 1 << 20
@@ -26,11 +27,49 @@ def test_pageable_copies_go_through_reused_pinned_staging(cuda):
         cuda,
         bytes_pinned_to_device=host.nbytes,
         bytes_device_to_pinned=host.nbytes,
-        cuMemcpyAsync=128,
+        cuMemcpyAsync=16,  # Pieces of 2 MiB.
         cuMemHostAlloc=0,
     ):
         array.set(host)
         assert_same(array, host)
+
+
+def test_three_staged_pieces_are_in_flight(cuda):
+    host = noise(16 * MIB)
+    array = dv.empty(16 * MIB, "u1", device="cuda:0")
+    for work in (lambda: array.set(host), array.get):
+        cuda.reset_transfers()
+        work()
+        assert cuda.count("most_transfers_in_flight") == 3
+
+
+def test_checkpoints_go_through_reused_pinned_staging():
+    """With one thread, any overlap of transfers and file I/O is that thread's own."""
+    on_double("""
+        import tempfile
+        os.environ["DEVFERRY_NUM_THREADS"] = "1"
+        cuda, folder = RawCuda(), tempfile.TemporaryDirectory()
+        path = os.path.join(folder.name, "state")
+        host = {"large": noise(24 << 20), "turned": ramp(900, 1000).T}
+        host |= {str(i): noise(1000, seed=i) for i in range(50)}
+        tree = {name: dv.to_device(value, device="cuda:0") for name, value in host.items()}
+        steps = [
+            lambda: dv.save(path, tree, durable=False),
+            lambda: tree.update(dv.load(path)),
+            lambda: dv.open(path)["large"].read_into(tree["large"]),
+        ]
+        unwanted = ["bytes_pageable_to_device", "bytes_device_to_pageable", "cuMemHostAlloc"]
+        unwanted += ["cuStreamCreate", "cuStreamDestroy_v2"]
+        for is_warm in (False, True):
+            before = list(map(cuda.count, unwanted))
+            for step in steps:
+                cuda.reset_transfers()
+                step()
+                assert cuda.count("most_transfers_in_flight") >= 2
+            assert not is_warm or list(map(cuda.count, unwanted)) == before
+        for name, value in host.items():
+            assert_same(tree[name], value)
+    """)
 
 
 def test_pinned_memory_of_any_origin_takes_one_transfer(cuda):
@@ -88,6 +127,8 @@ def test_copies_between_gpus_avoid_the_host(cuda, dst_index, src_index, queue_on
     expected[dst_index] = host[src_index]
     with expect(cuda, bytes_device_to_device=host.nbytes // 2, bytes_device_to_pinned=0):
         dv.copy(dst[dst_index], src[src_index], queue=queue)
+        if queue:
+            queue.synchronize()
     assert "route: peer" in dv.explain(dst[dst_index], src[src_index])
     assert cuda.count("cuCtxEnablePeerAccess") >= 2
     assert_same(dst, expected)

@@ -303,7 +303,7 @@ def test_out_of_band_pickling_takes_one_copy_of_host_memory(device):
             return (status("VmHWM") - before) / nbytes
 
         dump(4096)  # Loads the driver's code first, so that it is not counted below.
-        print(dump(64 << 20))
+        print(dump(256 << 20))
         """,
         device,
     )

@@ -1,0 +1,156 @@
+#include "runtime/block_cache.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "devferry/error.hpp"
+#include "runtime/interruption.hpp"
+#include "runtime/sharers.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace devferry::detail {
+
+/// An allocation, with the sharers of its present or last owner.
+class BlockCache::Block {
+ public:
+  Block(Region region, std::int64_t size) : region(std::move(region)), size(size) {}
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+  ~Block() {
+    if (!region.sharers) return;
+    region.sharers->close();
+    // A driver's free may wait for the whole device, but does not promise to.
+    run_unlocked([this] {
+      region.sharers->finish();
+      region.keeper = nullptr;
+    });
+  }
+
+  Region region;
+  const std::int64_t size;
+};
+
+BlockCache::BlockCache(std::shared_ptr<Context> context, std::string spec, MemoryKind kind,
+                       Limits limits)
+    : context_(std::move(context)), spec_(std::move(spec)), kind_(kind), limits_(limits) {}
+
+Region BlockCache::lend(std::int64_t nbytes, bool exactly) {
+  const std::int64_t size = exactly ? nbytes : block_size(nbytes);
+  std::shared_ptr<Block> block = reuse(size);
+  if (!block) block = allocate(size);
+  Region lent = block->region;
+  block->region.zeroed = false;
+  lent.keeper = std::shared_ptr<const void>(block.get(),
+                                            [cache = weak_from_this(), block](const void*) mutable {
+                                              std::shared_ptr<Block> returned = std::move(block);
+                                              if (const auto alive = cache.lock())
+                                                alive->take_back(std::move(returned));
+                                            });
+  return lent;
+}
+
+/// Rounds `nbytes` up to a size class. There are eight classes per power of two, so at most an
+/// eighth is wasted. Rounding never makes a request exceed a limit that it would otherwise fit.
+std::int64_t BlockCache::block_size(std::int64_t nbytes) const {
+  constexpr std::int64_t kSmallestStep = 256;
+  const std::int64_t cap = std::min(context_->info().max_allocation, limits_.held);
+  if (nbytes >= cap) return nbytes;
+  const auto eighth =
+      static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(nbytes)) / 8);
+  const std::int64_t size = std::min(round_up(nbytes, std::max(eighth, kSmallestStep)), cap);
+  const std::optional<std::int64_t>& limit = limits_.active_and_held;
+  return limit && size > *limit - active_bytes() ? nbytes : size;
+}
+
+std::shared_ptr<BlockCache::Block> BlockCache::reuse(std::int64_t size) {
+  std::shared_ptr<Block> block;
+  {
+    // The oldest block is the most likely to have no work left.
+    const std::scoped_lock lock(mutex_);
+    const auto found = by_size_.lower_bound({size, 0});
+    if (found == by_size_.end() || found->first != size) return nullptr;
+    block = remove(held_.find(found->second));
+    active_bytes_ += size;
+  }
+  std::shared_ptr<Sharers>& sharers = block->region.sharers;
+  if (!sharers) return block;
+  const bool is_closed = sharers->close();
+  Fences pending = sharers->pending_fences();
+  if (!is_closed ||
+      (limits_.spares_the_host && block->region.host_accessible && !pending.empty())) {
+    take_back(std::move(block));
+    return nullptr;
+  }
+  sharers = std::make_shared<Sharers>(context_->default_stream(), std::move(pending));
+  return block;
+}
+
+std::shared_ptr<BlockCache::Block> BlockCache::allocate(std::int64_t size) {
+  {
+    const std::scoped_lock lock(mutex_);
+    const std::optional<std::int64_t>& limit = limits_.active_and_held;
+    if (limit && size > *limit - active_bytes_ - held_bytes_) {
+      fail<OutOfMemoryError>("cannot allocate ", size, " bytes: the pool on ", spec_, " has ",
+                             active_bytes_, " in use and a limit of ", *limit);
+    }
+    active_bytes_ += size;
+  }
+  try {
+    Region region = context_->allocate(size, kind_);
+    if (context_->info().backend != "cpu") {
+      region.sharers = std::make_shared<Sharers>(context_->default_stream());
+    }
+    return std::make_shared<Block>(std::move(region), size);
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    active_bytes_ -= size;
+    throw;
+  }
+}
+
+void BlockCache::take_back(std::shared_ptr<Block> block) {
+  const std::int64_t size = block->size;
+  if (block->region.sharers) block->region.sharers->close();
+  std::vector<std::shared_ptr<Block>> freed;  // Destroyed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  active_bytes_ -= size;
+  if (size > limits_.held) {
+    freed.push_back(std::move(block));
+    return;
+  }
+  while (size > limits_.held - held_bytes_) freed.push_back(remove(held_.begin()));
+  by_size_.emplace(size, next_key_);
+  held_.emplace(next_key_++, std::move(block));
+  held_bytes_ += size;
+}
+
+std::shared_ptr<BlockCache::Block> BlockCache::remove(Held::iterator position) {
+  std::shared_ptr<Block> block = std::move(position->second);
+  by_size_.erase({block->size, position->first});
+  held_.erase(position);
+  held_bytes_ -= block->size;
+  return block;
+}
+
+void BlockCache::trim() {
+  Held freed;  // Destroyed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  freed.swap(held_);
+  by_size_.clear();
+  held_bytes_ = 0;
+}
+
+std::int64_t BlockCache::active_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return active_bytes_;
+}
+
+std::int64_t BlockCache::held_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return held_bytes_;
+}
+
+}  // namespace devferry::detail

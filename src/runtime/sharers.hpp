@@ -1,0 +1,92 @@
+#pragma once
+
+// What devferry knows of other libraries' work on a block of memory. `foreign_work.hpp` orders
+// devferry's own work with it.
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "runtime/backend.hpp"
+#include "support/fork.hpp"
+
+namespace devferry::detail {
+
+/// Who has been given a block's address, apart from the borrowers of open loans. It only grows.
+enum class Exposure : std::uint8_t {
+  Private,
+  /// Host code, or a borrower whose loan has ended. They may leave work on the default streams when
+  /// they let go of the block, so its next owner waits for those streams.
+  Limited,
+  /// Code that may use the block on the default streams at any time. Blocking calls wait too.
+  Raw,
+};
+
+/// Throws the `DeviceError` for work that meets a stream which `is_capturing`.
+[[noreturn]] void refuse_capture();
+
+/// The streams on which other libraries use one block, and fences for their work on streams that
+/// are no longer followed. All sub-buffers of the block share it. Thread-safe.
+///
+/// A loan is the time for which another library has the block: from an export until its deleter
+/// runs, or for good if there is no deleter or the block is that library's own. When the last loan
+/// ends, each stream is replaced by a fence, so that later work no longer waits for whatever else
+/// those streams do.
+class Sharers {
+ public:
+  /// `default_stream` is that of the block's context, and may be null. `inherited` stands for other
+  /// libraries' work for the block's previous owner.
+  explicit Sharers(std::shared_ptr<Stream> default_stream, Fences inherited = {});
+
+  const std::shared_ptr<Stream>& default_stream() const { return default_stream_; }
+
+  void expose(Exposure exposure);
+  Exposure exposure() const { return exposure_.load(); }
+
+  void begin_loan() { ++loans_; }
+  void end_loan() noexcept;
+  bool is_on_loan() const { return loans_.load() > 0; }
+
+  /// Follows `stream` until the last loan ends. Any thread must be able to call its `record` and
+  /// `wait` at any time. Null stands for a library that has no stream to hold back, so that a call
+  /// which enqueues work on the block has to wait for that work itself.
+  void follow(std::shared_ptr<Stream> stream);
+
+  /// Makes every later use of the block wait for `fence`.
+  void add(std::shared_ptr<Fence> fence);
+
+  /// Whether `streams` or `pending_fences` may return anything.
+  bool has_work() const { return has_work_.load(); }
+  Streams streams() const;
+  Fences pending_fences();
+
+  /// Blocks until the work for the block's previous owner has ended.
+  void finish_inherited();
+
+  /// For a block that its owner has dropped: replaces all streams by fences, including the default
+  /// stream if the block was ever exposed. Returns false if a stream cannot take a fence now, in
+  /// which case this may be called again later.
+  bool close() noexcept;
+
+  /// Blocks until the fences have been reached, and ignores failures.
+  void finish() noexcept;
+
+ private:
+  /// Replaces the oldest streams by fences, until `kept` are left. Skips any that cannot take one.
+  void retire_streams(std::size_t kept) noexcept;
+  bool is_usable() const { return generation_ == fork_generation(); }
+
+  const std::shared_ptr<Stream> default_stream_;
+  const unsigned generation_ = fork_generation();
+  std::atomic<Exposure> exposure_ = Exposure::Private;
+  std::atomic<std::int64_t> loans_ = 0;
+  std::atomic<bool> has_work_ = false;
+
+  // Held only for bookkeeping. A stream may own a Python object, so none is released under it.
+  mutable Mutex mutex_;
+  Streams streams_;  ///< The one that was named last comes last.
+  Fences fences_;
+  Fences inherited_;
+};
+
+}  // namespace devferry::detail

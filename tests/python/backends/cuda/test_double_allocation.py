@@ -1,0 +1,87 @@
+"""Freed blocks are kept for reuse, within a cap, and a free holds up no other thread."""
+
+import threading
+import time
+
+import pytest
+
+import devferry as dv
+from double_process import on_double
+from raw_library import GPU
+from support import assert_same, ramp
+
+DRIVER_CALLS = ("cuMemAlloc_v2", "cuMemHostAlloc", "cuMemFree_v2", "cuMemFreeHost")
+
+
+def test_a_loop_stops_calling_the_driver(cuda):
+    checked = dv.jit(boundscheck=True)("def double(a):\n    a[grid(1)] *= 2\n")
+
+    def step():
+        for kind in ("device", "host"):
+            array = dv.to_device(ramp(50, 50), device=GPU, kind=kind)
+            dv.copy(array, array.T)  # Through a temporary.
+            assert_same(array, ramp(50, 50).T)
+        checked[1, 8](ramp(8))  # With a stand-in, and a record for faults.
+        return [cuda.count(name) for name in DRIVER_CALLS]
+
+    dv.Device(GPU).trim()
+    assert step() == step() == step()
+
+
+@pytest.mark.parametrize(("setting", "kept"), [("3145728", 3), ("0", 0), ("", 8)])
+def test_the_cache_has_a_cap(setting, kept):
+    on_double(f"""
+        os.environ["DEVFERRY_CUDA_CACHE_BYTES"] = "{setting}"
+        for kind in ("device", "host"):
+            blocks = [dv.Buffer(1 << 20, device="cuda:0", kind=kind) for _ in range(8)]
+            del blocks
+            assert RawCuda().count("live_allocations") == {kept}
+            dv.Device("cuda:0").trim()
+            assert RawCuda().count("live_allocations") == 0
+    """)
+
+
+@pytest.mark.parametrize("setting", ["1GB", "-1", "1e9"])
+def test_a_bad_cap_is_reported(setting):
+    message = on_double(f"""
+        os.environ["DEVFERRY_CUDA_CACHE_BYTES"] = "{setting}"
+        print(cause(dv.DeviceError, lambda: dv.Device("cuda:0")))
+    """)
+    assert f"DEVFERRY_CUDA_CACHE_BYTES must be a whole number of bytes, not '{setting}'" in message
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "dv.Buffer(15 << 20, device='cuda:0')",
+        "dv.Buffer(15 << 20, allocator=dv.Pool('cuda:0'))",
+        "[dv.Buffer((8 << 20) + more, device='cuda:0') for more in (-(1 << 19), 1)]",
+        "dv.empty((7 << 20, 2), 'u1', device='cuda:0')[:, 0].set(noise(7 << 20))",
+    ],
+)
+def test_exhaustion_empties_the_cache(work):
+    code = f"""
+        os.environ["DEVFERRY_CUDA_CACHE_BYTES"] = str(1 << 30)
+        dv.Buffer(2 << 20, device="cuda:0")
+        {work}
+    """
+    on_double(code, MEMORY=16 << 20)
+
+
+@pytest.mark.parametrize("how", ["managed", "above the cap", "pool", "trim"])
+def test_other_threads_run_during_a_free(cuda, how):
+    held = {
+        "managed": lambda: dv.Buffer(64, device=GPU, kind="shared"),
+        "above the cap": lambda: dv.Buffer(1 << 30, device=GPU),
+        "pool": lambda: dv.Pool(GPU)(64),
+        "trim": lambda: dv.Buffer(64, device=GPU),
+    }[how]
+    held, before = [held()], cuda.count("blocked_calls")
+    thread = threading.Thread(target=lambda: (held.clear(), dv.Device(GPU).trim()))
+    # If the free held the GIL, this thread could not lift the block, and the double would object.
+    with cuda.blocked("cuMemFree_v2"):
+        thread.start()
+        while cuda.count("blocked_calls") == before and thread.is_alive():
+            time.sleep(0.001)
+        assert thread.is_alive()
+    thread.join()
