@@ -83,8 +83,6 @@ class Numba:
     """A user of numba-cuda. Its default is no stream at all, which means the plain driver calls."""
 
     def __init__(self, stream, cleanup):
-        # Numba frees in batches. One must not fall in a capture, or wait and so hide a race.
-        cleanup.enter_context(numba_cuda.defer_cleanup())
         self.argument = numba_cuda.stream() if stream == "blocking" else 0
         self.stream = self.argument or numba_cuda.default_stream()
         self.handle = self.stream.__cuda_stream__()[1]
@@ -130,6 +128,8 @@ with_numba = clients("numba-default", "numba-blocking")
 @pytest.fixture(params=CLIENTS)
 def client(request, cuda):
     with contextlib.ExitStack() as cleanup:
+        # Numba frees in batches. One must not fall in a capture, or wait and so hide a race.
+        cleanup.enter_context(numba_cuda.defer_cleanup())
         cleanup.callback(cuda.cuCtxSynchronize)
         yield CLIENTS[request.param](request.param.partition("-")[2], cleanup)
         cuda.cuCtxSynchronize()
@@ -161,11 +161,40 @@ def on_gpu(values, kind="device"):
     return dv.to_device(values, device=GPU, kind=kind)
 
 
+@with_blocking_streams
+@pytest.mark.parametrize("kind", ["device", "shared", "host"])
+def test_we_see_their_write_to_an_exported_array(client, delay, kind):
+    ours, new = on_gpu(OLD, kind), client.to_device(NEW)
+    theirs = client.borrow(ours)
+    delay(client.stream)
+    client.copy(theirs, new)
+    assert_same(ours.get(), NEW)
+
+
+@with_blocking_streams
+def test_our_queue_sees_their_write_to_an_exported_array(client, delay):
+    ours, out, new, queue = on_gpu(OLD), on_gpu(OLD), client.to_device(NEW), dv.Queue(GPU)
+    theirs = client.borrow(ours)
+    delay(client.stream)
+    client.copy(theirs, new)
+    dv.copy(out, ours, queue=queue)
+    assert_same(out.get(), NEW)
+
+
 def test_they_see_our_write_from_before_an_export(client, delay):
     ours, new, queue = on_gpu(OLD), on_gpu(NEW), dv.Queue(GPU)
     delay(queue)
     dv.copy(ours, new, queue=queue)
     assert_same(client.read(client.borrow(ours)), NEW)
+
+
+@with_blocking_streams
+def test_they_see_our_write_from_after_an_export(client, delay):
+    ours, new, queue = on_gpu(OLD), on_gpu(NEW), dv.Queue(GPU)
+    theirs = client.borrow(ours)
+    delay(queue)
+    dv.copy(ours, new, queue=queue)
+    assert_same(client.read(theirs), NEW)
 
 
 def test_we_see_their_write_from_before_an_import(client, delay):
@@ -177,6 +206,35 @@ def test_we_see_their_write_from_before_an_import(client, delay):
     assert_same(ours.get(), NEW)
 
 
+@pytest.mark.parametrize("queued", [False, True])
+def test_we_see_their_writes_from_after_an_import(client, delay, queued):
+    theirs, queue = client.to_device(OLD), dv.Queue(GPU) if queued else None
+    ours, out = dv.view(theirs), on_gpu(OLD)
+    for values in (NEW, NEWER):
+        new = client.to_device(values)
+        delay(client.stream)
+        client.copy(theirs, new)
+        dv.copy(out, ours, queue=queue)
+        assert_same(out.get(), values)
+
+
+def test_they_see_our_queued_write_to_their_array(client, delay):
+    theirs, new, queue = client.to_device(OLD), on_gpu(NEW), dv.Queue(GPU)
+    delay(queue)
+    dv.copy(theirs, new, queue=queue)
+    assert_same(client.read(theirs), NEW)
+
+
+def test_their_write_waits_for_our_queued_read(client, delay):
+    theirs, new = client.to_device(NEW), client.to_device(NEWER)
+    out, queue = on_gpu(OLD), dv.Queue(GPU)
+    delay(queue)
+    dv.copy(out, theirs, queue=queue)
+    client.copy(theirs, new)
+    assert_same(client.read(theirs), NEWER)
+    assert_same(out.get(), NEW)
+
+
 def test_their_stream_is_a_queue(client, delay):
     first, last, new = client.to_device(OLD), client.to_device(OLD), client.to_device(NEW)
     src, dst = dv.view(first), dv.view(last)
@@ -184,6 +242,34 @@ def test_their_stream_is_a_queue(client, delay):
     client.copy(first, new)
     dv.copy(dst, src[::-1], queue=client.stream)
     assert_same(client.read(last), NEW[::-1])
+
+
+@with_blocking_streams
+@pytest.mark.parametrize("pooled", [False, True])
+def test_their_pending_write_does_not_reach_the_next_owner(cuda, client, delay, pooled):
+    place = {"allocator": dv.Pool(GPU)} if pooled else {"device": GPU}
+    theirs, new = client.borrow(dv.to_device(OLD, **place)), client.to_device(NEW)
+    delay(client.stream)
+    client.copy(theirs, new)
+    del theirs
+    successor = dv.to_device(NEWER, **place)
+    cuda.cuCtxSynchronize()  # Gives a stray write the time to land.
+    assert_same(successor.get(), NEWER)
+
+
+@with_own_streams
+@pytest.mark.parametrize("queue", ["their stream", "our queue", "none"])
+def test_work_under_their_capture_is_refused(cuda, client, queue):
+    theirs, spare, new = client.to_device(OLD), client.to_device(OLD), on_gpu(NEW)
+    ours = dv.view(theirs)
+    queue = {"their stream": client.stream, "our queue": dv.Queue(GPU), "none": None}[queue]
+    with cuda.capturing(client.handle):
+        client.copy(spare, theirs)
+        with pytest.raises(dv.DeviceError, match="capture"):
+            dv.copy(ours, new, queue=queue)
+    assert_same(ours.get(), OLD)
+    dv.copy(ours, new, queue=queue)
+    assert_same(client.read(theirs), NEW)
 
 
 @with_numba
@@ -226,6 +312,20 @@ def test_a_core_stream_is_a_queue_and_a_queue_is_a_core_stream(core, delay):
         dv.copy(out, ours, queue=given)
         waited.sync()
         assert_same(out, NEW)
+
+
+@clients("bindings-non-blocking")
+def test_dlpack_orders_a_core_view_both_ways(client, delay):
+    ours, new, newer, queue = on_gpu(OLD), on_gpu(NEW), client.to_device(NEWER), dv.Queue(GPU)
+    delay(queue)
+    dv.copy(ours, new, queue=queue)
+    view = StridedMemoryView.from_dlpack(ours, stream_ptr=client.handle)
+    assert (view.shape, view.dtype, view.device_id) == (OLD.shape, OLD.dtype, 0)
+    theirs = BindingsArray(view.ptr, client.handle, view)
+    assert_same(client.read(theirs), NEW)
+    delay(client.stream)
+    client.copy(theirs, newer)
+    assert_same(ours.get(), NEWER)
 
 
 def test_core_views_keep_the_layout_both_ways(core):
