@@ -28,9 +28,10 @@ Imported import_ndarray(nb::handle object, nb::handle owner = {}) {
   const Layout layout(Dims(std::span<const std::int64_t>(PyArray_DIMS(array), rank)),
                       Dims(std::span<const std::int64_t>(PyArray_STRIDES(array), rank)),
                       type.core.itemsize());
-  return {detail::array_at(PyArray_DATA(array), layout, type.core, detail::cpu_device(),
-                           !PyArray_ISWRITEABLE(array), keep_alive(owner)),
-          std::move(type.numpy), owner};
+  Array imported = detail::array_at(PyArray_DATA(array), layout, type.core, detail::cpu_device(),
+                                    !PyArray_ISWRITEABLE(array), keep_alive(owner));
+  if (!PyArray_CheckExact(object.ptr())) follow_stream_of_ndarray(object, imported.buffer());
+  return {std::move(imported), std::move(type.numpy), owner};
 }
 
 nb::object byte_dtype() {

@@ -92,7 +92,7 @@ nb::object prepare_for_numpy(nb::handle value, std::size_t depth) {
   if (PyArray_Check(raw) && !holds_objects(raw)) {
     refuse_masked_elements(value);
     if (PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(raw)) > 0 &&
-        !detail::is_ready(detail::kReadOfAllAddresses)) {
+        (!PyArray_CheckExact(raw) || !detail::is_ready(detail::kReadOfAllAddresses))) {
       wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
     }
     return nb::borrow(value);

@@ -104,7 +104,8 @@ struct HostOperand {
     } else if (const PyArray* array = instance<PyArray>(object)) {
       own_buffer = &nb::inst_ptr<PyBuffer>(array->buffer)->usable();
       const detail::Memory& memory = *own_buffer->memory();
-      if (!memory.device.state().is_cpu() || (for_writing && memory.readonly)) return;
+      if (!memory.device.state().is_cpu() || memory.region.sharers) return;
+      if (for_writing && memory.readonly) return;
       if (for_writing) detail::check_writable(*own_buffer);
       view = {memory.region.start.address + array->layout.offset(), array->layout.shape(),
               array->layout.strides(), &array->type.core};

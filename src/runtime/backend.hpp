@@ -56,7 +56,7 @@ struct Region {
   bool zeroed = false;
   /// Releasing this frees the memory. No work is pending on the memory by then.
   std::shared_ptr<const void> keeper = nullptr;
-  /// Other libraries' use of the block. The core sets this, for all memory except that of `cpu`.
+  /// Other libraries' use of the block. The core sets this. On `cpu` it is usually null.
   std::shared_ptr<Sharers> sharers = nullptr;
 };
 

@@ -53,8 +53,9 @@ bool try_stream_wait(Stream* stream, const std::shared_ptr<Fence>& fence) {
 }  // namespace
 
 void share_for_good(const Buffer& buffer, std::shared_ptr<Stream> stream) {
-  const std::shared_ptr<Sharers>& sharers = buffer.memory()->region.sharers;
-  if (!sharers) return;
+  if (buffer.nbytes() == 0) return;
+  std::shared_ptr<Sharers>& sharers = buffer.memory()->region.sharers;
+  if (!sharers) sharers = std::make_shared<Sharers>(nullptr);
   sharers->begin_loan();
   sharers->follow(std::move(stream));
 }

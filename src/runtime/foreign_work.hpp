@@ -13,7 +13,7 @@
 namespace devferry::detail {
 
 /// Records that another library uses `buffer` on `stream` for as long as the memory exists. See
-/// `Sharers::follow`. Does nothing for `cpu` memory.
+/// `Sharers::follow`. A `cpu` buffer must be a new import.
 void share_for_good(const Buffer& buffer, std::shared_ptr<Stream> stream);
 
 /// Records that another library uses `buffer` on `streams` until the result is released.

@@ -27,6 +27,7 @@ struct Role {
 std::atomic<std::int64_t> calls_to_spare{-1};
 std::atomic<const char*> failed_call{nullptr};
 std::atomic<std::int64_t> live_objects{0};
+std::atomic<std::int64_t> user_events{0};
 
 template <auto Member, class Function>
 struct Hook;
@@ -62,6 +63,7 @@ struct Hook<Member, Result (*)(Arguments...)> {
     if (role.may_fail && calls_to_spare-- == 0) return fail(arguments...);
     const bool makes_event = last_of<detail::opencl::EventId*>(arguments...) != nullptr;
     live_objects += role.objects_made + (makes_event ? 1 : 0);
+    if (std::string_view(role.name) == "clCreateUserEvent") ++user_events;
     return real(arguments...);
   }
 };
@@ -159,6 +161,8 @@ const char* devferry_stop_failing() {
   devferry::testing::calls_to_spare = -1;
   return devferry::testing::failed_call;
 }
+
+std::int64_t devferry_user_events() { return devferry::testing::user_events; }
 
 std::int64_t devferry_live_driver_objects() { return devferry::testing::live_objects; }
 }

@@ -23,6 +23,7 @@ namespace cuda = detail::cuda;
 constexpr const char* kInterface = "__cuda_array_interface__";
 constexpr const char* kStream = "__cuda_stream__";
 constexpr std::int64_t kInterfaceVersion = 3;
+constexpr std::int64_t kNoStream = 0;  // Used as a stream, this is the legacy one.
 
 void require_cuda(const Device& device, const char* attribute) {
   if (is_cuda(device)) return;
@@ -53,6 +54,23 @@ void hand_over(const Array& array) {
                            streams, detail::OwnWork::CallerWaits);
     for (const auto& stream : streams) detail::share_for_good(buffer, stream);
   });
+}
+
+/// The stream in the interface of `object`, or `kNoStream` if it names none. `nullopt` if there is
+/// no interface, or it refuses this array, as it may one that another protocol can describe.
+std::optional<detail::NumberedStream> stream_in_interface(nb::handle object) {
+  try {
+    nb::object fields = find_attribute(object, kInterface);
+    if (!fields) return std::nullopt;
+    const nb::object given = ArrayInterface(kInterface, std::move(fields)).optional("stream");
+    if (given.is_none()) return detail::NumberedStream{kNoStream};
+    const std::int64_t number = to_integer(given, concat(kInterface, ": stream").c_str());
+    cuda::check_stream(number, kInterface);
+    return detail::NumberedStream{number};
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return std::nullopt;
+  }
 }
 
 void set_package_roots(nb::handle folders) {
@@ -97,10 +115,8 @@ std::optional<Imported> import_cuda_array(nb::handle object) {
   // leaves it unset for the default stream.
   const detail::NumberedStream producer = stream_of_interface(
       object, static_cast<std::int64_t>(stream.value_or(cuda::kLegacyStream)), array.buffer());
-  if (!is_empty) {
-    detail::share_for_good(array.buffer(),
-                           cuda::lasting_stream(cuda::device_of_streams(array.buffer()), producer));
-  }
+  detail::share_for_good(array.buffer(),
+                         cuda::lasting_stream(cuda::device_of_streams(array.buffer()), producer));
   return Imported{std::move(array), std::move(type.numpy), object};
 }
 
@@ -108,18 +124,21 @@ std::optional<detail::NumberedStream> find_producer_stream(nb::handle producer,
                                                            std::optional<int> index) {
   if (is_instance_of(producer, "torch", "Tensor")) return torch_stream(index);
   if (is_instance_of(producer, "cupy", "ndarray")) return cupy_stream(index);
-  try {
-    nb::object fields = find_attribute(producer, kInterface);
-    if (!fields) return std::nullopt;
-    const nb::object given = ArrayInterface(kInterface, std::move(fields)).optional("stream");
-    if (given.is_none()) return std::nullopt;
-    const std::int64_t number = to_integer(given, concat(kInterface, ": stream").c_str());
-    cuda::check_stream(number, kInterface);
-    return detail::NumberedStream{number, keep_alive(producer)};
-  } catch (const nb::python_error& error) {
-    // The interface may refuse an array that DLPack can describe, such as one of bfloat16.
-    if (!error.matches(PyExc_Exception)) throw;
-    return std::nullopt;
+  std::optional<detail::NumberedStream> stream = stream_in_interface(producer);
+  if (!stream || stream->number == kNoStream) return std::nullopt;
+  stream->owner = keep_alive(producer);
+  return stream;
+}
+
+void follow_stream_of_ndarray(nb::handle ndarray, const Buffer& imported) {
+  for (PyObject* link = ndarray.ptr(); link != nullptr && PyArray_Check(link);
+       link = PyArray_BASE(reinterpret_cast<PyArrayObject*>(link))) {
+    if (PyArray_CheckExact(link)) continue;
+    if (std::optional<detail::NumberedStream> stream = stream_in_interface(link)) {
+      stream->owner = detail::NumberedStream::no_owner_needed();
+      detail::share_for_good(imported, cuda::lasting_stream(std::nullopt, *stream));
+      return;
+    }
   }
 }
 

@@ -17,6 +17,11 @@ std::optional<Imported> import_cuda_array(nb::handle object);
 std::optional<detail::NumberedStream> find_producer_stream(nb::handle producer,
                                                            std::optional<int> index);
 
+/// Numba's managed and mapped arrays are NumPy arrays that also name a stream. If `ndarray` is such
+/// an array or a view of one, orders the use of `imported`, its new import on `cpu`, with that
+/// stream.
+void follow_stream_of_ndarray(nb::handle ndarray, const Buffer& imported);
+
 /// The address range that the `__cuda_array_interface__` of `object` currently describes. Empty if
 /// it has no such interface.
 ByteRange cuda_array_addresses(nb::handle object);

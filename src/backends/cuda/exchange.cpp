@@ -103,6 +103,8 @@ std::shared_ptr<const void> make_current(const Device& device) {
 
 Queue queue_over(std::uintptr_t stream, std::shared_ptr<const void> owner) {
   Gpu& gpu = gpu_of_stream(std::nullopt, stream);
+  // This releases the operands of earlier work, whose owners may then free memory.
+  const Gpu::RelaxedCapture relaxed;
   return queue_for_foreign_stream(Device(gpu.spec()), handle_of(stream), [&] {
     return wrap_stream(gpu, handle_of(stream), std::move(owner));
   });

@@ -27,18 +27,27 @@ class Gpu {
     bool pushed_ = false;
   };
 
-  /// Like `Current`, for calls that allocate, free, query or wait. While any library captures a
-  /// graph, the driver would by default refuse those calls and spoil the capture.
+  /// For a scope with calls that allocate, free, query or wait. While any library captures a graph,
+  /// the driver would by default refuse those calls and spoil the capture.
+  class RelaxedCapture {
+   public:
+    RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+    ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+    RelaxedCapture(const RelaxedCapture&) = delete;
+    RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+   private:
+    int mode_ = kCaptureModeRelaxed;
+  };
+
+  /// Both of the above.
   class BesideCapture {
    public:
-    explicit BesideCapture(Gpu& gpu) : current_(gpu) { exchange_capture_mode(mode_); }
-    ~BesideCapture() { exchange_capture_mode(mode_); }
-    BesideCapture(const BesideCapture&) = delete;
-    BesideCapture& operator=(const BesideCapture&) = delete;
+    explicit BesideCapture(Gpu& gpu) : current_(gpu) {}
 
    private:
     Current current_;
-    int mode_ = kCaptureModeRelaxed;
+    RelaxedCapture relaxed_;
   };
 
   explicit Gpu(int ordinal);
@@ -65,10 +74,8 @@ class Gpu {
   void release(int (*DriverApi::*function)(Handle), Handle handle) noexcept {
     if (generation_ != fork_generation()) return;
     if (driver().cuCtxPushCurrent_v2(context_.load()) != kSuccess) return;
-    int mode = kCaptureModeRelaxed;
-    exchange_capture_mode(mode);
+    const RelaxedCapture relaxed;
     (driver().*function)(handle);
-    exchange_capture_mode(mode);
     CUctx_st* popped = nullptr;
     driver().cuCtxPopCurrent_v2(&popped);
   }
@@ -78,9 +85,6 @@ class Gpu {
   void return_event(CUevent_st* event) noexcept;
 
  private:
-  static void exchange_capture_mode(int& mode) {
-    driver().cuThreadExchangeStreamCaptureMode(&mode);
-  }
   [[noreturn]] void report(int result, std::string_view action) const;
 
   int ordinal_;

@@ -21,7 +21,17 @@ from pyopencl_support import (
     read_bytes,
     upload,
 )
-from support import NESTED, VIEWS, assert_same, is_freed, noise, ramp, run_python, stall
+from support import (
+    NESTED,
+    VIEWS,
+    assert_same,
+    is_discrete,
+    is_freed,
+    noise,
+    ramp,
+    run_python,
+    stall,
+)
 
 each_storage = pytest.mark.parametrize("storage", STORAGES)
 each_kind = pytest.mark.parametrize("kind", ["device", "shared"])
@@ -216,13 +226,33 @@ def test_their_queue_takes_our_work(index, spec, properties):
     cl.enqueue_barrier(queue, wait_for=[gate])
     try:
         array = dv.to_device(ramp(64), queue=queue)
-        out = array[::-1].get(np.zeros(64, "i4"), queue=queue)
+        # On a discrete GPU, a step on the host would wait for the gate.
+        step = 1 if is_discrete(array.device) else -1
+        out = array[::step].get(np.zeros(64, "i4"), queue=queue)
         assert not out.any()
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
     queue.finish()
-    assert_same(out, ramp(64)[::-1])
+    assert_same(out, ramp(64)[::step])
     assert (str(array.device), export(array).context) == (spec, queue.context)
+
+
+def test_their_queue_has_our_host_steps(cl_queue):
+    theirs, source = upload(cl_queue, ramp(600)), upload(cl_queue, -ramp(600))
+    ours, out = dv.view(theirs), np.zeros(600, "i4")
+    with held_back(cl_queue):
+        cl.enqueue_copy(cl_queue, theirs.data, source.data)
+        ours[::-1].get(out, queue=cl_queue)
+    assert_same(out, -ramp(600)[::-1])
+
+
+def test_a_view_sees_their_later_work(cl_queue):
+    theirs, source = upload(cl_queue, ramp(64)), upload(cl_queue, -ramp(64))
+    ours = dv.view(theirs)
+    assert_same(ours, ramp(64))
+    with held_back(cl_queue):
+        cl.enqueue_copy(cl_queue, theirs.data, source.data)
+        assert_same(ours, -ramp(64))
 
 
 @each_storage

@@ -4,6 +4,7 @@ No test synchronizes for devferry. A client waits only for its own stream, to re
 """
 
 import contextlib
+import weakref
 
 import numpy as np
 import pytest
@@ -270,6 +271,28 @@ def test_work_under_their_capture_is_refused(cuda, client, queue):
     assert_same(ours.get(), OLD)
     dv.copy(ours, new, queue=queue)
     assert_same(client.read(theirs), NEW)
+
+
+@clients("bindings-non-blocking")
+def test_a_refusal_frees_nothing_of_theirs_during_the_capture(cuda, client):
+    ours, new, earlier_stream = on_gpu(OLD), on_gpu(NEW), numba_cuda.stream()
+    dropped = BindingsArray(cuda.allocate(OLD.nbytes), None)
+    weakref.finalize(dropped, driver.cuMemFree, dropped.address)
+    dv.copy(dropped, on_gpu(NEW), queue=earlier_stream)
+    del dropped
+    earlier_stream.synchronize()
+    with cuda.capturing(client.handle), pytest.raises(dv.DeviceError, match="capture"):
+        dv.copy(ours, new, queue=client.stream)
+
+
+@with_numba
+@pytest.mark.parametrize("allocate", [numba_cuda.managed_array, numba_cuda.mapped_array])
+def test_we_see_a_pending_write_to_numbas_host_visible_memory(client, delay, allocate):
+    theirs, new = allocate(SIZE, OLD.dtype, stream=client.argument), client.to_device(NEW)
+    target = client.borrow(theirs)  # These arrays have no working `copy_to_device` of their own.
+    delay(client.stream)
+    client.copy(target, new)
+    assert_same(dv.view(theirs).get(), NEW)
 
 
 @with_numba
