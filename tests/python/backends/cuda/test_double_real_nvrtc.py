@@ -48,6 +48,16 @@ for name in LAYOUTS:
     assert count_cubins(code) == len(LAYOUTS)
 
 
+def test_fill_kernels(count_cubins):
+    code = """
+for dtype in ("f4", "S3", "c16"):
+    array = dv.empty((90, 70), dtype, device=device)
+    array.fill(123)
+    array[:, ::3].fill(123)
+"""
+    assert count_cubins(code) >= 3
+
+
 def real_nvrtc():
     wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc")
     return wheel.locate_file("nvidia/cu13/lib/libnvrtc.so.13")
