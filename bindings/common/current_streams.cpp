@@ -1,10 +1,14 @@
 #include "bindings/common/current_streams.hpp"
 
+#include <algorithm>
+#include <array>
+#include <exception>
 #include <utility>
 
 #include "backends/cuda/exchange.hpp"
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/foreign.hpp"
+#include "bindings/common/gil.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/sharers.hpp"
@@ -78,6 +82,21 @@ detail::Streams current_streams(const Buffer& buffer) {
     streams.push_back(cuda::lasting_stream(cuda::device_of_streams(buffer), stream));
   }
   return streams;
+}
+
+bool is_current_stream_capturing() noexcept {
+  if (!nb::is_alive() || PyGILState_GetThisThreadState() == nullptr) return false;
+  const GilHeld gil;
+  const nb::error_scope pending_error;
+  try {
+    return std::ranges::any_of(std::array{torch_stream, cupy_stream}, [](auto library_stream) {
+      const std::optional<NumberedStream> stream = library_stream(std::nullopt);
+      return stream && !is_default(*stream) &&
+             cuda::stream_now(std::nullopt, stream->number)->is_capturing();
+    });
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 void follow_current_streams(const Buffer& buffer) {

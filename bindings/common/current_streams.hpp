@@ -28,6 +28,10 @@ detail::NumberedStream identify_stream(const Buffer& buffer, std::int64_t number
 /// CUDA's.
 detail::Streams current_streams(const Buffer& buffer);
 
+/// Whether one of those libraries' current streams is under graph capture. Any thread may ask, with
+/// or without the GIL, even from a destructor.
+bool is_current_stream_capturing() noexcept;
+
 /// If another library has `buffer`, orders devferry's work on it with `current_streams` too,
 /// because the user may have changed streams since the exchange.
 void follow_current_streams(const Buffer& buffer);

@@ -45,8 +45,8 @@ class Buffer {
   std::int64_t alignment() const;
 
   /// The address, or null where the memory has none, as with OpenCL's `Device` kind. On CUDA,
-  /// blocking calls and the block's next owner are ordered after any work that the caller puts on a
-  /// default stream. Work on other streams is the caller's to synchronize.
+  /// blocking calls see the work that the caller puts on a default stream, and the block's next
+  /// owner is ordered after work on any stream. Anything else is the caller's to synchronize.
   void* pointer() const;
 
   /// Whether the host may dereference `pointer()`.

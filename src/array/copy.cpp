@@ -95,6 +95,10 @@ void wait_for_queues(const Array& array, Mode mode) {
 
 Array claim(const Array& array, Mode mode) {
   wait_for_queues(array, mode);
+  if (may_have_foreign_work(*array.buffer().memory())) {
+    const Access access = Access::of(array.buffer(), array.layout(), mode);
+    finish_foreign_work({&access, 1}, Use::BlockingCall);
+  }
   return {without_sharers(array.buffer()), array.dtype(), array.layout()};
 }
 

@@ -53,7 +53,10 @@ DeviceId choose_device(const Buffer& buffer, const std::optional<DeviceId>& want
 
 Array native_copy(const Array& array, const Device& device, MemoryKind kind) {
   const Layout layout = array.layout().compacted(Order::Keep);
-  Array fresh(allocate_buffer(device, layout.nbytes(), kind), array.dtype().native(), layout);
+  // This is no temporary: it is exposed, and must be able to reuse the blocks of earlier exports.
+  const Buffer buffer =
+      own_region(device, allocate_region(device, layout.nbytes(), kind), layout.nbytes(), kind);
+  Array fresh(buffer, array.dtype().native(), layout);
   initialize(fresh, array, std::nullopt);
   return fresh;
 }

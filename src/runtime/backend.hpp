@@ -197,6 +197,17 @@ class Stream {
 
 using Streams = std::vector<std::shared_ptr<Stream>>;
 
+/// Streams that stand for other libraries' work, if the vendor has them. Any thread may record a
+/// fence in them, or make them wait, at any time.
+struct CommonStreams {
+  /// What those libraries use unless they are told otherwise. A fence in it comes after their work
+  /// on every such stream.
+  std::shared_ptr<Stream> by_default = nullptr;
+  /// All streams of the context. A fence in it spoils any graph capture, and `is_capturing` cannot
+  /// see every one. So none is recorded by the way, as when the user merely drops something.
+  std::shared_ptr<Stream> every = nullptr;
+};
+
 /// How far a context can use some host memory directly.
 enum class Pinning : std::uint8_t { None, ForTransfers, ForKernels };
 
@@ -263,9 +274,7 @@ class Context {
 
   virtual std::unique_ptr<Stream> create_stream() = 0;
 
-  /// The stream that other libraries use unless they are told otherwise, if the vendor has one. A
-  /// fence in it comes after their work on every such stream. Any thread may use it at any time.
-  virtual std::shared_ptr<Stream> default_stream() { return nullptr; }
+  virtual CommonStreams common_streams() { return {}; }
 
   /// Whether the driver supports this multi-row transfer. Linear transfers are always supported.
   virtual bool accepts(const Transfer& /*transfer*/) const { return true; }

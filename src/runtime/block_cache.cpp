@@ -21,7 +21,7 @@ class BlockCache::Block {
 
   ~Block() {
     if (!region.sharers) return;
-    region.sharers->close();
+    if (!region.sharers->close()) region.sharers->retire_streams();
     // A driver's free may wait for the whole device, but does not promise to.
     run_unlocked([this] {
       region.sharers->finish();
@@ -37,8 +37,9 @@ BlockCache::BlockCache(std::shared_ptr<Context> context, std::string spec, Memor
                        Limits limits)
     : context_(std::move(context)), spec_(std::move(spec)), kind_(kind), limits_(limits) {}
 
-Region BlockCache::lend(std::int64_t nbytes, bool exactly) {
-  const std::int64_t size = exactly ? nbytes : block_size(nbytes);
+Region BlockCache::lend(const Request& request) {
+  const std::int64_t size = request.exactly ? request.nbytes : block_size(request.nbytes);
+  if (!request.is_temporary) fence_returned_blocks(size);
   std::shared_ptr<Block> block = reuse(size);
   if (!block) block = allocate(size);
   Region lent = block->region;
@@ -61,30 +62,59 @@ std::int64_t BlockCache::block_size(std::int64_t nbytes) const {
   const auto eighth =
       static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(nbytes)) / 8);
   const std::int64_t size = std::min(round_up(nbytes, std::max(eighth, kSmallestStep)), cap);
+  return has_room(size) ? size : nbytes;
+}
+
+bool BlockCache::has_room(std::int64_t nbytes) const {
   const std::optional<std::int64_t>& limit = limits_.active_and_held;
-  return limit && size > *limit - active_bytes() ? nbytes : size;
+  return !limit || nbytes <= *limit - active_bytes();
+}
+
+void BlockCache::fence_returned_blocks(std::int64_t size) {
+  std::vector<std::pair<Entry, std::shared_ptr<Sharers>>> returned;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (auto next = unfenced_.lower_bound({size, 0});
+         next != unfenced_.end() && next->first == size; ++next) {
+      returned.emplace_back(*next, held_.at(next->second)->region.sharers);
+    }
+  }
+  for (const auto& [entry, sharers] : returned) {
+    if (!sharers->retire_streams()) continue;
+    const std::scoped_lock lock(mutex_);
+    if (unfenced_.erase(entry) > 0) fenced_.insert(entry);
+  }
 }
 
 std::shared_ptr<BlockCache::Block> BlockCache::reuse(std::int64_t size) {
+  // The oldest block is the most likely to have no work left.
+  std::uint64_t key = 0;
+  std::shared_ptr<Sharers> sharers;
+  bool may_pass_over = false;
+  {
+    const std::scoped_lock lock(mutex_);
+    auto next = fenced_.lower_bound({size, 0});
+    if (next == fenced_.end() || next->first != size) return nullptr;
+    key = next->second;
+    sharers = held_.at(key)->region.sharers;
+    std::int64_t count = 0;
+    while (count <= limits_.spare_blocks && next != fenced_.end() && (next++)->first == size)
+      ++count;
+    may_pass_over = count <= limits_.spare_blocks && size <= limits_.held - held_bytes_;
+  }
+  const bool has_work = sharers && !sharers->pending_fences().empty();
+  if (has_work && may_pass_over) return nullptr;
+
   std::shared_ptr<Block> block;
   {
-    // The oldest block is the most likely to have no work left.
     const std::scoped_lock lock(mutex_);
-    const auto found = by_size_.lower_bound({size, 0});
-    if (found == by_size_.end() || found->first != size) return nullptr;
-    block = remove(held_.find(found->second));
-    active_bytes_ += size;
+    if (const auto found = held_.find(key); found != held_.end()) {
+      block = remove(found);
+      active_bytes_ += size;
+    }
   }
-  std::shared_ptr<Sharers>& sharers = block->region.sharers;
-  if (!sharers) return block;
-  const bool is_closed = sharers->close();
-  Fences pending = sharers->pending_fences();
-  if (!is_closed ||
-      (limits_.spares_the_host && block->region.host_accessible && !pending.empty())) {
-    take_back(std::move(block));
-    return nullptr;
-  }
-  sharers = std::make_shared<Sharers>(context_->default_stream(), std::move(pending));
+  if (!block) return reuse(size);  // Another thread has taken it.
+  if (sharers) block->region.sharers = sharers->successor();
   return block;
 }
 
@@ -101,7 +131,7 @@ std::shared_ptr<BlockCache::Block> BlockCache::allocate(std::int64_t size) {
   try {
     Region region = context_->allocate(size, kind_);
     if (context_->info().backend != "cpu") {
-      region.sharers = std::make_shared<Sharers>(context_->default_stream());
+      region.sharers = std::make_shared<Sharers>(context_->common_streams());
     }
     return std::make_shared<Block>(std::move(region), size);
   } catch (...) {
@@ -113,7 +143,7 @@ std::shared_ptr<BlockCache::Block> BlockCache::allocate(std::int64_t size) {
 
 void BlockCache::take_back(std::shared_ptr<Block> block) {
   const std::int64_t size = block->size;
-  if (block->region.sharers) block->region.sharers->close();
+  const bool is_fenced = !block->region.sharers || block->region.sharers->close();
   std::vector<std::shared_ptr<Block>> freed;  // Destroyed after the lock is released.
   const std::scoped_lock lock(mutex_);
   active_bytes_ -= size;
@@ -122,14 +152,15 @@ void BlockCache::take_back(std::shared_ptr<Block> block) {
     return;
   }
   while (size > limits_.held - held_bytes_) freed.push_back(remove(held_.begin()));
-  by_size_.emplace(size, next_key_);
+  (is_fenced ? fenced_ : unfenced_).emplace(size, next_key_);
   held_.emplace(next_key_++, std::move(block));
   held_bytes_ += size;
 }
 
 std::shared_ptr<BlockCache::Block> BlockCache::remove(Held::iterator position) {
   std::shared_ptr<Block> block = std::move(position->second);
-  by_size_.erase({block->size, position->first});
+  fenced_.erase({block->size, position->first});
+  unfenced_.erase({block->size, position->first});
   held_.erase(position);
   held_bytes_ -= block->size;
   return block;
@@ -139,7 +170,8 @@ void BlockCache::trim() {
   Held freed;  // Destroyed after the lock is released.
   const std::scoped_lock lock(mutex_);
   freed.swap(held_);
-  by_size_.clear();
+  fenced_.clear();
+  unfenced_.clear();
   held_bytes_ = 0;
 }
 

@@ -1,5 +1,6 @@
 #include "devferry/buffer.hpp"
 
+#include <array>
 #include <limits>
 #include <stdexcept>
 #include <utility>
@@ -27,40 +28,48 @@ void check_kind(const Device& device, MemoryKind kind) {
                               "'; it has", kinds);
 }
 
-Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind,
-                       BlockCache* pool) {
+namespace {
+
+Region allocate_with_remedies(const Device& device, BlockCache::Request request, MemoryKind kind,
+                              BlockCache* pool) {
   check_kind(device, kind);
   DeviceState& state = device.state();
   Context& context = state.context();
+  const std::int64_t nbytes = request.nbytes;
   if (nbytes > context.info().max_allocation) {
     fail<OutOfMemoryError>("cannot allocate ", nbytes, " bytes: one buffer on ", device.spec(),
                            " holds at most ", context.info().max_allocation);
   }
   if (nbytes == 0) return {.host_accessible = state.is_cpu() || kind != MemoryKind::Device};
 
-  BlockCache* cache = pool != nullptr ? pool : state.cache(kind);
-  const auto attempt = [&](bool exactly) {
-    return cache != nullptr ? cache->lend(nbytes, exactly) : context.allocate(nbytes, kind);
+  const auto trim_pool = [&] {
+    if (pool != nullptr) pool->trim();
   };
-  // The remedies come in order of cost. Waiting for the queues returns the blocks of dropped
-  // buffers that pending work was holding. One of those may fit, so retry before trimming again.
-  for (const bool waits : {false, true, false}) {
+  const auto trim_device = [&] {
+    if (pool == nullptr || pool->has_room(nbytes)) state.trim();
+  };
+  const auto finish_queues = [] { finish_all_queues(); };
+  const auto stop_rounding = [&] { request.exactly = true; };
+  // These come in order of cost. Waiting for the queues returns the blocks of dropped buffers that
+  // pending work was holding. One of those may fit, so retry before trimming again.
+  const std::array<FunctionRef<void()>, 6> remedies{trim_pool, trim_device, finish_queues,
+                                                    trim_pool, trim_device, stop_rounding};
+  BlockCache* cache = pool != nullptr ? pool : state.cache(kind);
+  for (const auto* remedy = remedies.begin();; ++remedy) {
     try {
-      return attempt(false);
+      return cache != nullptr ? cache->lend(request) : context.allocate(nbytes, kind);
     } catch (const OutOfMemoryError&) {
-      if (waits) {
-        finish_all_queues();
-      } else {
-        if (pool != nullptr) pool->trim();
-        state.trim();
-      }
+      if (remedy == remedies.end()) throw;
     }
+    (*remedy)();
   }
-  try {
-    return attempt(false);
-  } catch (const OutOfMemoryError&) {
-    return attempt(true);
-  }
+}
+
+}  // namespace
+
+Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind,
+                       BlockCache* pool) {
+  return allocate_with_remedies(device, {nbytes}, kind, pool);
 }
 
 Buffer own_region(const Device& device, Region region, std::int64_t nbytes, MemoryKind kind) {
@@ -68,7 +77,9 @@ Buffer own_region(const Device& device, Region region, std::int64_t nbytes, Memo
 }
 
 Buffer allocate_buffer(const Device& device, std::int64_t nbytes, MemoryKind kind) {
-  return own_region(device, allocate_region(device, nbytes, kind), nbytes, kind);
+  Region region =
+      allocate_with_remedies(device, {.nbytes = nbytes, .is_temporary = true}, kind, nullptr);
+  return own_region(device, std::move(region), nbytes, kind);
 }
 
 Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes,
@@ -104,7 +115,7 @@ Buffer adopt_region(const Device& device, AdoptedRegion adopted, std::int64_t nb
                     std::shared_ptr<const void> owner) {
   adopted.region.keeper = keep_both(std::move(adopted.region.keeper), std::move(owner));
   if (!device.state().is_cpu() && nbytes > 0) {
-    adopted.region.sharers = std::make_shared<Sharers>(device.state().context().default_stream());
+    adopted.region.sharers = std::make_shared<Sharers>(device.state().context().common_streams());
     adopted.region.sharers->expose(Exposure::Raw);
   }
   return own_region(device, std::move(adopted.region), nbytes, adopted.kind);

@@ -14,6 +14,8 @@ namespace {
 // Enough for a checkpoint's threads, with one stream each and one more for a staged copy. Further
 // streams are freed after use, so that a burst of threads does not pin memory forever.
 constexpr std::size_t kMaxIdleStreams = 16;
+// Enough for a loop that uploads one batch while another library computes on the one before.
+constexpr std::int64_t kSpareBlocks = 3;
 
 }  // namespace
 
@@ -56,7 +58,8 @@ DeviceState::DeviceState(std::shared_ptr<Context> context)
   for (const auto& [kind, held] : {std::pair{MemoryKind::Device, info().device_cache_bytes},
                                    {MemoryKind::Shared, 0},
                                    {MemoryKind::Host, info().host_cache_bytes}}) {
-    caches_.at(static_cast<int>(kind)) = make_cache(kind, {.held = held, .spares_the_host = true});
+    caches_.at(static_cast<int>(kind)) =
+        make_cache(kind, {.held = held, .spare_blocks = kSpareBlocks});
   }
 }
 

@@ -13,9 +13,8 @@ namespace {
 
 /// Appends `stream` unless `streams` has it already, or it is `except`.
 void include(Streams& streams, std::shared_ptr<Stream> stream, const Stream* except = nullptr) {
-  const auto identity = [](const auto& one) { return one ? one->identity() : nullptr; };
-  if (except != nullptr && identity(stream) == except->identity()) return;
-  if (std::ranges::count(streams, identity(stream), identity) == 0) {
+  if (except != nullptr && identity_of(stream) == except->identity()) return;
+  if (std::ranges::count(streams, identity_of(stream), identity_of) == 0) {
     streams.push_back(std::move(stream));
   }
 }
@@ -36,8 +35,13 @@ Fences record_on(const Streams& streams) {
   return fences;
 }
 
-bool may_use_default_stream(const Sharers& sharers) {
-  return sharers.default_stream() && (sharers.exposure() == Exposure::Raw || sharers.is_on_loan());
+bool needs_default_stream(const Memory& memory, Use use) {
+  const Sharers& sharers = *memory.region.sharers;
+  if (!sharers.default_stream()) return false;
+  if (sharers.exposure() == Exposure::Raw || sharers.is_on_loan()) return true;
+  // Private pinned memory is left out, so that a thread can fill it while the GPU has a backlog.
+  return use == Use::BlockingCall && (sharers.exposure() != Exposure::Private ||
+                                      memory.region.start.residence != Residence::Pinned);
 }
 
 bool try_stream_wait(Stream* stream, const std::shared_ptr<Fence>& fence) {
@@ -55,7 +59,7 @@ bool try_stream_wait(Stream* stream, const std::shared_ptr<Fence>& fence) {
 void share_for_good(const Buffer& buffer, std::shared_ptr<Stream> stream) {
   if (buffer.nbytes() == 0) return;
   std::shared_ptr<Sharers>& sharers = buffer.memory()->region.sharers;
-  if (!sharers) sharers = std::make_shared<Sharers>(nullptr);
+  if (!sharers) sharers = std::make_shared<Sharers>(CommonStreams{});
   sharers->begin_loan();
   sharers->follow(std::move(stream));
 }
@@ -77,20 +81,18 @@ std::byte* expose_to_host(const Buffer& buffer) {
 
 bool may_have_foreign_work(const Memory& memory) {
   const Sharers* sharers = memory.region.sharers.get();
-  return sharers != nullptr && (sharers->has_work() || may_use_default_stream(*sharers));
+  return sharers != nullptr &&
+         (sharers->has_work() || sharers->is_on_loan() ||
+          (sharers->default_stream() && sharers->exposure() != Exposure::Private));
 }
 
-void finish_foreign_work(std::span<const Access> accesses, bool uses_device) {
+void finish_foreign_work(std::span<const Access> accesses, Use use) {
   Streams streams;
   Fences fences;
   for (const Access& access : accesses) {
     Sharers* sharers = access.memory->region.sharers.get();
     if (sharers == nullptr) continue;
-    const bool is_on_device = access.memory->region.start.residence != Residence::Pinned;
-    if (may_use_default_stream(*sharers) ||
-        (uses_device && is_on_device && sharers->default_stream())) {
-      include(streams, sharers->default_stream());
-    }
+    if (needs_default_stream(*access.memory, use)) include(streams, sharers->default_stream());
     if (!sharers->has_work()) continue;
     for (std::shared_ptr<Stream>& stream : sharers->streams()) include(streams, std::move(stream));
     append(fences, sharers->pending_fences());
@@ -123,7 +125,7 @@ void order_after_foreign_work(const Access& access, Stream& consumer) {
 
 ForeignWork::ForeignWork(std::span<const Access> accesses, const Stream& own) {
   for (const Access& access : accesses) {
-    const Sharers* sharers = access.memory->region.sharers.get();
+    Sharers* sharers = access.memory->region.sharers.get();
     if (sharers == nullptr || !sharers->has_work()) continue;
     operands_.push_back(access.memory);
     for (std::shared_ptr<Stream>& stream : sharers->streams()) {

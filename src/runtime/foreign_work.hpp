@@ -2,6 +2,7 @@
 
 // Orders devferry's work with other libraries' work on the same memory, in both directions.
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
@@ -25,9 +26,13 @@ std::byte* expose_to_host(const Buffer& buffer);
 /// False if no other library can have work pending on `memory`.
 bool may_have_foreign_work(const Memory& memory);
 
-/// Waits until other libraries' work so far on `accesses` has ended. With `uses_device`, that
-/// includes all work on the default streams of the devices that hold the memory.
-void finish_foreign_work(std::span<const Access> accesses, bool uses_device);
+/// A blocking call also waits for the default streams, unless its memory is pinned and no other
+/// code has its address. An export to the host does so only while a library may use the memory on
+/// them.
+enum class Use : std::uint8_t { BlockingCall, HostExport };
+
+/// Waits until other libraries' work so far on `accesses` has ended.
+void finish_foreign_work(std::span<const Access> accesses, Use use);
 
 /// The same bytes, with no ordering against other libraries. It is for the steps of a blocking call
 /// that has already waited for them.

@@ -314,7 +314,7 @@ bool is_ready(const Footprint& footprint) {
 
 void run_blocking(std::span<const Access> accesses, FunctionRef<void(Writing&)> work) {
   wait_for_conflicts(accesses);
-  finish_foreign_work(accesses, true);
+  finish_foreign_work(accesses, Use::BlockingCall);
   throw_if_damaged(accesses);
   Writing writing;
   try {
@@ -342,7 +342,7 @@ void settle_ended_conflicts(const Footprint& footprint) {
 
 void prepare_export(const Access& access) {
   wait_for_conflicts({&access, 1});
-  finish_foreign_work({&access, 1}, false);
+  finish_foreign_work({&access, 1}, Use::HostExport);
   throw_if_export_is_damaged(access);
 }
 

@@ -10,6 +10,7 @@
 #include "devferry/detail/small_vector.hpp"
 #include "devferry/error.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/queue_state.hpp"
 #include "runtime/registry.hpp"
 #include "support/fork.hpp"
 #include "support/text.hpp"
@@ -132,6 +133,8 @@ class Request {
   /// applies, returns a buffer from it.
   std::optional<Buffer> take(const Placement& level) {
     check_level(level);
+    // Reusing a block may record a fence that would spoil the capture.
+    if (level.queue) level.queue->state().refuse_if_capturing();
     if (level.allocator && !RunningAllocator::includes(level.allocator.get()) &&
         suits(level.allocator->device(), level.allocator->kind())) {
       const RunningAllocator running(level.allocator.get());

@@ -62,6 +62,9 @@ class QueueState {
 
   bool is_shared() const { return is_shared_.load(); }
 
+  /// Throws `DeviceError` if another library has put the stream under graph capture.
+  void refuse_if_capturing() const;
+
   /// The vendor's stream, for another library to enqueue on. From now on, the stream has the work
   /// of every call that has returned.
   void* share_stream();
@@ -123,7 +126,7 @@ class QueueState {
   enum class Thread : std::uint8_t { Caller, Feeder };
 
   std::shared_ptr<Task> make_task(Accesses accesses, Attachments attachments = {}) const;
-  void refuse_if_capturing() const;
+  void wait_for_backlog(const Work& work, const Fences& foreign);
   void submit(const std::shared_ptr<Task>& task, const Work& work,
               const std::shared_ptr<Task>& after = nullptr);
   void submit(const std::shared_ptr<Task>& task, const StoredCommands& commands,

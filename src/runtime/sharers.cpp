@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <optional>
 #include <utility>
 
 #include "devferry/error.hpp"
@@ -31,11 +32,14 @@ void refuse_capture() {
                     "before the capture or after it");
 }
 
-Sharers::Sharers(std::shared_ptr<Stream> default_stream, Fences inherited)
-    : default_stream_(std::move(default_stream)),
-      has_work_(!inherited.empty()),
-      fences_(inherited),
-      inherited_(std::move(inherited)) {}
+std::shared_ptr<Sharers> Sharers::successor() const {
+  auto next = std::make_shared<Sharers>(common_);
+  const std::scoped_lock lock(mutex_);
+  next->fences_ = fences_;
+  for (const Retired& retired : fences_) next->inherited_.push_back(retired.fence);
+  next->has_work_ = !fences_.empty();
+  return next;
+}
 
 void Sharers::expose(Exposure exposure) {
   Exposure known = exposure_.load();
@@ -47,54 +51,60 @@ void Sharers::end_loan() noexcept {
   if (--loans_ > 0 || !is_usable()) return;
   // A borrower that was on another stream at the export may have moved to the default one since.
   expose(Exposure::Limited);
-  if (default_stream_) follow(default_stream_);
-  retire_streams(0);
-  pending_fences();
+  if (default_stream()) follow(default_stream());
+  retire_all_but_every_stream();
 }
 
 void Sharers::follow(std::shared_ptr<Stream> stream) {
-  const auto identity = [](const auto& one) { return one ? one->identity() : nullptr; };
-  bool is_full = false;
+  std::optional<std::shared_ptr<Stream>> surplus;
   {
     const std::scoped_lock lock(mutex_);
-    const auto known = std::ranges::find(streams_, identity(stream), identity);
+    const auto known = std::ranges::find(streams_, identity_of(stream), identity_of);
     if (known != streams_.end()) {
       std::rotate(known, known + 1, streams_.end());
     } else {
       streams_.push_back(std::move(stream));
     }
-    is_full = streams_.size() > kMaxStreams;
+    if (streams_.size() > kMaxStreams) surplus = streams_.front();
     has_work_ = true;
   }
-  if (is_full) retire_streams(kMaxStreams);
+  if (surplus) retire(*surplus);
 }
 
 void Sharers::add(std::shared_ptr<Fence> fence) {
   const std::scoped_lock lock(mutex_);
-  fences_.push_back(std::move(fence));
+  fences_.push_back({nullptr, std::move(fence)});
   has_work_ = true;
 }
 
-Streams Sharers::streams() const {
+Streams Sharers::followed() const {
   const std::scoped_lock lock(mutex_);
   return streams_;
 }
 
+Streams Sharers::streams() {
+  if (!is_on_loan()) retire_streams();
+  return followed();
+}
+
 Fences Sharers::pending_fences() {
   if (!has_work()) return {};
+  const auto all = [this] {
+    Fences fences;
+    for (const Retired& retired : fences_) fences.push_back(retired.fence);
+    return fences;
+  };
   Fences done;
   {
     const std::scoped_lock lock(mutex_);
-    done = fences_;
+    done = all();
   }
   std::erase_if(done, [](const auto& fence) { return !is_done(*fence); });
   const std::scoped_lock lock(mutex_);
-  for (const std::shared_ptr<Fence>& fence : done) {
-    std::erase(fences_, fence);
-    std::erase(inherited_, fence);
-  }
+  std::erase_if(fences_,
+                [&](const Retired& one) { return std::ranges::count(done, one.fence) > 0; });
   has_work_ = !fences_.empty() || !streams_.empty();
-  return fences_;
+  return all();
 }
 
 void Sharers::finish_inherited() {
@@ -108,17 +118,24 @@ void Sharers::finish_inherited() {
   run_unlocked([&] {
     for (const std::shared_ptr<Fence>& fence : inherited) fence->wait();
   });
-  pending_fences();
+  const std::scoped_lock lock(mutex_);
+  inherited_.clear();
 }
 
 bool Sharers::close() noexcept {
   if (!is_usable()) return false;
   const bool was_exposed = exposure_.exchange(Exposure::Private) != Exposure::Private;
   const bool was_on_loan = loans_.exchange(0) > 0;
-  if ((was_exposed || was_on_loan) && default_stream_) follow(default_stream_);
-  if (!has_work()) return true;
-  retire_streams(0);
-  return streams().empty();
+  if (!was_exposed && !was_on_loan && !has_work()) return true;
+  retire_all_but_every_stream();
+  if ((was_exposed || was_on_loan) && common_.every) follow(common_.every);
+  return followed().empty();
+}
+
+bool Sharers::retire_streams() noexcept {
+  if (!is_usable()) return false;
+  for (const std::shared_ptr<Stream>& stream : followed()) retire(stream);
+  return followed().empty();
 }
 
 void Sharers::finish() noexcept {
@@ -131,20 +148,37 @@ void Sharers::finish() noexcept {
   }
 }
 
-void Sharers::retire_streams(std::size_t kept) noexcept {
-  Streams oldest = streams();
-  oldest.resize(oldest.size() - std::min(kept, oldest.size()));
-  for (const std::shared_ptr<Stream>& stream : oldest) {
-    try {
-      if (stream && stream->is_capturing()) continue;
-      if (stream) add(stream->record());
-    } catch (const std::exception&) {
-      continue;
-    }
-    const std::scoped_lock lock(mutex_);
-    // Another thread may have begun a loan meanwhile, which needs the stream.
-    if (kept > 0 || !is_on_loan()) std::erase(streams_, stream);
+void Sharers::retire_all_but_every_stream() noexcept {
+  for (const std::shared_ptr<Stream>& stream : followed()) {
+    if (!stream || identity_of(stream) != identity_of(common_.every)) retire(stream);
   }
+}
+
+// A stream that cannot take a fence now stays followed.
+void Sharers::retire(const std::shared_ptr<Stream>& stream) noexcept {
+  const void* identity = identity_of(stream);
+  std::shared_ptr<Fence> older;
+  std::shared_ptr<Fence> fence;
+  try {
+    if (stream && stream->is_capturing()) return;
+    if (stream) {
+      {
+        const std::scoped_lock lock(mutex_);
+        const auto found = std::ranges::find(fences_, identity, &Retired::stream);
+        if (found != fences_.end()) older = found->fence;
+      }
+      // The older fence may be that of a destroyed stream which had the same handle.
+      if (older && identity != identity_of(common_.every)) stream->wait(older);
+      fence = stream->record();
+    }
+  } catch (const std::exception&) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(fences_, [&](const Retired& one) { return one.fence == older; });
+  if (fence) fences_.push_back({identity, std::move(fence)});
+  // Another thread may have begun a loan meanwhile, which needs the stream.
+  if (!is_on_loan() || streams_.size() > kMaxStreams) std::erase(streams_, stream);
 }
 
 }  // namespace devferry::detail

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <utility>
+#include <vector>
 
 #include "runtime/backend.hpp"
 #include "support/fork.hpp"
@@ -15,15 +17,20 @@ namespace devferry::detail {
 /// Who has been given a block's address, apart from the borrowers of open loans. It only grows.
 enum class Exposure : std::uint8_t {
   Private,
-  /// Host code, or a borrower whose loan has ended. They may leave work on the default streams when
-  /// they let go of the block, so its next owner waits for those streams.
+  /// Host code, or a borrower whose loan has ended. They may leave work on any stream when they let
+  /// go of the block, so its next owner waits for all of them.
   Limited,
-  /// Code that may use the block on the default streams at any time. Blocking calls wait too.
+  /// Code that may use the block on the default streams at any time.
   Raw,
 };
 
 /// Throws the `DeviceError` for work that meets a stream which `is_capturing`.
 [[noreturn]] void refuse_capture();
+
+/// Null for a null stream.
+inline const void* identity_of(const std::shared_ptr<Stream>& stream) {
+  return stream ? stream->identity() : nullptr;
+}
 
 /// The streams on which other libraries use one block, and fences for their work on streams that
 /// are no longer followed. All sub-buffers of the block share it. Thread-safe.
@@ -34,11 +41,13 @@ enum class Exposure : std::uint8_t {
 /// those streams do.
 class Sharers {
  public:
-  /// `default_stream` is that of the block's context, and may be null. `inherited` stands for other
-  /// libraries' work for the block's previous owner.
-  explicit Sharers(std::shared_ptr<Stream> default_stream, Fences inherited = {});
+  explicit Sharers(CommonStreams common) : common_(std::move(common)) {}
 
-  const std::shared_ptr<Stream>& default_stream() const { return default_stream_; }
+  /// The sharers for the next owner of a block whose streams have been retired. They inherit its
+  /// fences.
+  std::shared_ptr<Sharers> successor() const;
+
+  const std::shared_ptr<Stream>& default_stream() const { return common_.by_default; }
 
   void expose(Exposure exposure);
   Exposure exposure() const { return exposure_.load(); }
@@ -57,26 +66,37 @@ class Sharers {
 
   /// Whether `streams` or `pending_fences` may return anything.
   bool has_work() const { return has_work_.load(); }
-  Streams streams() const;
+
+  /// The streams to order a use of the block with. Those whose loans have ended are retired first.
+  Streams streams();
   Fences pending_fences();
 
   /// Blocks until the work for the block's previous owner has ended.
   void finish_inherited();
 
-  /// For a block that its owner has dropped: replaces all streams by fences, including the default
-  /// stream if the block was ever exposed. Returns false if a stream cannot take a fence now, in
-  /// which case this may be called again later.
+  /// For a block that its owner has dropped. If it was ever exposed, the user may have taken it to
+  /// any stream, so it is then ordered with every stream. Returns whether no stream is left to
+  /// retire.
   bool close() noexcept;
+
+  /// Replaces all streams by fences. Returns false if one cannot take a fence now.
+  bool retire_streams() noexcept;
 
   /// Blocks until the fences have been reached, and ignores failures.
   void finish() noexcept;
 
  private:
-  /// Replaces the oldest streams by fences, until `kept` are left. Skips any that cannot take one.
-  void retire_streams(std::size_t kept) noexcept;
+  struct Retired {
+    const void* stream = nullptr;  ///< The identity of the stream that it stands for, if any.
+    std::shared_ptr<Fence> fence;
+  };
+
+  Streams followed() const;
+  void retire(const std::shared_ptr<Stream>& stream) noexcept;
+  void retire_all_but_every_stream() noexcept;
   bool is_usable() const { return generation_ == fork_generation(); }
 
-  const std::shared_ptr<Stream> default_stream_;
+  const CommonStreams common_;
   const unsigned generation_ = fork_generation();
   std::atomic<Exposure> exposure_ = Exposure::Private;
   std::atomic<std::int64_t> loans_ = 0;
@@ -84,8 +104,8 @@ class Sharers {
 
   // Held only for bookkeeping. A stream may own a Python object, so none is released under it.
   mutable Mutex mutex_;
-  Streams streams_;  ///< The one that was named last comes last.
-  Fences fences_;
+  Streams streams_;              ///< The one that was named last comes last.
+  std::vector<Retired> fences_;  ///< At most one for each stream, however long its backlog.
   Fences inherited_;
 };
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/exchange.hpp"
+#include "backends/cuda/stream.hpp"
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/foreign.hpp"
 #include "bindings/exchange/exporting.hpp"
@@ -63,14 +64,14 @@ std::optional<detail::NumberedStream> stream_in_interface(nb::handle object) {
     nb::object fields = find_attribute(object, kInterface);
     if (!fields) return std::nullopt;
     const nb::object given = ArrayInterface(kInterface, std::move(fields)).optional("stream");
-    if (given.is_none()) return detail::NumberedStream{kNoStream};
-    const std::int64_t number = to_integer(given, concat(kInterface, ": stream").c_str());
-    cuda::check_stream(number, kInterface);
-    return detail::NumberedStream{number};
+    // Numba gives 0 for its default stream, although the protocol forbids that.
+    const std::int64_t number = given.is_none() ? kNoStream : to_integer(given, "stream");
+    if (number >= 0) return detail::NumberedStream{number};
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    return std::nullopt;
+  } catch (const std::logic_error&) {  // NOLINT(bugprone-empty-catch): the interface is malformed.
   }
+  return std::nullopt;
 }
 
 void set_package_roots(nb::handle folders) {
@@ -192,6 +193,7 @@ nb::object export_cuda_stream(const Queue& queue) {
 }
 
 void bind_cuda(nb::module_& module) {
+  cuda::set_capture_probe(is_current_stream_capturing);
   set_package_roots(nb::module_::import_("sys").attr("path"));
   module.def("set_package_roots", set_package_roots);
 }

@@ -6,6 +6,7 @@
 #include "bindings/exchange/protocols/dlpack.hpp"
 #include "bindings/exchange/protocols/sycl.hpp"
 #include "exchange/dlpack.hpp"
+#include "runtime/device_state.hpp"
 #include "support/fork.hpp"
 
 namespace devferry::python {
@@ -115,6 +116,9 @@ nb::object export_dlpack(const Array& array, nb::handle stream, nb::handle max_v
   } else if (array.buffer().kind() == MemoryKind::Host && is_called_from("torch")) {
     // To PyTorch this is host memory, which `non_blocking=True` copies on the current stream.
     options.unnamed_streams = current_streams(array.buffer());
+    if (is_cuda(array.device()) && options.unnamed_streams.empty()) {
+      options.unnamed_streams = {array.device().state().context().common_streams().by_default};
+    }
   }
   if (!dl_device.is_none()) {
     options.device = to_device_id(dl_device);

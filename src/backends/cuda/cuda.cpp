@@ -97,8 +97,7 @@ class CudaContext final : public Context {
 
   std::unique_ptr<Stream> create_stream() override { return cuda::create_stream(gpu_); }
 
-  // A fence in the legacy stream also comes after the blocking streams and the per-thread ones.
-  std::shared_ptr<Stream> default_stream() override { return legacy_stream_; }
+  CommonStreams common_streams() override { return common_streams_; }
 
   bool accepts(const Transfer& transfer) const override {
     return cuda::accepts(transfer, max_pitch_);
@@ -152,7 +151,8 @@ class CudaContext final : public Context {
   Gpu& gpu_;
   DeviceInfo info_;
   std::int64_t max_pitch_;
-  std::shared_ptr<Stream> legacy_stream_ = wrap_stream(gpu_, legacy_handle(), nullptr);
+  // A fence in the legacy stream also comes after the blocking streams and the per-thread ones.
+  CommonStreams common_streams_ = {wrap_stream(gpu_, legacy_handle(), nullptr), every_stream(gpu_)};
 
   Mutex mutex_;
   std::set<const CudaContext*> connected_;

@@ -1,5 +1,6 @@
 #include "backends/cuda/stream.hpp"
 
+#include <atomic>
 #include <map>
 #include <utility>
 
@@ -152,6 +153,8 @@ class CudaStream : public Stream {
   std::shared_ptr<const void> owner_;
 };
 
+std::atomic<bool (*)()> capture_probe{nullptr};
+
 /// Takes fences and waits for a whole context. Everything else goes to its legacy stream.
 class EveryStream final : public CudaStream {
  public:
@@ -179,7 +182,13 @@ class EveryStream final : public CudaStream {
     return fence;
   }
 
-  const void* identity() const override { return gpu().context(); }
+  // The legacy stream's identity is the address of the GPU.
+  const void* identity() const override { return reinterpret_cast<const char*>(&gpu()) + 1; }
+
+  bool is_capturing() override {
+    const auto probe = capture_probe.load();
+    return CudaStream::is_capturing() || (probe != nullptr && probe());
+  }
 
  private:
   static bool has_context_events() {
@@ -223,6 +232,8 @@ std::shared_ptr<const void> find_own_stream(CUstream_st* handle) {
   const auto found = own_streams().all.find(handle);
   return found != own_streams().all.end() ? found->second.lock() : nullptr;
 }
+
+void set_capture_probe(bool (*probe)()) { capture_probe = probe; }
 
 std::unique_ptr<Stream> every_stream(Gpu& gpu) { return std::make_unique<EveryStream>(gpu); }
 

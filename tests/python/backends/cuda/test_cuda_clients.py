@@ -295,6 +295,12 @@ def test_we_see_a_pending_write_to_numbas_host_visible_memory(client, delay, all
     assert_same(dv.view(theirs).get(), NEW)
 
 
+def test_numbas_managed_array_may_name_the_stream_0():
+    theirs = numba_cuda.managed_array(SIZE, OLD.dtype, stream=numba_cuda.default_stream())
+    theirs[:] = NEW
+    assert_same(dv.to_device(theirs, device="cuda:0"), NEW)
+
+
 @with_numba
 @pytest.mark.parametrize("memory", ["pinned_array", "mapped_array", "managed_array", "pinned"])
 def test_numbas_host_memory_goes_both_ways_on_its_stream(cuda, client, delay, memory):

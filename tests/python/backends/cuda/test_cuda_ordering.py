@@ -221,24 +221,42 @@ def test_a_blocks_next_owner_is_safe_from_its_last(cuda, stream, next_use, poole
         array.set(filled(7), queue=dv.Queue(GPU) if next_use == "queued" else None)
     cuda.cuCtxSynchronize()
     assert_same(array, filled(7))
-    assert kind != "device" or array.buffer.ptr == address
+    assert not pooled or array.buffer.ptr == address
 
 
-@pytest.mark.parametrize("way", ["ptr", "interface", "numpy"])
-def test_a_blocks_next_owner_is_safe_from_the_default_stream(cuda, way):
+EXPOSURES = {
+    "ptr": lambda array: (None, array.buffer.ptr),
+    "interface": lambda array: (None, array.__cuda_array_interface__["data"][0]),
+    "dlpack": lambda array: borrow(array, LEGACY_STREAM),
+    "numpy": lambda array: (None, np.asarray(array).ctypes.data),
+}
+
+
+@pytest.mark.parametrize("way", EXPOSURES)
+@pytest.mark.parametrize("cached", [1, 6])
+def test_a_blocks_next_owner_is_safe_from_a_stream_that_was_never_named(cuda, cached, way):
+    """PyTorch's `record_stream` does nothing for memory that it did not allocate."""
     dv.Device(GPU).trim()
-    kind = "host" if way == "numpy" else "device"
-    array = on_gpu(0, kind=kind)
-    address = {
-        "ptr": lambda array: array.buffer.ptr,
-        "interface": lambda array: array.__cuda_array_interface__["data"][0],
-        "numpy": lambda array: np.asarray(array).ctypes.data,
-    }[way](array)
-    write_late(cuda, address, 3, LEGACY_STREAM)
-    del array
-    array = dv.to_device(filled(7), queue=dv.Queue(GPU), kind=kind)
+    kind, stream = "host" if way == "numpy" else "device", cuda.new_stream()
+    arrays = [on_gpu(0, kind=kind) for _ in range(cached)]
+    exposed = [EXPOSURES[way](array) for array in arrays]
+    for address in [address for _, address in exposed]:
+        write_late(cuda, address, 3, stream)
+    del arrays, exposed
+    arrays = [dv.to_device(filled(7), queue=dv.Queue(GPU), kind=kind) for _ in range(cached)]
     cuda.cuCtxSynchronize()
-    assert_same(array, filled(7))
+    for array in arrays:
+        assert_same(array, filled(7))
+
+
+@pytest.mark.parametrize("read", ["get", "tobytes", "file"])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_pinned_memory_that_host_code_has_sees_the_default_stream(cuda, library, read, tmp_path):
+    array = on_gpu(0, kind="host")
+    theirs = __import__(library).from_dlpack(array)
+    address = theirs.ctypes.data if library == "numpy" else theirs.data_ptr()
+    write_late(cuda, address, 7, LEGACY_STREAM)
+    assert_same(BLOCKING_READS[read](array, tmp_path), filled(7))
 
 
 class StandInStream(Stream):
@@ -327,10 +345,10 @@ def test_work_under_capture_is_refused_and_harms_nothing(cuda, captured, work):
 
 def test_blocking_calls_under_capture(cuda):
     theirs = TensorWithInterface(cuda, cuda.new_stream(), 7)
+    dv.Device(GPU).trim()
     with cuda.capturing(theirs.stream):
         with pytest.raises(dv.DeviceError, match="graph capture"):
             dv.copy(theirs, filled(1))
-        dv.Device(GPU).trim()
         assert_same(dv.to_device(ramp(70, 90), device=GPU).T, ramp(70, 90).T)
     ours = on_gpu(9)
     with (
@@ -340,6 +358,29 @@ def test_blocking_calls_under_capture(cuda):
         ours.fill(1)
     assert_same(theirs.read(), filled(7))
     assert_same(ours, filled(9))
+
+
+def test_dropping_an_export_leaves_a_capture_intact(cuda):
+    dv.Device(GPU).trim()
+    array, stream = on_gpu(0), cuda.new_stream()
+    capsule, _ = borrow(array, cuda.new_stream())
+    with cuda.capturing(stream):
+        del capsule, array
+        with pytest.raises(dv.DeviceError, match="graph capture"):
+            dv.zeros(SIZE, "u1", queue=Stream(stream))
+
+
+def test_a_current_streams_capture_is_left_intact(cuda, library):
+    kept, dropped = on_gpu(7), on_gpu(0)
+    for array in (kept, dropped):
+        borrow(array, cuda.new_stream())
+    library.current = StandInStream(cuda.new_stream())
+    with cuda.capturing(library.current.handle):
+        del array, dropped
+        assert_same(on_gpu(9), filled(9))
+        with pytest.raises(dv.DeviceError, match="graph capture"):
+            kept.get()
+    assert_same(kept, filled(7))
 
 
 def test_an_export_into_a_capture_has_its_values(cuda):

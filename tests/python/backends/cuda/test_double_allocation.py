@@ -28,6 +28,30 @@ def test_a_loop_stops_calling_the_driver(cuda):
     assert step() == step() == step()
 
 
+@pytest.mark.parametrize("kind", ["device", "host"])
+def test_a_loop_that_exports_stops_calling_the_driver(cuda, kind):
+    def steps():
+        for _ in range(10):
+            dv.empty(999, "u1", device=GPU, kind=kind).__dlpack__(stream=1)
+        return [cuda.count(name) for name in DRIVER_CALLS]
+
+    dv.Device(GPU).trim()
+    with cuda.failing("cuEventQuery", 600):  # The GPU never seems to catch up.
+        assert steps() == steps()
+
+
+def test_a_pools_limit_leaves_the_cache_alone(cuda):
+    pool = dv.Pool(GPU, limit=1 << 20)
+    dv.Device(GPU).trim()
+    dv.Buffer(64, device=GPU)
+    pool(1 << 20)
+    before = cuda.count("cuMemFree_v2")
+    kept = pool(1 << 19)
+    with pytest.raises(dv.OutOfMemoryError):
+        pool(2 * kept.nbytes)
+    assert cuda.count("cuMemFree_v2") == before + 1
+
+
 @pytest.mark.parametrize(("setting", "kept"), [("3145728", 3), ("0", 0), ("", 8)])
 def test_the_cache_has_a_cap(setting, kept):
     on_double(f"""

@@ -171,6 +171,19 @@ def test_memory_that_has_come_back_is_ordered_with_no_stream(cuda):
         array.set(1, queue=queue)
 
 
+@pytest.mark.parametrize("reallocates", [False, True])
+def test_a_backlog_makes_no_call_dearer(cuda, reallocates):
+    queue, array, costs = dv.Queue(GPU), dv.empty(64, "u1", device=GPU), []
+    with cuda.failing("cuEventQuery", 600):  # The GPU never seems to catch up.
+        for _ in range(40):
+            before = cuda.count("cuEventQuery") + cuda.count("cuStreamWaitEvent")
+            if reallocates:
+                array = dv.empty(64, "u1", queue=queue)
+            borrow(array, 1)
+            costs.append(cuda.count("cuEventQuery") + cuda.count("cuStreamWaitEvent") - before)
+    assert costs[-1] <= costs[20]
+
+
 def test_the_array_interface_does_not_wait_for_its_consumer(cuda):
     array = dv.zeros(64, "u1", device=GPU)
     with expect_here(cuda):

@@ -60,7 +60,7 @@ def test_steps_on_the_host_do_not_hold_up_the_caller(queue):
     negate = dv.jit("def negate(a):\n    a[grid(1), 0] = -a[grid(1), 0]\n")
     negate[1, 70](array)  # Compiles it.
     is_open, gatekeeper = np.zeros(1, "i4"), dv.Queue("cpu")
-    dv.Kernel(GATE, "gate", "void(int32*)")[1, 1, gatekeeper](is_open)
+    dv.Kernel(GATE, "gate", "void(int32*)", language="portable")[1, 1, gatekeeper](is_open)
     opened = gatekeeper.record()
     try:
         queue.wait(opened)
