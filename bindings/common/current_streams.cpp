@@ -10,6 +10,7 @@
 #include "bindings/common/foreign.hpp"
 #include "bindings/common/gil.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/sharers.hpp"
 
@@ -103,7 +104,7 @@ void follow_current_streams(const Buffer& buffer) {
   const std::shared_ptr<detail::Sharers>& sharers = buffer.memory()->region.sharers;
   if (!sharers || !sharers->is_on_loan() || !buffer.device().state().is_usable()) return;
   for (std::shared_ptr<detail::Stream>& stream : current_streams(buffer)) {
-    sharers->follow(std::move(stream));
+    detail::follow(buffer, std::move(stream));
   }
 }
 

@@ -93,7 +93,8 @@ nb::object to_bytes(nb::handle self) {
   constexpr std::int64_t kMaxHoldingGil = 4096;
   if (const PyBuffer* own = instance<PyBuffer>(self);
       own != nullptr && own->buffer.nbytes() <= kMaxHoldingGil &&
-      own->buffer.device().state().is_cpu() && !own->buffer.memory()->region.sharers &&
+      own->buffer.device().state().is_cpu() &&
+      !detail::may_have_foreign_work(*own->buffer.memory()) &&
       detail::is_ready(
           detail::Footprint::of(own->usable(), {0, own->buffer.nbytes()}, detail::Mode::Read))) {
     return nb::bytes(own->buffer.pointer(), own->buffer.nbytes());

@@ -11,6 +11,7 @@
 #include "bindings/exchange/protocols/dlpack.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/ordering.hpp"
+#include "runtime/shared_ranges.hpp"
 
 namespace devferry::python {
 namespace {
@@ -92,7 +93,8 @@ nb::object prepare_for_numpy(nb::handle value, std::size_t depth) {
   if (PyArray_Check(raw) && !holds_objects(raw)) {
     refuse_masked_elements(value);
     if (PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(raw)) > 0 &&
-        (!PyArray_CheckExact(raw) || !detail::is_ready(detail::kReadOfAllAddresses))) {
+        (!PyArray_CheckExact(raw) || !detail::is_ready(detail::kReadOfAllAddresses) ||
+         detail::may_be_shared(detail::kReadOfAllAddresses))) {
       wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
     }
     return nb::borrow(value);

@@ -10,7 +10,7 @@
 
 namespace devferry::detail {
 
-/// Whether `plan` repeats one small value. `dst` is not on the host, and `src` is.
+/// Whether `plan` repeats one small value. `src` is on the host, and `dst` is a device's memory.
 bool is_fill(const CopyPlan& plan, const Memory& dst);
 
 /// Reads the value, and returns a memset or one kernel. Returns `nullopt` if that takes a kernel

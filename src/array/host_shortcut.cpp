@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/ordering.hpp"
+#include "runtime/shared_ranges.hpp"
 
 namespace devferry::detail {
 
@@ -29,8 +30,11 @@ std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& 
   }
   const std::optional<ByteRange> written = addresses_of(dst);
   const std::optional<ByteRange> read = addresses_of(src);
+  const auto is_free = [](const Footprint& bytes) {
+    return is_ready(bytes) && !may_be_shared(bytes);
+  };
   if (!written || !read || written->intersects(*read) ||
-      !is_ready({nullptr, *written, Mode::Write}) || !is_ready({nullptr, *read, Mode::Read})) {
+      !is_free({nullptr, *written, Mode::Write}) || !is_free({nullptr, *read, Mode::Read})) {
     return std::nullopt;
   }
 

@@ -9,6 +9,7 @@
 #include "array/relay.hpp"
 #include "array/route.hpp"
 #include "array/staged.hpp"
+#include "devferry/error.hpp"
 #include "runtime/foreign_work.hpp"
 #include "runtime/running.hpp"
 #include "support/arithmetic.hpp"
@@ -18,6 +19,15 @@ namespace {
 
 /// Up to this size, CUDA's driver takes a pageable upload without waiting for the stream.
 constexpr std::int64_t kSmallUpload = 64 * kKiB;
+
+template <class Allocate>
+auto unless_exhausted(const Allocate& allocate) -> std::optional<decltype(allocate())> {
+  try {
+    return allocate();
+  } catch (const OutOfMemoryError&) {
+    return std::nullopt;
+  }
+}
 
 }  // namespace
 
@@ -31,9 +41,11 @@ Step::Step(const CopyPlan& plan, const Memory& dst, const Access& read,
       others_{read},
       device_(&moving_device(dst_, src_)) {
   const bool is_queued = is_queue_of(*device_, queue);
-  Route route = choose_route(plan, dst_, src_, {is_queued});
+  Route route =
+      is_queued_fill_of_pinned() ? Route::Fill : choose_route(plan, dst_, src_, {is_queued});
   if (route == Route::Fill) {
     if (auto fill = can_read_source() ? prepare_fill(plan, dst_, src_) : std::nullopt) {
+      device_ = &dst_.device;
       commands_ = *std::move(fill);
       others_.clear();
       return;
@@ -93,22 +105,43 @@ void Step::prepare_relay() {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the route was chosen by this same call.
   Relay relay = *Relay::plan(plan_, dst_, src_, true);
   DeviceState& device = device_->state();
+  // Staging needs far less device memory, so it is the way out when the device is nearly full.
+  Job staged = [plan = plan_, &dst = dst_, &src = src_](Writing& writing) {
+    copy_staged(plan, dst, src, writing);
+  };
   if (!queue_ || !is_queue_of(*device_, queue_)) {
-    job_ = [relay = std::move(relay), &device](Writing& writing) {
+    job_ = [relay = std::move(relay), staged = std::move(staged), &device](Writing& writing) {
+      std::optional<Location> scratch;
       device.with_borrowed_stream([&](BorrowedStream& borrowed) {
-        const Location scratch = borrowed.device_staging(relay.scratch_bytes());
-        relay.prepare(device, scratch)(borrowed.stream(), writing);
+        scratch = unless_exhausted([&] { return borrowed.device_staging(relay.scratch_bytes()); });
+        if (scratch) relay.prepare(device, *scratch)(borrowed.stream(), writing);
       });
+      if (!scratch) staged(writing);
     };
     return;
   }
   Location scratch;
   if (relay.scratch_bytes() > 0) {
-    others_.push_back(Access::whole(queue_->state().scratch(relay.scratch_bytes()), Mode::Write));
-    scratch = others_.back().memory->region.start;
+    const auto block =
+        unless_exhausted([&] { return queue_->state().scratch(relay.scratch_bytes()); });
+    if (!block) {
+      job_ = std::move(staged);
+      return;
+    }
+    others_.push_back(Access::whole(*block, Mode::Write));
+    scratch = block->memory()->region.start;
   }
   commands_ = relay.prepare(device, scratch);
   blocking_ = blocking_over_link(relay.scratch_bytes());
+}
+
+// The host could do this too, but a caller whose stream is shared would have to wait for it.
+bool Step::is_queued_fill_of_pinned() const {
+  const DeviceState& device = dst_.device.state();
+  return is_queue_of(dst_.device, queue_) && !device.info().shares_host_memory &&
+         dst_.region.start.residence == Residence::Pinned && dst_.region.kernel_accessible &&
+         is_on_host(src_) && is_fill(plan_, dst_) &&
+         pinning_for(device, plan_, dst_, src_) == Pinning::None;
 }
 
 bool Step::can_read_source() const {

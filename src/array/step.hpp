@@ -21,6 +21,7 @@ class Step {
  private:
   void prepare_between_peers();
   void prepare_relay();
+  bool is_queued_fill_of_pinned() const;
   bool can_read_source() const;
   Blocking blocking_over_link(std::int64_t transferred_bytes) const;
 

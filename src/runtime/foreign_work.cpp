@@ -1,6 +1,7 @@
 #include "runtime/foreign_work.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "devferry/error.hpp"
@@ -19,18 +20,59 @@ void include(Streams& streams, std::shared_ptr<Stream> stream, const Stream* exc
   }
 }
 
-void append(Fences& fences, const Fences& more) {
-  fences.insert(fences.end(), more.begin(), more.end());
+Sharers& sharers_of(const std::shared_ptr<Memory>& memory) { return *memory->region.sharers; }
+
+/// The memory whose sharers bear on `accesses`: their own, and other buffers over the same bytes.
+Memories shared_memory_of(std::span<const Access> accesses) {
+  Memories shared;
+  for (const Access& access : accesses) {
+    if (access.memory->ignores_sharers) continue;
+    if (access.memory->region.sharers) shared.push_back(access.memory);
+    find_shared(access, shared);
+  }
+  const auto by_sharers = [](const std::shared_ptr<Memory>& one) { return &sharers_of(one); };
+  std::ranges::sort(shared, {}, by_sharers);
+  shared.erase(std::ranges::unique(shared, {}, by_sharers).begin(), shared.end());
+  return shared;
 }
 
-Fences record_on(const Streams& streams) {
-  // Check them all first, because a fence in one stream may spoil another's capture.
+void refuse_any_capture(const Streams& streams) {
   for (const std::shared_ptr<Stream>& stream : streams) {
     if (stream && stream->is_capturing()) refuse_capture();
   }
+}
+
+/// The streams to order a use of `shared` with, apart from `own`.
+Streams streams_of(const Memories& shared, const Stream* own = nullptr) {
+  const auto gather = [&](auto streams_in) {
+    Streams streams;
+    for (const std::shared_ptr<Memory>& memory : shared) {
+      if (!sharers_of(memory).has_work()) continue;
+      for (auto& stream : streams_in(sharers_of(memory))) include(streams, std::move(stream), own);
+    }
+    return streams;
+  };
+  const auto has_streams_to_retire = [](const std::shared_ptr<Memory>& memory) {
+    return sharers_of(memory).has_work() && !sharers_of(memory).is_on_loan();
+  };
+  // Retiring them records fences, which may spoil the capture of another operand's stream.
+  if (std::ranges::any_of(shared, has_streams_to_retire)) {
+    refuse_any_capture(gather(std::mem_fn(&Sharers::followed)));
+  }
+  return gather(std::mem_fn(&Sharers::streams));
+}
+
+/// Fences for the work so far on `streams`, and on the streams that `shared` has retired.
+Fences record_on(const Streams& streams, const Memories& shared) {
+  // Check them all first, because a fence in one stream may spoil another's capture.
+  refuse_any_capture(streams);
   Fences fences;
   for (const std::shared_ptr<Stream>& stream : streams) {
     if (stream) fences.push_back(stream->record());
+  }
+  for (const std::shared_ptr<Memory>& memory : shared) {
+    const Fences retired = sharers_of(memory).pending_fences();
+    fences.insert(fences.end(), retired.begin(), retired.end());
   }
   return fences;
 }
@@ -61,7 +103,14 @@ void share_for_good(const Buffer& buffer, std::shared_ptr<Stream> stream) {
   std::shared_ptr<Sharers>& sharers = buffer.memory()->region.sharers;
   if (!sharers) sharers = std::make_shared<Sharers>(CommonStreams{});
   sharers->begin_loan();
-  sharers->follow(std::move(stream));
+  follow(buffer, std::move(stream));
+}
+
+void follow(const Buffer& buffer, std::shared_ptr<Stream> stream) {
+  const void* identity = identity_of(stream);
+  if (sharers_of(buffer.memory()).follow(std::move(stream))) {
+    list_as_shared(buffer.memory(), identity);
+  }
 }
 
 std::shared_ptr<const void> lend(const Buffer& buffer, const Streams& streams) {
@@ -69,7 +118,7 @@ std::shared_ptr<const void> lend(const Buffer& buffer, const Streams& streams) {
   if (!sharers) return nullptr;
   sharers->begin_loan();
   std::shared_ptr<const void> loan(sharers.get(), [sharers](const void*) { sharers->end_loan(); });
-  for (const std::shared_ptr<Stream>& stream : streams) sharers->follow(stream);
+  for (const std::shared_ptr<Stream>& stream : streams) follow(buffer, stream);
   return loan;
 }
 
@@ -80,67 +129,64 @@ std::byte* expose_to_host(const Buffer& buffer) {
 }
 
 bool may_have_foreign_work(const Memory& memory) {
-  const Sharers* sharers = memory.region.sharers.get();
-  return sharers != nullptr &&
-         (sharers->has_work() || sharers->is_on_loan() ||
-          (sharers->default_stream() && sharers->exposure() != Exposure::Private));
+  if (memory.ignores_sharers) return false;
+  if (const Sharers* sharers = memory.region.sharers.get()) {
+    if (sharers->has_work() || sharers->is_on_loan()) return true;
+    if (sharers->default_stream() && sharers->exposure() != Exposure::Private) return true;
+  }
+  const Position start = position_of(memory);
+  return may_be_shared({start.space, {start.offset, start.offset + memory.nbytes}});
+}
+
+bool needs_foreign_ordering(const Access& access) {
+  const Sharers* sharers = access.memory->region.sharers.get();
+  return (sharers != nullptr && sharers->has_work()) ||
+         (!access.memory->ignores_sharers && may_be_shared(access));
 }
 
 void finish_foreign_work(std::span<const Access> accesses, Use use) {
-  Streams streams;
-  Fences fences;
-  for (const Access& access : accesses) {
-    Sharers* sharers = access.memory->region.sharers.get();
-    if (sharers == nullptr) continue;
-    if (needs_default_stream(*access.memory, use)) include(streams, sharers->default_stream());
-    if (!sharers->has_work()) continue;
-    for (std::shared_ptr<Stream>& stream : sharers->streams()) include(streams, std::move(stream));
-    append(fences, sharers->pending_fences());
+  const Memories shared = shared_memory_of(accesses);
+  Streams streams = streams_of(shared);
+  for (const std::shared_ptr<Memory>& memory : shared) {
+    if (needs_default_stream(*memory, use)) include(streams, sharers_of(memory).default_stream());
   }
-  append(fences, record_on(streams));
-  for (const std::shared_ptr<Fence>& fence : fences) wait_interruptibly(*fence);
+  for (const std::shared_ptr<Fence>& fence : record_on(streams, shared)) wait_interruptibly(*fence);
 }
 
 Buffer without_sharers(const Buffer& buffer) {
-  if (!buffer.memory()->region.sharers) return buffer;
+  if (!buffer.memory()->region.sharers && !may_have_foreign_work(*buffer.memory())) return buffer;
   Buffer alias = sub_buffer(buffer, 0, buffer.nbytes());
   alias.memory()->region.sharers = nullptr;
+  alias.memory()->ignores_sharers = true;
   return alias;
 }
 
 void order_after_foreign_work(const Access& access, Stream& consumer) {
-  Sharers* sharers = access.memory->region.sharers.get();
-  if (sharers == nullptr) return;
-  Streams streams;
-  for (std::shared_ptr<Stream>& stream : sharers->streams()) {
-    include(streams, std::move(stream), &consumer);
+  const Memories shared = shared_memory_of({&access, 1});
+  if (std::ranges::any_of(shared, &Sharers::follows_every_stream, sharers_of) &&
+      consumer.is_capturing()) {
+    refuse_capture();
   }
-  if (sharers->exposure() == Exposure::Raw) include(streams, sharers->default_stream(), &consumer);
-  Fences fences = sharers->pending_fences();
-  append(fences, record_on(streams));
-  for (const std::shared_ptr<Fence>& fence : fences) {
+  Streams streams = streams_of(shared, &consumer);
+  for (const std::shared_ptr<Memory>& memory : shared) {
+    const Sharers& sharers = sharers_of(memory);
+    if (sharers.exposure() == Exposure::Raw) include(streams, sharers.default_stream(), &consumer);
+  }
+  for (const std::shared_ptr<Fence>& fence : record_on(streams, shared)) {
     if (consumer.is_capturing() || !try_stream_wait(&consumer, fence)) wait_interruptibly(*fence);
   }
 }
 
 ForeignWork::ForeignWork(std::span<const Access> accesses, const Stream& own) {
   for (const Access& access : accesses) {
-    Sharers* sharers = access.memory->region.sharers.get();
-    if (sharers == nullptr || !sharers->has_work()) continue;
-    operands_.push_back(access.memory);
-    for (std::shared_ptr<Stream>& stream : sharers->streams()) {
-      include(streams_, std::move(stream), &own);
-    }
+    if (needs_foreign_ordering(access)) operands_.push_back(access.memory);
   }
+  if (operands_.empty()) return;
+  shared_ = shared_memory_of(accesses);
+  streams_ = streams_of(shared_, &own);
 }
 
-Fences ForeignWork::record() const {
-  Fences fences = record_on(streams_);
-  for (const std::shared_ptr<Memory>& memory : operands_) {
-    append(fences, memory->region.sharers->pending_fences());
-  }
-  return fences;
-}
+Fences ForeignWork::record() const { return record_on(streams_, shared_); }
 
 void ForeignWork::hold_back(const std::shared_ptr<Fence>& fence) const {
   for (const std::shared_ptr<Stream>& stream : streams_) {

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "devferry/buffer.hpp"
 #include "runtime/access.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/shared_ranges.hpp"
 
 namespace devferry::detail {
 
@@ -20,11 +20,17 @@ void share_for_good(const Buffer& buffer, std::shared_ptr<Stream> stream);
 /// Records that another library uses `buffer` on `streams` until the result is released.
 std::shared_ptr<const void> lend(const Buffer& buffer, const Streams& streams);
 
+/// Adds `stream` to those of a buffer that is on loan.
+void follow(const Buffer& buffer, std::shared_ptr<Stream> stream);
+
 /// The address of `buffer`, for code outside devferry that runs on the host.
 std::byte* expose_to_host(const Buffer& buffer);
 
 /// False if no other library can have work pending on `memory`.
 bool may_have_foreign_work(const Memory& memory);
+
+/// False if queued work on `access` needs no ordering with other libraries.
+bool needs_foreign_ordering(const Access& access);
 
 /// A blocking call also waits for the default streams, unless its memory is pinned and no other
 /// code has its address. An export to the host does so only while a library may use the memory on
@@ -61,7 +67,8 @@ class ForeignWork {
   void hold_back(const std::shared_ptr<Fence>& fence) const;
 
  private:
-  std::vector<std::shared_ptr<Memory>> operands_;
+  Memories operands_;
+  Memories shared_;  ///< The memory that `streams_` come from, which keeps them valid.
   Streams streams_;
 };
 

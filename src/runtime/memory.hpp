@@ -35,6 +35,8 @@ struct Memory {
   std::weak_ptr<Memory> whole = {};
   /// The hooks of the library that exported the memory. Empty for devferry's own memory.
   std::vector<std::shared_ptr<const Exporter>> exporters = {};
+  /// Work through this handle is not ordered with other libraries. See `without_sharers`.
+  bool ignores_sharers = false;
 };
 
 /// Where memory starts, in a form that can be compared between buffers. `space` identifies an

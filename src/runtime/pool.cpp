@@ -6,6 +6,7 @@
 #include "runtime/block_cache.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
+#include "runtime/queue_state.hpp"
 #include "support/text.hpp"
 
 namespace devferry {
@@ -38,6 +39,10 @@ std::optional<Device> Pool::device() const { return blocks_->device; }
 std::optional<MemoryKind> Pool::kind() const { return blocks_->kind; }
 std::int64_t Pool::active_bytes() const { return blocks_->cache->active_bytes(); }
 std::int64_t Pool::held_bytes() const { return blocks_->cache->held_bytes(); }
-void Pool::trim() { blocks_->cache->trim(); }
+
+void Pool::trim() {
+  detail::release_ended_work();
+  blocks_->cache->trim();
+}
 
 }  // namespace devferry

@@ -7,6 +7,7 @@
 
 #include "devferry/error.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/queue_state.hpp"
 #include "runtime/sharers.hpp"
 
@@ -23,6 +24,17 @@ struct LiveQueues {
 LiveQueues& live_queues() {
   static LiveQueues& instance = *new LiveQueues;
   return instance;
+}
+
+void for_each_live_queue(FunctionRef<void(QueueState&)> visit) {
+  std::vector<std::weak_ptr<QueueState>> queues;
+  {
+    const std::scoped_lock lock(live_queues().mutex);
+    queues = live_queues().all;
+  }
+  for (const std::weak_ptr<QueueState>& queue : queues) {
+    if (const std::shared_ptr<QueueState> state = queue.lock()) visit(*state);
+  }
 }
 
 /// A copy of a launch that owns its arguments.
@@ -84,10 +96,7 @@ void QueueState::enqueue_launch(Accesses accesses, const std::shared_ptr<Functio
                                 const Launch& launch) {
   device_.state().check_usable();
   const auto commands = [&](Stream& stream, Writing&) { stream.launch(*function, launch); };
-  const auto has_foreign_work = [](const Access& access) {
-    return access.memory->region.sharers && access.memory->region.sharers->has_work();
-  };
-  if (std::ranges::none_of(accesses, has_foreign_work)) {
+  if (std::ranges::none_of(accesses, needs_foreign_ordering)) {
     refuse_if_capturing();
     std::shared_ptr<Task> newest;  // Destroyed after the lock is released.
     const std::scoped_lock lock(stream_mutex_);
@@ -206,14 +215,11 @@ void QueueState::throw_any_failure() {
 }
 
 void finish_all_queues() {
-  std::vector<std::weak_ptr<QueueState>> queues;
-  {
-    const std::scoped_lock lock(live_queues().mutex);
-    queues = live_queues().all;
-  }
-  for (const std::weak_ptr<QueueState>& queue : queues) {
-    if (const std::shared_ptr<QueueState> state = queue.lock()) state->finish();
-  }
+  for_each_live_queue([](QueueState& queue) { queue.finish(); });
+}
+
+void release_ended_work() {
+  for_each_live_queue([](QueueState& queue) { queue.is_idle(); });
 }
 
 }  // namespace detail

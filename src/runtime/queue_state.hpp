@@ -156,4 +156,7 @@ class QueueState {
 /// Waits for every queue, which frees the buffers that only pending work was keeping alive.
 void finish_all_queues();
 
+/// Frees the buffers that only ended work was keeping alive, on any queue. Does not wait.
+void release_ended_work();
+
 }  // namespace devferry::detail

@@ -10,6 +10,7 @@
 
 #include "devferry/error.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/queue_state.hpp"
 #include "support/fork.hpp"
 #include "support/text.hpp"
 
@@ -164,7 +165,10 @@ Device device_for(const std::shared_ptr<Context>& context) {
 
 Device::Device(std::string_view spec) : Device(detail::find_device(spec)) {}
 
-void Device::trim() const { state_->trim(); }
+void Device::trim() const {
+  detail::release_ended_work();
+  state_->trim();
+}
 
 const std::string& Device::spec() const { return state_->spec(); }
 const std::string& Device::backend() const { return state_->info().backend; }

@@ -55,20 +55,28 @@ void Sharers::end_loan() noexcept {
   retire_all_but_every_stream();
 }
 
-void Sharers::follow(std::shared_ptr<Stream> stream) {
+bool Sharers::follow(std::shared_ptr<Stream> stream) {
+  bool is_new = false;
   std::optional<std::shared_ptr<Stream>> surplus;
   {
     const std::scoped_lock lock(mutex_);
     const auto known = std::ranges::find(streams_, identity_of(stream), identity_of);
-    if (known != streams_.end()) {
-      std::rotate(known, known + 1, streams_.end());
-    } else {
+    is_new = known == streams_.end();
+    if (is_new) {
       streams_.push_back(std::move(stream));
+    } else {
+      std::rotate(known, known + 1, streams_.end());
     }
     if (streams_.size() > kMaxStreams) surplus = streams_.front();
     has_work_ = true;
   }
   if (surplus) retire(*surplus);
+  return is_new;
+}
+
+bool Sharers::follows(const void* identity) const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::count(streams_, identity, identity_of) > 0;
 }
 
 void Sharers::add(std::shared_ptr<Fence> fence) {

@@ -58,8 +58,16 @@ class Sharers {
 
   /// Follows `stream` until the last loan ends. Any thread must be able to call its `record` and
   /// `wait` at any time. Null stands for a library that has no stream to hold back, so that a call
-  /// which enqueues work on the block has to wait for that work itself.
-  void follow(std::shared_ptr<Stream> stream);
+  /// which enqueues work on the block has to wait for that work itself. Returns whether the stream
+  /// is new to the block.
+  bool follow(std::shared_ptr<Stream> stream);
+
+  bool follows(const void* identity) const;
+
+  /// Whether a use of the block would record a fence in every stream.
+  bool follows_every_stream() const { return common_.every && follows(common_.every->identity()); }
+
+  Streams followed() const;
 
   /// Makes every later use of the block wait for `fence`.
   void add(std::shared_ptr<Fence> fence);
@@ -91,7 +99,6 @@ class Sharers {
     std::shared_ptr<Fence> fence;
   };
 
-  Streams followed() const;
   void retire(const std::shared_ptr<Stream>& stream) noexcept;
   void retire_all_but_every_stream() noexcept;
   bool is_usable() const { return generation_ == fork_generation(); }

@@ -35,6 +35,7 @@ using Address = unsigned long long;
   X(kAssert, CUDA_ERROR_ASSERT, 710)                                             \
   X(kHardwareStackError, CUDA_ERROR_HARDWARE_STACK_ERROR, 714)                   \
   X(kLaunchFailed, CUDA_ERROR_LAUNCH_FAILED, 719)                                \
+  X(kCaptureUnsupported, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)             \
   X(kCaptureImplicit, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)                   \
   X(kMaxBlockDimX, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X, 2)                       \
   X(kMaxBlockDimY, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y, 3)                       \

@@ -24,20 +24,31 @@
 namespace devferry::detail::cuda {
 namespace {
 
-/// Other libraries cannot reclaim what devferry keeps, so by default it keeps only a small share.
-std::int64_t cache_bytes(std::int64_t by_default) {
-  const char* setting = std::getenv("DEVFERRY_CUDA_CACHE_BYTES");
-  if (setting == nullptr || *setting == '\0') return by_default;
-  const std::string_view text = setting;
-  std::int64_t bytes = -1;
-  if (std::from_chars(text.begin(), text.end(), bytes).ptr != text.end() || bytes < 0) {
-    fail<DeviceError>("DEVFERRY_CUDA_CACHE_BYTES must be a whole number of bytes, not '", text,
+/// `DEVFERRY_CUDA_CACHE_BYTES`. A bad value is reported by allocations. An error during discovery
+/// would only hide the GPUs, and programs would quietly run on another device.
+class CacheSetting {
+ public:
+  CacheSetting() {
+    const char* setting = std::getenv("DEVFERRY_CUDA_CACHE_BYTES");
+    text_ = setting != nullptr ? setting : "";
+    const char* end = text_.data() + text_.size();
+    if (std::from_chars(text_.data(), end, bytes_).ptr != end) bytes_ = -1;
+  }
+
+  std::int64_t bytes_or(std::int64_t by_default) const { return bytes_ >= 0 ? bytes_ : by_default; }
+
+  void check() const {
+    if (text_.empty() || bytes_ >= 0) return;
+    fail<DeviceError>("DEVFERRY_CUDA_CACHE_BYTES must be a whole number of bytes, not '", text_,
                       "'");
   }
-  return bytes;
-}
 
-DeviceInfo describe(const Gpu& gpu) {
+ private:
+  std::string text_;
+  std::int64_t bytes_ = -1;
+};
+
+DeviceInfo describe(const Gpu& gpu, const CacheSetting& cache) {
   std::array<char, 256> name = {};
   gpu.check(driver().cuDeviceGetName(name.data(), name.size() - 1, gpu.device()),
             "querying the device");
@@ -55,8 +66,9 @@ DeviceInfo describe(const Gpu& gpu) {
       .alignment = 256,
       .stages_pageable = true,
       .blocks_on_pageable = true,
-      .device_cache_bytes = cache_bytes(static_cast<std::int64_t>(own_bytes) / 16),
-      .host_cache_bytes = cache_bytes(std::min(host_bytes / 16, 1024 * kMiB)),
+      // Other libraries cannot reclaim what devferry keeps, so it keeps only a small share.
+      .device_cache_bytes = cache.bytes_or(static_cast<std::int64_t>(own_bytes) / 16),
+      .host_cache_bytes = cache.bytes_or(std::min(host_bytes / 16, 1024 * kMiB)),
       .wide_row = kWideRowOverBus,
       .dialect = &kDialect,
       // Another driver's cubin, or an older GPU's PTX, may run here.
@@ -83,11 +95,12 @@ void try_enable_peer_access(Gpu& gpu, Gpu& peer) {
 class CudaContext final : public Context {
  public:
   explicit CudaContext(Gpu& gpu)
-      : gpu_(gpu), info_(describe(gpu)), max_pitch_(gpu.attribute(kMaxPitch)) {}
+      : gpu_(gpu), info_(describe(gpu, cache_setting_)), max_pitch_(gpu.attribute(kMaxPitch)) {}
 
   const DeviceInfo& info() const override { return info_; }
 
   Region allocate(std::int64_t nbytes, MemoryKind kind) override {
+    cache_setting_.check();
     return cuda::allocate(gpu_, nbytes, kind);
   }
 
@@ -149,6 +162,7 @@ class CudaContext final : public Context {
   }
 
   Gpu& gpu_;
+  CacheSetting cache_setting_;
   DeviceInfo info_;
   std::int64_t max_pitch_;
   // A fence in the legacy stream also comes after the blocking streams and the per-thread ones.

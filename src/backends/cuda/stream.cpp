@@ -9,6 +9,7 @@
 #include "devferry/detail/small_vector.hpp"
 #include "runtime/interruption.hpp"
 #include "support/fork.hpp"
+#include "support/text.hpp"
 
 namespace devferry::detail::cuda {
 namespace {
@@ -177,8 +178,13 @@ class EveryStream final : public CudaStream {
       return CudaStream::record();
     }
     auto fence = std::make_shared<CudaFence>(gpu());
-    gpu().check(driver().cuCtxRecordEvent(gpu().context(), CudaFence::event_of(*fence)),
-                "recording an event for every stream");
+    const int result = driver().cuCtxRecordEvent(gpu().context(), CudaFence::event_of(*fence));
+    if (result == kCaptureUnsupported) {
+      fail<DeviceError>("this memory has to be ordered with every stream of ", gpu().spec(),
+                        ", and one is under graph capture, which is now invalid; make this call ",
+                        "before the capture or after it");
+    }
+    gpu().check(result, "recording an event for every stream");
     return fence;
   }
 

@@ -62,6 +62,7 @@ Access non_owning_access(const Buffer& imported, const Layout& layout) {
   auto alias = std::make_shared<Memory>(*access.memory);
   alias->region.keeper = nullptr;
   alias->region.sharers = nullptr;
+  alias->ignores_sharers = true;
   alias->whole = access.memory;
   access.memory = std::move(alias);
   return access;

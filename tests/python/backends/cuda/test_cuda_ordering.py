@@ -392,6 +392,25 @@ def test_an_export_into_a_capture_has_its_values(cuda):
     assert_same(cuda.read(address, SIZE, stream), filled(7))
 
 
+@pytest.mark.parametrize("keeps_it", [True, False])
+def test_a_second_export_leaves_a_capture_intact(cuda, keeps_it):
+    array, stream = on_gpu(7), cuda.new_stream()
+    capsule, _ = borrow(array, stream)
+    if not keeps_it:
+        del capsule
+    with cuda.capturing(stream), pytest.raises(dv.DeviceError, match="graph capture"):
+        borrow(array, stream)
+    assert_same(array, filled(7))
+
+
+def test_one_operand_leaves_the_others_capture_intact(cuda):
+    theirs, ours = TensorWithInterface(cuda, cuda.new_stream(), 7), on_gpu(9)
+    borrow(ours, cuda.new_stream())
+    with cuda.capturing(theirs.stream), pytest.raises(dv.DeviceError, match="graph capture"):
+        dv.copy(ours, theirs)
+    assert_same(ours, filled(9))
+
+
 @pytest.mark.parametrize("dtype", ["i2", "i4", "f8", "c16"])
 def test_cupys_reversed_strides(dtype):
     """CuPy 14.2 divides a stride of -4 bytes by 4 as unsigned, and exports 4611686018427387903."""

@@ -7,7 +7,7 @@ import pytest
 
 import devferry as dv
 from double_process import on_double
-from raw_library import GPU
+from raw_library import GPU, Stream
 from support import assert_same, ramp
 
 DRIVER_CALLS = ("cuMemAlloc_v2", "cuMemHostAlloc", "cuMemFree_v2", "cuMemFreeHost")
@@ -69,7 +69,7 @@ def test_the_cache_has_a_cap(setting, kept):
 def test_a_bad_cap_is_reported(setting):
     message = on_double(f"""
         os.environ["DEVFERRY_CUDA_CACHE_BYTES"] = "{setting}"
-        print(cause(dv.DeviceError, lambda: dv.Device("cuda:0")))
+        print(cause(dv.DeviceError, lambda: dv.zeros(3)))
     """)
     assert f"DEVFERRY_CUDA_CACHE_BYTES must be a whole number of bytes, not '{setting}'" in message
 
@@ -90,6 +90,30 @@ def test_exhaustion_empties_the_cache(work):
         {work}
     """
     on_double(code, MEMORY=16 << 20)
+
+
+@pytest.mark.parametrize("queue", ["None", "dv.Queue('cuda:0')"])
+def test_a_full_gpu_takes_a_strided_pinned_operand_without_scratch(queue):
+    code = f"""
+        host = noise((1 << 10, 5 << 8), "c16")
+        pinned = dv.to_device(host, device="cuda:0", kind="host")
+        array = dv.empty(host.shape, "c16", device="cuda:0")
+        dv.copy(array, pinned[::-1, ::-1], queue={queue})
+        assert_same(array, host[::-1, ::-1])
+    """
+    on_double(code, MEMORY=32 << 20)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_trim_frees_the_operands_of_ended_work(cuda, pooled):
+    owner = dv.Pool(GPU) if pooled else dv.Device(GPU)
+    stream = Stream(cuda.new_stream())
+    dv.Device(GPU).trim()
+    before = cuda.count("live_allocations")
+    dv.empty(999, "u1", device=GPU, allocator=owner if pooled else None).set(0, queue=stream)
+    cuda.cuStreamSynchronize(stream.handle)
+    owner.trim()
+    assert cuda.count("live_allocations") == before
 
 
 @pytest.mark.parametrize("how", ["managed", "above the cap", "pool", "trim"])

@@ -46,6 +46,16 @@ def test_any_other_fill_is_one_kernel(cuda, any_queue, dtype, value, index):
     assert_same(array, expected)
 
 
+@pytest.mark.parametrize(("index", "value"), [(np.s_[:], 0), (np.s_[::-2, 1::3], 1.5)])
+def test_a_fill_of_pinned_memory_leaves_the_host_free(cuda, any_queue, index, value):
+    expected = noise((90, 70), "f4")
+    array = dv.to_device(expected, device=GPU, kind="host")
+    with expect_here(cuda, cuMemsetD8Async=value == 0, cuLaunchKernel=value != 0):
+        array[index].set(value, queue=any_queue)
+    expected[index] = value
+    assert_same(array, expected)
+
+
 @pytest.mark.parametrize("source", [ramp(70), ramp(90, 1), noise((), PADDED)], ids=np.shape)
 def test_a_small_source_is_repeated_on_the_gpu(cuda, any_queue, source):
     array = dv.zeros((90, 70), source.dtype, device=GPU)
@@ -181,6 +191,16 @@ def test_a_backlog_makes_no_call_dearer(cuda, reallocates):
                 array = dv.empty(64, "u1", queue=queue)
             borrow(array, 1)
             costs.append(cuda.count("cuEventQuery") + cuda.count("cuStreamWaitEvent") - before)
+    assert costs[-1] <= costs[20]
+
+
+def test_a_new_stream_for_each_step_makes_no_call_dearer(cuda):
+    costs = []
+    with cuda.failing("cuEventQuery", 600):
+        for array in dv.empty((40, 64), "u1", device=GPU):
+            before = cuda.count("cuEventQuery")
+            array.set(0, queue=Stream(cuda.new_stream()))
+            costs.append(cuda.count("cuEventQuery") - before)
     assert costs[-1] <= costs[20]
 
 
