@@ -29,7 +29,7 @@ bool is_mostly_dense(const CopyPlan& plan) {
 }
 
 std::optional<Split> split_upload(const CopyPlan& piece, Location host, const Context& context) {
-  const Split split = split_like_source(piece);
+  Split split = split_like_source(piece);
   if (is_one_transfer(split.in, kSomeScratch, host, context)) return split;
   return is_mostly_dense(piece) ? std::optional(split_as_span(piece)) : std::nullopt;
 }

@@ -98,8 +98,9 @@ std::shared_ptr<BlockCache::Block> BlockCache::reuse(std::int64_t size) {
     key = next->second;
     sharers = held_.at(key)->region.sharers;
     std::int64_t count = 0;
-    while (count <= limits_.spare_blocks && next != fenced_.end() && (next++)->first == size)
+    for (; count <= limits_.spare_blocks && next != fenced_.end() && next->first == size; ++next) {
       ++count;
+    }
     may_pass_over = count <= limits_.spare_blocks && size <= limits_.held - held_bytes_;
   }
   const bool has_work = sharers && !sharers->pending_fences().empty();

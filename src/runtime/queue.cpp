@@ -120,7 +120,7 @@ void QueueState::enqueue_job(Accesses accesses, Job job) {
   const auto kept = std::make_shared<Job>(std::move(job));
   const std::shared_ptr<Task> task = make_task(std::move(accesses), {kept});
   if (!stream_->can_call()) {
-    const StoredCommands commands = [job = kept.get()](Stream& stream, Writing& writing) {
+    StoredCommands commands = [job = kept.get()](Stream& stream, Writing& writing) {
       stream.record()->wait();
       (*job)(writing);
     };

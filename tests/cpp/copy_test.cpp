@@ -108,9 +108,12 @@ TEST(Routes, ADiscreteDeviceUsesEachOfThem) {
   const Array a = matrix("opencl:1");
   const Array b = matrix("opencl:1");
   const Array host = matrix("cpu");
-  const auto left = [](const Array& array) { return array.index({Ellipsis{}, Slice{0, 100}}); };
+  const auto left = [](const Array& array, std::int64_t columns) {
+    return array.index({Ellipsis{}, Slice{0, columns}});
+  };
   EXPECT_THAT(explain(a, host), HasSubstr("route: transfer"));
-  EXPECT_THAT(explain(left(host), left(a)), HasSubstr("route: pitched"));
+  EXPECT_THAT(explain(left(host, 256), left(a, 256)), HasSubstr("route: pitched"));
+  EXPECT_THAT(explain(left(host, 255), left(a, 255)), HasSubstr("route: staged"));
   EXPECT_THAT(explain(a, b.transpose()), HasSubstr("tiled transpose"));
   EXPECT_THAT(explain(host, a.transpose()), HasSubstr("route: staged"));
   EXPECT_THAT(explain(host, matrix("opencl:0").transpose()), HasSubstr("mapped"));
