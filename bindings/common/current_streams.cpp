@@ -12,7 +12,6 @@
 #include "runtime/device_state.hpp"
 #include "runtime/foreign_work.hpp"
 #include "runtime/memory.hpp"
-#include "runtime/sharers.hpp"
 
 namespace devferry::python {
 namespace {
@@ -101,10 +100,11 @@ bool is_current_stream_capturing() noexcept {
 }
 
 void follow_current_streams(const Buffer& buffer) {
-  const std::shared_ptr<detail::Sharers>& sharers = buffer.memory()->region.sharers;
-  if (!sharers || !sharers->is_on_loan() || !buffer.device().state().is_usable()) return;
-  for (std::shared_ptr<detail::Stream>& stream : current_streams(buffer)) {
-    detail::follow(buffer, std::move(stream));
+  for (const Buffer& lent : detail::find_on_loan(buffer)) {
+    if (!lent.device().state().is_usable()) continue;
+    for (std::shared_ptr<detail::Stream>& stream : current_streams(lent)) {
+      detail::follow(lent, std::move(stream));
+    }
   }
 }
 

@@ -32,8 +32,8 @@ detail::Streams current_streams(const Buffer& buffer);
 /// or without the GIL, even from a destructor.
 bool is_current_stream_capturing() noexcept;
 
-/// If another library has `buffer`, orders devferry's work on it with `current_streams` too,
-/// because the user may have changed streams since the exchange.
+/// If another library has the bytes of `buffer`, orders devferry's work on them with
+/// `current_streams` too, because the user may have changed streams since the exchange.
 void follow_current_streams(const Buffer& buffer);
 
 }  // namespace devferry::python

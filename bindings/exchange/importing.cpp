@@ -12,6 +12,7 @@
 #include "bindings/exchange/protocols/dlpack.hpp"
 #include "bindings/exchange/protocols/sycl.hpp"
 #include "exchange/borrowing.hpp"
+#include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/registry.hpp"
 
@@ -107,6 +108,16 @@ std::optional<Imported> import_host_memory(nb::handle object) {
   return std::nullopt;
 }
 
+std::optional<Imported> import_by_protocol(nb::handle object) {
+  if (is_builtin_bytes(object.ptr())) return import_host_memory(object);
+  if (is_tensor(object)) return import_tensor(object);
+  if (is_pyopencl_memory(object)) return import_pyopencl(object);
+  if (std::optional<Imported> usm = import_sycl_array(object)) return usm;
+  if (is_dlpack_on_device(object)) return import_dlpack(object, {.may_copy = false});
+  if (std::optional<Imported> on_gpu = import_cuda_array(object)) return on_gpu;
+  return import_host_memory(object);
+}
+
 ByteRange contiguous_bytes(const Array& array, const char* what) {
   const Layout& layout = array.layout();
   if (!layout.is_contiguous(Order::C) && !layout.is_contiguous(Order::Fortran)) {
@@ -126,20 +137,21 @@ nb::handle own_buffer(nb::handle object) {
 }  // namespace
 
 std::optional<Imported> try_import(nb::handle object) {
-  if (PyArray_Check(object.ptr())) return import_ndarray(object);
+  if (PyArray_Check(object.ptr())) return with_current_streams(import_ndarray(object));
   if (const PyArray* array = instance<PyArray>(object)) {
     return Imported{array->core(), array->type.numpy};
   }
   if (const PyBuffer* buffer = instance<PyBuffer>(object)) {
     return Imported{Array(buffer->usable()), byte_dtype()};
   }
-  if (is_builtin_bytes(object.ptr())) return import_host_memory(object);
-  if (is_tensor(object)) return import_tensor(object);
-  if (is_pyopencl_memory(object)) return import_pyopencl(object);
-  if (std::optional<Imported> usm = import_sycl_array(object)) return usm;
-  if (is_dlpack_on_device(object)) return import_dlpack(object, {.may_copy = false});
-  if (std::optional<Imported> on_gpu = import_cuda_array(object)) return on_gpu;
-  return import_host_memory(object);
+  std::optional<Imported> imported = import_by_protocol(object);
+  if (!imported) return std::nullopt;
+  return with_current_streams(*std::move(imported));
+}
+
+Imported with_current_streams(Imported imported) {
+  if (imported.array.device().state().is_cpu()) follow_current_streams(imported.array.buffer());
+  return imported;
 }
 
 Imported import_array(nb::handle object, const char* what) {

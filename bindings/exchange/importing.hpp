@@ -21,6 +21,10 @@ struct Imported {
 /// Returns `nullopt` if `object` supports none of the exchange protocols.
 std::optional<Imported> try_import(nb::handle object);
 
+/// Host memory may be pinned memory that a library has on a GPU. Orders work on it with that
+/// library's current streams; see `follow_current_streams`.
+Imported with_current_streams(Imported imported);
+
 /// Like `try_import`, but throws `TypeError`, naming `what`, if no protocol is supported.
 Imported import_array(nb::handle object, const char* what);
 

@@ -80,6 +80,12 @@ bool is_plain_sequence(nb::handle value) {
          !nb::hasattr(value, "__array_interface__");
 }
 
+/// Whether NumPy would convert `value` as a whole, perhaps to a view of its memory.
+bool is_array_like(nb::handle value) {
+  return PyObject_CheckBuffer(value.ptr()) != 0 || nb::hasattr(value, "__array_interface__") ||
+         nb::hasattr(value, "__array__");
+}
+
 /// Avoids PyTorch's own conversion, which rejects parameters and makes the storage permanently
 /// unresizable.
 nb::object tensor_as_ndarray(nb::handle tensor) {
@@ -94,7 +100,7 @@ nb::object prepare_for_numpy(nb::handle value, std::size_t depth) {
     refuse_masked_elements(value);
     if (PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(raw)) > 0 &&
         (!PyArray_CheckExact(raw) || !detail::is_ready(detail::kReadOfAllAddresses) ||
-         detail::may_be_shared(detail::kReadOfAllAddresses))) {
+         detail::may_be_shared_on_host(detail::kAllBytes))) {
       wait_for_access(import_array(value, "the value").array, detail::Mode::Read);
     }
     return nb::borrow(value);
@@ -103,7 +109,13 @@ nb::object prepare_for_numpy(nb::handle value, std::size_t depth) {
   if (!is_plain_sequence(value)) {
     refuse_nulls(value);
     // devferry's own arrays wait for pending writes when they are exported.
-    if (!is_own(value) && !is_instance_of(value, "numbers", "Number")) wait_for_any_write();
+    if (is_own(value) || is_instance_of(value, "numbers", "Number")) return nb::borrow(value);
+    wait_for_any_write();
+    // Other libraries' work is waited for only on the bytes that will be read.
+    if (!PyArray_Check(raw) && detail::may_be_shared_on_host(detail::kAllBytes) &&
+        is_array_like(value)) {
+      return prepare_for_numpy(as_ndarray(value), depth);
+    }
     return nb::borrow(value);
   }
   if (depth > kMaxRank) {
@@ -125,6 +137,7 @@ nb::object prepare_for_numpy(nb::handle value, std::size_t depth) {
 }  // namespace
 
 bool is_all_readable() {
+  if (detail::may_be_shared_on_host(detail::kAllBytes)) return false;
   const auto is_readable = [] { return detail::is_ready(detail::kReadOfAllAddresses); };
   if (is_readable()) return true;
   without_gil([] { detail::settle_ended_conflicts(detail::kReadOfAllAddresses); });
@@ -133,7 +146,7 @@ bool is_all_readable() {
 
 std::optional<Imported> try_import_values(nb::handle object) {
   if (PyArray_Check(object.ptr()) || is_own(object)) return try_import(object);
-  if (is_tensor(object)) return import_tensor_values(object);
+  if (is_tensor(object)) return with_current_streams(import_tensor_values(object));
 
   std::optional<Imported> values;
   const std::exception_ptr refusal = attempt(values, [&] { return try_import(object); });

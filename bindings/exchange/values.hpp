@@ -8,7 +8,8 @@
 
 namespace devferry::python {
 
-/// Whether all addressable memory can be read now: no write to it is pending or has failed.
+/// Whether all addressable memory can be read now: no write to it is pending or has failed,
+/// and no other library's stream has any of the host's.
 bool is_all_readable();
 
 /// Like `try_import`, except that a tensor's lazy negation is resolved, a DLPack producer may copy,

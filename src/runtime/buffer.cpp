@@ -13,6 +13,7 @@
 #include "runtime/placing.hpp"
 #include "runtime/registry.hpp"
 #include "runtime/running.hpp"
+#include "runtime/shared_ranges.hpp"
 #include "runtime/sharers.hpp"
 #include "support/keep.hpp"
 #include "support/text.hpp"
@@ -118,7 +119,9 @@ Buffer adopt_region(const Device& device, AdoptedRegion adopted, std::int64_t nb
     adopted.region.sharers = std::make_shared<Sharers>(device.state().context().common_streams());
     adopted.region.sharers->expose(Exposure::Raw);
   }
-  return own_region(device, std::move(adopted.region), nbytes, adopted.kind);
+  Buffer buffer = own_region(device, std::move(adopted.region), nbytes, adopted.kind);
+  buffer.memory()->is_imported = true;
+  return buffer;
 }
 
 }  // namespace detail
@@ -158,6 +161,7 @@ bool Buffer::host_accessible() const { return memory_->region.host_accessible; }
 void* Buffer::pointer() const {
   if (const std::shared_ptr<detail::Sharers>& sharers = memory_->region.sharers) {
     sharers->expose(detail::Exposure::Raw);
+    detail::list_as_raw(memory_);
     sharers->finish_inherited();
   }
   return memory_->region.start.address;

@@ -8,6 +8,7 @@
 #include "runtime/exporter.hpp"
 #include "runtime/interruption.hpp"
 #include "runtime/sharers.hpp"
+#include "runtime/stand_ins.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -22,6 +23,11 @@ void include(Streams& streams, std::shared_ptr<Stream> stream, const Stream* exc
 
 Sharers& sharers_of(const std::shared_ptr<Memory>& memory) { return *memory->region.sharers; }
 
+ByteRange range_of(const Memory& memory) {
+  const std::int64_t start = position_of(memory).offset;
+  return {start, start + memory.nbytes};
+}
+
 /// The memory whose sharers bear on `accesses`: their own, and other buffers over the same bytes.
 Memories shared_memory_of(std::span<const Access> accesses) {
   Memories shared;
@@ -30,9 +36,11 @@ Memories shared_memory_of(std::span<const Access> accesses) {
     if (access.memory->region.sharers) shared.push_back(access.memory);
     find_shared(access, shared);
   }
-  const auto by_sharers = [](const std::shared_ptr<Memory>& one) { return &sharers_of(one); };
-  std::ranges::sort(shared, {}, by_sharers);
-  shared.erase(std::ranges::unique(shared, {}, by_sharers).begin(), shared.end());
+  std::ranges::sort(shared, {}, [](const auto& memory) { return &sharers_of(memory); });
+  const auto share_sharers = [](const auto& one, const auto& other) {
+    return one->region.sharers == other->region.sharers;
+  };
+  shared.erase(std::unique(shared.begin(), shared.end(), share_sharers), shared.end());
   return shared;
 }
 
@@ -114,12 +122,29 @@ void follow(const Buffer& buffer, std::shared_ptr<Stream> stream) {
 }
 
 std::shared_ptr<const void> lend(const Buffer& buffer, const Streams& streams) {
-  const std::shared_ptr<Sharers>& sharers = buffer.memory()->region.sharers;
-  if (!sharers) return nullptr;
-  sharers->begin_loan();
-  std::shared_ptr<const void> loan(sharers.get(), [sharers](const void*) { sharers->end_loan(); });
-  for (const std::shared_ptr<Stream>& stream : streams) follow(buffer, stream);
+  const Memory& memory = *buffer.memory();
+  if (!memory.region.sharers) return nullptr;
+  const bool may_outlast_it = memory.is_imported && address_of(buffer) != nullptr;
+  const Buffer lent = may_outlast_it ? Buffer(stand_in_for(memory)) : buffer;
+  Sharers& sharers = sharers_of(lent.memory());
+  sharers.begin_loan();
+  std::shared_ptr<const void> loan(&sharers,
+                                   [lent](const void*) { sharers_of(lent.memory()).end_loan(); });
+  for (const std::shared_ptr<Stream>& stream : streams) follow(lent, stream);
   return loan;
+}
+
+std::vector<Buffer> find_on_loan(const Buffer& buffer) {
+  const Memory& memory = *buffer.memory();
+  if (memory.region.sharers && memory.region.sharers->is_on_loan()) return {buffer};
+  if (!may_be_shared(memory, range_of(memory))) return {};
+  Memories shared;
+  find_shared(Access::whole(buffer, Mode::Read), shared);
+  std::vector<Buffer> lent;
+  for (std::shared_ptr<Memory>& other : shared) {
+    if (sharers_of(other).is_on_loan()) lent.emplace_back(std::move(other));
+  }
+  return lent;
 }
 
 std::byte* expose_to_host(const Buffer& buffer) {
@@ -134,14 +159,13 @@ bool may_have_foreign_work(const Memory& memory) {
     if (sharers->has_work() || sharers->is_on_loan()) return true;
     if (sharers->default_stream() && sharers->exposure() != Exposure::Private) return true;
   }
-  const Position start = position_of(memory);
-  return may_be_shared({start.space, {start.offset, start.offset + memory.nbytes}});
+  return may_be_shared(memory, range_of(memory));
 }
 
 bool needs_foreign_ordering(const Access& access) {
   const Sharers* sharers = access.memory->region.sharers.get();
   return (sharers != nullptr && sharers->has_work()) ||
-         (!access.memory->ignores_sharers && may_be_shared(access));
+         (!access.memory->ignores_sharers && may_be_shared(*access.memory, access.range));
 }
 
 void finish_foreign_work(std::span<const Access> accesses, Use use) {

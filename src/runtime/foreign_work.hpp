@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "devferry/buffer.hpp"
 #include "runtime/access.hpp"
@@ -19,6 +20,9 @@ void share_for_good(const Buffer& buffer, std::shared_ptr<Stream> stream);
 
 /// Records that another library uses `buffer` on `streams` until the result is released.
 std::shared_ptr<const void> lend(const Buffer& buffer, const Streams& streams);
+
+/// `buffer` if it is on loan, and otherwise buffers over some of its bytes that are.
+std::vector<Buffer> find_on_loan(const Buffer& buffer);
 
 /// Adds `stream` to those of a buffer that is on loan.
 void follow(const Buffer& buffer, std::shared_ptr<Stream> stream);

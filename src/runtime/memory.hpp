@@ -37,6 +37,8 @@ struct Memory {
   std::vector<std::shared_ptr<const Exporter>> exporters = {};
   /// Work through this handle is not ordered with other libraries. See `without_sharers`.
   bool ignores_sharers = false;
+  /// The bytes are not devferry's, and may outlive this buffer.
+  bool is_imported = false;
 };
 
 /// Where memory starts, in a form that can be compared between buffers. `space` identifies an

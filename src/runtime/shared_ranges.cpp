@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <map>
+#include <set>
 #include <utility>
 
+#include "runtime/device_state.hpp"
 #include "runtime/interval_tree.hpp"
 #include "runtime/sharers.hpp"
 #include "support/fork.hpp"
@@ -15,12 +17,59 @@ namespace {
 /// Takes the place of a stream, for memory that has only a fence left of it.
 constexpr const void* kFenced = nullptr;
 
-std::atomic<bool> is_any_listed{false};
+/// Takes the place of a stream, for memory whose raw address is in use. It differs from the default
+/// stream's identity, because such memory does not follow that stream.
+const void* raw_use_of(const Sharers& sharers) { return sharers.default_stream().get(); }
 
 /// Nothing tells the index when memory is freed or a stream is retired. Searches drop the stale
 /// listings that they meet, and a sweep now and then drops the rest.
 class Index {
  public:
+  void add(const std::shared_ptr<Memory>& memory, const void* stream) {
+    const std::scoped_lock lock(mutex_);
+    forget_parent();
+    if (listings_.size() >= next_sweep_) {
+      visit(kAllBytes, [](const Listing&) { return Verdict{}; });
+      next_sweep_ = (2 * listings_.size()) + 16;
+    }
+    insert(memory, stream);
+  }
+
+  bool overlaps(ByteRange range) {
+    if (is_empty_.load()) return false;
+    const std::scoped_lock lock(mutex_);
+    forget_parent();
+    for (;;) {
+      const Listing* first = nullptr;
+      all_.any_of(range, [&](const IntervalTree::Entry& entry) {
+        first = &listing_of(entry);
+        return true;
+      });
+      if (first == nullptr || !first->memory.expired()) return first != nullptr;
+      erase(*first);
+    }
+  }
+
+  void find(ByteRange range, Memories& found) {
+    if (is_empty_.load()) return;
+    Memories fenced;  // No memory is released under the lock: `found` has these too.
+    const std::scoped_lock lock(mutex_);
+    forget_parent();
+    visit(range, [&](const Listing& listing) -> Verdict {
+      std::shared_ptr<Memory> memory = listing.memory.lock();
+      if (!memory) return {.is_stale = true};
+      const Sharers& sharers = *found.emplace_back(memory)->region.sharers;
+      if (listing.stream == kFenced) return {.is_stale = !sharers.has_work()};
+      if (listing.stream == raw_use_of(sharers)) return {.is_enough = true};
+      // After the loan, the stream is about to be retired, and would not be held back for others.
+      if (sharers.follows(listing.stream)) return {.is_enough = sharers.is_on_loan()};
+      if (sharers.has_work()) fenced.push_back(std::move(memory));
+      return {.is_stale = true};
+    });
+    for (const std::shared_ptr<Memory>& memory : fenced) insert(memory, kFenced);
+  }
+
+ private:
   struct Listing {
     std::weak_ptr<Memory> memory;
     const void* stream = nullptr;
@@ -33,65 +82,87 @@ class Index {
     bool is_enough = false;  ///< The other listings of this stream need no visit.
   };
 
-  void add(const std::shared_ptr<Memory>& memory, const void* stream) {
-    forget_parent();
-    if (listings_.size() >= next_sweep_) {
-      visit(kAllBytes, [](const Listing&) { return Verdict{}; });
-      next_sweep_ = (2 * listings_.size()) + 16;
-    }
+  static IntervalTree::Entry entry_of(const Listing& listing) {
+    return {listing.range, reinterpret_cast<std::uintptr_t>(&listing)};
+  }
+
+  static const Listing& listing_of(const IntervalTree::Entry& entry) {
+    return *reinterpret_cast<const Listing*>(entry.number);
+  }
+
+  void insert(const std::shared_ptr<Memory>& memory, const void* stream) {
     const std::int64_t start = position_of(*memory).offset;
     // The weak pointer keeps the key from being reused, because `Memory` is made by `make_shared`.
     const auto [place, is_new] = listings_.try_emplace(
         {memory.get(), stream},
         Listing{memory, stream, {start, start + memory->nbytes}, memory.get()});
-    if (is_new) trees_[stream].insert(entry_of(place->second));
-    is_any_listed = true;
+    if (!is_new) return;
+    all_.insert(entry_of(place->second));
+    by_stream_[stream].insert(entry_of(place->second));
+    is_empty_ = false;
+  }
+
+  void erase(const Listing& listing) {
+    all_.erase(entry_of(listing));
+    const auto tree = by_stream_.find(listing.stream);
+    tree->second.erase(entry_of(listing));
+    if (tree->second.empty()) by_stream_.erase(tree);
+    listings_.erase({listing.key, listing.stream});
+    is_empty_ = listings_.empty();
+  }
+
+  /// The streams that have a listing in `range`, or all streams if naming those is cheaper.
+  std::set<const void*> streams_in(ByteRange range) const {
+    std::set<const void*> streams;
+    std::size_t count = 0;
+    const bool is_crowded = all_.any_of(range, [&](const IntervalTree::Entry& entry) {
+      streams.insert(listing_of(entry).stream);
+      return ++count > by_stream_.size();
+    });
+    if (is_crowded) {
+      for (const auto& [stream, tree] : by_stream_) streams.insert(stream);
+    }
+    return streams;
   }
 
   /// Calls `judge` for listings of live memory that overlap `range`.
   void visit(ByteRange range, FunctionRef<Verdict(const Listing&)> judge) {
-    forget_parent();
     std::vector<const Listing*> stale;
-    for (const auto& [stream, tree] : trees_) {
-      tree.any_of(range, [&](const IntervalTree::Entry& entry) {
-        const auto* listing = reinterpret_cast<const Listing*>(entry.number);
+    for (const void* stream : streams_in(range)) {
+      by_stream_.at(stream).any_of(range, [&](const IntervalTree::Entry& entry) {
+        const Listing& listing = listing_of(entry);
         const Verdict verdict =
-            listing->memory.expired() ? Verdict{.is_stale = true} : judge(*listing);
-        if (verdict.is_stale) stale.push_back(listing);
+            listing.memory.expired() ? Verdict{.is_stale = true} : judge(listing);
+        if (verdict.is_stale) stale.push_back(&listing);
         return verdict.is_enough;
       });
     }
-    for (const Listing* listing : stale) {
-      const auto tree = trees_.find(listing->stream);
-      tree->second.erase(entry_of(*listing));
-      if (tree->second.empty()) trees_.erase(tree);
-      listings_.erase({listing->key, listing->stream});
-    }
-    is_any_listed = !listings_.empty();
-  }
-
-  Mutex mutex;
-
- private:
-  static IntervalTree::Entry entry_of(const Listing& listing) {
-    return {listing.range, reinterpret_cast<std::uintptr_t>(&listing)};
+    for (const Listing* listing : stale) erase(*listing);
   }
 
   /// A forked child cannot use the streams, and may have other memory at those addresses.
   void forget_parent() {
     if (std::exchange(generation_, fork_generation()) == fork_generation()) return;
-    trees_.clear();
-    listings_.clear();
+    while (!listings_.empty()) erase(listings_.begin()->second);
   }
 
+  std::atomic<bool> is_empty_ = true;
+  Mutex mutex_;
   std::map<std::pair<const Memory*, const void*>, Listing> listings_;
-  std::map<const void*, IntervalTree> trees_;  ///< By stream.
+  IntervalTree all_;
+  std::map<const void*, IntervalTree> by_stream_;
   std::size_t next_sweep_ = 0;
   unsigned generation_ = fork_generation();
 };
 
-Index& shared_ranges() {
-  static Index& instance = *new Index;
+/// There are two, so that sharing device memory costs work on the host nothing.
+struct Indexes {
+  Index on_host;
+  Index on_devices;
+};
+
+Indexes& indexes() {
+  static Indexes& instance = *new Indexes;
   return instance;
 }
 
@@ -103,35 +174,26 @@ void list_as_shared(const std::shared_ptr<Memory>& memory, const void* stream) {
   const std::shared_ptr<Memory> whole = memory->whole.lock();
   const auto& listed = whole && whole->region.sharers == memory->region.sharers ? whole : memory;
   if (listed->nbytes == 0) return;
-  const std::scoped_lock lock(shared_ranges().mutex);
-  shared_ranges().add(listed, stream);
+  (listed->region.host_accessible ? indexes().on_host : indexes().on_devices).add(listed, stream);
 }
 
-bool may_be_shared(const Footprint& footprint) {
-  if (!is_any_listed.load() || footprint.space != nullptr) return false;
-  bool is_found = false;
-  const std::scoped_lock lock(shared_ranges().mutex);
-  shared_ranges().visit(footprint.range, [&](const Index::Listing&) {
-    is_found = true;
-    return Index::Verdict{.is_enough = true};
-  });
-  return is_found;
+void list_as_raw(const std::shared_ptr<Memory>& memory) {
+  // Every other import of a GPU's memory counts as raw by itself.
+  if (memory->region.host_accessible) list_as_shared(memory, raw_use_of(*memory->region.sharers));
 }
 
-void find_shared(const Footprint& footprint, Memories& found) {
-  if (!is_any_listed.load() || footprint.space != nullptr) return;
-  Memories fenced;  // No memory is released under the lock: `found` has these too.
-  const std::scoped_lock lock(shared_ranges().mutex);
-  shared_ranges().visit(footprint.range, [&](const Index::Listing& listing) -> Index::Verdict {
-    std::shared_ptr<Memory> memory = listing.memory.lock();
-    if (!memory) return {.is_stale = true};
-    const Sharers& sharers = *found.emplace_back(memory)->region.sharers;
-    if (listing.stream == kFenced) return {.is_stale = !sharers.has_work()};
-    if (sharers.follows(listing.stream)) return {.is_enough = true};
-    if (sharers.has_work()) fenced.push_back(std::move(memory));
-    return {.is_stale = true};
-  });
-  for (const std::shared_ptr<Memory>& memory : fenced) shared_ranges().add(memory, kFenced);
+bool may_be_shared_on_host(ByteRange addresses) { return indexes().on_host.overlaps(addresses); }
+
+bool may_be_shared(const Memory& memory, ByteRange range) {
+  if (memory.region.start.address == nullptr) return false;
+  return may_be_shared_on_host(range) ||
+         (!memory.device.state().is_cpu() && indexes().on_devices.overlaps(range));
+}
+
+void find_shared(const Access& access, Memories& found) {
+  if (access.space != nullptr) return;
+  indexes().on_host.find(access.range, found);
+  if (!access.memory->device.state().is_cpu()) indexes().on_devices.find(access.range, found);
 }
 
 }  // namespace devferry::detail

@@ -17,11 +17,18 @@ using Memories = std::vector<std::shared_ptr<Memory>>;
 /// does not keep the memory alive. Memory without an address is ignored.
 void list_as_shared(const std::shared_ptr<Memory>& memory, const void* stream);
 
-/// False if `find_shared` would find nothing. While nothing is shared, this is one atomic load.
-bool may_be_shared(const Footprint& footprint);
+/// Records that `memory`, which has sharers, has become `Exposure::Raw`.
+void list_as_raw(const std::shared_ptr<Memory>& memory);
 
-/// Appends memory that overlaps `footprint`, enough of it to name every stream and fence on those
-/// bytes. The cost is logarithmic in the number of buffers, and linear in the number of streams.
-void find_shared(const Footprint& footprint, Memories& found);
+/// False if `find_shared` would find nothing for the addresses `range` of `memory`. It takes no
+/// lock while nothing is shared.
+bool may_be_shared(const Memory& memory, ByteRange range);
+
+/// The same, for any memory that the host can reach.
+bool may_be_shared_on_host(ByteRange addresses);
+
+/// Appends memory that overlaps `access`, enough of it to name every stream and fence on those
+/// bytes. Many buffers on one stream cost only a logarithm, and so do buffers elsewhere.
+void find_shared(const Access& access, Memories& found);
 
 }  // namespace devferry::detail

@@ -22,6 +22,15 @@ class Stream:
         return 0, self.handle
 
 
+class StandInStream(Stream):
+    """What devferry reads of PyTorch's and CuPy's streams."""
+
+    def __init__(self, handle):
+        super().__init__(handle)
+        self.ptr = self.cuda_stream = handle
+        self.stream_id = 35
+
+
 def filled(value):
     return np.full(SIZE, value, np.uint8)
 

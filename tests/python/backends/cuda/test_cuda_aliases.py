@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 
 import devferry as dv
-from raw_library import GPU, SIZE, Tensor, TensorWithInterface, borrow, filled, write_late
+from raw_cuda import LEGACY_STREAM
+from raw_library import (
+    GPU,
+    SIZE,
+    InterfaceOnly,
+    StandInStream,
+    Tensor,
+    TensorWithInterface,
+    borrow,
+    filled,
+    write_late,
+)
 from support import assert_same, stall
 
 ALIASES = {
@@ -89,3 +100,72 @@ def test_an_array_sees_the_stream_of_its_reimport(cuda):
     view = dv.view(Reexported(array, stream))
     write_late(cuda, view.buffer.ptr, 7, stream)
     assert_same(array, filled(7))
+
+
+@pytest.mark.parametrize("library", [InterfaceOnly, TensorWithInterface])
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_consumers_write_outlasts_the_view_that_it_borrowed(cuda, library, queued):
+    theirs, stream = library(cuda, cuda.new_stream()), cuda.new_stream()
+    others = dv.zeros((40, SIZE), "u1", device=GPU)
+    capsule, address = borrow(dv.view(theirs), stream)
+    write_late(cuda, address, 7, stream)
+    del capsule
+    for row in others:  # Enough loans of other imports for the finished ones to be swept.
+        borrow(dv.from_dlpack(row.__dlpack__(stream=-1)), LEGACY_STREAM)
+    queue = dv.Queue(GPU) if queued else None
+    assert_same(dv.to_device(theirs, device=GPU, queue=queue), filled(7))
+
+
+def test_an_ended_loan_does_not_hide_an_open_one(cuda):
+    array, sevens = (dv.to_device(filled(value), device=GPU) for value in (0, 7))
+    stream, queue = cuda.new_stream(), dv.Queue(GPU)
+    _capsule, address = borrow(dv.from_dlpack(array[8:16].__dlpack__(stream=-1)), stream)
+    borrow(array, stream)
+    stall(queue)
+    dv.copy(array, sevens, queue=queue)
+    assert_same(cuda.read(address, 8, stream), filled(7)[:8])
+
+
+class Convertible:
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
+def assigned(value):
+    out = dv.empty(SIZE, "f4", device="cpu")
+    out[...] = value
+    return out.get().astype("u1")
+
+
+READS_BY_NUMPY = {
+    "pack": lambda host: np.repeat(dv.pack([host[::2]]).unpack()[0], 2),
+    "a cast": lambda host: assigned(memoryview(host)),
+    "a list": lambda host: dv.to_device([memoryview(host)], device="cpu")[0],
+    "a list of convertibles": lambda host: dv.to_device([Convertible(host)], device="cpu")[0],
+}
+
+
+@pytest.mark.parametrize("read", READS_BY_NUMPY)
+def test_a_value_that_numpy_converts_sees_a_consumers_write(cuda, read):
+    array, stream = dv.to_device(filled(0), device=GPU, kind="host"), cuda.new_stream()
+    host = np.asarray(array)
+    _capsule, address = borrow(array, stream)
+    write_late(cuda, address, 7, stream)
+    assert_same(READS_BY_NUMPY[read](host), filled(7))
+
+
+def test_an_alias_sees_a_default_streams_write_to_the_raw_address(cuda, pair):
+    array, alias = pair
+    write_late(cuda, array.buffer.ptr, 7, LEGACY_STREAM)
+    assert_same(into(filled(0), alias), filled(7))
+
+
+def test_an_alias_follows_the_current_stream(cuda, library, pair):
+    array, alias = pair
+    _capsule, address = borrow(array, LEGACY_STREAM)
+    library.current = StandInStream(cuda.new_stream())
+    write_late(cuda, address, 7, library.current.handle)
+    assert_same(into(filled(0), alias), filled(7))

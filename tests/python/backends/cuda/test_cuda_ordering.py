@@ -2,8 +2,6 @@
 
 import ctypes
 import pickle
-import sys
-import types
 import weakref
 
 import numpy as np
@@ -15,6 +13,7 @@ from raw_library import (
     GPU,
     SIZE,
     InterfaceOnly,
+    StandInStream,
     Stream,
     Tensor,
     TensorWithInterface,
@@ -257,34 +256,6 @@ def test_pinned_memory_that_host_code_has_sees_the_default_stream(cuda, library,
     address = theirs.ctypes.data if library == "numpy" else theirs.data_ptr()
     write_late(cuda, address, 7, LEGACY_STREAM)
     assert_same(BLOCKING_READS[read](array, tmp_path), filled(7))
-
-
-class StandInStream(Stream):
-    """What devferry reads of PyTorch's and CuPy's streams."""
-
-    def __init__(self, handle):
-        super().__init__(handle)
-        self.ptr = self.cuda_stream = handle
-        self.stream_id = 35
-
-
-@pytest.fixture(params=["torch", "cupy"])
-def library(request, monkeypatch):
-    """A stand-in for the few functions by which devferry finds that library's current stream."""
-    library = types.SimpleNamespace(current=StandInStream(0), name=request.param)
-    modules = {
-        "torch": {
-            "torch.cuda": {
-                "is_initialized": lambda: True,
-                "current_stream": lambda *_: library.current,
-            },
-            "torch.version": {"hip": None},
-        },
-        "cupy": {"cupy.cuda": {"get_current_stream": lambda *_: library.current}},
-    }
-    for name, contents in modules[request.param].items():
-        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**contents))
-    return library
 
 
 @pytest.mark.parametrize("read", [BLOCKING_READS["get"], through_a_queue])

@@ -1,0 +1,17 @@
+#pragma once
+
+// A borrower's work on imported memory can outlast the import, while the bytes live on in their own
+// library and are imported again. So such a loan is recorded on a stand-in: memory with the same
+// addresses that owns nothing, and that lasts until the work has ended. Later uses of the bytes
+// find it through `shared_ranges.hpp`.
+
+#include <memory>
+
+#include "runtime/memory.hpp"
+
+namespace devferry::detail {
+
+/// The stand-in for the bytes of `imported`, which must have an address. It has its own sharers.
+std::shared_ptr<Memory> stand_in_for(const Memory& imported);
+
+}  // namespace devferry::detail
