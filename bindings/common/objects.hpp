@@ -4,7 +4,6 @@
 
 #include <utility>
 
-#include "bindings/common/current_streams.hpp"
 #include "bindings/common/numpy.hpp"
 #include "bindings/common/python.hpp"
 #include "devferry/array.hpp"
@@ -13,6 +12,10 @@
 #include "runtime/exporter.hpp"
 
 namespace devferry::python {
+
+/// Called with each buffer that is about to be accessed. The exchange code sets it as the module
+/// loads, to `follow_current_streams`.
+inline void (*before_use)(const Buffer&) = nullptr;
 
 struct PyBuffer {
   Buffer buffer;
@@ -25,7 +28,7 @@ struct PyBuffer {
   /// the memory.
   const Buffer& usable() const {
     detail::check_present(buffer);
-    follow_current_streams(buffer);
+    before_use(buffer);
     return buffer;
   }
 };

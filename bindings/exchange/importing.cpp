@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include "bindings/exchange/libraries/current_streams.hpp"
 #include "bindings/exchange/libraries/pyopencl.hpp"
 #include "bindings/exchange/libraries/resizable.hpp"
 #include "bindings/exchange/libraries/torch.hpp"

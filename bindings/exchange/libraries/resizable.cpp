@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "bindings/exchange/libraries/current_streams.hpp"
 #include "bindings/exchange/protocols/cuda.hpp"
 #include "runtime/exporter.hpp"
 

@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "backends/cuda/exchange.hpp"
-#include "backends/cuda/stream.hpp"
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/foreign.hpp"
 #include "bindings/exchange/exporting.hpp"
+#include "bindings/exchange/libraries/current_streams.hpp"
 #include "bindings/exchange/protocols/array_interface.hpp"
 #include "exchange/borrowing.hpp"
 #include "runtime/device_state.hpp"
@@ -193,6 +193,7 @@ nb::object export_cuda_stream(const Queue& queue) {
 }
 
 void bind_cuda(nb::module_& module) {
+  before_use = follow_current_streams;
   cuda::set_capture_probe(is_current_stream_capturing);
   set_package_roots(nb::module_::import_("sys").attr("path"));
   module.def("set_package_roots", set_package_roots);

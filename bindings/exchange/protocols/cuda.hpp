@@ -6,6 +6,7 @@
 
 #include "bindings/exchange/importing.hpp"
 #include "devferry/queue.hpp"
+#include "runtime/dlpack_rules.hpp"
 
 namespace devferry::python {
 

@@ -3,6 +3,7 @@
 
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/foreign.hpp"
+#include "bindings/exchange/libraries/current_streams.hpp"
 #include "bindings/exchange/protocols/dlpack.hpp"
 #include "bindings/exchange/protocols/sycl.hpp"
 #include "exchange/dlpack.hpp"

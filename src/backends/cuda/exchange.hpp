@@ -44,6 +44,11 @@ std::shared_ptr<Stream> lasting_stream(const std::optional<Device>& device,
 /// Stands for whichever stream of the GPU another library may use.
 std::shared_ptr<Stream> unknown_stream(const std::optional<Device>& device);
 
+/// Sets a function that tells whether the calling thread is capturing a graph through some library.
+/// The driver can be asked only about a given stream. It is called with none of devferry's locks
+/// held.
+void set_capture_probe(bool (*probe)());
+
 /// The device whose default streams a library means when it uses `buffer`. There is none for
 /// managed and pinned memory, which every GPU can access.
 std::optional<Device> device_of_streams(const Buffer& buffer);

@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "backends/cuda/exchange.hpp"
 #include "backends/cuda/fence.hpp"
 #include "backends/cuda/program.hpp"
 #include "devferry/detail/small_vector.hpp"

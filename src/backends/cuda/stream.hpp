@@ -19,11 +19,6 @@ std::shared_ptr<const void> find_own_stream(CUstream_st* handle);
 /// long that one will exist. Before CUDA 12.5 it cannot wait, and its `record` blocks.
 std::unique_ptr<Stream> every_stream(Gpu& gpu);
 
-/// Sets a function that tells whether the calling thread is capturing a graph through some library.
-/// The driver can be asked only about a given stream. It is called with none of devferry's locks
-/// held.
-void set_capture_probe(bool (*probe)());
-
 /// Wraps an existing stream, which `owner` keeps valid. Several threads may call `record` and
 /// `wait` on the result at once.
 std::unique_ptr<Stream> wrap_stream(Gpu& gpu, CUstream_st* handle,

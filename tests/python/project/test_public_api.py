@@ -96,7 +96,7 @@ MEMBERS = {
         "to_device": f"(data, *, {PLACEMENT})",
         "tobytes": "()",
     },
-    "Device": attributes("backend kinds name") | {"trim": "(self)"},
+    "Device": attributes("backend kinds name") | {"trim": "()"},
     "Event": {"done": NAME, "synchronize": "()"},
     "Packed": {"nbytes": NAME, "unpack": f"(*, {PLACEMENT})"},
     "Pool": {**attributes("active_bytes held_bytes"), "trim": "()"},

@@ -1,4 +1,4 @@
-#include "bindings/common/current_streams.hpp"
+#include "bindings/exchange/libraries/current_streams.hpp"
 
 #include <algorithm>
 #include <array>
