@@ -248,11 +248,16 @@ def test_a_blocks_next_owner_is_safe_from_a_stream_that_was_never_named(cuda, ca
         assert_same(array, filled(7))
 
 
+def installed(name):
+    """A machine for `check-gpu` may lack PyTorch. In `make test`, other tests require it."""
+    return pytest.importorskip(name, exc_type=ModuleNotFoundError)
+
+
 @pytest.mark.parametrize("read", ["get", "tobytes", "file"])
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_pinned_memory_that_host_code_has_sees_the_default_stream(cuda, library, read, tmp_path):
     array = on_gpu(0, kind="host")
-    theirs = __import__(library).from_dlpack(array)
+    theirs = installed(library).from_dlpack(array)
     address = theirs.ctypes.data if library == "numpy" else theirs.data_ptr()
     write_late(cuda, address, 7, LEGACY_STREAM)
     assert_same(BLOCKING_READS[read](array, tmp_path), filled(7))
@@ -396,8 +401,7 @@ def test_cupys_reversed_strides(dtype):
 
 
 def test_pytorch_takes_pinned_memory():
-    import torch
-
+    torch = installed("torch")
     array = dv.to_device(ramp(4, 6), device=GPU, kind="host")
     tensor = torch.from_dlpack(array[1:])
     assert tensor.device.type == "cpu"
