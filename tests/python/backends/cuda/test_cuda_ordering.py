@@ -250,7 +250,7 @@ def test_a_blocks_next_owner_is_safe_from_a_stream_that_was_never_named(cuda, ca
 
 def installed(name):
     """A machine for `check-gpu` may lack PyTorch. In `make test`, other tests require it."""
-    return pytest.importorskip(name, exc_type=ModuleNotFoundError)
+    return pytest.importorskip(name)
 
 
 @pytest.mark.parametrize("read", ["get", "tobytes", "file"])
