@@ -10,11 +10,12 @@
 #include "devferry/buffer.hpp"
 #include "devferry/error.hpp"
 #include "runtime/exporter.hpp"
+#include "runtime/shared_ranges.hpp"
 
 namespace devferry::python {
 
-/// Called with each buffer that is about to be accessed. The exchange code sets it as the module
-/// loads, to `follow_current_streams`.
+/// Called before an access to a buffer that other libraries may have. The exchange code sets it as
+/// the module loads, to `follow_current_streams`.
 inline void (*before_use)(const Buffer&) = nullptr;
 
 struct PyBuffer {
@@ -28,7 +29,7 @@ struct PyBuffer {
   /// the memory.
   const Buffer& usable() const {
     detail::check_present(buffer);
-    before_use(buffer);
+    if (buffer.memory()->region.sharers || detail::is_host_memory_listed) before_use(buffer);
     return buffer;
   }
 };

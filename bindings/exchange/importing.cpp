@@ -151,7 +151,9 @@ std::optional<Imported> try_import(nb::handle object) {
 }
 
 Imported with_current_streams(Imported imported) {
-  if (imported.array.device().state().is_cpu()) follow_current_streams(imported.array.buffer());
+  if (detail::is_host_memory_listed && imported.array.device().state().is_cpu()) {
+    follow_current_streams(imported.array.buffer());
+  }
   return imported;
 }
 

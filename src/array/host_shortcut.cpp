@@ -31,7 +31,7 @@ std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& 
   const std::optional<ByteRange> written = addresses_of(dst);
   const std::optional<ByteRange> read = addresses_of(src);
   const auto is_free = [](const Footprint& bytes) {
-    return is_ready(bytes) && !may_be_shared_on_host(bytes.range);
+    return is_ready(bytes) && !(is_host_memory_listed && may_be_shared_on_host(bytes.range));
   };
   if (!written || !read || written->intersects(*read) ||
       !is_free({nullptr, *written, Mode::Write}) || !is_free({nullptr, *read, Mode::Read})) {

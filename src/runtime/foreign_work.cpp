@@ -155,6 +155,7 @@ std::byte* expose_to_host(const Buffer& buffer) {
 
 bool may_have_foreign_work(const Memory& memory) {
   if (memory.ignores_sharers) return false;
+  if (!memory.region.sharers && !is_host_memory_listed) return false;
   if (const Sharers* sharers = memory.region.sharers.get()) {
     if (sharers->has_work() || sharers->is_on_loan()) return true;
     if (sharers->default_stream() && sharers->exposure() != Exposure::Private) return true;

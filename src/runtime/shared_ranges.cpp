@@ -25,6 +25,9 @@ const void* raw_use_of(const Sharers& sharers) { return sharers.default_stream()
 /// listings that they meet, and a sweep now and then drops the rest.
 class Index {
  public:
+  /// Keeps `is_any_listed` up to date.
+  explicit Index(std::atomic<bool>& is_any_listed) : is_any_listed_(is_any_listed) {}
+
   void add(const std::shared_ptr<Memory>& memory, const void* stream) {
     const std::scoped_lock lock(mutex_);
     forget_parent();
@@ -36,7 +39,7 @@ class Index {
   }
 
   bool overlaps(ByteRange range) {
-    if (is_empty_.load()) return false;
+    if (!is_any_listed_.load()) return false;
     const std::scoped_lock lock(mutex_);
     forget_parent();
     for (;;) {
@@ -51,7 +54,7 @@ class Index {
   }
 
   void find(ByteRange range, Memories& found) {
-    if (is_empty_.load()) return;
+    if (!is_any_listed_.load()) return;
     Memories fenced;  // No memory is released under the lock: `found` has these too.
     const std::scoped_lock lock(mutex_);
     forget_parent();
@@ -99,7 +102,7 @@ class Index {
     if (!is_new) return;
     all_.insert(entry_of(place->second));
     by_stream_[stream].insert(entry_of(place->second));
-    is_empty_ = false;
+    is_any_listed_ = true;
   }
 
   void erase(const Listing& listing) {
@@ -108,7 +111,7 @@ class Index {
     tree->second.erase(entry_of(listing));
     if (tree->second.empty()) by_stream_.erase(tree);
     listings_.erase({listing.key, listing.stream});
-    is_empty_ = listings_.empty();
+    is_any_listed_ = !listings_.empty();
   }
 
   /// The streams that have a listing in `range`, or all streams if naming those is cheaper.
@@ -146,7 +149,7 @@ class Index {
     while (!listings_.empty()) erase(listings_.begin()->second);
   }
 
-  std::atomic<bool> is_empty_ = true;
+  std::atomic<bool>& is_any_listed_;
   Mutex mutex_;
   std::map<std::pair<const Memory*, const void*>, Listing> listings_;
   IntervalTree all_;
@@ -157,8 +160,9 @@ class Index {
 
 /// There are two, so that sharing device memory costs work on the host nothing.
 struct Indexes {
-  Index on_host;
-  Index on_devices;
+  std::atomic<bool> is_device_memory_listed = false;
+  Index on_host{is_host_memory_listed};
+  Index on_devices{is_device_memory_listed};
 };
 
 Indexes& indexes() {

@@ -4,6 +4,7 @@
 // buffers, each with its own `Sharers` or none: two imports of one array, or pinned memory and the
 // NumPy array over it. Work on any of them must be ordered with the streams of all.
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -12,6 +13,10 @@
 namespace devferry::detail {
 
 using Memories = std::vector<std::shared_ptr<Memory>>;
+
+/// Whether any memory that the host can reach is listed. Calls on small host arrays test this
+/// first, because even a function call is a measurable part of their time.
+inline std::atomic<bool> is_host_memory_listed = false;
 
 /// Records that the sharers of `memory` have begun to follow the stream with that identity. This
 /// does not keep the memory alive. Memory without an address is ignored.
