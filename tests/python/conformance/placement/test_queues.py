@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import devferry as dv
-from support import assert_same, noise, ramp, run_python, stall
+from support import assert_same, late_event, noise, ramp, run_python, stall
 
 
 def test_idle_queue(device):
@@ -242,10 +242,12 @@ def test_blocking_calls_release_the_gil(device, call):
 @pytest.mark.parametrize("waiter", [lambda queue: queue, dv.Queue.record], ids=["queue", "event"])
 def test_synchronize_releases_the_gil(queue, waiter):
     def wait_releases_it():
-        stall(queue)  # This releases the GIL too, so it stays outside the observed call.
+        # Not `stall`, which takes no time on the driver double. This releases the GIL too, so it
+        # stays outside the observed call.
+        queue.wait(late_event())
         return lets_other_threads_run(waiter(queue).synchronize)
 
-    # The stall may be over before the wait begins.
+    # The event may be done before the wait begins.
     assert any(wait_releases_it() for _ in range(50))
 
 
