@@ -41,12 +41,17 @@ def _lacks_cuda(name):
     return name == "numba.cuda" and not _is_installed("numba_cuda")
 
 
+def skip_unless_installed(name):
+    """Unlike `pytest.importorskip`, this lets a library that is installed but broken fail."""
+    if not _is_installed(name):
+        pytest.skip(f"{name} is not installed")
+
+
 def require(name):
     """Imports a library. The test is skipped if it is missing, and fails if it is broken."""
     if RawCuda().is_double:
         pytest.skip("other libraries' kernels cannot run on the driver double")
-    if not _is_installed(name):
-        pytest.skip(f"{name} is not installed")
+    skip_unless_installed(name)
     if _lacks_cuda(name):
         pytest.skip(f"{name} is installed without CUDA support")
     return importlib.import_module(name)

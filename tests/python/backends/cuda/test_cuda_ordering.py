@@ -1,6 +1,7 @@
 """Programs that share memory with another library and never synchronize. Runs on a GPU too."""
 
 import ctypes
+import importlib
 import pickle
 import weakref
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import devferry as dv
+from cuda_peers import skip_unless_installed
 from raw_cuda import LEGACY_STREAM, PER_THREAD_STREAM, RELAXED_CAPTURE
 from raw_library import (
     GPU,
@@ -250,7 +252,8 @@ def test_a_blocks_next_owner_is_safe_from_a_stream_that_was_never_named(cuda, ca
 
 def installed(name):
     """A machine for `check-gpu` may lack PyTorch. In `make test`, other tests require it."""
-    return pytest.importorskip(name)
+    skip_unless_installed(name)
+    return importlib.import_module(name)
 
 
 @pytest.mark.parametrize("read", ["get", "tobytes", "file"])
