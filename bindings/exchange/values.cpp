@@ -71,19 +71,17 @@ bool holds_objects(PyObject* ndarray) {
   return PyDataType_REFCHK(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(ndarray)));
 }
 
-/// Whether NumPy would convert `value` item by item.
-bool is_plain_sequence(nb::handle value) {
-  PyObject* raw = value.ptr();
-  if (PyList_CheckExact(raw) || PyTuple_CheckExact(raw)) return true;
-  return PySequence_Check(raw) != 0 && PyObject_CheckBuffer(raw) == 0 &&
-         nb::hasattr(value, "__len__") && !nb::hasattr(value, "__array__") &&
-         !nb::hasattr(value, "__array_interface__");
-}
-
 /// Whether NumPy would convert `value` as a whole, perhaps to a view of its memory.
 bool is_array_like(nb::handle value) {
   return PyObject_CheckBuffer(value.ptr()) != 0 || nb::hasattr(value, "__array_interface__") ||
          nb::hasattr(value, "__array__");
+}
+
+/// Whether NumPy would convert `value` item by item.
+bool is_plain_sequence(nb::handle value) {
+  PyObject* raw = value.ptr();
+  if (PyList_CheckExact(raw) || PyTuple_CheckExact(raw)) return true;
+  return PySequence_Check(raw) != 0 && nb::hasattr(value, "__len__") && !is_array_like(value);
 }
 
 /// Avoids PyTorch's own conversion, which rejects parameters and makes the storage permanently

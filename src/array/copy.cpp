@@ -88,17 +88,13 @@ bool is_ready(const Array& array, Mode mode) {
          is_ready(Footprint::of(array.buffer(), array.layout().span(), mode));
 }
 
-void wait_for_queues(const Array& array, Mode mode) {
+void wait_for_queues(const Array& array, Mode mode, Use use) {
   array.device().state().check_usable();
-  if (!is_ready(array, mode)) prepare_export(Access::of(array.buffer(), array.layout(), mode));
+  if (!is_ready(array, mode)) prepare_export(Access::of(array.buffer(), array.layout(), mode), use);
 }
 
 Array claim(const Array& array, Mode mode) {
-  wait_for_queues(array, mode);
-  if (may_have_foreign_work(*array.buffer().memory())) {
-    const Access access = Access::of(array.buffer(), array.layout(), mode);
-    finish_foreign_work({&access, 1}, Use::BlockingCall);
-  }
+  wait_for_queues(array, mode, Use::BlockingCall);
   return {without_sharers(array.buffer()), array.dtype(), array.layout()};
 }
 

@@ -6,6 +6,7 @@
 
 #include "devferry/array.hpp"
 #include "runtime/access.hpp"
+#include "runtime/foreign_work.hpp"
 
 namespace devferry::detail {
 
@@ -19,7 +20,7 @@ bool is_ready(const Array& array, Mode mode);
 
 /// Waits for pending work that conflicts with the array, other libraries' too. Throws if `mode`
 /// reads bytes that a failed write damaged.
-void wait_for_queues(const Array& array, Mode mode);
+void wait_for_queues(const Array& array, Mode mode, Use use = Use::HostExport);
 
 /// Calls `wait_for_queues`, and returns the array for use in the many steps of one blocking call.
 /// Those steps do not wait for other libraries again.

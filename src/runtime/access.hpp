@@ -18,6 +18,12 @@ enum class Mode : std::uint8_t { Read, Write, ReadWrite };
 /// A range that covers a whole address space.
 inline constexpr ByteRange kAllBytes{0, std::numeric_limits<std::int64_t>::max()};
 
+/// The bytes of `memory` within its address space.
+inline ByteRange range_of(const Memory& memory) {
+  const std::int64_t start = position_of(memory).offset;
+  return {start, start + memory.nbytes};
+}
+
 /// The bytes that some work uses, and how.
 struct Footprint {
   const void* space = nullptr;  ///< The address space; see `Position`.

@@ -7,8 +7,8 @@
 #include "devferry/error.hpp"
 #include "runtime/exporter.hpp"
 #include "runtime/interruption.hpp"
+#include "runtime/loan_records.hpp"
 #include "runtime/sharers.hpp"
-#include "runtime/stand_ins.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -22,11 +22,6 @@ void include(Streams& streams, std::shared_ptr<Stream> stream, const Stream* exc
 }
 
 Sharers& sharers_of(const std::shared_ptr<Memory>& memory) { return *memory->region.sharers; }
-
-ByteRange range_of(const Memory& memory) {
-  const std::int64_t start = position_of(memory).offset;
-  return {start, start + memory.nbytes};
-}
 
 /// The memory whose sharers bear on `accesses`: their own, and other buffers over the same bytes.
 Memories shared_memory_of(std::span<const Access> accesses) {
@@ -125,7 +120,7 @@ std::shared_ptr<const void> lend(const Buffer& buffer, const Streams& streams) {
   const Memory& memory = *buffer.memory();
   if (!memory.region.sharers) return nullptr;
   const bool may_outlast_it = memory.is_imported && address_of(buffer) != nullptr;
-  const Buffer lent = may_outlast_it ? Buffer(stand_in_for(memory)) : buffer;
+  const Buffer lent = may_outlast_it ? Buffer(loan_record_for(memory)) : buffer;
   Sharers& sharers = sharers_of(lent.memory());
   sharers.begin_loan();
   std::shared_ptr<const void> loan(&sharers,
@@ -215,11 +210,7 @@ Fences ForeignWork::record() const { return record_on(streams_, shared_); }
 
 void ForeignWork::hold_back(const std::shared_ptr<Fence>& fence) const {
   for (const std::shared_ptr<Stream>& stream : streams_) {
-    if (!fence || try_stream_wait(stream.get(), fence)) continue;
-    try {
-      fence->wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the fence's own queue reports it.
-    }
+    if (fence && !try_stream_wait(stream.get(), fence)) wait_ignoring_failure(*fence);
   }
   for (const std::shared_ptr<Memory>& memory : operands_) {
     for (const auto& exporter : memory->exporters) exporter->note_held_back();

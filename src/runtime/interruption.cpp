@@ -8,6 +8,8 @@
 #include <chrono>
 #include <thread>
 
+#include "devferry/error.hpp"
+
 namespace devferry::detail {
 namespace {
 
@@ -59,6 +61,13 @@ void poll_interruptibly(FunctionRef<bool()> has_ended) {
 void wait_interruptibly(Fence& fence) {
   poll_interruptibly([&] { return fence.done(); });
   fence.wait();
+}
+
+void wait_ignoring_failure(Fence& fence) {
+  try {
+    fence.wait();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the work has ended either way.
+  }
 }
 
 void set_unlocker(void (*unlocker)(FunctionRef<void()>)) { current_unlocker = unlocker; }

@@ -22,6 +22,9 @@ void poll_interruptibly(FunctionRef<bool()> has_ended);
 /// Like `fence.wait()`, but an exception from the interruption check ends the wait.
 void wait_interruptibly(Fence& fence);
 
+/// Like `fence.wait()`, where a failure of the work is someone else's to report.
+void wait_ignoring_failure(Fence& fence);
+
 /// Sets a function that runs its argument without the program's global lock, whether or not the
 /// calling thread holds that lock.
 void set_unlocker(void (*unlocker)(FunctionRef<void()>));

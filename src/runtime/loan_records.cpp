@@ -1,4 +1,4 @@
-#include "runtime/stand_ins.hpp"
+#include "runtime/loan_records.hpp"
 
 #include <map>
 #include <tuple>
@@ -13,19 +13,19 @@ namespace {
 using Key = std::tuple<const DeviceState*, const std::byte*, std::int64_t, Residence>;
 using ByBytes = std::map<Key, std::shared_ptr<Memory>>;
 
-struct StandIns {
+struct LoanRecords {
   Mutex mutex;
   ByBytes all;
   std::size_t next_sweep = 0;
 };
 
-StandIns& stand_ins() {
-  static StandIns& instance = *new StandIns;
+LoanRecords& loan_records() {
+  static LoanRecords& instance = *new LoanRecords;
   return instance;
 }
 
-/// Drops the stand-ins that have no loan and no work, whenever their number has doubled.
-void sweep(StandIns& state) {
+/// Drops the records that have no loan and no work, whenever their number has doubled.
+void sweep(LoanRecords& state) {
   ByBytes examined;
   {
     const std::scoped_lock lock(state.mutex);
@@ -36,20 +36,19 @@ void sweep(StandIns& state) {
     // This forgets the fences that have been reached.
     if (memory->device.state().is_usable()) memory->region.sharers->pending_fences();
   }
+  examined.clear();
   const std::scoped_lock lock(state.mutex);
-  std::erase_if(state.all, [&](const auto& entry) {
-    const auto& [key, memory] = entry;
-    // A loan would be a third owner.
-    return examined.contains(key) && examined.at(key) == memory && memory.use_count() == 2 &&
-           !memory->region.sharers->has_work();
+  std::erase_if(state.all, [](const auto& entry) {
+    // A loan would be a second owner. A record without work holds no other library's stream.
+    return entry.second.use_count() == 1 && !entry.second->region.sharers->has_work();
   });
   state.next_sweep = (2 * state.all.size()) + 16;
 }
 
 }  // namespace
 
-std::shared_ptr<Memory> stand_in_for(const Memory& imported) {
-  StandIns& state = stand_ins();
+std::shared_ptr<Memory> loan_record_for(const Memory& imported) {
+  LoanRecords& state = loan_records();
   sweep(state);
   DeviceState& device = imported.device.state();
   const Location& start = imported.region.start;

@@ -1,7 +1,7 @@
 #pragma once
 
 // A borrower's work on imported memory can outlast the import, while the bytes live on in their own
-// library and are imported again. So such a loan is recorded on a stand-in: memory with the same
+// library and are imported again. So such a loan has a record of its own: memory with the same
 // addresses that owns nothing, and that lasts until the work has ended. Later uses of the bytes
 // find it through `shared_ranges.hpp`.
 
@@ -11,7 +11,7 @@
 
 namespace devferry::detail {
 
-/// The stand-in for the bytes of `imported`, which must have an address. It has its own sharers.
-std::shared_ptr<Memory> stand_in_for(const Memory& imported);
+/// The record for the bytes of `imported`, which must have an address. It has its own sharers.
+std::shared_ptr<Memory> loan_record_for(const Memory& imported);
 
 }  // namespace devferry::detail

@@ -340,9 +340,9 @@ void settle_ended_conflicts(const Footprint& footprint) {
   for (const std::shared_ptr<Task>& task : conflicts_with(std::span(&footprint, 1))) task->poll();
 }
 
-void prepare_export(const Access& access) {
+void prepare_export(const Access& access, Use use) {
   wait_for_conflicts({&access, 1});
-  finish_foreign_work({&access, 1}, Use::HostExport);
+  finish_foreign_work({&access, 1}, use);
   throw_if_export_is_damaged(access);
 }
 

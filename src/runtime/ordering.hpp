@@ -11,6 +11,7 @@
 #include "devferry/device.hpp"
 #include "runtime/access.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/foreign_work.hpp"
 #include "runtime/hazards.hpp"
 #include "support/function_ref.hpp"
 
@@ -141,7 +142,7 @@ void finish_conflicts(const Footprint& footprint);
 void settle_ended_conflicts(const Footprint& footprint);
 
 /// Waits until code outside devferry can safely perform `access`.
-void prepare_export(const Access& access);
+void prepare_export(const Access& access, Use use = Use::HostExport);
 
 /// Who waits for devferry's own pending work, in an export to other streams.
 enum class OwnWork : std::uint8_t { StreamsWait, CallerWaits };

@@ -10,17 +10,6 @@
 #include "runtime/queue_state.hpp"
 
 namespace devferry::detail {
-namespace {
-
-/// For another library's fence. If its work has failed, so will the work that follows.
-void wait_ignoring_failure(Fence& fence) {
-  try {
-    fence.wait();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-  }
-}
-
-}  // namespace
 
 void QueueState::submit(const std::shared_ptr<Task>& task, const StoredCommands& commands,
                         const std::shared_ptr<Task>& after) {

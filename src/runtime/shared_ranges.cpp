@@ -94,11 +94,9 @@ class Index {
   }
 
   void insert(const std::shared_ptr<Memory>& memory, const void* stream) {
-    const std::int64_t start = position_of(*memory).offset;
     // The weak pointer keeps the key from being reused, because `Memory` is made by `make_shared`.
     const auto [place, is_new] = listings_.try_emplace(
-        {memory.get(), stream},
-        Listing{memory, stream, {start, start + memory->nbytes}, memory.get()});
+        {memory.get(), stream}, Listing{memory, stream, range_of(*memory), memory.get()});
     if (!is_new) return;
     all_.insert(entry_of(place->second));
     by_stream_[stream].insert(entry_of(place->second));

@@ -148,12 +148,7 @@ bool Sharers::retire_streams() noexcept {
 
 void Sharers::finish() noexcept {
   if (!is_usable()) return;
-  for (const std::shared_ptr<Fence>& fence : pending_fences()) {
-    try {
-      fence->wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the work has ended either way.
-    }
-  }
+  for (const std::shared_ptr<Fence>& fence : pending_fences()) wait_ignoring_failure(*fence);
 }
 
 void Sharers::retire_all_but_every_stream() noexcept {

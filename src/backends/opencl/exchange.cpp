@@ -10,6 +10,7 @@
 #include "runtime/device_state.hpp"
 #include "runtime/foreign_queues.hpp"
 #include "runtime/foreign_work.hpp"
+#include "runtime/interruption.hpp"
 #include "runtime/queue_state.hpp"
 #include "runtime/registry.hpp"
 #include "support/text.hpp"
@@ -38,12 +39,7 @@ class ExporterStream final : public OpenClStream {
       return;
     }
     forget_last_event();
-    call([fence] {
-      try {
-        fence->wait();
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the fence's own queue reports it.
-      }
-    });
+    call([fence] { wait_ignoring_failure(*fence); });
   }
 
   std::shared_ptr<Fence> record() override {
