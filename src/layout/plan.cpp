@@ -6,9 +6,9 @@
 namespace devferry::detail {
 namespace {
 
-ByteRange span_of(const CopyPlan& plan, std::int64_t offset, std::int64_t Axis::* stride) {
-  ByteRange span{offset, offset + plan.run};
-  for (const Axis& axis : plan.axes) {
+ByteRange span_of(ByteRange first_run, const Axes& axes, std::int64_t Axis::* stride) {
+  ByteRange span = first_run;
+  for (const Axis& axis : axes) {
     const std::int64_t reach = (axis.extent - 1) * (axis.*stride);
     (reach < 0 ? span.begin : span.end) += reach;
   }
@@ -51,8 +51,17 @@ std::int64_t CopyPlan::bytes() const {
   return total;
 }
 
-ByteRange CopyPlan::dst_span() const { return span_of(*this, dst_offset, &Axis::dst_stride); }
-ByteRange CopyPlan::src_span() const { return span_of(*this, src_offset, &Axis::src_stride); }
+std::int64_t CopyPlan::src_bytes() const {
+  return conversion ? bytes() / conversion->dst.size * conversion->src.size : bytes();
+}
+
+ByteRange CopyPlan::dst_span() const {
+  return span_of({dst_offset, dst_offset + run}, axes, &Axis::dst_stride);
+}
+
+ByteRange CopyPlan::src_span() const {
+  return span_of({src_offset, src_offset + src_run()}, axes, &Axis::src_stride);
+}
 
 bool CopyPlan::is_ordered() const {
   std::int64_t inner_span = run;
@@ -64,7 +73,7 @@ bool CopyPlan::is_ordered() const {
 }
 
 CopyPlan simplify(const CopyPlan& plan) {
-  CopyPlan simple{plan.run, plan.dst_offset, plan.src_offset};
+  CopyPlan simple{plan.run, plan.dst_offset, plan.src_offset, {}, plan.conversion};
   if (plan.run == 0) return simple;
 
   Axes sorted;
@@ -90,16 +99,17 @@ CopyPlan simplify(const CopyPlan& plan) {
       simple.axes.push_back(axis);
     }
   }
-  if (!simple.axes.empty() && continues(simple.axes.back(), {simple.run, 1, 1})) {
+  if (!simple.axes.empty() && continues(simple.axes.back(), simple.run_as_axis())) {
     simple.run *= simple.axes.back().extent;
     simple.axes.pop_back();
   }
   return simple;
 }
 
-CopyPlan plan_copy(const Layout& dst, const Layout& src) {
+CopyPlan plan_copy(const Layout& dst, const Layout& src,
+                   const std::optional<Conversion>& conversion) {
   if (dst.nbytes() == 0) return {};
-  CopyPlan plan{dst.itemsize(), dst.offset(), src.offset()};
+  CopyPlan plan{dst.itemsize(), dst.offset(), src.offset(), {}, conversion};
   for (std::size_t i = 0; i < dst.rank(); ++i) {
     plan.axes.push_back({dst.shape()[i], dst.strides()[i], src.strides()[i]});
   }
@@ -108,30 +118,35 @@ CopyPlan plan_copy(const Layout& dst, const Layout& src) {
 
 void for_each_piece(const CopyPlan& plan, std::int64_t max_bytes,
                     FunctionRef<void(const CopyPlan&)> visit) {
-  if (plan.bytes() <= max_bytes) {
+  const Axis unit = plan.unit();
+  const std::int64_t max_units =
+      std::max<std::int64_t>(max_bytes / std::max(unit.dst_stride, unit.src_stride), 1);
+  if (plan.bytes() <= max_units * unit.dst_stride) {
     if (plan.run > 0) visit(plan);
     return;
   }
-  // Treat the run as an innermost axis of bytes, so that it can be split like any other axis.
+  // Treat the run as an innermost axis, so that it can be split like any other axis.
   Axes outer = plan.axes;
-  outer.push_back({plan.run, 1, 1});
+  outer.push_back(plan.run_as_axis());
   Axes whole;
-  std::int64_t whole_bytes = 1;
-  while (outer.back().extent <= max_bytes / whole_bytes) {
-    whole_bytes *= outer.back().extent;
+  std::int64_t whole_units = 1;
+  while (outer.back().extent <= max_units / whole_units) {
+    whole_units *= outer.back().extent;
     whole.push_back(outer.back());
     outer.pop_back();
   }
   const Axis cut = outer.back();
   outer.pop_back();
 
-  const std::int64_t step = max_bytes / whole_bytes;
+  const std::int64_t step = max_units / whole_units;
   for_each_index(outer, [&](std::int64_t dst, std::int64_t src) {
     for (std::int64_t first = 0; first < cut.extent; first += step) {
       const Axis part{std::min(step, cut.extent - first), cut.dst_stride, cut.src_stride};
-      CopyPlan piece{whole.empty() ? part.extent : plan.run,
+      CopyPlan piece{whole.empty() ? part.extent * unit.dst_stride : plan.run,
                      plan.dst_offset + dst + (first * cut.dst_stride),
-                     plan.src_offset + src + (first * cut.src_stride)};
+                     plan.src_offset + src + (first * cut.src_stride),
+                     {},
+                     plan.conversion};
       if (!whole.empty()) piece.axes.push_back(part);
       for (std::size_t i = whole.size(); i > 1; --i) piece.axes.push_back(whole[i - 1]);
       visit(simplify(piece));

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "devferry/detail/small_vector.hpp"
 #include "devferry/layout.hpp"
+#include "layout/conversion.hpp"
 #include "support/function_ref.hpp"
 
 namespace devferry::detail {
@@ -23,14 +25,31 @@ using Axes = SmallVector<Axis, 6>;
 /// a transpose of `float32` has a run of 4, and a byte swap has a run of 1 inside an axis with
 /// source stride -1.
 ///
+/// The exception is a plan with a `conversion`. Its runs are whole elements, contiguous on both
+/// sides, which take `run` bytes in the destination and `src_run()` bytes in the source.
+///
 /// Every function here returns plans in the form that `simplify` gives.
 struct CopyPlan {
   std::int64_t run = 0;         ///< 0 if there is nothing to copy.
   std::int64_t dst_offset = 0;  ///< Offset of the first run, and of the lowest byte written.
   std::int64_t src_offset = 0;  ///< Offset of the first run.
   Axes axes = {};               ///< Outermost first.
+  std::optional<Conversion> conversion = std::nullopt;
 
+  /// The smallest part of a run that can be copied by itself, as a step of one.
+  Axis unit() const {
+    return conversion ? Axis{1, conversion->dst.size, conversion->src.size} : Axis{1, 1, 1};
+  }
+  /// The run as an innermost loop over its units.
+  Axis run_as_axis() const {
+    if (!conversion) return {run, 1, 1};
+    return {run / conversion->dst.size, conversion->dst.size, conversion->src.size};
+  }
+  std::int64_t src_run() const { return run_as_axis().extent * unit().src_stride; }
+
+  /// The bytes written, and the bytes read. Both count repeats.
   std::int64_t bytes() const;
+  std::int64_t src_bytes() const;
   ByteRange dst_span() const;
   ByteRange src_span() const;
 
@@ -44,10 +63,12 @@ struct CopyPlan {
 /// other, they are written in the same order as in NumPy.
 CopyPlan simplify(const CopyPlan& plan);
 
-/// The plan for two layouts of the same shape and item size.
-CopyPlan plan_copy(const Layout& dst, const Layout& src);
+/// The plan for two layouts of the same shape. Without a conversion, they have the same item size.
+CopyPlan plan_copy(const Layout& dst, const Layout& src,
+                   const std::optional<Conversion>& conversion = std::nullopt);
 
-/// Calls `visit` for consecutive pieces of at most `max_bytes` each, in loop order.
+/// Calls `visit` for consecutive pieces, in loop order. Each reads and writes at most `max_bytes`,
+/// or one unit if that is more.
 void for_each_piece(const CopyPlan& plan, std::int64_t max_bytes,
                     FunctionRef<void(const CopyPlan&)> visit);
 
