@@ -1,6 +1,7 @@
 target_sources(
   devferry
   PRIVATE axes.cpp
+          converting.cpp
           hostcopy.cpp
           loops.cpp
           machine.cpp
@@ -10,6 +11,7 @@ target_sources(
           tiling.cpp
           transpose_tile.cpp
           simd/portable.cpp)
+add_subdirectory(convert)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   # Only this file may use AVX2, because its code runs only after a CPU check. It cannot use the

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "hostcopy/axes.hpp"
+#include "hostcopy/converting.hpp"
 #include "hostcopy/loops.hpp"
 #include "hostcopy/pages.hpp"
 #include "hostcopy/tiled_copy.hpp"
@@ -158,6 +159,10 @@ void run(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
 }
 
 void run(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine) {
+  if (plan.conversion) {
+    run_converting(plan, dst, src, machine);
+    return;
+  }
   const Route route = choose_route(plan, machine);
   if (route == Route::Loops) {
     run_loops(plan, dst, src);
@@ -172,6 +177,7 @@ void run(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machi
 std::string describe(const CopyPlan& plan) { return describe(plan, this_machine()); }
 
 std::string describe(const CopyPlan& plan, const Machine& machine) {
+  if (plan.conversion) return concat("converting loops, ", machine.kernels->name);
   const Route route = choose_route(plan, machine);
   if (route == Route::Loops) return plan.axes.empty() ? "memcpy" : "plain loops";
 

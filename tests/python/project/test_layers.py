@@ -36,11 +36,16 @@ BACK_ENDS = sorted(
     f"backends/{path.name}" for path in (ROOT / "src" / "backends").iterdir() if path.is_dir()
 )
 # These subfolders belong to the layer around them.
-PARTS_OF_A_LAYER = ["hostcopy/simd", "bindings/exchange/libraries", "bindings/exchange/protocols"]
+PARTS_OF_A_LAYER = [
+    "hostcopy/convert",
+    "hostcopy/simd",
+    "bindings/exchange/libraries",
+    "bindings/exchange/protocols",
+]
 
 PUBLIC_HEADERS = {
     "support": ["error", "detail/small_vector"],
-    "layout": ["dtype", "layout"],
+    "layout": ["casting", "dtype", "layout"],
     "runtime": ["buffer", "device", "placement", "pool", "queue"],
     "array": ["array", "copy"],
     "exchange": ["dlpack"],
