@@ -4,7 +4,7 @@ target_include_directories(delayed_backend PUBLIC support)
 target_link_libraries(delayed_backend PUBLIC devferry)
 if(TARGET _core)
   target_link_libraries(_core PRIVATE delayed_backend)
-  target_sources(_core PRIVATE support/driver_faults.cpp)
+  target_sources(_core PRIVATE support/conversion_source.cpp support/driver_faults.cpp)
 endif()
 
 # The fuzzers are always declared, so that clang-tidy knows their flags. They link only in the

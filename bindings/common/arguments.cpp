@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "devferry/error.hpp"
+#include "layout/casting.hpp"
 
 namespace devferry::python {
 namespace {
@@ -82,6 +83,19 @@ Order to_order(nb::handle value, bool allow_keep) {
   if (name == "K" && allow_keep) return Order::Keep;
   fail<std::invalid_argument>("order must be ", allow_keep ? "'K', " : "", "'C' or 'F', not ",
                               printed(value));
+}
+
+Casting to_casting(nb::handle value) {
+  // The usual case costs one comparison, because Python interns such literals.
+  static PyObject* const equiv = PyUnicode_InternFromString("equiv");
+  if (value.ptr() == equiv) return Casting::Equiv;
+  const std::string name = to_text(value, "casting");
+  using enum Casting;
+  for (const Casting casting : {Unsafe, SameKind, Safe, Equiv, No}) {
+    if (name == detail::name_of(casting)) return casting;
+  }
+  fail<std::invalid_argument>(
+      "casting must be 'no', 'equiv', 'safe', 'same_kind' or 'unsafe', not ", printed(value));
 }
 
 }  // namespace devferry::python

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "bindings/common/python.hpp"
+#include "devferry/casting.hpp"
 #include "devferry/layout.hpp"
 #include "devferry/placement.hpp"
 
@@ -32,6 +33,9 @@ nb::tuple to_tuple(const Dims& dims);
 /// "C" or "F", or with `allow_keep` also "K".
 Order to_order(nb::handle value, bool allow_keep);
 
+/// One of NumPy's five names, such as "same_kind".
+Casting to_casting(nb::handle value);
+
 /// A `Device` or its spec. `None` gives nothing.
 std::optional<Device> to_device_argument(nb::handle value);
 
@@ -50,6 +54,11 @@ Placement ambient_placement();
 /// checks.
 inline auto required(const char* name) { return nb::arg(name).none(); }
 inline auto optional(const char* name) { return nb::arg(name) = nb::none(); }
+
+/// The keyword `casting="equiv"`, for `to_casting`.
+inline auto casting_keyword() {
+  return required("casting") = checked(PyUnicode_InternFromString("equiv"));
+}
 
 #define DEVFERRY_PLACEMENT_PARAMETERS \
   nb::handle device, nb::handle queue, nb::handle allocator, nb::handle kind

@@ -29,12 +29,23 @@ nb::object to_dtype(nb::handle spec) {
   return checked(reinterpret_cast<PyObject*>(dtype));
 }
 
+/// For the types that ml_dtypes and other packages register with NumPy.
+const DType* registered_number_type(nb::handle dtype) {
+  static auto& known = *new std::map<int, DType>;  // Guarded by the GIL.
+  PyArray_Descr* type = descr(dtype);
+  if (!PyTypeNum_ISUSERDEF(type->type_num) || PyDataType_REFCHK(type)) return nullptr;
+  auto found = known.find(type->type_num);
+  if (found == known.end()) found = known.emplace(type->type_num, to_core_dtype(dtype)).first;
+  return found->second.kind() == DType::Kind::Float ? &found->second : nullptr;
+}
+
 }  // namespace
 
 const DType* plain_number_type(nb::handle dtype) {
   static std::array<std::optional<DType>, NPY_NTYPES_LEGACY> numbers;
   const PyArray_Descr* type = descr(dtype);
-  if (!PyTypeNum_ISNUMBER(type->type_num) || !PyArray_ISNBO(type->byteorder)) return nullptr;
+  if (!PyArray_ISNBO(type->byteorder)) return nullptr;
+  if (!PyTypeNum_ISNUMBER(type->type_num)) return registered_number_type(dtype);
   std::optional<DType>& known = numbers.at(type->type_num);
   if (!known) known = to_core_dtype(dtype);
   return &*known;

@@ -32,8 +32,8 @@ struct ElementType {
   static ElementType of(const DType& type);
 };
 
-/// The core's type if `dtype` is one of NumPy's own number types in native byte order, else null.
-/// These are cached, so that small copies make no call into Python.
+/// The core's type if `dtype` is a number type of NumPy or ml_dtypes in native byte order, else
+/// null. These are cached, so that small copies make no call into Python.
 const DType* plain_number_type(nb::handle dtype);
 
 /// A new, uninitialized NumPy array in C order.

@@ -14,6 +14,8 @@ struct Package {
   nb::object describe_simple_dtype;
   /// The reverse: `(name) -> dtype`. Raises `TypeError` or `ValueError` for an unknown name.
   nb::object simple_dtype_named;
+  /// `(array, dtype) -> bool`: whether a converting copy can stand in for NumPy's cast.
+  nb::object casts_quietly;
   /// The base class of kernels and ufuncs, and the functions that turn one into bytes and back.
   nb::object kernel_type;
   nb::object write_kernel;

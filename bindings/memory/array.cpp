@@ -4,6 +4,7 @@
 #include "array/copying.hpp"
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/objects.hpp"
+#include "bindings/common/package.hpp"
 #include "bindings/common/public_scope.hpp"
 #include "bindings/exchange/exporting.hpp"
 #include "bindings/exchange/importing.hpp"
@@ -12,6 +13,7 @@
 #include "bindings/exchange/values.hpp"
 #include "bindings/memory/functions.hpp"
 #include "bindings/memory/indexing.hpp"
+#include "layout/casting.hpp"
 
 namespace devferry::python {
 namespace {
@@ -94,11 +96,30 @@ Array assignment_source(nb::handle value, const ElementType& type) {
   return import_array(cast_for_assignment(ready_for_numpy(value), type), "the value").array;
 }
 
+/// Whether to convert `value` inside the copy, in place of NumPy's cast to a temporary.
+bool converts_in_copy(nb::handle value, const ElementType& type) {
+  // A smaller temporary stays in the cache, and costs less than looking at the values does.
+  constexpr std::int64_t kMinElements = 1 << 16;
+  if (!PyArray_Check(value.ptr())) return false;
+  auto* array = reinterpret_cast<PyArrayObject*>(value.ptr());
+  PyArray_Descr* dtype = PyArray_DESCR(array);
+  if (PyArray_SIZE(array) < kMinElements || PyDataType_REFCHK(dtype) ||
+      PyArray_ITEMSIZE(array) == 0) {
+    return false;
+  }
+  const DType source = ElementType::of(nb::handle(reinterpret_cast<PyObject*>(dtype))).core;
+  return detail::find_conversion(type.core, source, Casting::Unsafe) &&
+         nb::cast<bool>(package().casts_quietly(ready_for_numpy(value), type.numpy));
+}
+
 void assign(const PyArray& self, nb::handle value, nb::handle queue) {
   const std::optional<Queue> core_queue = to_queue(queue);
   const ImportingFor importing(core_queue);
-  const Array source = assignment_source(value, self.type);
-  copy_arrays(self.core(), source, core_queue);
+  // With a queue the cast is made now, so the caller may change `value` as soon as this returns.
+  const bool converts = !core_queue && converts_in_copy(value, self.type);
+  const Array source =
+      converts ? import_values(value, "the value").array : assignment_source(value, self.type);
+  copy_arrays(self.core(), source, core_queue, converts ? Casting::Unsafe : Casting::Equiv);
 }
 
 void fill_with(const PyArray& self, nb::handle value) {
@@ -250,6 +271,21 @@ void bind_transfers(nb::class_<PyArray>& type) {
           required("order") = "K", nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
           "A compact copy, on the same device and of the same kind unless the arguments say "
           "otherwise.")
+      .def(
+          "astype",
+          [](const PyArray& self, nb::handle dtype, nb::handle order,
+             DEVFERRY_PLACEMENT_PARAMETERS) {
+            const ElementType to = ElementType::parse(dtype);
+            const Order axis_order = to_order(order, true);
+            const Placement placement = to_placement(device, queue, allocator, kind);
+            const Array source = self.core();
+            return wrap(without_gil([&] { return source.astype(to.core, axis_order, placement); }),
+                        to.numpy);
+          },
+          required("dtype"), nb::kw_only(), required("order") = "K", DEVFERRY_PLACEMENT_KEYWORDS,
+          "Like `copy`, with the values converted to `dtype`. Always a new array.\n\n"
+          "It casts unsafely, as NumPy's does. A float saturates to an integer's range, and NaN\n"
+          "gives 0.")
       .def("item", item, "The only element, as a Python value.");
   type.attr("copy_to_host") = type.attr("get");
 }

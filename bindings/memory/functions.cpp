@@ -29,13 +29,22 @@ Imported import_anything(nb::handle x) {
   return imported ? *std::move(imported) : import_array(as_ndarray(ready_for_numpy(x)), "x");
 }
 
-nb::object to_device(nb::handle x, DEVFERRY_PLACEMENT_PARAMETERS) {
+nb::object to_device(nb::handle x, nb::handle dtype, nb::handle order,
+                     DEVFERRY_PLACEMENT_PARAMETERS) {
+  std::optional<ElementType> type;
+  if (!dtype.is_none()) type = ElementType::parse(dtype);
+  const Order axis_order = to_order(order, true);
   const Placement placement = to_placement(device, queue, allocator, kind);
   const ImportingFor importing(placement.queue);
   const Imported source = import_anything(x);
-  const bool native = source.array.dtype().is_native();
-  return wrap(without_gil([&] { return devferry::to_device(source.array, placement); }),
-              native ? source.dtype : source.dtype.attr("newbyteorder")("="));
+  if (!type) {
+    const DType& own = source.array.dtype();
+    type = {own.is_native() ? source.dtype : source.dtype.attr("newbyteorder")("="), own.native()};
+  }
+  const auto make = [&] {
+    return devferry::to_device(source.array, type->core, axis_order, placement);
+  };
+  return wrap(without_gil(make), type->numpy);
 }
 
 template <Array (*Create)(Dims, DType, const Placement&)>
@@ -115,12 +124,13 @@ struct HostOperand {
   }
 };
 
-bool try_host_shortcut(nb::handle dst, nb::handle src) {
+bool try_host_shortcut(nb::handle dst, nb::handle src, Casting casting) {
   const HostOperand to(dst, true);
   if (!to.view) return false;
   const HostOperand from(src, false);
   if (!from.view) return false;
-  const std::optional<detail::CopyPlan> plan = detail::plan_host_shortcut(*to.view, *from.view);
+  const std::optional<detail::CopyPlan> plan =
+      detail::plan_host_shortcut(*to.view, *from.view, casting);
   if (!plan) return false;
   const auto run = [&] { detail::hostcopy::run(*plan, to.view->first, from.view->first); };
   plan->bytes() < kMinBytesToReleaseGil ? run() : without_gil(run);
@@ -131,21 +141,24 @@ bool try_host_shortcut(nb::handle dst, nb::handle src) {
 
 }  // namespace
 
-void copy_arrays(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
+void copy_arrays(const Array& dst, const Array& src, const std::optional<Queue>& queue,
+                 Casting casting) {
   const bool keeps_gil = dst.layout().nbytes() < kMinBytesToReleaseGil && !queue &&
                          dst.device().state().is_cpu() && src.device().state().is_cpu() &&
                          detail::is_ready(dst, detail::Mode::Write) &&
                          detail::is_ready(src, detail::Mode::Read);
-  const auto run = [&] { copy(dst, src, queue); };
+  const auto run = [&] { copy(dst, src, casting, queue); };
   write_to(dst.buffer(), [&] { keeps_gil ? run() : without_gil(run); });
 }
 
 void bind_functions(nb::module_& module) {
   PublicScope scope(module);
   scope.def(
-      "to_device", to_device, required("x"), nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
+      "to_device", to_device, required("x"), nb::kw_only(), optional("dtype"),
+      required("order") = "K", DEVFERRY_PLACEMENT_KEYWORDS,
       "A new `Array` with a copy of `x`: an array on any device, a list or a number.\n\n"
       "It is compact and in native byte order, with its axes in the same order in memory.\n"
+      "`dtype` converts the values, as `Array.astype` does. `order` may be 'C' or 'F' instead.\n"
       "The keywords place it, as those of `using` do. With `queue=` the copy goes in that queue.");
   scope.def("empty", create<Array::empty>, required("shape"), optional("dtype"), nb::kw_only(),
             DEVFERRY_PLACEMENT_KEYWORDS,
@@ -164,26 +177,30 @@ void bind_functions(nb::module_& module) {
       "BufferError instead.");
   scope.def(
       "copy",
-      [](nb::handle dst, nb::handle src, nb::handle queue) {
-        if (queue.is_none() && try_host_shortcut(dst, src)) return;
+      [](nb::handle dst, nb::handle src, nb::handle casting, nb::handle queue) {
+        const Casting rule = to_casting(casting);
+        if (queue.is_none() && try_host_shortcut(dst, src, rule)) return;
         const std::optional<Queue> core_queue = to_queue(queue);
         const ImportingFor importing(core_queue);
         // Import the source first, because converting it runs its own code, which may move the
         // destination's memory.
         const Array source = import_values(src, "src").array;
-        copy_arrays(import_array(dst, "dst").array, source, core_queue);
+        copy_arrays(import_array(dst, "dst").array, source, core_queue, rule);
       },
-      required("dst"), required("src"), nb::kw_only(), optional("queue"),
+      required("dst"), required("src"), nb::kw_only(), casting_keyword(), optional("queue"),
       "NumPy's `dst[...] = src`, between any two devices and layouts.\n\n"
       "Each is anything that `view` accepts, and `src` may also be anything with `__array__`.\n"
-      "It broadcasts, and allows overlap, but never casts. With `queue=` it goes in that queue.");
+      "It broadcasts, and allows overlap. With `queue=` it goes in that queue.\n\n"
+      "`casting` is NumPy's: 'no', 'equiv', 'safe', 'same_kind' or 'unsafe'. The last three\n"
+      "convert between number types as part of the copy. A refused cast raises TypeError.");
   scope.def(
       "explain",
-      [](nb::handle dst, nb::handle src) {
-        return nb::str(
-            explain(import_array(dst, "dst").array, import_values(src, "src").array).c_str());
+      [](nb::handle dst, nb::handle src, nb::handle casting) {
+        return nb::str(explain(import_array(dst, "dst").array, import_values(src, "src").array,
+                               to_casting(casting))
+                           .c_str());
       },
-      required("dst"), required("src"),
+      required("dst"), required("src"), nb::kw_only(), casting_keyword(),
       "What `copy(dst, src)` would do: the route, the merged axes, the bytes moved and staged.");
   scope.def(
       "copy_ptr_to_host",

@@ -115,20 +115,23 @@ PyEntry index_entry(const PyEntry& self, nb::handle key) {
   return {self.entry.with(part.type.core, std::move(part.layout)), std::move(part.type)};
 }
 
-nb::object read_entry(const PyEntry& self, DEVFERRY_PLACEMENT_PARAMETERS) {
+nb::object read_entry(const PyEntry& self, nb::handle dtype, DEVFERRY_PLACEMENT_PARAMETERS) {
+  const ElementType type = dtype.is_none() ? self.type : ElementType::parse(dtype);
   const Placement placement = to_placement(device, queue, allocator, kind);
   const Progress progress = interrupt_check_for(self.entry);
   Warnings warnings;
-  const Array array =
-      without_gil([&] { return self.entry.read(placement, warnings.collector(), progress); });
+  const Array array = without_gil(
+      [&] { return self.entry.read(type.core, placement, warnings.collector(), progress); });
   warnings.issue(1);
-  return wrap(array, self.type.numpy);
+  return wrap(array, type.numpy);
 }
 
-nb::object read_entry_into(const PyEntry& self, nb::handle dst) {
+nb::object read_entry_into(const PyEntry& self, nb::handle dst, nb::handle casting) {
+  const Casting rule = to_casting(casting);
   const Array target = import_array(dst, "dst").array;
   const Progress progress = interrupt_check_for(self.entry);
-  write_to(target.buffer(), [&] { without_gil([&] { self.entry.read_into(target, progress); }); });
+  write_to(target.buffer(),
+           [&] { without_gil([&] { self.entry.read_into(target, rule, progress); }); });
   return nb::borrow(dst);
 }
 
@@ -183,10 +186,11 @@ void bind_lazy_reading(nb::module_& module) {
           "dtype", [](const PyEntry& self) { return self.type.numpy; },
           "The NumPy type of the elements.")
       .def("__getitem__", index_entry, required("key"))
-      .def("read", read_entry, nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
-           "Read into a new array in C order, placed as `load` would place it.")
-      .def("read_into", read_entry_into, required("dst"),
-           "Read into `dst`, which has the same shape and dtype, and return it.")
+      .def("read", read_entry, optional("dtype"), nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
+           "Read into a new array in C order, placed as `load` would place it.\n\n"
+           "`dtype` converts the values while reading, as `Array.astype` does.")
+      .def("read_into", read_entry_into, required("dst"), nb::kw_only(), casting_keyword(),
+           "Read into `dst`, which has the same shape, and return it. `casting` is that of `copy`.")
       .def("__array__",
            [](const PyEntry& /*self*/, const nb::args& /*args*/, const nb::kwargs& /*options*/) {
              fail<TypeError>("an entry has not been read yet; call .read() or .read_into(dst)");

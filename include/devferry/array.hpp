@@ -61,6 +61,10 @@ class Array {
   /// A compact copy. It has this array's device and memory kind unless `placement` says otherwise.
   Array copy(Order order = Order::Keep, const Placement& placement = {}) const;
 
+  /// Like `copy`, with the values converted to `dtype` as `Casting::Unsafe` allows.
+  Array astype(const DType& dtype, Order order = Order::Keep,
+               const Placement& placement = {}) const;
+
  private:
   Buffer buffer_;
   DType dtype_;
@@ -69,5 +73,9 @@ class Array {
 
 /// A compact copy in the host's byte order that keeps the order of axes in memory.
 Array to_device(const Array& source, const Placement& placement = {});
+
+/// A compact copy with the values converted to `dtype`, as `Casting::Unsafe` allows.
+Array to_device(const Array& source, const DType& dtype, Order order = Order::Keep,
+                const Placement& placement = {});
 
 }  // namespace devferry

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "devferry/array.hpp"
+#include "devferry/casting.hpp"
 #include "devferry/placement.hpp"
 #include "devferry/tree.hpp"
 
@@ -80,10 +81,18 @@ class Checkpoint {
                const std::function<void(const std::string&)>& warn = nullptr,
                const Progress& progress = nullptr) const;
 
+    /// The same, but converts to `dtype` while reading, as `Casting::Unsafe` allows.
+    Array read(const DType& dtype, const Placement& placement = {},
+               const std::function<void(const std::string&)>& warn = nullptr,
+               const Progress& progress = nullptr) const;
+
     /// Reads the elements into `dst`, which must have the same shape and type, and may have any
     /// layout and device. Damaged bytes are never written to `dst`, but a failure may leave it
     /// partly written.
     void read_into(const Array& dst, const Progress& progress = nullptr) const;
+
+    /// The same, but converts to the type of `dst` while reading, as `copy` does.
+    void read_into(const Array& dst, Casting casting, const Progress& progress = nullptr) const;
 
     // For devferry's own use.
     const Layout& layout() const { return layout_; }

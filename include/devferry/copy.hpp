@@ -8,6 +8,7 @@
 
 #include "devferry/array.hpp"
 #include "devferry/buffer.hpp"
+#include "devferry/casting.hpp"
 #include "devferry/queue.hpp"
 
 // Without a queue, these functions block until the work is complete. With a queue they enqueue it:
@@ -22,6 +23,14 @@ namespace devferry {
 /// byte order.
 void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue = std::nullopt);
 
+/// The same, but converts the values to the type of `dst`, as part of the copy. Throws `TypeError`
+/// if `casting` refuses the two types, or if they differ and are not both number types.
+///
+/// The values are those of NumPy with ml_dtypes. Where those are undefined, a float saturates to an
+/// integer's range, and NaN gives 0.
+void copy(const Array& dst, const Array& src, Casting casting,
+          const std::optional<Queue>& queue = std::nullopt);
+
 /// Writes all of `src` to the start of `dst`, which may be larger.
 void copy(const Buffer& dst, const Buffer& src, const std::optional<Queue>& queue = std::nullopt);
 
@@ -34,7 +43,7 @@ void fill(const Buffer& dst, std::uint8_t value, const std::optional<Queue>& que
 
 /// Describes what `copy(dst, src)` would do: the route, the merged axes, and the number of bytes
 /// moved and staged.
-std::string explain(const Array& dst, const Array& src);
+std::string explain(const Array& dst, const Array& src, Casting casting = Casting::Equiv);
 
 /// Copies between the host and a raw address on `device`. The pointer may be null if there are no
 /// bytes to copy.

@@ -2,6 +2,7 @@
 
 #include "devferry/array.hpp"
 #include "devferry/buffer.hpp"
+#include "devferry/casting.hpp"
 #include "devferry/checkpoint.hpp"
 #include "devferry/copy.hpp"
 #include "devferry/device.hpp"

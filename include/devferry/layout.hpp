@@ -68,6 +68,8 @@ class Layout {
 
   /// A contiguous layout of the same shape, at offset 0.
   Layout compacted(Order order) const;
+  /// The same, for elements of another size.
+  Layout compacted(Order order, std::int64_t itemsize) const;
 
   /// The same elements, `bytes` further into the buffer.
   Layout shifted(std::int64_t bytes) const;

@@ -9,6 +9,7 @@ from __future__ import annotations
 from types import ModuleType
 
 from devferry import (
+    _assignment,
     _checkpoints,
     _core,
     _dtypes,
@@ -29,6 +30,7 @@ def connect(package: ModuleType) -> None:
         errors=_errors,
         describe_simple_dtype=_dtypes.describe,
         simple_dtype_named=_dtypes.named,
+        casts_quietly=_assignment.casts_quietly,
         kernel_type=_kernel.Storable,
         write_kernel=_stored_kernels.to_bytes,
         read_kernel=_checkpoints.read_code,

@@ -5,6 +5,7 @@
 
 #include "array/copying.hpp"
 #include "devferry/copy.hpp"
+#include "layout/casting.hpp"
 #include "runtime/placing.hpp"
 #include "support/text.hpp"
 
@@ -18,7 +19,7 @@ const DType& byte_type() {
 
 Array compact_copy(const Array& src, const DType& dtype, Order order, const Placement& placement,
                    const Buffer* placed_like) {
-  const Layout layout = src.layout().compacted(order);
+  const Layout layout = src.layout().compacted(order, dtype.itemsize());
   Array fresh(detail::allocate(layout.nbytes(), 0, placement, placed_like), dtype, layout);
   detail::initialize(fresh, src, placement.queue);
   return fresh;
@@ -62,6 +63,16 @@ Array Array::zeros(Dims shape, DType dtype, const Placement& placement) {
 
 Array Array::copy(Order order, const Placement& placement) const {
   return compact_copy(*this, dtype_, order, placement, &buffer_);
+}
+
+Array Array::astype(const DType& dtype, Order order, const Placement& placement) const {
+  detail::require_cast(dtype, dtype_, Casting::Unsafe, "astype");
+  return compact_copy(*this, dtype, order, placement, &buffer_);
+}
+
+Array to_device(const Array& source, const DType& dtype, Order order, const Placement& placement) {
+  detail::require_cast(dtype, source.dtype(), Casting::Unsafe, "to_device");
+  return compact_copy(source, dtype, order, placement, nullptr);
 }
 
 Array to_device(const Array& source, const Placement& placement) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "devferry/error.hpp"
+#include "layout/casting.hpp"
 #include "layout/overlap.hpp"
 #include "runtime/memory.hpp"
 #include "support/text.hpp"
@@ -45,14 +45,12 @@ CopyPlan plan_stretch(const Layout& dst, const Layout& src, const DType::Part& p
 
 }  // namespace
 
-Assignment::Assignment(const Array& dst, const Array& src) : dst_(dst), src_(src) {
+Assignment::Assignment(const Array& dst, const Array& src, Casting casting) : dst_(dst), src_(src) {
   if (dst.buffer().readonly()) fail<std::invalid_argument>("copy: the destination is read-only");
-  if (!dst.dtype().matches(src.dtype())) {
-    fail<TypeError>("copy: the destination holds ", dst.dtype().name(), " but the source ",
-                    src.dtype().name(), "; copies never convert, so cast the source first");
-  }
+  const std::optional<Conversion> conversion =
+      require_cast(dst.dtype(), src.dtype(), casting, "copy");
   if (dst.shape() != src.shape()) broadcast_ = src.layout().broadcast_to(dst.shape());
-  elements_ = plan_copy(dst.layout(), broadcast_ ? *broadcast_ : src.layout());
+  elements_ = plan_copy(dst.layout(), broadcast_ ? *broadcast_ : src.layout(), conversion);
 }
 
 bool Assignment::is_empty() const {
@@ -77,7 +75,8 @@ bool Assignment::overlaps() const {
 }
 
 void Assignment::for_each_plan(FunctionRef<void(const CopyPlan&)> visit) const {
-  if (dst_.dtype() == src_.dtype() && !dst_.dtype().has_padding()) {
+  if (elements_.conversion || elements_.run == 0 ||
+      (dst_.dtype() == src_.dtype() && !dst_.dtype().has_padding())) {
     visit(elements_);
     return;
   }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "devferry/array.hpp"
+#include "devferry/casting.hpp"
 #include "layout/plan.hpp"
 
 namespace devferry::detail {
@@ -11,8 +12,8 @@ namespace devferry::detail {
 /// Validates `dst[...] = src` and turns it into copy plans. Both arrays must outlive it.
 class Assignment {
  public:
-  /// Throws if `dst` is read-only, or if the types or shapes are incompatible.
-  Assignment(const Array& dst, const Array& src);
+  /// Throws if `dst` is read-only, if `casting` refuses the types, or if the shapes do not fit.
+  Assignment(const Array& dst, const Array& src, Casting casting = Casting::Equiv);
 
   /// Whether nothing would change: there are no bytes, or each element would be copied to itself.
   bool is_empty() const;

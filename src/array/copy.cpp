@@ -41,16 +41,16 @@ void mark_half_written(const Access& written) {
 }
 
 /// For `damages_if_refused`, see `Access`.
-void assign(const Array& dst, const Array& src, const std::optional<Queue>& queue,
+void assign(const Array& dst, const Array& src, Casting casting, const std::optional<Queue>& queue,
             bool damages_if_refused) {
-  const Assignment assignment(dst, src);
+  const Assignment assignment(dst, src, casting);
   if (assignment.is_empty()) return;
   const Memory& to = *dst.buffer().memory();
   const Memory& from = *src.buffer().memory();
   to.device.state().check_usable();
   from.device.state().check_usable();
   if (assignment.overlaps()) {
-    assign(dst, copy_to_temporary(src, queue), queue, damages_if_refused);
+    assign(dst, copy_to_temporary(src, queue), casting, queue, damages_if_refused);
     return;
   }
   if (!queue && is_on_host(to) && is_on_host(from) && is_ready(dst, Mode::Write) &&
@@ -102,16 +102,20 @@ void initialize(const Array& fresh, const Array& src, const std::optional<Queue>
   const DType& dtype = fresh.dtype();
   if (dtype.has_padding()) {
     const DType bytes = DType::custom("bytes", dtype.itemsize(), {{0, dtype.itemsize()}});
-    assign(fresh.view(bytes), src.view(bytes), queue, true);
+    assign(fresh.view(bytes), src.view(bytes), Casting::Equiv, queue, true);
     if (dtype == src.dtype()) return;
   }
-  assign(fresh, src, queue, true);
+  assign(fresh, src, Casting::Unsafe, queue, true);
 }
 
 }  // namespace detail
 
 void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue) {
-  detail::assign(dst, src, queue, false);
+  copy(dst, src, Casting::Equiv, queue);
+}
+
+void copy(const Array& dst, const Array& src, Casting casting, const std::optional<Queue>& queue) {
+  detail::assign(dst, src, casting, queue, false);
 }
 
 void copy(const Buffer& dst, const Buffer& src, const std::optional<Queue>& queue) {

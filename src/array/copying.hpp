@@ -11,7 +11,8 @@
 namespace devferry::detail {
 
 /// Copies `src` into `fresh`, a new array of the same shape. Unlike `copy`, it may write the
-/// padding inside elements, which is faster and leaves no stale bytes there.
+/// padding inside elements, which is faster and leaves no stale bytes there. It converts as
+/// `Casting::Unsafe` allows, and the caller has checked the two types.
 void initialize(const Array& fresh, const Array& src, const std::optional<Queue>& queue);
 
 /// Whether the host could use the array's bytes now: no pending work conflicts, no other library

@@ -65,8 +65,8 @@ std::string describe_place(const Array& array) {
 }  // namespace
 }  // namespace detail
 
-std::string explain(const Array& dst, const Array& src) {
-  const detail::Assignment assignment(dst, src);
+std::string explain(const Array& dst, const Array& src, Casting casting) {
+  const detail::Assignment assignment(dst, src, casting);
   const detail::Memory& to = *dst.buffer().memory();
   const detail::Memory& from = *src.buffer().memory();
   std::string steps;

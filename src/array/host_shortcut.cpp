@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "layout/casting.hpp"
 #include "runtime/ordering.hpp"
 #include "runtime/shared_ranges.hpp"
 
@@ -23,11 +24,13 @@ std::optional<ByteRange> addresses_of(const HostView& view) {
   return span;
 }
 
-std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& src) {
-  if (!std::ranges::equal(dst.shape, src.shape) || *dst.dtype != *src.dtype ||
-      dst.dtype->has_padding()) {
-    return std::nullopt;
-  }
+std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& src,
+                                           Casting casting) {
+  if (!std::ranges::equal(dst.shape, src.shape) || dst.dtype->has_padding()) return std::nullopt;
+  CopyPlan plan{dst.dtype->itemsize()};
+  if (casting > Casting::Equiv) plan.conversion = find_conversion(*dst.dtype, *src.dtype, casting);
+  if (!plan.conversion && *dst.dtype != *src.dtype) return std::nullopt;
+
   const std::optional<ByteRange> written = addresses_of(dst);
   const std::optional<ByteRange> read = addresses_of(src);
   const auto is_free = [](const Footprint& bytes) {
@@ -38,7 +41,6 @@ std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& 
     return std::nullopt;
   }
 
-  CopyPlan plan{dst.dtype->itemsize()};
   for (std::size_t i = 0; i < dst.shape.size(); ++i) {
     plan.axes.push_back(
         {dst.shape[i], dst.strides[i] * dst.stride_unit, src.strides[i] * src.stride_unit});

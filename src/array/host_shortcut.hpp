@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 
+#include "devferry/casting.hpp"
 #include "devferry/dtype.hpp"
 #include "layout/plan.hpp"
 
@@ -27,8 +28,9 @@ std::optional<ByteRange> addresses_of(const HostView& view);
 
 /// Returns a plan that can be passed straight to `hostcopy::run`, with `dst.first` and `src.first`.
 /// Returns nullopt if `copy` would have to do more, or would reject the arguments: for
-/// broadcasting, byte swaps, padding, overlapping spans, or pending work on the spans. The caller
-/// must check that `dst` is writable.
-std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& src);
+/// broadcasting, byte swaps alone, padding, overlapping spans, or pending work on the spans. The
+/// caller must check that `dst` is writable.
+std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& src,
+                                           Casting casting = Casting::Equiv);
 
 }  // namespace devferry::detail

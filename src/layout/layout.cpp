@@ -113,9 +113,11 @@ bool Layout::is_contiguous(Order order) const {
   return true;
 }
 
-Layout Layout::compacted(Order order) const {
+Layout Layout::compacted(Order order) const { return compacted(order, itemsize_); }
+
+Layout Layout::compacted(Order order, std::int64_t itemsize) const {
   if (order == Order::Keep && is_contiguous(Order::C)) order = Order::C;
-  return compact_in_order(shape_, itemsize_, axes_in_order(strides_, order));
+  return compact_in_order(shape_, itemsize, axes_in_order(strides_, order));
 }
 
 Layout Layout::shifted(std::int64_t bytes) const {

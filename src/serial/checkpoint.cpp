@@ -10,6 +10,7 @@
 #include "array/copying.hpp"
 #include "devferry/copy.hpp"
 #include "devferry/error.hpp"
+#include "layout/casting.hpp"
 #include "serial/format/leaves.hpp"
 #include "serial/io/chunks.hpp"
 #include "serial/io/source.hpp"
@@ -134,7 +135,7 @@ class SliceReader {
       if (fresh_) {
         initialize(dst_.with(to), box, slot.queue);
       } else {
-        copy(dst_.with(to), box, slot.queue);
+        copy(dst_.with(to), box, Casting::Unsafe, slot.queue);
       }
     };
     scratch.pass(round_up(blocks.size(), kSmallChunk), dst_.buffer(), start);
@@ -155,20 +156,31 @@ using detail::fail;
 Array Checkpoint::Entry::read(const Placement& placement,
                               const std::function<void(const std::string&)>& warn,
                               const Progress& progress) const {
+  return read(dtype_, placement, warn, progress);
+}
+
+Array Checkpoint::Entry::read(const DType& dtype, const Placement& placement,
+                              const std::function<void(const std::string&)>& warn,
+                              const Progress& progress) const {
+  detail::require_cast(dtype, dtype_, Casting::Unsafe,
+                       "read of " + detail::in_quotes(file_->leaves[leaf_].name));
   const std::shared_ptr<const detail::Shard> shard = file_->shard_of(leaf_);
   const std::size_t tensor = file_->leaves[leaf_].tensor;
-  Array fresh(shard->allocate(tensor, layout_.nbytes(), placement, warn), dtype_,
-              layout_.compacted(Order::C));
+  const Layout layout = layout_.compacted(Order::C, dtype.itemsize());
+  Array fresh(shard->allocate(tensor, layout.nbytes(), placement, warn), dtype, layout);
   detail::SliceReader(*shard, tensor, dtype_, fresh, true).read(layout_, progress);
   return fresh;
 }
 
 void Checkpoint::Entry::read_into(const Array& dst, const Progress& progress) const {
+  read_into(dst, Casting::Equiv, progress);
+}
+
+void Checkpoint::Entry::read_into(const Array& dst, Casting casting,
+                                  const Progress& progress) const {
   const detail::StoredLeaf& leaf = file_->leaves[leaf_];
-  if (!dst.dtype().matches(dtype_)) {
-    fail<TypeError>("read_into: ", detail::in_quotes(leaf.name), " holds ", dtype_.name(),
-                    " but the destination ", dst.dtype().name(), "; reads never convert");
-  }
+  detail::require_cast(dst.dtype(), dtype_, casting,
+                       "read_into of " + detail::in_quotes(leaf.name));
   if (dst.shape() != shape()) {
     fail<std::invalid_argument>("read_into: the entry of ", detail::in_quotes(leaf.name),
                                 " has shape ", shape(), ", but the destination ", dst.shape());
