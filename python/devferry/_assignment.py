@@ -30,14 +30,17 @@ def casts_quietly(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
         return source.kind in "iu" or _all_truncate_into(values, np.iinfo(dtype))
     if np.geterr()["under"] != "ignore":
         return False
-    if not issubclass(dtype.type, np.inexact):
-        return True  # ml_dtypes does not report overflow.
-    largest = float(np.finfo(dtype).max)
+    # ml_dtypes reports an overflow only for a value beyond the range of `float32`.
+    limits = np.finfo(dtype if issubclass(dtype.type, np.inexact) else np.dtype(np.float32))
+    largest = float(limits.max)
+    if np.can_cast(source, limits.dtype, "safe"):
+        return True
     if source.kind in "iu" and np.iinfo(source).max <= largest:
         return True
     parts = (values.real, values.imag) if source.kind == "c" else (values,)
+    part_type = limits.dtype if dtype.kind == "c" else dtype
     return all(
-        _lies_between(piece, -largest, largest) or _raises_no_flag(piece, np.finfo(dtype).dtype)
+        _lies_between(piece, -largest, largest) or _raises_no_flag(piece, part_type)
         for part in parts
         for piece in _pieces(part)
     )

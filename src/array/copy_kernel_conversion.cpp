@@ -158,12 +158,26 @@ std::string float64_to_integer(NumberType to) {
     y = (exponent < 0) | (x << 1 > (dv_u64)0x7ff << 53) ? 0u : y;)");
 }
 
+/// These pairs need no rounding, and move so few bytes that a GPU has little time for arithmetic.
+bool is_byte_to_half(NumberType to, NumberType from) {
+  return (from == Int8 || from == UInt8) && (to == Float16 || to == BFloat16);
+}
+
+std::string byte_to_half(NumberType to, NumberType from) {
+  const std::string decode = concat("pun.real = (dv_f32)(", integer_type(from), ")x;\n");
+  if (to == BFloat16) return decode + "y = (dv_u16)(pun.bits >> 16);";
+  const SmallFloat form = small_float(to);
+  return concat(decode, "y = (dv_u16)(x == 0u ? 0u : (pun.bits - ", u32(form.rebias), ") >> ",
+                form.shift, is_signed(from) ? " | (x & 0x80u) << 8);" : ");");
+}
+
 /// A step between types that are not complex.
 std::string real_step(StepKind kind, NumberType to, NumberType from) {
   if (kind == StepKind::ReverseBytes) return reverse_bytes(from);
   const bool to_odd = kind == StepKind::OddFloat32;
   if (to == Bool && !is_integer(from)) return "y = x << 1 != 0u ? 1 : 0;";
   if (to == Bool || from == Bool) return "y = x != 0u ? 1 : 0;";
+  if (is_byte_to_half(to, from)) return byte_to_half(to, from);
   if (is_small_float(from)) return from_small_float(from);
   if (is_small_float(to)) return to_small_float(to);
   if (from == Float32)
@@ -231,7 +245,10 @@ class Body {
 
 std::string conversion_source(const Conversion& conversion) {
   Body body(conversion.src.type);
-  for_each_step(conversion, [&](const ConversionStep& step) { body.add(step); });
+  const auto has_cast_from = [&](NumberType from) {
+    return is_byte_to_half(conversion.dst.type, from);
+  };
+  for_each_step(conversion, has_cast_from, [&](const ConversionStep& step) { body.add(step); });
   return concat(R"(
 DV_FUNCTION dst_item dv_convert(src_item value) {
 union { dv_u32 bits; dv_f32 real; } pun;

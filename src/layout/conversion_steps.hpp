@@ -45,13 +45,17 @@ constexpr ConversionStep first_step(NumberType to, NumberType from) {
   return cast(part_type(to));
 }
 
-/// Calls `visit` with each step of a conversion, in order.
-template <class Visit>
-constexpr void for_each_step(const Conversion& conversion, const Visit& visit) {
+/// Calls `visit` with each step of a conversion, in order. `has_cast_from(type)` says whether the
+/// caller can go from `type` straight to the destination's type, in place of the remaining steps.
+template <class HasCast, class Visit>
+constexpr void for_each_step(const Conversion& conversion, const HasCast& has_cast_from,
+                             const Visit& visit) {
   NumberType type = conversion.src.type;
   if (conversion.src.swapped) visit(ConversionStep{StepKind::ReverseBytes, type, type});
   while (type != conversion.dst.type) {
-    const ConversionStep step = first_step(conversion.dst.type, type);
+    const ConversionStep step = has_cast_from(type)
+                                    ? ConversionStep{StepKind::Cast, conversion.dst.type, type}
+                                    : first_step(conversion.dst.type, type);
     visit(step);
     type = step.to;
   }
@@ -63,7 +67,9 @@ static_assert([] {
     const auto to = static_cast<NumberType>(pair / kNumberTypeCount);
     const auto from = static_cast<NumberType>(pair % kNumberTypeCount);
     int count = 0;
-    for_each_step({{to, 0, true}, {from, 0, true}}, [&](ConversionStep) { ++count; });
+    for_each_step(
+        {{to, 0, true}, {from, 0, true}}, [](NumberType) { return false; },
+        [&](ConversionStep) { ++count; });
     if (count > kMaxConversionSteps) return false;
   }
   return true;

@@ -5,6 +5,7 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <string_view>
 
 #include "hostcopy/convert/float_mode.hpp"
@@ -45,15 +46,32 @@ StepLoop loop_for(const ConversionStep& step, const NumberKernels& kernels) {
                                            : kernels.reverse_bytes[from];
 }
 
+/// Whether the step's floating-point arithmetic may round, or meet a subnormal.
+bool depends_on_float_mode(const ConversionStep& step, const NumberKernels& kernels) {
+  if (step.kind == StepKind::ReverseBytes || traits_of(step.from).size < 4) return false;
+  if (is_integer(step.from)) return traits_of(step.to).kind == NumberKind::Float;
+  // The x86 instructions for `float16` say how they round.
+  if (step.to == NumberType::Float16) return &kernels == &kBaselineNumberKernels;
+  return step.to != NumberType::BFloat16;
+}
+
 }  // namespace
 
 Converter::Converter(const Conversion& conversion, const Kernels& kernels)
     : kernels_(&number_kernels_like(kernels)),
       dst_size_(conversion.dst.size),
       src_size_(conversion.src.size) {
-  for_each_step(conversion, [&](const ConversionStep& step) {
+  const auto to = static_cast<std::size_t>(conversion.dst.type);
+  const auto has_cast_from = [&](NumberType from) {
+    return kernels_->cast[to][static_cast<std::size_t>(from)] != nullptr;
+  };
+  for_each_step(conversion, has_cast_from, [&](const ConversionStep& step) {
+    depends_on_float_mode_ = depends_on_float_mode_ || depends_on_float_mode(step, *kernels_);
     steps_[step_count_++] = loop_for(step, *kernels_);
   });
+  if (step_count_ == 1) {
+    streaming_cast_ = kernels_->stream[to][static_cast<std::size_t>(conversion.src.type)];
+  }
 }
 
 void Converter::convert_block(std::byte* dst, const std::byte* src, std::int64_t count) const {
@@ -67,7 +85,7 @@ void Converter::convert_block(std::byte* dst, const std::byte* src, std::int64_t
 }
 
 void Converter::convert(std::byte* dst, const std::byte* src, std::int64_t count) const {
-  const DefaultFloatMode mode;
+  const DefaultFloatMode mode(depends_on_float_mode_);
   if (step_count_ == 1) {
     steps_[0](dst, src, count);
     return;
@@ -81,24 +99,33 @@ void Converter::convert(std::byte* dst, const std::byte* src, std::int64_t count
 void Converter::stream(std::byte* dst, const std::byte* src, std::int64_t count) const {
   const auto to_line =
       static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(dst) % kLineBytes);
-  if (kernels_->stream_lines == nullptr || to_line % dst_size_ != 0) {
+  if (kernels_->stream_lines == nullptr || (to_line & (dst_size_ - 1)) != 0) {
     convert(dst, src, count);
     return;
   }
-  const std::int64_t head = std::min(to_line / dst_size_, count);
-  const std::int64_t end = count - ((count - head) * dst_size_ % kLineBytes / dst_size_);
-  if (head > 0) convert(dst, src, head);
-  const DefaultFloatMode mode;
+  const int shift = std::countr_zero(static_cast<std::uint64_t>(dst_size_));
+  const std::int64_t head = std::min(to_line >> shift, count);
+  const std::int64_t end = count - ((count - head) * dst_size_ % kLineBytes >> shift);
+  const DefaultFloatMode mode(depends_on_float_mode_);
+  if (head > 0) convert_block(dst, src, head);
+  stream_lines(dst + (head * dst_size_), src + (head * src_size_), end - head);
+  if (end < count) convert_block(dst + (end * dst_size_), src + (end * src_size_), count - end);
+}
+
+void Converter::stream_lines(std::byte* dst, const std::byte* src, std::int64_t count) const {
+  if (streaming_cast_ != nullptr) {
+    streaming_cast_(dst, src, count);
+    return;
+  }
   Block lines;
-  for (std::int64_t done = head; done < end; done += kBlockElements) {
-    const std::int64_t part = std::min(kBlockElements, end - done);
+  for (std::int64_t done = 0; done < count; done += kBlockElements) {
+    const std::int64_t part = std::min(kBlockElements, count - done);
     const std::int64_t ahead = (done * src_size_) + kPrefetchBytes;
     const std::int64_t ahead_end = std::min(ahead + (part * src_size_), count * src_size_);
     for (std::int64_t at = ahead; at < ahead_end; at += kLineBytes) __builtin_prefetch(src + at);
     convert_block(lines.bytes.data(), src + (done * src_size_), part);
     kernels_->stream_lines(dst + (done * dst_size_), lines.bytes.data(), part * dst_size_);
   }
-  if (end < count) convert_block(dst + (end * dst_size_), src + (end * src_size_), count - end);
 }
 
 }  // namespace devferry::detail::hostcopy

@@ -31,9 +31,14 @@ class Converter {
   /// Runs all steps on at most one block of elements.
   void convert_block(std::byte* dst, const std::byte* src, std::int64_t count) const;
 
+  /// The elements fill whole, aligned cache lines of the destination.
+  void stream_lines(std::byte* dst, const std::byte* src, std::int64_t count) const;
+
   const NumberKernels* kernels_;
   std::array<StepLoop, kMaxConversionSteps> steps_{};
   std::size_t step_count_ = 0;
+  StepLoop streaming_cast_ = nullptr;  ///< Does the whole conversion, if it is not null.
+  bool depends_on_float_mode_ = false;
   std::int64_t dst_size_;
   std::int64_t src_size_;
 };

@@ -5,11 +5,11 @@
 namespace devferry::detail::hostcopy {
 
 /// While it lives, this thread rounds to nearest, keeps subnormals and traps no floating-point
-/// exception. Other libraries change these, as `torch.set_flush_denormal` does. In a thread that
-/// has the defaults already, it only reads a register.
+/// exception. Other libraries change these, as `torch.set_flush_denormal` does.
 class DefaultFloatMode {
  public:
-  DefaultFloatMode() {
+  /// Does nothing unless `needed`, because reading the mode takes some twenty cycles.
+  explicit DefaultFloatMode(bool needed) : saved_(needed ? read() : kDefault) {
     if (differs()) write(kDefault);
   }
   ~DefaultFloatMode() {
@@ -45,7 +45,7 @@ class DefaultFloatMode {
 
   bool differs() const { return (saved_ & ~kStatusFlags) != kDefault; }
 
-  Register saved_ = read();
+  Register saved_;
 };
 
 }  // namespace devferry::detail::hostcopy

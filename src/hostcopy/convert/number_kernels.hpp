@@ -17,10 +17,14 @@ using StepLoop = void (*)(std::byte* dst, const std::byte* src, std::int64_t cou
 // The arrays are plain, because `std::array` has inline member functions.
 // NOLINTBEGIN(modernize-avoid-c-arrays)
 struct NumberKernels {
-  // Indexed by `NumberType`, the destination's first. Null where `first_step` gives no such step.
+  // Indexed by `NumberType`, the destination's first. Every step that `first_step` gives is here.
+  // Any other cast is either null or a shortcut for several steps.
   StepLoop cast[kNumberTypeCount][kNumberTypeCount];
   StepLoop odd_float32[kNumberTypeCount];
   StepLoop reverse_bytes[kNumberTypeCount];
+
+  /// Casts that write whole, aligned cache lines with streaming stores. Most are null.
+  StepLoop stream[kNumberTypeCount][kNumberTypeCount];
 
   /// Copies whole, aligned cache lines with streaming stores. Null if there are none.
   void (*stream_lines)(std::byte* dst, const std::byte* src, std::int64_t nbytes);

@@ -33,18 +33,6 @@ static void each(std::byte* __restrict dst, const std::byte* __restrict src, std
   for (std::int64_t i = 0; i < count * Parts; ++i) out[i].value = Function(in[i].value);
 }
 
-/// A `StepLoop` for `Block`, which converts exactly `Width` elements.
-template <auto Block, std::int64_t Width, std::int64_t DstSize, std::int64_t SrcSize, StepLoop Few>
-static void in_blocks(std::byte* dst, const std::byte* src, std::int64_t count) {
-  if (count < Width) {
-    Few(dst, src, count);
-    return;
-  }
-  const std::int64_t last = count - Width;
-  for (std::int64_t i = 0; i < last; i += Width) Block(dst + (i * DstSize), src + (i * SrcSize));
-  Block(dst + (last * DstSize), src + (last * SrcSize));
-}
-
 template <NumberType Type>
 static constexpr StepLoop small_float_decoder() {
   if constexpr (Type == NumberType::BFloat16) {
@@ -131,10 +119,6 @@ static constexpr NumberKernels make_kernels(std::index_sequence<Pair...> /*pairs
 /// Every step, as the compiler vectorizes it. An instruction set may then replace some of them.
 static constexpr NumberKernels generic_kernels() {
   return make_kernels(std::make_index_sequence<kNumberTypeCount * kNumberTypeCount>());
-}
-
-static constexpr StepLoop& cast_in(NumberKernels& kernels, NumberType to, NumberType from) {
-  return kernels.cast[static_cast<std::size_t>(to)][static_cast<std::size_t>(from)];
 }
 
 }  // namespace devferry::detail::hostcopy::numbers

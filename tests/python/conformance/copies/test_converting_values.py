@@ -123,8 +123,10 @@ def kernel_for(pairs, options):
         cases += f"case {number}: ((DV_GLOBAL {to}*)dst)[i] = "
         cases += f"convert_{number}(((DV_GLOBAL const {of}*)src)[i]); break;\n"
     source += f"""
-        DV_KERNEL void convert(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src, int pair, int count) {{
-          for (int i = (int)DV_GRID(0); i < count; i += (int)DV_GRID_SIZE(0)) switch (pair) {{ {cases} }}
+        DV_KERNEL void convert(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src,
+                               int pair, int count) {{
+          for (int i = (int)DV_GRID(0); i < count; i += (int)DV_GRID_SIZE(0))
+            switch (pair) {{ {cases} }}
         }}"""
     return dv.Kernel(
         source,
