@@ -1,19 +1,12 @@
 #include "devferry/copy.hpp"
 
 #include <stdexcept>
-#include <utility>
-#include <vector>
 
-#include "array/assignment.hpp"
 #include "array/copying.hpp"
+#include "array/prepared_copy.hpp"
 #include "array/route.hpp"
-#include "array/step.hpp"
-#include "devferry/error.hpp"
-#include "hostcopy/hostcopy.hpp"
-#include "runtime/damage.hpp"
 #include "runtime/foreign_work.hpp"
 #include "runtime/placing.hpp"
-#include "runtime/registry.hpp"
 #include "runtime/running.hpp"
 #include "support/text.hpp"
 
@@ -21,64 +14,10 @@ namespace devferry {
 namespace detail {
 namespace {
 
-/// Copies `src` to a compact temporary, allocated directly on its device, or on `cpu` if `src` is
-/// in host memory.
-Array copy_to_temporary(const Array& src, const std::optional<Queue>& queue) {
-  const Layout layout = src.layout().compacted(Order::Keep);
-  const Device& device = is_on_host(*src.buffer().memory()) ? cpu_device() : src.device();
-  Array temporary(allocate_buffer(device, layout.nbytes(), MemoryKind::Device), src.dtype(),
-                  layout);
-  initialize(temporary, src, queue);
-  return temporary;
-}
-
-/// Call this while handling the failure of a step that follows others. The step may have been
-/// refused before its access was recorded. The earlier steps end first, because their success
-/// clears marks.
-void mark_half_written(const Access& written) {
-  finish_conflicts(written);
-  record_refusal({&written, 1}, std::current_exception());
-}
-
-/// For `damages_if_refused`, see `Access`.
-void assign(const Array& dst, const Array& src, Casting casting, const std::optional<Queue>& queue,
-            bool damages_if_refused) {
-  const Assignment assignment(dst, src, casting);
-  if (assignment.is_empty()) return;
-  const Memory& to = *dst.buffer().memory();
-  const Memory& from = *src.buffer().memory();
-  to.device.state().check_usable();
-  from.device.state().check_usable();
-  if (assignment.overlaps()) {
-    assign(dst, copy_to_temporary(src, queue), casting, queue, damages_if_refused);
-    return;
-  }
-  if (!queue && is_on_host(to) && is_on_host(from) && is_ready(dst, Mode::Write) &&
-      is_ready(src, Mode::Read)) {
-    assignment.for_each_plan([&](const CopyPlan& plan) {
-      hostcopy::run(plan, to.region.start.address, from.region.start.address);
-    });
-    return;
-  }
-
-  const Access read = Access::of(src.buffer(), src.layout(), Mode::Read);
-  std::vector<Step> steps;
-  assignment.for_each_plan(
-      [&](const CopyPlan& plan) { steps.emplace_back(plan, to, read, queue); });
-  Access written = Access::of(dst.buffer(), dst.layout(), Mode::Write);
-  written.damages_if_refused = damages_if_refused;
-  for (Step& step : steps) {
-    try {
-      std::move(step).run(written);
-    } catch (const Error&) {
-      if (&step != &steps.front()) mark_half_written(written);
-      throw;
-    }
-    // The plans for a record's later fields only complete the first one's write, so they must not
-    // clear the damage mark if it failed.
-    written.mode = Mode::ReadWrite;
-    written.damages_if_refused = true;
-  }
+void assign_fresh(const Array& fresh, const Array& src, const std::optional<Queue>& queue) {
+  PreparedCopy copy(fresh, src, Casting::Unsafe);
+  copy.mark_destination_as_fresh();
+  copy.run(queue);
 }
 
 }  // namespace
@@ -102,10 +41,10 @@ void initialize(const Array& fresh, const Array& src, const std::optional<Queue>
   const DType& dtype = fresh.dtype();
   if (dtype.has_padding()) {
     const DType bytes = DType::custom("bytes", dtype.itemsize(), {{0, dtype.itemsize()}});
-    assign(fresh.view(bytes), src.view(bytes), Casting::Equiv, queue, true);
+    assign_fresh(fresh.view(bytes), src.view(bytes), queue);
     if (dtype == src.dtype()) return;
   }
-  assign(fresh, src, Casting::Unsafe, queue, true);
+  assign_fresh(fresh, src, queue);
 }
 
 }  // namespace detail
@@ -115,7 +54,14 @@ void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue)
 }
 
 void copy(const Array& dst, const Array& src, Casting casting, const std::optional<Queue>& queue) {
-  detail::assign(dst, src, casting, queue, false);
+  detail::PreparedCopy(dst, src, casting).run(queue);
+}
+
+std::string explain(const Array& dst, const Array& src, Casting casting) {
+  detail::Explanation explanation;
+  detail::PreparedCopy(dst, src, casting).explain(explanation);
+  explanation.add_places(*dst.buffer().memory(), *src.buffer().memory());
+  return explanation.text();
 }
 
 void copy(const Buffer& dst, const Buffer& src, const std::optional<Queue>& queue) {

@@ -140,13 +140,13 @@ CopyKernelChoice choose_tiles(Transposition t) {
 }
 
 /// Chooses among the kernels whose words must divide every position and stride.
-CopyKernelChoice choose_aligned(const CopyPlan& plan, std::int64_t positions) {
+CopyKernelChoice choose_aligned(const CopyPlan& plan, std::int64_t positions, bool may_transpose) {
   const std::int64_t word = widest_word(positions | plan.run | stride_bits(plan.axes));
   Axes axes = plan.axes;
   if (plan.run > word || axes.empty()) axes.push_back({plan.run / word, word, word});
   std::ranges::reverse(axes);
 
-  if (plan.bytes() >= kGatherBelow && !plan.is_ordered()) {
+  if (may_transpose && plan.bytes() >= kGatherBelow && !plan.is_ordered()) {
     if (const auto transposition = find_transposition(axes, word, positions)) {
       if (auto planes = choose_planes(*transposition)) return *planes;
       return choose_tiles(*transposition);
@@ -155,10 +155,68 @@ CopyKernelChoice choose_aligned(const CopyPlan& plan, std::int64_t positions) {
   return {.form = {Method::Gather, word, word}, .rest = axes};
 }
 
+CopyKernelChoice choose_misaligned(const CopyPlan& plan) {
+  Axes axes = plan.axes;
+  axes.push_back(plan.run_as_axis());
+  std::ranges::reverse(axes);
+  const std::int64_t size = plan.unit().dst_stride;
+  return {
+      .form = {.item = size, .word = size, .conversion = plan.conversion, .is_misaligned = true},
+      .rest = axes};
+}
+
+/// A conversion moves its elements as a plain copy of the wider type would. So this chooses for
+/// that copy, and then scales each side back to its own type.
+CopyKernelChoice choose_converting(const CopyPlan& plan, Location dst, Location src,
+                                   bool may_transpose) {
+  const std::int64_t dst_size = plan.unit().dst_stride;
+  const std::int64_t src_size = plan.unit().src_stride;
+  const std::int64_t wider = std::max(dst_size, src_size);
+  // Higher bits of a position do not affect the choice, and might overflow when scaled.
+  constexpr std::int64_t kLowBits = 0xFFF;
+  const Axis positions{1, position_bits(dst) & kLowBits, position_bits(src) & kLowBits};
+  const auto is_aligned = [&](const Axis& axis) {
+    return axis.dst_stride % dst_size == 0 && axis.src_stride % src_size == 0;
+  };
+  if (!is_aligned(positions) || !std::ranges::all_of(plan.axes, is_aligned)) {
+    return choose_misaligned(plan);
+  }
+
+  const auto widened = [&](const Axis& axis) {
+    return Axis{axis.extent, axis.dst_stride / dst_size * wider,
+                axis.src_stride / src_size * wider};
+  };
+  CopyPlan plain{plan.run_as_axis().extent * wider};
+  for (const Axis& axis : plan.axes) plain.axes.push_back(widened(axis));
+  CopyKernelChoice choice = choose_aligned(plain, stride_bits({widened(positions)}), may_transpose);
+
+  const auto scale_back = [&](std::int64_t& bytes, std::int64_t size) {
+    bytes = bytes / wider * size;
+  };
+  for (Axes* axes : {&choice.x, &choice.y, &choice.rest}) {
+    for (Axis& axis : *axes) {
+      scale_back(axis.dst_stride, dst_size);
+      scale_back(axis.src_stride, src_size);
+    }
+  }
+  scale_back(choice.dst_step, dst_size);
+  scale_back(choice.src_step, src_size);
+  scale_back(choice.form.item, dst_size);
+  scale_back(choice.form.word, dst_size);
+  choice.form.conversion = plan.conversion;
+  return choice;
+}
+
 }  // namespace
 
+CopyKernelChoice choose_gather_kernel(const CopyPlan& plan, Location dst, Location src) {
+  if (plan.conversion) return choose_converting(plan, dst, src, false);
+  return choose_aligned(plan, position_bits(dst) | position_bits(src), false);
+}
+
 CopyKernelChoice choose_copy_kernel(const CopyPlan& plan, Location dst, Location src) {
-  CopyKernelChoice aligned = choose_aligned(plan, position_bits(dst) | position_bits(src));
+  if (plan.conversion) return choose_converting(plan, dst, src, true);
+  CopyKernelChoice aligned = choose_aligned(plan, position_bits(dst) | position_bits(src), true);
   // A gather computes the position of every word, so it needs wider words than the others do.
   const std::int64_t wide_enough = aligned.form.method == Method::Gather ? 8 : 4;
   if (aligned.form.word >= wide_enough || plan.bytes() < kRealignFrom || plan.is_ordered()) {

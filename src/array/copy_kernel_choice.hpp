@@ -29,6 +29,9 @@ struct CopyKernelChoice {
 /// Chooses the fastest kernel for `plan`. `dst` and `src` are the locations of the first run.
 CopyKernelChoice choose_copy_kernel(const CopyPlan& plan, Location dst, Location src);
 
+/// Chooses the gather with the widest words. A gather can run any plan.
+CopyKernelChoice choose_gather_kernel(const CopyPlan& plan, Location dst, Location src);
+
 /// Chooses the kernel that writes one value to every run of `plan`, the first of which is at `dst`.
 CopyKernelChoice choose_fill_kernel(const CopyPlan& plan, Location dst);
 

@@ -1,10 +1,14 @@
 #include "array/copy_kernel_source.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
+#include "array/copy_kernel_conversion.hpp"
 #include "array/copy_kernel_realigning.hpp"
+#include "layout/casting.hpp"
 #include "runtime/dialect.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
@@ -12,18 +16,8 @@
 namespace devferry::detail {
 namespace {
 
-constexpr std::string_view kCommon = R"(
+constexpr std::string_view kShared = R"(
 typedef struct { dv_i64 dst, src; dv_u32 extent, multiplier, shift, padding; } dv_loop;
-typedef struct {
-  dv_i64 dst_offset, src_offset, dst_step, src_step, src_begin, src_end;
-  dv_u32 x_count, y_count;
-  int x_end, y_end, end, row_bytes;
-  dv_loop loops[CAPACITY];
-  dv_loop period;
-  dv_u32 pattern[PATTERN_QUADS];
-} dv_loops;
-typedef union { word whole; item items[ITEMS]; } dv_items;
-typedef union { word whole; item items[ITEMS]; dv_u32 quads[(WORD + 3) / 4]; } dv_quads;
 
 #define QUOTIENT(index, loop) \
   (((dv_u32)(((dv_u64)(index) * (loop).multiplier) >> 32) + (index)) >> (loop).shift)
@@ -40,8 +34,33 @@ typedef union { word whole; item items[ITEMS]; dv_u32 quads[(WORD + 3) / 4]; } d
 #define EACH_THREAD(t) for (dv_u32 t = (dv_u32)DV_THREAD_X; t < THREADS; t += (dv_u32)DV_BLOCK_DIM_X)
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define AT_MOST(value, limit) ((value) < (limit) ? (value) : (limit))
+
+/* These use the types `word` and `src_word`, and `CONVERTED`, which turns one into the other. */
 #define STORE(offset) *(DV_GLOBAL word*)(dst + (offset))
-#define LOAD(offset) *(DV_GLOBAL const word*)(src + (offset))
+#define LOAD(offset) CONVERTED(*(DV_GLOBAL const src_word*)(src + (offset)))
+#define SRC_WORD ((dv_u32)sizeof(src_word))
+#define DEFINE_CONVERTED(name, word, src_word, count) \
+  DV_FUNCTION word name(src_word loaded) { \
+    union { src_word whole; src_item numbers[count]; } in; \
+    union { word whole; dst_item numbers[count]; } out; \
+    in.whole = loaded; \
+    UNROLLED(i, count) out.numbers[i] = dv_convert(in.numbers[i]); \
+    return out.whole; \
+  }
+)";
+
+constexpr std::string_view kCommon = R"(
+typedef struct {
+  dv_i64 dst_offset, src_offset, dst_step, src_step, src_begin, src_end;
+  dv_u32 x_count, y_count;
+  int x_end, y_end, end, row_bytes;
+  dv_loop loops[CAPACITY];
+  dv_loop period;
+  dv_u32 pattern[PATTERN_QUADS];
+} dv_loops;
+typedef union { word whole; item items[ITEMS]; } dv_items;
+typedef union { word whole; item items[ITEMS]; dv_u32 quads[(WORD + 3) / 4]; } dv_quads;
+
 #define MISALIGNMENT(pointer) (ITEMS > 1 ? (dv_u32)(size_t)(pointer) % WORD : 0)
 /* The four bytes that start `bytes % 4` bytes into `low`. */
 #define FUNNEL(low, high, bytes) (dv_u32)(((dv_u64)(high) << 32 | (low)) >> ((bytes) * 8 & 31))
@@ -62,10 +81,13 @@ DV_KERNEL void dv_copy(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src, const d
 
 // A thread past the end reloads the last word instead of branching, because branch-free loads can
 // overlap each other. When launched with a single thread, the kernel stores in loop order.
-constexpr std::string_view kGather = R"({
+constexpr std::string_view kGatherStart = R"({
   const dv_u32 block = (dv_u32)DV_BLOCK_DIM_X, last = a.x_count - 1;
-  for (dv_u32 first = (dv_u32)DV_BLOCK_X * block * BATCH + (dv_u32)DV_THREAD_X; first <= last;
-       first += (dv_u32)DV_GRID_DIM_X * block * BATCH) {
+  const dv_u32 stride = (dv_u32)DV_GRID_DIM_X * block * BATCH;
+  dv_u32 first = (dv_u32)DV_BLOCK_X * block * BATCH + (dv_u32)DV_THREAD_X;)";
+
+constexpr std::string_view kGatherLoop = R"(
+  for (; first <= last; first += stride) {
     dv_u32 rest[BATCH];
     dv_i64 to[BATCH], from[BATCH];
     word words[BATCH];
@@ -81,7 +103,7 @@ constexpr std::string_view kGather = R"({
     UNROLLED(j, BATCH) words[j] = LOAD(from[j] + rest[j] * outer_src);
     UNROLLED(j, BATCH) if (first + j * block <= last) STORE(to[j] + rest[j] * outer_dst) = words[j];
   }
-})";
+)";
 
 // Each side of a tile may span several axes, so a block first builds a table of the offsets of its
 // rows and columns. Entries past the end repeat the last offset. The first two block loops iterate
@@ -156,7 +178,7 @@ constexpr std::string_view kPlanesStart = R"({
 
 constexpr std::string_view kInterleave = R"(
   EACH_THREAD(t) if (t < count) {
-    UNROLLED(c, CHANNELS) planes[c].whole = LOAD(from + t * WORD + c * a.src_step);
+    UNROLLED(c, CHANNELS) planes[c].whole = LOAD(from + t * SRC_WORD + c * a.src_step);
     UNROLLED(c, CHANNELS) UNROLLED(i, ITEMS) PIXEL(c, i) = planes[c].items[i];
     UNROLLED(c, CHANNELS) run[t * CHANNELS + c] = pixels[c].whole;
   }
@@ -170,7 +192,7 @@ constexpr std::string_view kInterleave = R"(
 constexpr std::string_view kDeinterleave = R"(
   EACH_THREAD(t) {
     UNROLLED(c, CHANNELS) {
-      pixels[c].whole = LOAD(from + AT_MOST(t + c * THREADS, count * CHANNELS - 1) * WORD);
+      pixels[c].whole = LOAD(from + AT_MOST(t + c * THREADS, count * CHANNELS - 1) * SRC_WORD);
     }
     UNROLLED(c, CHANNELS) run[t + c * THREADS] = pixels[c].whole;
   }
@@ -231,25 +253,75 @@ std::string describe_pixels(const CopyKernelForm& form) {
   return text + ')';
 }
 
+/// The type of a word. A structure of bytes may lie at any address.
+std::string word_type(std::int64_t bytes, bool is_misaligned) {
+  return is_misaligned ? concat("struct { dv_u8 bytes[", bytes, "]; }") : concat("dv_u", 8 * bytes);
+}
+
+std::string describe_layout(const CopyKernelForm& form) {
+  using Method = CopyKernelForm::Method;
+  const auto [method, item, word] = std::tuple(form.method, form.item, form.word);
+  if (method == Method::RealignedRows) return "rows of " + describe_pixels(form);
+  if (method == Method::RealignedTiles) return "tiled transpose of " + describe_pixels(form);
+  const std::string words = concat(form.is_misaligned ? "misaligned " : "", word, "-byte words");
+  if (method == Method::Gather) return "gather/scatter of " + words;
+  const std::string units = word == item ? words : concat(item, "-byte items in ", words);
+  if (method == Method::Fill) return "fill with " + units;
+  if (method == Method::Tiled) {
+    return concat("tiled transpose of ", units, ", ", form.tile_x * word / item, " x ",
+                  form.tile_y * word / item, " a tile");
+  }
+  return concat(method == Method::Interleave ? "interleaving " : "deinterleaving ", form.channels,
+                " channels of ", units);
+}
+
 }  // namespace
+
+// Granlund and Montgomery's division by an invariant integer.
+CopyLoop to_loop(const Axis& axis) {
+  const auto extent = static_cast<std::uint64_t>(axis.extent);
+  const auto shift = static_cast<std::uint32_t>(std::bit_width(extent - 1));
+  const std::uint64_t multiplier = ((((std::uint64_t{1} << shift) - extent) << 32) / extent) + 1;
+  return {axis.dst_stride, axis.src_stride, static_cast<std::uint32_t>(extent),
+          static_cast<std::uint32_t>(multiplier), shift};
+}
+
+std::string shared_source(const Dialect& dialect, const std::optional<Conversion>& conversion) {
+  const std::string start = concat(dialect_prelude(dialect), kShared);
+  if (!conversion) return start;
+  return concat(start, "typedef dv_u", 8 * conversion->dst.size, " dst_item;\ntypedef dv_u",
+                8 * conversion->src.size, " src_item;\n", conversion_source(*conversion));
+}
+
+WordSource word_source(const CopyKernelForm& form) {
+  const std::optional<Conversion>& conversion = form.conversion;
+  const std::int64_t numbers = conversion ? form.word / conversion->dst.size : 1;
+  const std::int64_t src_word = conversion ? numbers * conversion->src.size : form.word;
+  const std::string word = concat("dv_word", form.word);
+  const std::string from = concat("dv_src_word", form.word);
+  const std::string function = conversion ? concat("dv_converted", form.word) : "";
+  WordSource source = {
+      .declarations =
+          concat("typedef ", word_type(form.word, form.is_misaligned), ' ', word, ";\ntypedef ",
+                 word_type(src_word, form.is_misaligned), ' ', from, ";\n"),
+      .selection = concat("\ntypedef ", word, " word;\ntypedef ", from, " src_word;\n",
+                          "#undef CONVERTED\n#define CONVERTED ", function, '\n')};
+  if (conversion) {
+    source.declarations +=
+        concat("DEFINE_CONVERTED(", function, ", ", word, ", ", from, ", ", numbers, ")\n");
+  }
+  return source;
+}
+
+std::string_view gather_loop_source() { return kGatherLoop; }
 
 std::string define(std::string_view name, std::int64_t value) {
   return concat("#define ", name, " (", value, ")\n");
 }
 
 std::string CopyKernelForm::describe() const {
-  if (method == Method::RealignedRows) return "rows of " + describe_pixels(*this);
-  if (method == Method::RealignedTiles) return "tiled transpose of " + describe_pixels(*this);
-  const std::string words = concat(word, "-byte words");
-  if (method == Method::Gather) return "gather/scatter of " + words;
-  const std::string units = word == item ? words : concat(item, "-byte items in ", words);
-  if (method == Method::Fill) return "fill with " + units;
-  if (method == Method::Tiled) {
-    return concat("tiled transpose of ", units, ", ", tile_x * word / item, " x ",
-                  tile_y * word / item, " a tile");
-  }
-  return concat(method == Method::Interleave ? "interleaving " : "deinterleaving ", channels,
-                " channels of ", units);
+  if (!conversion) return describe_layout(*this);
+  return concat(describe_layout(*this), ", converting ", detail::describe(*conversion));
 }
 
 std::int64_t CopyKernelForm::words_per_thread() const {
@@ -258,13 +330,16 @@ std::int64_t CopyKernelForm::words_per_thread() const {
 }
 
 std::string CopyKernelForm::source(const Dialect& dialect) const {
+  const WordSource words = word_source(*this);
   const std::string start =
-      concat(dialect_prelude(dialect), "typedef dv_u", 8 * word, " word;\ntypedef dv_u", 8 * item,
-             " item;\n", define("WORD", word), define("ITEM", item), define("ITEMS", word / item),
-             define("THREADS", kCopyBlockSize), define("CAPACITY", CopyLoops::kCapacity),
+      concat(shared_source(dialect, conversion), words.declarations, words.selection,
+             "typedef dv_u", 8 * item, " item;\n", define("WORD", word), define("ITEM", item),
+             define("ITEMS", word / item), define("THREADS", kCopyBlockSize),
+             define("CAPACITY", CopyLoops::kCapacity),
              define("PATTERN_QUADS", sizeof(FillPattern::bytes) / 4));
   if (method == Method::Gather) {
-    return concat(start, define("BATCH", words_per_thread()), kCommon, kGather);
+    return concat(start, define("BATCH", words_per_thread()), kCommon, kGatherStart, kGatherLoop,
+                  '}');
   }
   if (method == Method::Fill) {
     return concat(start, define("BATCH", words_per_thread()), kCommon, kFill);

@@ -7,9 +7,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
+#include "layout/plan.hpp"
 #include "runtime/backend.hpp"
 
 namespace devferry::detail {
@@ -56,6 +58,11 @@ struct CopyKernelForm {
   std::int64_t tile_x = 0;
   std::int64_t tile_y = 0;
   PixelMap pixel = {};
+  /// Each word is converted as it is loaded, so all the sizes above are the destination's. Fills
+  /// and realigning kernels do not convert.
+  std::optional<Conversion> conversion = std::nullopt;
+  /// A converting gather whose elements are not aligned, and which therefore moves single bytes.
+  bool is_misaligned = false;
 
   /// A description such as "gather/scatter of 4-byte words". It is unique to the form.
   std::string describe() const;
@@ -72,6 +79,22 @@ struct CopyKernelForm {
 /// A line of kernel source that defines a constant.
 std::string define(std::string_view name, std::int64_t value);
 
+/// The types and macros that come before any copy kernel.
+std::string shared_source(const Dialect& dialect, const std::optional<Conversion>& conversion);
+
+/// What `LOAD` and `STORE` need in order to move the words of a form. One kernel may have the
+/// `declarations` of several word sizes, and a block for each that starts with its `selection`.
+struct WordSource {
+  std::string declarations;
+  std::string selection;
+};
+
+WordSource word_source(const CopyKernelForm& form);
+
+/// The loop of a gather. Each thread moves `BATCH` words of the copy `a` at a time, `block` apart,
+/// from the word `first` to `last` in steps of `stride`.
+std::string_view gather_loop_source();
+
 /// One loop of a copy kernel. The kernel divides an index by `extent` by computing
 /// `(high32(index * multiplier) + index) >> shift`, which is exact for indices below 2^31.
 struct CopyLoop {
@@ -82,6 +105,8 @@ struct CopyLoop {
   std::uint32_t shift = 0;
   std::uint32_t padding = 0;
 };
+
+CopyLoop to_loop(const Axis& axis);
 
 /// The value of a fill, repeated so that a word can be read at any position within the value.
 struct FillPattern {

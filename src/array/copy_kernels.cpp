@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <span>
 #include <utility>
 
@@ -11,14 +10,10 @@
 namespace devferry::detail {
 namespace {
 
-/// Granlund and Montgomery's division by an invariant integer.
-CopyLoop to_loop(const Axis& axis) {
-  const auto extent = static_cast<std::uint64_t>(axis.extent);
-  const auto shift = static_cast<std::uint32_t>(std::bit_width(extent - 1));
-  const std::uint64_t multiplier = ((((std::uint64_t{1} << shift) - extent) << 32) / extent) + 1;
-  return {axis.dst_stride, axis.src_stride, static_cast<std::uint32_t>(extent),
-          static_cast<std::uint32_t>(multiplier), shift};
-}
+/// A contiguous conversion of at least this size takes a second launch for the few elements at its
+/// end that do not fill a wide word.
+constexpr std::int64_t kSplitTailFrom = kMiB;
+constexpr std::int64_t kMostNumbersInWord = 16;
 
 /// Whether runs that overlap would write the same value to each byte that they share.
 bool overlaps_agree(const Axes& axes, std::span<const std::byte> value) {
@@ -34,7 +29,7 @@ bool overlaps_agree(const Axes& axes, std::span<const std::byte> value) {
 
 KernelCopy::KernelCopy(const CopyPlan& plan, Location dst, Location src)
     : ordered_(plan.is_ordered()) {
-  for_each_piece(plan, kMaxCopyKernelBytes, [&](const CopyPlan& piece) {
+  const auto add = [&](const CopyPlan& piece) {
     const Location to = dst + piece.dst_offset;
     const Location from = src + piece.src_offset;
     const ByteRange span = piece.src_span();
@@ -42,7 +37,14 @@ KernelCopy::KernelCopy(const CopyPlan& plan, Location dst, Location src)
                        from,
                        choose_copy_kernel(piece, to, from),
                        {span.begin - piece.src_offset, span.end - piece.src_offset}});
-  });
+  };
+  std::int64_t max_bytes = kMaxCopyKernelBytes;
+  if (plan.conversion && plan.axes.empty() && plan.run >= kSplitTailFrom) {
+    const Axis run = plan.run_as_axis();
+    const std::int64_t whole_words = run.extent / kMostNumbersInWord * kMostNumbersInWord;
+    max_bytes = std::min(max_bytes, whole_words * std::max(run.dst_stride, run.src_stride));
+  }
+  for_each_piece(plan, max_bytes, add);
 }
 
 KernelCopy KernelCopy::filling(const CopyPlan& plan, Location dst,
@@ -65,6 +67,13 @@ void KernelCopy::prepare(DeviceState& device) {
     piece.function = device.builtin_function(form.describe(), "dv_copy",
                                              [&] { return form.source(*device.info().dialect); });
   }
+}
+
+StoredCommands KernelCopy::to_commands(DeviceState& device) && {
+  prepare(device);
+  return [kernel = std::move(*this)](Stream& stream, Writing& writing) {
+    kernel.enqueue(stream, writing);
+  };
 }
 
 void KernelCopy::enqueue(Stream& stream, Writing& writing) const {

@@ -11,6 +11,7 @@
 #include "runtime/access.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/queue_state.hpp"
 
 namespace devferry::detail {
 
@@ -31,6 +32,9 @@ class KernelCopy {
 
   /// Launches the kernels. `prepare` must have been called.
   void enqueue(Stream& stream, Writing& writing) const;
+
+  /// Calls `prepare`, and returns commands that call `enqueue`.
+  StoredCommands to_commands(DeviceState& device) &&;
 
  private:
   struct Piece {

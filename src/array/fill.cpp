@@ -1,11 +1,11 @@
 #include "array/fill.hpp"
 
 #include <algorithm>
+#include <array>
 #include <span>
-#include <utility>
 
-#include "array/copy_kernels.hpp"
 #include "array/route.hpp"
+#include "hostcopy/hostcopy.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -22,20 +22,28 @@ bool is_fill(const CopyPlan& plan, const Memory& dst) {
          (is_dense(plan) || has_copy_kernels(dst));
 }
 
-std::optional<StoredCommands> prepare_fill(const CopyPlan& plan, const Memory& dst,
-                                           const Memory& src) {
-  const std::span<const std::byte> value(src.region.start.address + plan.src_offset, plan.run);
+std::optional<Fill> Fill::read(const CopyPlan& plan, const Memory& dst, const Memory& src) {
+  std::array<std::byte, kMaxFillBytes> bytes{};
+  hostcopy::run({plan.run, 0, plan.src_offset, {}, plan.conversion}, bytes.data(),
+                src.region.start.address);
+  const std::span<const std::byte> value(bytes.data(), plan.run);
+  Fill fill;
   if (is_dense(plan) && std::ranges::count(value, value[0]) == plan.run) {
-    return [start = dst.region.start + plan.dst_offset, nbytes = plan.bytes(),
-            byte = static_cast<std::uint8_t>(value[0])](Stream& stream, Writing&) {
-      stream.fill(start, nbytes, byte);
-    };
+    fill.start_ = dst.region.start + plan.dst_offset;
+    fill.nbytes_ = plan.bytes();
+    fill.byte_ = static_cast<std::uint8_t>(value[0]);
+    return fill;
   }
   if (!has_copy_kernels(dst)) return std::nullopt;
-  KernelCopy kernel = KernelCopy::filling(plan, dst.region.start, value);
-  kernel.prepare(dst.device.state());
-  return [kernel = std::move(kernel)](Stream& stream, Writing& writing) {
-    kernel.enqueue(stream, writing);
+  fill.kernel_ =
+      KernelCopy::filling({plan.run, plan.dst_offset, 0, plan.axes}, dst.region.start, value);
+  return fill;
+}
+
+StoredCommands Fill::prepare(DeviceState& device) const {
+  if (kernel_) return KernelCopy(*kernel_).to_commands(device);
+  return [start = start_, nbytes = nbytes_, byte = byte_](Stream& stream, Writing&) {
+    stream.fill(start, nbytes, byte);
   };
 }
 

@@ -25,18 +25,18 @@ bool is_one_transfer(const CopyPlan& plan, Location dst, Location src, const Con
 }
 
 bool is_mostly_dense(const CopyPlan& plan) {
-  return plan.src_span().size() <= kMaxSpanPerByte * plan.bytes();
+  return plan.src_span().size() <= kMaxSpanPerByte * plan.src_bytes();
 }
 
 std::optional<Split> split_upload(const CopyPlan& piece, Location host, const Context& context) {
-  Split split = split_like_source(piece);
+  Split split = split_like_source(piece, Converts::OnTheWayOut);
   if (is_one_transfer(split.in, kSomeScratch, host, context)) return split;
   return is_mostly_dense(piece) ? std::optional(split_as_span(piece)) : std::nullopt;
 }
 
 // Unlike an upload, this cannot send the gaps along, because they may hold other data.
 std::optional<Split> split_download(const CopyPlan& piece, Location host, const Context& context) {
-  const Split split = split_like_destination(piece, true);
+  const Split split = split_like_destination(piece, true, Converts::OnTheWayIn);
   return is_one_transfer(split.out, host, kSomeScratch, context) ? std::optional(split)
                                                                  : std::nullopt;
 }
@@ -67,7 +67,7 @@ std::optional<Relay> Relay::plan(const CopyPlan& plan, const Memory& dst, const 
     relay.pieces_.push_back({plan, std::move(whole)});
   } else {
     const bool sends_gaps = relay.is_upload_ && is_mostly_dense(plan);
-    const std::int64_t growth = sends_gaps ? ceil_div(plan.src_span().size(), plan.bytes()) : 1;
+    const std::int64_t growth = sends_gaps ? ceil_div(plan.src_span().size(), plan.src_bytes()) : 1;
     for_each_piece(plan, kMaxScratch / growth,
                    [&](const CopyPlan& piece) { relay.pieces_.push_back({piece, split(piece)}); });
   }

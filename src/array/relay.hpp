@@ -13,7 +13,8 @@ namespace devferry::detail {
 
 /// Runs `Route::Relay`: a strided copy between a device and the host in which the host does
 /// nothing. The bytes cross the link in the host's layout, to or from scratch memory on the device,
-/// and a kernel rearranges them there. Above 64 MiB, pieces take turns in the scratch memory.
+/// and a kernel rearranges and converts them there. Above 64 MiB, pieces take turns in the scratch
+/// memory.
 class Relay {
  public:
   /// Returns `nullopt` if one transfer cannot move the host's side efficiently. With

@@ -29,7 +29,7 @@ Route choose_over_link(const CopyPlan& plan, const Memory& dst, const Memory& sr
   const bool is_upload = is_on_host(src);
   const Memory& on_device = is_upload ? dst : src;
   const bool is_large = device.info().stages_pageable && plan.bytes() >= kStagePageableFrom;
-  if (plan.axes.empty() && !is_large && on_device.region.host_transferable) return Route::Transfer;
+  if (plan.is_linear() && !is_large && on_device.region.host_transferable) return Route::Transfer;
 
   const bool is_pinned = pinning_for(device, plan, dst, src) != Pinning::None;
   // Another library's stream may be about to write pinned memory, so that is never read early.
@@ -37,7 +37,7 @@ Route choose_over_link(const CopyPlan& plan, const Memory& dst, const Memory& sr
     return Route::Fill;
   }
   if (!dst.region.host_transferable || !src.region.host_transferable) return Route::Staged;
-  if (is_pinned || !is_large) {
+  if (!plan.conversion && (is_pinned || !is_large)) {
     if (plan.axes.empty()) return Route::Transfer;
     const PitchedCopy pitched(plan, location_for(device, dst), location_for(device, src),
                               device.context());
@@ -45,9 +45,11 @@ Route choose_over_link(const CopyPlan& plan, const Memory& dst, const Memory& sr
   }
   const std::int64_t source_bytes = plan.src_span().size();
   const bool repeats_little =
-      is_upload && source_bytes < plan.bytes() && source_bytes < kStagePageableFrom;
-  const bool relays = (is_pinned || repeats_little) && !plan.is_ordered() &&
-                      has_copy_kernels(on_device) &&
+      is_upload && source_bytes < plan.src_bytes() && source_bytes < kStagePageableFrom;
+  // In a relay the device converts, so the host's type is the one that crosses the link.
+  const bool host_has_wider_type = is_upload ? plan.narrows() : plan.widens();
+  const bool relays = (repeats_little || (is_pinned && !host_has_wider_type)) &&
+                      !plan.is_ordered() && has_copy_kernels(on_device) &&
                       Relay::plan(plan, dst, src, circumstances.is_queued);
   return relays ? Route::Relay : Route::Staged;
 }
@@ -58,7 +60,7 @@ bool are_peers(const CopyPlan& plan, const Memory& dst, const Memory& src) {
   };
   return takes_part(dst.region) && takes_part(src.region) &&
          dst.device.state().context().connect(src.device.state().context()) &&
-         (plan.axes.empty() || (has_copy_kernels(dst) && has_copy_kernels(src)));
+         (plan.is_linear() || (has_copy_kernels(dst) && has_copy_kernels(src)));
 }
 
 }  // namespace
@@ -88,11 +90,12 @@ Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src,
   const DeviceState& device = moving_device(dst, src).state();
   const bool on_devices = !is_on_host(dst) && !is_on_host(src);
   const bool one_context = !on_devices || &dst.device.state() == &src.device.state();
-  const bool linear = plan.axes.empty();
+  const bool linear = plan.is_linear();
 
-  if (host_can_reach(dst) && host_can_reach(src)) {
-    const bool long_rows = !on_devices && plan.axes.size() == 1 && plan.run >= kMapRowsBelow &&
-                           plan.axes[0].src_stride >= plan.run && !plan.is_ordered();
+  if (circumstances.may_map && host_can_reach(dst) && host_can_reach(src)) {
+    const bool long_rows = !on_devices && !plan.conversion && plan.axes.size() == 1 &&
+                           plan.run >= kMapRowsBelow && plan.axes[0].src_stride >= plan.run &&
+                           !plan.is_ordered();
     const bool small = (linear || long_rows) && plan.bytes() < kMapFrom;
     const bool within_gpu = on_devices && device.info().is_gpu;
     if (!one_context || (!small && !within_gpu)) return Route::Host;
@@ -101,14 +104,14 @@ Route choose_route(const CopyPlan& plan, const Memory& dst, const Memory& src,
   if (!on_devices) return choose_over_link(plan, dst, src, circumstances);
 
   if (linear) return Route::Transfer;
+  const auto has_kernels = [&] { return has_copy_kernels(dst) && has_copy_kernels(src); };
+  if (plan.conversion) return has_kernels() ? Route::Kernel : Route::Staged;
   const PitchedCopy pitched(plan, dst.region.start, src.region.start, device.context());
   // A GPU can copy megabytes of its own memory in the time that it takes to start a transfer, so a
   // kernel beats more than a few transfers.
   const bool kernel_wins = !pitched.is_efficient() ||
                            (device.info().is_gpu && pitched.transfer_count() > kFewGpuTransfers);
-  if (kernel_wins && has_copy_kernels(dst) && has_copy_kernels(src)) {
-    return Route::Kernel;
-  }
+  if (kernel_wins && has_kernels()) return Route::Kernel;
   return pitched.is_efficient() ? Route::Pitched : Route::Staged;
 }
 

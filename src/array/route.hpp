@@ -43,6 +43,8 @@ Pinning pinning_for(const DeviceState& device, const CopyPlan& plan, const Memor
 struct Circumstances {
   bool is_queued = false;       ///< In a queue of the device that moves the bytes.
   bool can_read_source = true;  ///< Nothing is waiting to write the source.
+  /// False if the host's copying would hold up a caller who expects only to enqueue.
+  bool may_map = true;
 };
 
 /// Chooses the route for a plan whose source and destination share no byte.

@@ -9,8 +9,12 @@ namespace {
 
 /// Splits a piece with a dense staging layout, whose axes are nested in `order`, outermost first.
 /// Axes that are not listed must be broadcast axes, whose data is staged only once.
-Split split_through(const CopyPlan& piece, const Dims& order, bool follow_source_direction) {
-  Split split{piece, piece, piece.run};
+Split split_through(const CopyPlan& piece, const Dims& order, bool follow_source_direction,
+                    Converts converts) {
+  Split split{piece, piece, converts == Converts::OnTheWayIn ? piece.run : piece.src_run()};
+  CopyPlan& plain = converts == Converts::OnTheWayIn ? split.out : split.in;
+  plain.conversion.reset();
+  plain.run = split.nbytes;
   split.in.dst_offset = 0;
   for (std::size_t i = 0; i < piece.axes.size(); ++i) {
     split.in.axes[i].dst_stride = split.out.axes[i].src_stride = 0;
@@ -39,17 +43,18 @@ Dims staged_axes(const CopyPlan& piece, bool include_broadcast) {
 
 }  // namespace
 
-Split split_like_destination(const CopyPlan& piece, bool expand_broadcasts) {
-  return split_through(piece, staged_axes(piece, expand_broadcasts), false);
+Split split_like_destination(const CopyPlan& piece, bool expand_broadcasts, Converts converts) {
+  return split_through(piece, staged_axes(piece, expand_broadcasts), false, converts);
 }
 
-Split split_like_source(const CopyPlan& piece) {
+Split split_like_source(const CopyPlan& piece, Converts converts) {
   Dims order = staged_axes(piece, false);
   std::ranges::sort(order, std::greater(),
                     [&](std::int64_t axis) { return std::abs(piece.axes[axis].src_stride); });
-  const Split split = split_through(piece, order, true);
+  const Split split = split_through(piece, order, true, converts);
   // If the elements overlap each other, their whole span has fewer bytes.
-  return piece.src_span().size() < split.nbytes ? split_as_span(piece) : split;
+  const bool may_stage_span = !split.in.conversion;
+  return may_stage_span && piece.src_span().size() < split.nbytes ? split_as_span(piece) : split;
 }
 
 Split split_as_span(const CopyPlan& piece) {

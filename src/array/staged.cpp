@@ -16,14 +16,17 @@
 namespace devferry::detail {
 namespace {
 
+/// The bytes of the wider side, which is what `for_each_piece` limits.
+std::int64_t size_of(const CopyPlan& plan) { return std::max(plan.bytes(), plan.src_bytes()); }
+
 /// The size of the pieces that a staged copy is split into. There must be enough pieces for most of
 /// the host's work to overlap with transfers, and each must be large enough to hide a transfer's
 /// fixed cost, which on a fast link takes 2 MiB. A large linear copy, as in pickling, keeps its
 /// staging within a few percent of its size. A strided copy needs larger pieces so that its rows
 /// stay long.
 std::int64_t piece_bytes(const CopyPlan& plan) {
-  const bool linear = plan.axes.empty();
-  const auto share = std::bit_floor(static_cast<std::uint64_t>(plan.bytes() / (linear ? 128 : 8)));
+  const bool linear = plan.is_linear();
+  const auto share = std::bit_floor(static_cast<std::uint64_t>(size_of(plan) / (linear ? 128 : 8)));
   return std::clamp(static_cast<std::int64_t>(share), 2 * kMiB, 8 * kMiB);
 }
 
@@ -32,7 +35,7 @@ std::int64_t piece_bytes(const CopyPlan& plan) {
 /// standalone copy would be.
 hostcopy::Machine machine_for_pieces(const CopyPlan& plan) {
   hostcopy::Machine machine = hostcopy::this_machine();
-  if (plan.bytes() > piece_bytes(plan)) machine.task_bytes /= 4;
+  if (size_of(plan) > piece_bytes(plan)) machine.task_bytes /= 4;
   return machine;
 }
 
@@ -68,8 +71,9 @@ class DeviceEnd {
   /// returns.
   void upload(const CopyPlan& piece, const std::byte* source, int slot,
               const hostcopy::Machine& machine, Writing& writing) {
-    const bool host_broadcasts = !has_copy_kernels(memory_);
-    const Split split = split_like_destination(piece, host_broadcasts);
+    const bool has_kernels = has_copy_kernels(memory_);
+    const Split split =
+        split_like_destination(piece, !has_kernels, converts_to_receive(piece, has_kernels));
     wait(slot);
     const Location host = borrowed_.host_staging(slot, split.nbytes);
     hostcopy::run(split.in, host.address, source, machine);
@@ -83,8 +87,8 @@ class DeviceEnd {
 
   /// Starts to copy `split` to a peer's memory.
   void send(const Split& split, DeviceEnd& peer, Writing& writing) {
-    const bool packs = !split.in.axes.empty();
-    const bool unpacks = !split.out.axes.empty();
+    const bool packs = !split.in.is_linear();
+    const bool unpacks = !split.out.is_linear();
     const Location from =
         packs ? borrowed_.device_staging(split.nbytes) : start_ + split.in.src_offset;
     const Location to =
@@ -107,6 +111,7 @@ class DeviceEnd {
  private:
   /// Enqueues transfers, unless a kernel is available and would be better.
   bool try_transfers(const CopyPlan& plan, Location dst, Location src, Writing& writing) {
+    if (plan.conversion) return false;
     const PitchedCopy pitched(plan, dst, src, device_.context());
     if (!pitched.is_efficient() && has_copy_kernels(memory_)) return false;
     pitched.enqueue(borrowed_.stream(), writing);
@@ -156,12 +161,12 @@ void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, c
                   DeviceEnd* src_end, Writing& writing) {
   for (DeviceEnd* end : {dst_end, src_end}) {
     // A copy of one piece need not reserve, because it allocates its staging before it writes.
-    if (end != nullptr && plan.bytes() > piece_bytes(plan)) end->reserve(piece_bytes(plan));
+    if (end != nullptr && size_of(plan) > piece_bytes(plan)) end->reserve(piece_bytes(plan));
   }
   const hostcopy::Machine machine = machine_for_pieces(plan);
   const auto fetch = [&](const CopyPlan& piece, int slot) -> Fetched {
     if (src_end == nullptr) return {piece, src.region.start.address, slot};
-    const Split split = split_like_source(piece);
+    const Split split = split_like_source(piece, converts_to_send(piece, has_copy_kernels(src)));
     return {split.out, src_end->download(split, slot), slot};
   };
   const auto deliver = [&](const Fetched& piece) {
@@ -204,23 +209,24 @@ void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& s
   with_end(dst, [&](DeviceEnd* dst_end) {
     with_end(src, [&](DeviceEnd* src_end) {
       for_each_piece(plan, piece_bytes(plan), [&](const CopyPlan& piece) {
-        src_end->send(split_like_destination(piece, false), *dst_end, writing);
+        src_end->send(split_like_destination(piece, false, converts_to_receive(piece, true)),
+                      *dst_end, writing);
       });
     });
   });
 }
 
 std::int64_t peer_staging_bytes(const CopyPlan& plan) {
-  return plan.axes.empty() ? 0 : 2 * std::min(piece_bytes(plan), plan.bytes());
+  return plan.is_linear() ? 0 : 2 * std::min(piece_bytes(plan), size_of(plan));
 }
 
 std::int64_t staging_bytes(const CopyPlan& plan, const Memory& dst, const Memory& src) {
-  const std::int64_t piece = std::min(piece_bytes(plan), plan.bytes());
-  const std::int64_t host_slots = piece < plan.bytes() ? BorrowedStream::kSlots : 1;
+  const std::int64_t piece = std::min(piece_bytes(plan), size_of(plan));
+  const std::int64_t host_slots = piece < size_of(plan) ? BorrowedStream::kSlots : 1;
   std::int64_t total = 0;
   for (const Memory* memory : {&dst, &src}) {
     if (is_on_host(*memory)) continue;
-    const bool may_pack = !plan.axes.empty() && has_copy_kernels(*memory);
+    const bool may_pack = !plan.is_linear() && has_copy_kernels(*memory);
     total += piece * (host_slots + (may_pack ? 1 : 0));
   }
   return total;

@@ -9,11 +9,12 @@ namespace devferry::detail {
 
 /// Runs `Route::Staged`, and blocks until it is complete. Piece by piece, a source device packs its
 /// elements and downloads them, the host rearranges them, and a destination device uploads and
-/// unpacks them; the steps of neighbouring pieces overlap.
+/// unpacks them; the steps of neighbouring pieces overlap. A conversion is part of the step that
+/// lets the narrower type cross the links.
 void copy_staged(const CopyPlan& plan, const Memory& dst, const Memory& src, Writing& writing);
 
-/// Runs `Route::Peer` for a plan that has axes, and blocks until it is complete. Piece by piece,
-/// one device packs its elements and sends them to the other, which unpacks them.
+/// Runs `Route::Peer` for a plan that is not linear, and blocks until it is complete. Piece by
+/// piece, one device packs its elements and sends them to the other, which unpacks them.
 void copy_between_peers(const CopyPlan& plan, const Memory& dst, const Memory& src,
                         Writing& writing);
 

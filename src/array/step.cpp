@@ -10,9 +10,10 @@
 #include "array/route.hpp"
 #include "array/staged.hpp"
 #include "devferry/error.hpp"
+#include "hostcopy/hostcopy.hpp"
 #include "runtime/foreign_work.hpp"
-#include "runtime/running.hpp"
 #include "support/arithmetic.hpp"
+#include "support/text.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -29,88 +30,191 @@ auto unless_exhausted(const Allocate& allocate) -> std::optional<decltype(alloca
   }
 }
 
-}  // namespace
+/// A plan and its two sides. The accesses of a step's work keep both alive for as long as it needs
+/// them.
+struct Ends {
+  CopyPlan plan;
+  const Memory& dst;
+  const Memory& src;
 
-// The accesses keep both memories alive for as long as a job needs them.
-Step::Step(const CopyPlan& plan, const Memory& dst, const Access& read,
-           const std::optional<Queue>& queue)
-    : plan_(plan),
-      dst_(dst),
-      src_(*read.memory),
-      queue_(queue),
-      others_{read},
-      device_(&moving_device(dst_, src_)) {
-  const bool is_queued = is_queue_of(*device_, queue);
-  Route route =
-      is_queued_fill_of_pinned() ? Route::Fill : choose_route(plan, dst_, src_, {is_queued});
-  if (route == Route::Fill) {
-    if (auto fill = can_read_source() ? prepare_fill(plan, dst_, src_) : std::nullopt) {
-      device_ = &dst_.device;
-      commands_ = *std::move(fill);
-      others_.clear();
-      return;
-    }
-    route = choose_route(plan, dst_, src_, {is_queued, false});
+  const Device& device() const { return moving_device(dst, src); }
+
+  Job job(void (*copy)(const CopyPlan&, const Memory&, const Memory&, Writing&)) const {
+    return [copy, ends = *this](Writing& writing) { copy(ends.plan, ends.dst, ends.src, writing); };
   }
 
-  DeviceState& device = device_->state();
-  if (route == Route::Host || route == Route::Staged) {
-    job_ = [route, plan, &dst = dst_, &src = src_](Writing& writing) {
-      (route == Route::Host ? copy_on_host : copy_staged)(plan, dst, src, writing);
-    };
-  } else if (route == Route::Peer) {
-    prepare_between_peers();
-  } else if (route == Route::Relay) {
-    prepare_relay();
-  } else if (route == Route::Kernel) {
-    KernelCopy kernel(plan, dst_.region.start, src_.region.start);
-    kernel.prepare(device);
-    commands_ = [kernel = std::move(kernel)](Stream& stream, Writing& writing) {
-      kernel.enqueue(stream, writing);
-    };
-  } else {
-    commands_ = [pitched = PitchedCopy(plan, location_for(device, dst_), location_for(device, src_),
-                                       device.context())](Stream& stream, Writing& writing) {
-      pitched.enqueue(stream, writing);
-    };
-    blocking_ = blocking_over_link(plan.bytes());
+  Blocking blocking_over_link(std::int64_t transferred_bytes,
+                              const std::optional<Queue>& queue) const {
+    const DeviceState& mover = device().state();
+    const bool is_small_upload = is_on_host(src) && transferred_bytes <= kSmallUpload;
+    const bool blocks = queue && mover.info().blocks_on_pageable && !is_small_upload &&
+                        (is_on_host(dst) || is_on_host(src)) &&
+                        pinning_for(mover, plan, dst, src) == Pinning::None;
+    return blocks ? Blocking::InTheDriver : Blocking::Never;
   }
-}
+};
 
-void Step::run(const Access& written) && {
-  others_.insert(others_.begin(), written);
-  if (job_) {
-    run_job(queue_, std::move(others_), std::move(job_));
-  } else {
-    run_on_device(*device_, queue_, std::move(others_), std::move(commands_), blocking_);
+class HostStep final : public Step {
+ public:
+  explicit HostStep(Ends ends) : ends_(std::move(ends)) {}
+
+  std::string describe() const override {
+    const bool mapped = !is_on_host(ends_.dst) || !is_on_host(ends_.src);
+    return concat("route: host\nmethod: ", mapped ? "mapped, " : "",
+                  hostcopy::describe(ends_.plan));
   }
-}
 
-void Step::prepare_between_peers() {
-  if (!plan_.axes.empty()) {
-    job_ = [plan = plan_, &dst = dst_, &src = src_](Writing& writing) {
-      copy_between_peers(plan, dst, src, writing);
-    };
-    return;
+  Work prepare(Accesses operands, const std::optional<Queue>& /*queue*/) const override {
+    return {std::move(operands), ends_.job(copy_on_host)};
   }
-  const PeerTransfer transfer{
-      {&dst_.device.state().context(), dst_.region.start + plan_.dst_offset},
-      {&src_.device.state().context(), src_.region.start + plan_.src_offset},
-      plan_.run};
-  device_ = queue_ && queue_->device() == dst_.device ? &dst_.device : &src_.device;
-  commands_ = [transfer](Stream& stream, Writing&) { stream.transfer_between_peers(transfer); };
-}
 
-void Step::prepare_relay() {
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the route was chosen by this same call.
-  Relay relay = *Relay::plan(plan_, dst_, src_, true);
-  DeviceState& device = device_->state();
+ private:
+  Ends ends_;
+};
+
+class StagedStep final : public Step {
+ public:
+  explicit StagedStep(Ends ends) : ends_(std::move(ends)) {}
+
+  std::string describe() const override {
+    return "route: staged\nmethod: in pieces, through host staging";
+  }
+
+  std::int64_t staged_bytes() const override {
+    return staging_bytes(ends_.plan, ends_.dst, ends_.src);
+  }
+
+  Work prepare(Accesses operands, const std::optional<Queue>& /*queue*/) const override {
+    return {std::move(operands), ends_.job(copy_staged)};
+  }
+
+ private:
+  Ends ends_;
+};
+
+class TransferStep final : public Step {
+ public:
+  explicit TransferStep(Ends ends)
+      : ends_(std::move(ends)),
+        pitched_(ends_.plan, location_for(ends_.device().state(), ends_.dst),
+                 location_for(ends_.device().state(), ends_.src),
+                 ends_.device().state().context()) {}
+
+  std::string describe() const override {
+    if (ends_.plan.is_linear()) return "route: transfer\nmethod: one linear transfer";
+    const std::int64_t count = pitched_.transfer_count();
+    return concat("route: pitched\nmethod: ", count, " rectangular transfer", count > 1 ? "s" : "");
+  }
+
+  Work prepare(Accesses operands, const std::optional<Queue>& queue) const override {
+    return {.accesses = std::move(operands),
+            .commands = [pitched = pitched_](
+                            Stream& stream, Writing& writing) { pitched.enqueue(stream, writing); },
+            .device = &ends_.device(),
+            .blocking = ends_.blocking_over_link(ends_.plan.bytes(), queue)};
+  }
+
+ private:
+  Ends ends_;
+  PitchedCopy pitched_;
+};
+
+class KernelStep final : public Step {
+ public:
+  explicit KernelStep(const Ends& ends)
+      : device_(ends.device()), kernel_(ends.plan, ends.dst.region.start, ends.src.region.start) {}
+
+  std::string describe() const override { return "route: kernel\nmethod: " + kernel_.describe(); }
+
+  Work prepare(Accesses operands, const std::optional<Queue>& /*queue*/) const override {
+    return {.accesses = std::move(operands),
+            .commands = KernelCopy(kernel_).to_commands(device_.state()),
+            .device = &device_};
+  }
+
+ private:
+  const Device& device_;
+  KernelCopy kernel_;
+};
+
+class FillStep final : public Step {
+ public:
+  FillStep(Fill fill, const Device& device) : fill_(std::move(fill)), device_(device) {}
+
+  std::string describe() const override { return "route: fill\nmethod: a memset or one kernel"; }
+
+  Work prepare(Accesses operands, const std::optional<Queue>& /*queue*/) const override {
+    operands.pop_back();  // The source has been read already.
+    return {.accesses = std::move(operands),
+            .commands = fill_.prepare(device_.state()),
+            .device = &device_};
+  }
+
+ private:
+  Fill fill_;
+  const Device& device_;
+};
+
+class PeerStep final : public Step {
+ public:
+  explicit PeerStep(Ends ends) : ends_(std::move(ends)) {}
+
+  std::string describe() const override {
+    return concat("route: peer\nmethod: ", ends_.plan.is_linear()
+                                               ? "one linear transfer"
+                                               : "in pieces, packed on the devices");
+  }
+
+  std::int64_t staged_bytes() const override { return peer_staging_bytes(ends_.plan); }
+
+  Work prepare(Accesses operands, const std::optional<Queue>& queue) const override {
+    const auto& [plan, dst, src] = ends_;
+    if (!plan.is_linear()) return {std::move(operands), ends_.job(copy_between_peers)};
+    const PeerTransfer transfer{{&dst.device.state().context(), dst.region.start + plan.dst_offset},
+                                {&src.device.state().context(), src.region.start + plan.src_offset},
+                                plan.run};
+    return {.accesses = std::move(operands),
+            .commands = [transfer](Stream& stream,
+                                   Writing&) { stream.transfer_between_peers(transfer); },
+            .device = queue && queue->device() == dst.device ? &dst.device : &src.device};
+  }
+
+ private:
+  Ends ends_;
+};
+
+class RelayStep final : public Step {
+ public:
+  explicit RelayStep(Ends ends)
+      : ends_(std::move(ends)),
+        // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the route was chosen by this call.
+        relay_(*Relay::plan(ends_.plan, ends_.dst, ends_.src, true)) {}
+
+  std::string describe() const override { return "route: relay\nmethod: " + relay_.describe(); }
+
+  std::int64_t staged_bytes() const override { return relay_.scratch_bytes(); }
+
   // Staging needs far less device memory, so it is the way out when the device is nearly full.
-  Job staged = [plan = plan_, &dst = dst_, &src = src_](Writing& writing) {
-    copy_staged(plan, dst, src, writing);
-  };
-  if (!queue_ || !is_queue_of(*device_, queue_)) {
-    job_ = [relay = std::move(relay), staged = std::move(staged), &device](Writing& writing) {
+  Work prepare(Accesses operands, const std::optional<Queue>& queue) const override {
+    DeviceState& device = ends_.device().state();
+    if (!queue || !is_queue_of(ends_.device(), queue)) return {std::move(operands), job(device)};
+    Location scratch;
+    if (relay_.scratch_bytes() > 0) {
+      const auto block =
+          unless_exhausted([&] { return queue->state().scratch(relay_.scratch_bytes()); });
+      if (!block) return {std::move(operands), ends_.job(copy_staged)};
+      operands.push_back(Access::whole(*block, Mode::Write));
+      scratch = block->memory()->region.start;
+    }
+    return {.accesses = std::move(operands),
+            .commands = relay_.prepare(device, scratch),
+            .device = &ends_.device(),
+            .blocking = ends_.blocking_over_link(relay_.scratch_bytes(), queue)};
+  }
+
+ private:
+  Job job(DeviceState& device) const {
+    return [relay = relay_, staged = ends_.job(copy_staged), &device](Writing& writing) {
       std::optional<Location> scratch;
       device.with_borrowed_stream([&](BorrowedStream& borrowed) {
         scratch = unless_exhausted([&] { return borrowed.device_staging(relay.scratch_bytes()); });
@@ -118,47 +222,61 @@ void Step::prepare_relay() {
       });
       if (!scratch) staged(writing);
     };
-    return;
   }
-  Location scratch;
-  if (relay.scratch_bytes() > 0) {
-    const auto block =
-        unless_exhausted([&] { return queue_->state().scratch(relay.scratch_bytes()); });
-    if (!block) {
-      job_ = std::move(staged);
-      return;
-    }
-    others_.push_back(Access::whole(*block, Mode::Write));
-    scratch = block->memory()->region.start;
-  }
-  commands_ = relay.prepare(device, scratch);
-  blocking_ = blocking_over_link(relay.scratch_bytes());
-}
+
+  Ends ends_;
+  Relay relay_;
+};
 
 // The host could do this too, but a caller whose stream is shared would have to wait for it.
-bool Step::is_queued_fill_of_pinned() const {
-  const DeviceState& device = dst_.device.state();
-  return is_queue_of(dst_.device, queue_) && !device.info().shares_host_memory &&
-         dst_.region.start.residence == Residence::Pinned && dst_.region.kernel_accessible &&
-         is_on_host(src_) && is_fill(plan_, dst_) &&
-         pinning_for(device, plan_, dst_, src_) == Pinning::None;
+bool is_queued_fill_of_pinned(const Ends& ends, const std::optional<Queue>& queue) {
+  const auto& [plan, dst, src] = ends;
+  const DeviceState& device = dst.device.state();
+  return queue && is_queue_of(dst.device, queue) && !queue->state().copies_on_host() &&
+         dst.region.start.residence == Residence::Pinned && dst.region.kernel_accessible &&
+         is_on_host(src) && is_fill(plan, dst) &&
+         pinning_for(device, plan, dst, src) == Pinning::None;
 }
 
-bool Step::can_read_source() const {
+bool can_read_now(const Access& read, const std::optional<Queue>& queue) {
   // Only if the driver copies pageable memory within the call is it certain that another user of
   // the queue's stream has no write pending.
   const bool may_have_hidden_write =
-      queue_ && queue_->state().is_shared() && !queue_->device().state().info().blocks_on_pageable;
-  return !may_have_hidden_write && is_ready(others_.front()) && !may_have_foreign_work(src_);
+      queue && queue->state().is_shared() && !queue->device().state().info().blocks_on_pageable;
+  return !may_have_hidden_write && is_ready(read) && !may_have_foreign_work(*read.memory);
 }
 
-Blocking Step::blocking_over_link(std::int64_t transferred_bytes) const {
-  const DeviceState& device = device_->state();
-  const bool is_small_upload = is_on_host(src_) && transferred_bytes <= kSmallUpload;
-  const bool blocks = queue_ && device.info().blocks_on_pageable && !is_small_upload &&
-                      (is_on_host(dst_) || is_on_host(src_)) &&
-                      pinning_for(device, plan_, dst_, src_) == Pinning::None;
-  return blocks ? Blocking::InTheDriver : Blocking::Never;
+}  // namespace
+
+std::unique_ptr<Step> choose_step(const CopyPlan& plan, const Memory& dst, const Access& read,
+                                  const std::optional<Queue>& queue) {
+  const Memory& src = *read.memory;
+  Ends ends{plan, dst, src};
+  Circumstances circumstances{.is_queued = is_queue_of(ends.device(), queue)};
+  circumstances.may_map = !queue || !circumstances.is_queued || queue->state().copies_on_host();
+  Route route = is_queued_fill_of_pinned(ends, queue) ? Route::Fill
+                                                      : choose_route(plan, dst, src, circumstances);
+  if (route == Route::Fill) {
+    if (auto fill = can_read_now(read, queue) ? Fill::read(plan, dst, src) : std::nullopt) {
+      return std::make_unique<FillStep>(*std::move(fill), dst.device);
+    }
+    circumstances.can_read_source = false;
+    route = choose_route(plan, dst, src, circumstances);
+  }
+  switch (route) {
+    case Route::Host:
+      return std::make_unique<HostStep>(std::move(ends));
+    case Route::Staged:
+      return std::make_unique<StagedStep>(std::move(ends));
+    case Route::Kernel:
+      return std::make_unique<KernelStep>(ends);
+    case Route::Relay:
+      return std::make_unique<RelayStep>(std::move(ends));
+    case Route::Peer:
+      return std::make_unique<PeerStep>(std::move(ends));
+    default:
+      return std::make_unique<TransferStep>(std::move(ends));
+  }
 }
 
 }  // namespace devferry::detail

@@ -1,41 +1,36 @@
 #pragma once
 
+#include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
 
 #include "layout/plan.hpp"
-#include "runtime/queue_state.hpp"
+#include "runtime/running.hpp"
 
 namespace devferry::detail {
 
-/// One plan of a copy, with its route chosen and its kernels built. A copy prepares all its steps
-/// before it runs any, so that a build cannot fail halfway through. The memories and the queue must
-/// outlive the step.
+/// One way to move some bytes: a plan with its route chosen, or many plans that are fused. Making a
+/// step builds no kernel, so it is cheap to make one only to describe it.
 class Step {
  public:
-  /// `read` is the copy's access to `src`.
-  Step(const CopyPlan& plan, const Memory& dst, const Access& read,
-       const std::optional<Queue>& queue);
+  virtual ~Step() = default;
 
-  void run(const Access& written) &&;
+  /// The lines "route: ..." and "method: ..." of `explain`.
+  virtual std::string describe() const = 0;
 
- private:
-  void prepare_between_peers();
-  void prepare_relay();
-  bool is_queued_fill_of_pinned() const;
-  bool can_read_source() const;
-  Blocking blocking_over_link(std::int64_t transferred_bytes) const;
+  /// The most staging or scratch memory that the step uses.
+  virtual std::int64_t staged_bytes() const { return 0; }
 
-  CopyPlan plan_;
-  const Memory& dst_;
-  const Memory& src_;
-  const std::optional<Queue>& queue_;
-  Accesses others_;  ///< Every access but the one to the destination.
-
-  // The step is either a job, or commands for a stream of `device_`.
-  Job job_;
-  StoredCommands commands_;
-  const Device* device_;
-  Blocking blocking_ = Blocking::Never;
+  /// Builds any kernels, and returns work that may outlive the step. `operands` are the accesses to
+  /// the destinations and sources, destinations first, and `queue` is where the work will run.
+  virtual Work prepare(Accesses operands, const std::optional<Queue>& queue) const = 0;
 };
+
+/// Chooses the route of `plan`. `read` is the access to the source. The choice holds only for
+/// `queue`, and only until more work is submitted, because a fill reads its value now. Both
+/// memories must outlive the step.
+std::unique_ptr<Step> choose_step(const CopyPlan& plan, const Memory& dst, const Access& read,
+                                  const std::optional<Queue>& queue);
 
 }  // namespace devferry::detail

@@ -53,6 +53,12 @@ struct CopyPlan {
   ByteRange dst_span() const;
   ByteRange src_span() const;
 
+  /// Whether it is one `memcpy`.
+  bool is_linear() const { return axes.empty() && !conversion; }
+  /// Whether it converts to a type with fewer bytes, or with more.
+  bool narrows() const { return conversion && conversion->dst.size < conversion->src.size; }
+  bool widens() const { return conversion && conversion->dst.size > conversion->src.size; }
+
   /// Whether runs may overwrite each other, so that they have to be written in loop order.
   bool is_ordered() const;
 };

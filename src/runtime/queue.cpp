@@ -89,7 +89,7 @@ void* QueueState::share_stream() {
 }
 
 void QueueState::enqueue(Accesses accesses, const StoredCommands& commands, Blocking blocking) {
-  submit(make_task(std::move(accesses)), Work{commands, [&] { return commands; }, blocking});
+  submit(make_task(std::move(accesses)), Submission{commands, [&] { return commands; }, blocking});
 }
 
 void QueueState::enqueue_launch(Accesses accesses, const std::shared_ptr<Function>& function,
@@ -111,7 +111,7 @@ void QueueState::enqueue_launch(Accesses accesses, const std::shared_ptr<Functio
     return [&function = *function, stored = std::make_shared<StoredLaunch>(launch)](
                Stream& stream, Writing&) { stream.launch(function, stored->get()); };
   };
-  submit(make_task(std::move(accesses), {.keep_alive = function}), Work{commands, store});
+  submit(make_task(std::move(accesses), {.keep_alive = function}), Submission{commands, store});
 }
 
 void QueueState::enqueue_job(Accesses accesses, Job job) {
@@ -124,7 +124,7 @@ void QueueState::enqueue_job(Accesses accesses, Job job) {
       stream.record()->wait();
       (*job)(writing);
     };
-    submit(task, Work{commands, [&] { return commands; }, Blocking::ForAJob});
+    submit(task, Submission{commands, [&] { return commands; }, Blocking::ForAJob});
     return;
   }
   const auto call = [job = kept.get(), task = task.get()] {
@@ -166,6 +166,10 @@ std::shared_ptr<Task> QueueState::make_task(Accesses accesses, Attachments attac
   device_.state().check_usable();
   for (const Access& access : accesses) access.memory->device.state().check_usable();
   return std::make_shared<Task>(device_, log_, std::move(accesses), std::move(attachments));
+}
+
+bool QueueState::copies_on_host() const {
+  return device_.state().info().shares_host_memory && stream_->can_call();
 }
 
 void QueueState::refuse_if_capturing() const {

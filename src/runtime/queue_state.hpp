@@ -62,6 +62,11 @@ class QueueState {
 
   bool is_shared() const { return is_shared_.load(); }
 
+  /// Whether the host's threads should copy the device's memory for this queue. They can if the
+  /// device shares the host's memory. But without `Stream::call`, a caller whose stream or operands
+  /// are shared would have to wait for them.
+  bool copies_on_host() const;
+
   /// Throws `DeviceError` if another library has put the stream under graph capture.
   void refuse_if_capturing() const;
 
@@ -109,7 +114,7 @@ class QueueState {
 
  private:
   /// What a task does. `store` is called only if the work is deferred.
-  struct Work {
+  struct Submission {
     Commands commands;
     FunctionRef<StoredCommands()> store;
     Blocking blocking = Blocking::Never;
@@ -126,13 +131,14 @@ class QueueState {
   enum class Thread : std::uint8_t { Caller, Feeder };
 
   std::shared_ptr<Task> make_task(Accesses accesses, Attachments attachments = {}) const;
-  void wait_for_backlog(const Work& work, const Fences& foreign);
-  void submit(const std::shared_ptr<Task>& task, const Work& work,
+  void wait_for_backlog(const Submission& work, const Fences& foreign);
+  void submit(const std::shared_ptr<Task>& task, const Submission& work,
               const std::shared_ptr<Task>& after = nullptr);
   void submit(const std::shared_ptr<Task>& task, const StoredCommands& commands,
               const std::shared_ptr<Task>& after = nullptr);
   bool needs_feeder(const Prerequisites& prerequisites) const;
-  void defer(const std::shared_ptr<Task>& task, const Work& work, Prerequisites prerequisites);
+  void defer(const std::shared_ptr<Task>& task, const Submission& work,
+             Prerequisites prerequisites);
   std::shared_ptr<Fence> run_and_publish(Task& task, const Prerequisites& prerequisites,
                                          Commands commands, Thread thread);
   std::shared_ptr<Fence> fence_after_failure(const Writing& writing);

@@ -13,10 +13,10 @@ namespace devferry::detail {
 
 void QueueState::submit(const std::shared_ptr<Task>& task, const StoredCommands& commands,
                         const std::shared_ptr<Task>& after) {
-  submit(task, Work{commands, [&] { return commands; }}, after);
+  submit(task, Submission{commands, [&] { return commands; }}, after);
 }
 
-void QueueState::submit(const std::shared_ptr<Task>& task, const Work& work,
+void QueueState::submit(const std::shared_ptr<Task>& task, const Submission& work,
                         const std::shared_ptr<Task>& after) {
   refuse_if_capturing();
   retire_ended_tasks();
@@ -55,7 +55,7 @@ void QueueState::submit(const std::shared_ptr<Task>& task, const Work& work,
 
 // Once work is enrolled, other libraries must be held back for it, so the wait for the feeder
 // cannot be interrupted. This does the long part of that wait beforehand, where it can.
-void QueueState::wait_for_backlog(const Work& work, const Fences& foreign) {
+void QueueState::wait_for_backlog(const Submission& work, const Fences& foreign) {
   const bool is_job = work.blocking == Blocking::ForAJob;
   if (!is_job && deferred_.load() == 0) return;
   if (const std::shared_ptr<Task> newest = newest_task()) {
@@ -77,7 +77,7 @@ bool QueueState::needs_feeder(const Prerequisites& prerequisites) const {
          });
 }
 
-void QueueState::defer(const std::shared_ptr<Task>& task, const Work& work,
+void QueueState::defer(const std::shared_ptr<Task>& task, const Submission& work,
                        Prerequisites prerequisites) {
   const auto stored = std::make_shared<const Prerequisites>(std::move(prerequisites));
   ++deferred_;

@@ -1,5 +1,7 @@
 #include "runtime/running.hpp"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "runtime/device_state.hpp"
@@ -27,6 +29,37 @@ void run_on_device(const Device& device, const std::optional<Queue>& queue, Acce
   run_job(queue, std::move(accesses), [device, commands = std::move(commands)](Writing& writing) {
     run_on_borrowed_stream(device.state(), commands, writing);
   });
+}
+
+void run_work(Work work, const std::optional<Queue>& queue) {
+  if (work.job) {
+    run_job(queue, std::move(work.accesses), std::move(work.job));
+  } else {
+    run_on_device(*work.device, queue, std::move(work.accesses), std::move(work.commands),
+                  work.blocking);
+  }
+}
+
+void run_together(std::vector<Work> works, const std::optional<Queue>& queue) {
+  for (auto first = works.begin(); first != works.end(); ++first) {
+    if (first->job) run_work(std::move(*first), queue);
+    if (!first->commands) continue;
+    Work merged{.accesses = {}, .device = first->device};
+    std::vector<StoredCommands> all;
+    for (auto work = first; work != works.end(); ++work) {
+      if (!work->commands || &work->device->state() != &merged.device->state()) continue;
+      all.push_back(std::exchange(work->commands, nullptr));
+      std::ranges::move(work->accesses, std::back_inserter(merged.accesses));
+      merged.blocking = std::max(merged.blocking, work->blocking);
+    }
+    merged.commands = [all = std::move(all)](Stream& stream, Writing& writing) {
+      for (const StoredCommands& commands : all) {
+        commands(stream, writing);
+        writing.begin();
+      }
+    };
+    run_work(std::move(merged), queue);
+  }
 }
 
 void enqueue_transfer(Stream& stream, const Transfer& transfer, Writing& writing) {
