@@ -67,6 +67,7 @@ using Enum = std::uint32_t;
   X(DPCTLDevice_GetParentDevice, DeviceRef(DeviceRef)) \
   X(DPCTLDevice_AreEq, bool(DeviceRef, DeviceRef)) \
   X(DPCTLDevice_HasAspect, bool(DeviceRef, Enum)) \
+  X(DPCTLDevice_IsCPU, bool(DeviceRef)) \
   X(DPCTLDevice_IsGPU, bool(DeviceRef)) \
   X(DPCTLDevice_GetBackend, Enum(DeviceRef)) \
   X(DPCTLDevice_GetName, const char*(DeviceRef)) \

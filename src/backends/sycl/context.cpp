@@ -44,6 +44,7 @@ SyclContext::SyclContext(DeviceHandle device, int index, int position, ContextHa
     info_.kinds.push_back(MemoryKind::Host);
   info_.max_allocation = static_cast<std::int64_t>(api().DPCTLDevice_GetMaxMemAllocSize(native));
   info_.alignment = kAlignment;
+  info_.shares_host_memory = api().DPCTLDevice_IsCPU(native);
   info_.stages_pageable = info_.is_gpu;
   if (info_.is_gpu) info_.wide_row = kWideRowOverBus;
   if (api().DPCTLDevice_GetBackend(native) == kOpenClBackend &&
@@ -134,6 +135,12 @@ AdoptedRegion SyclContext::adopt(std::byte* address, std::int64_t nbytes) {
 
 std::unique_ptr<Stream> SyclContext::create_stream() {
   return wrap_queue(context(), create_queue(), false);
+}
+
+// A CPU's kernels run in this process, so the addresses that they use are the host's.
+std::shared_ptr<std::byte> SyclContext::map(Stream& /*stream*/, Location start,
+                                            std::int64_t /*nbytes*/, bool /*writable*/) {
+  return {std::shared_ptr<void>(), start.address};
 }
 
 std::string SyclContext::compile(const std::string& source, std::span<const std::string> options) {

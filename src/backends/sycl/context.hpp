@@ -33,6 +33,8 @@ class SyclContext final : public Context {
   AdoptedRegion adopt(std::byte* address, std::int64_t nbytes) override;
   std::unique_ptr<Stream> create_stream() override;
   bool accepts(const Transfer& /*transfer*/) const override { return false; }
+  std::shared_ptr<std::byte> map(Stream& stream, Location start, std::int64_t nbytes,
+                                 bool writable) override;
   const DlpackRules& dlpack_rules() const override { return sycl::dlpack_rules(); }
   bool can_compile() override { return info_.dialect != nullptr; }
   std::string compile(const std::string& source, std::span<const std::string> options) override;
