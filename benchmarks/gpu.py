@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from gpu_cases import allocation, checkpoints, layouts, transfers
+from gpu_cases import allocation, checkpoints, converting, layouts, transfers
 from gpu_cases.bench import Bench
 from gpu_cases.libraries import DEVICE
 
@@ -14,6 +14,8 @@ SECTIONS = {
     "transfers": transfers.report,
     "checkpoints": checkpoints.report,
     "narrow": layouts.report_narrow_layouts,
+    "conversions": converting.report_conversions,
+    "plans": converting.report_plans,
     "fills": layouts.report_fills,
     "allocation": allocation.report,
 }

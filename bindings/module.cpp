@@ -80,6 +80,7 @@ NB_MODULE(_core, module) {
   bind_buffer(module);
   bind_array(module);
   bind_functions(module);
+  bind_plan(module);
   bind_kernel(module);
   bind_packing(module);
   bind_checkpoint(module);
@@ -88,7 +89,7 @@ NB_MODULE(_core, module) {
   module.def("thread_count", devferry::detail::thread_count);
   publish_metaclass(module);
   // The name that users know, and that pickles of subclasses and devices record.
-  for (const char* name : {"Array", "Buffer", "Device", "Event", "Pool", "Queue"}) {
+  for (const char* name : {"Array", "Buffer", "Device", "Event", "Plan", "Pool", "Queue"}) {
     module.attr(name).attr("__module__") = "devferry";
   }
 }

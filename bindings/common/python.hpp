@@ -28,6 +28,7 @@ void bind_placement(nb::module_& module);
 void bind_buffer(nb::module_& module);
 void bind_array(nb::module_& module);
 void bind_functions(nb::module_& module);
+void bind_plan(nb::module_& module);
 void bind_kernel(nb::module_& module);
 void bind_cuda(nb::module_& module);
 

@@ -12,6 +12,7 @@
 #include "devferry/kernel.hpp"
 #include "devferry/layout.hpp"
 #include "devferry/placement.hpp"
+#include "devferry/plan.hpp"
 #include "devferry/pool.hpp"
 #include "devferry/queue.hpp"
 #include "devferry/tree.hpp"

@@ -2,7 +2,7 @@
 
 Placement    devices, Device, Queue, Event, Pool, using, set_default
 Memory       to_device, empty, zeros, view, from_dlpack, Array, Buffer
-Copies       copy, explain, copy_ptr_to_host, copy_host_to_ptr
+Copies       copy, explain, plan, Plan, copy_ptr_to_host, copy_host_to_ptr
 Kernels      jit, vectorize, Kernel, lang
 Storage      pack, save, load, open; arrays and kernels also pickle
 
@@ -20,6 +20,7 @@ from devferry._core import (
     Buffer,
     Device,
     Event,
+    Plan,
     Pool,
     Queue,
     copy,
@@ -29,6 +30,7 @@ from devferry._core import (
     empty,
     explain,
     from_dlpack,
+    plan,
     set_default,
     to_device,
     view,
@@ -61,6 +63,7 @@ __all__ = [
     "OutOfMemoryError",
     "Packed",
     "PlacementWarning",
+    "Plan",
     "Pool",
     "Queue",
     "copy",
@@ -75,6 +78,7 @@ __all__ = [
     "load",
     "open",
     "pack",
+    "plan",
     "save",
     "set_default",
     "to_device",

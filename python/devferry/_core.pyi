@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from os import PathLike
 from types import EllipsisType
@@ -222,6 +222,11 @@ def copy(
     dst: object, src: object, *, casting: _Casting = "equiv", queue: _QueueLike | None = None
 ) -> None: ...
 def explain(dst: object, src: object, *, casting: _Casting = "equiv") -> str: ...
+
+class Plan:
+    def run(self, *, queue: _QueueLike | None = None) -> None: ...
+
+def plan(pairs: Iterable[tuple[object, object]], *, casting: _Casting = "equiv") -> Plan: ...
 def copy_ptr_to_host(
     ptr: SupportsIndex | None, out: object, *, device: _DeviceLike, queue: _QueueLike | None = None
 ) -> None: ...

@@ -98,7 +98,16 @@ STAGES = {
         60,
         functools.partial(
             run_benchmark,
-            ["permutations", "transfers", "checkpoints", "narrow", "fills", "allocation"],
+            [
+                "permutations",
+                "transfers",
+                "checkpoints",
+                "narrow",
+                "conversions",
+                "plans",
+                "fills",
+                "allocation",
+            ],
         ),
     ),
     "conformance": Stage(

@@ -42,7 +42,8 @@ struct Scheduler {
   CUresult fault_code = CUDA_SUCCESS;
   const char* fault_rule = nullptr;
   std::array<Fiber, kMaxBlockThreads> fibers;
-  std::array<Allocation*, 256> exposed = {};
+  /// A fixed size, because a signal handler fills it. A plan's kernel may touch thousands.
+  std::array<Allocation*, 16384> exposed = {};
   std::size_t exposed_count = 0;
   std::array<struct sigaction, kSignals.size()> displaced_handlers = {};
 
@@ -145,9 +146,11 @@ void on_signal(int signal, siginfo_t* info, void* /*registers*/) {
   }
   if (signal == SIGFPE) abandon_launch(CUDA_ERROR_LAUNCH_FAILED, "an undefined integer division");
   Allocation* block = find_allocation(info->si_addr).get();
-  if (block == nullptr || !block->is_reachable_from(*s.context) ||
-      s.exposed_count == s.exposed.size()) {
+  if (block == nullptr || !block->is_reachable_from(*s.context)) {
     abandon_launch(CUDA_ERROR_ILLEGAL_ADDRESS, "an access outside this device's memory");
+  }
+  if (s.exposed_count == s.exposed.size()) {
+    abandon_launch(CUDA_ERROR_LAUNCH_FAILED, "more allocations than the double can track");
   }
   block->expose(block->start(), block->size(), true);
   s.exposed.at(s.exposed_count++) = block;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <exception>
+#include <map>
 #include <utility>
 
 #include "backends/cuda/exchange.hpp"
@@ -99,11 +100,19 @@ bool is_current_stream_capturing() noexcept {
   }
 }
 
-void follow_current_streams(const Buffer& buffer) {
-  for (const Buffer& lent : detail::find_on_loan(buffer)) {
-    if (!lent.device().state().is_usable()) continue;
-    for (std::shared_ptr<detail::Stream>& stream : current_streams(lent)) {
-      detail::follow(lent, std::move(stream));
+void follow_current_streams(const Buffer& buffer) { follow_current_streams_of_each({&buffer, 1}); }
+
+void follow_current_streams_of_each(std::span<const Buffer> buffers) {
+  // Pinned and managed memory take the streams of the current GPU, and other memory its own GPU's.
+  std::map<std::pair<const detail::DeviceState*, MemoryKind>, detail::Streams> known;
+  for (const Buffer& buffer : buffers) {
+    for (const Buffer& lent : detail::find_on_loan(buffer)) {
+      if (!lent.device().state().is_usable()) continue;
+      const auto [streams, is_new] = known.try_emplace({&lent.device().state(), lent.kind()});
+      if (is_new) streams->second = current_streams(lent);
+      for (const std::shared_ptr<detail::Stream>& stream : streams->second) {
+        detail::follow(lent, stream);
+      }
     }
   }
 }

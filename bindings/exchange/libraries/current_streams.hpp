@@ -5,6 +5,7 @@
 // initialized for this.
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "bindings/common/python.hpp"
@@ -35,5 +36,8 @@ bool is_current_stream_capturing() noexcept;
 /// If another library has the bytes of `buffer`, orders devferry's work on them with
 /// `current_streams` too, because the user may have changed streams since the exchange.
 void follow_current_streams(const Buffer& buffer);
+
+/// The same for each buffer, with one lookup of the streams for each GPU.
+void follow_current_streams_of_each(std::span<const Buffer> buffers);
 
 }  // namespace devferry::python

@@ -126,6 +126,10 @@ class TensorExporter final : public detail::Exporter {
   /// The only Python object that this holds a reference to: a tuple of the tensor and its storage.
   nb::handle kept() const { return both_; }
 
+  nb::handle tensor() const { return tensor_; }
+  nb::handle storage() const { return storage_; }
+  ByteRange addresses() const { return addresses_; }
+
   void check_present() const override {
     const GilHeld gil;
     if (addresses_in(storage_) == addresses_) return;
@@ -318,12 +322,20 @@ std::optional<detail::HostView> as_host_tensor(nb::handle tensor, bool for_writi
   return is_complex && call(tensor, torch->is_conj).is(Py_True) ? std::nullopt : view;
 }
 
-void bump_version(nb::handle tensor) {
+void bump_version(nb::handle tensor) { bump_versions(nb::make_tuple(tensor)); }
+
+void bump_versions(const nb::tuple& tensors) {
   if (torch->table == nullptr) {
-    torch->increment_version(tensor);
+    for (const nb::handle tensor : tensors) torch->increment_version(tensor);
     return;
   }
-  checked(PyObject_CallOneArg(torch->increment_versions.ptr(), nb::make_tuple(tensor).ptr()));
+  checked(PyObject_CallOneArg(torch->increment_versions.ptr(), tensors.ptr()));
+}
+
+std::optional<ExportedTensor> tensor_behind(const detail::Exporter& exporter) {
+  const auto* known = dynamic_cast<const TensorExporter*>(&exporter);
+  if (known == nullptr) return std::nullopt;
+  return ExportedTensor{known->tensor(), known->storage(), known->addresses()};
 }
 
 }  // namespace devferry::python

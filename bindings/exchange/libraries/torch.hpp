@@ -9,6 +9,7 @@
 
 #include "array/host_shortcut.hpp"
 #include "bindings/exchange/importing.hpp"
+#include "runtime/exporter.hpp"
 
 namespace devferry::python {
 
@@ -34,5 +35,16 @@ std::optional<detail::HostView> as_host_tensor(nb::handle tensor, bool for_writi
 
 /// Lets autograd know that the tensor has been written.
 void bump_version(nb::handle tensor);
+void bump_versions(const nb::tuple& tensors);
+
+/// An imported tensor, and the storage that it had then. The exporter keeps both alive.
+struct ExportedTensor {
+  nb::handle tensor;
+  nb::handle storage;
+  ByteRange addresses;
+};
+
+/// `nullopt` if `exporter` is another library's.
+std::optional<ExportedTensor> tensor_behind(const detail::Exporter& exporter);
 
 }  // namespace devferry::python

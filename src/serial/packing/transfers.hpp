@@ -1,10 +1,7 @@
 #pragma once
 
-// Moves many pieces of arrays between their devices and the host. Small pieces share one wait for
-// the device, and neighbouring pieces share one download.
-//
-// Transfers to or from the device of `queue` may only have been enqueued on return, and the pieces'
-// host memory should then be pinned. All others are complete.
+// Moves many pieces of arrays between their devices and the host, as one `CopyBatch`. With a queue,
+// the copies may only have been enqueued on return, and the pieces' host memory should be pinned.
 
 #include <cstddef>
 #include <optional>
@@ -22,7 +19,7 @@ struct Piece {
 
 void download(std::span<const Piece> pieces, const std::optional<Queue>& queue = std::nullopt);
 
-/// Each piece must be contiguous on its device.
+/// No two pieces may share a byte.
 void upload(std::span<const Piece> pieces, const std::optional<Queue>& queue = std::nullopt);
 
 /// Appends the few pieces that make up `range` of `bytes`, counted in C order. Their host copies

@@ -47,7 +47,7 @@ PUBLIC_HEADERS = {
     "support": ["error", "detail/small_vector"],
     "layout": ["casting", "dtype", "layout"],
     "runtime": ["buffer", "device", "placement", "pool", "queue"],
-    "array": ["array", "copy"],
+    "array": ["array", "copy", "plan"],
     "exchange": ["dlpack"],
     "kernel": ["kernel"],
     "serial/format": ["checkpoint", "tree"],

@@ -330,6 +330,18 @@ def test_a_loop_that_alternates_between_the_libraries(peer, queue):
     assert_same(peer.download(theirs), values + 20)
 
 
+@pytest.mark.parametrize("is_queued", [False, True])
+@warmed_up
+def test_a_plan_follows_a_stream_that_they_enter_after_planning(peer, is_queued, queue):
+    values = fresh_values()
+    theirs, dst = peer.upload(values), peer.upload(np.zeros(SHAPE, "i4"))
+    plan = dv.plan((dst[i : i + 64], theirs[i : i + 64]) for i in range(0, SHAPE[0], 64))
+    with peer.use(peer.new_stream()):
+        add_one_late(peer, theirs)
+        plan.run(queue=queue if is_queued else None)
+        assert_same(peer.download(dst + 1), values + 2)
+
+
 # Graph capture comes last, because a capture that fails can spoil the library's later work.
 
 

@@ -1,0 +1,104 @@
+#include "devferry/plan.hpp"
+
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "bindings/common/arguments.hpp"
+#include "bindings/common/public_scope.hpp"
+#include "bindings/exchange/importing.hpp"
+#include "bindings/exchange/kept_operands.hpp"
+#include "bindings/exchange/libraries/resizable.hpp"
+
+namespace devferry::python {
+namespace {
+
+struct PyPlan {
+  Plan plan;
+  KeptOperands operands;
+};
+
+/// A source is viewed too, because each run has to see the values that it has then.
+Array import_operand(nb::handle object, const char* what) {
+  const Imported imported = import_array(object, what);
+  watch_for_resizing(object, imported);
+  return imported.array;
+}
+
+Plan::Pair import_pair(nb::handle pair) {
+  // Only these, because unpacking an array of two rows would look like success.
+  if (!PyTuple_Check(pair.ptr()) && !PyList_Check(pair.ptr())) {
+    fail<TypeError>("expected a tuple (dst, src), not ", class_name(pair));
+  }
+  const nb::tuple items(pair);
+  if (items.size() != 2) {
+    fail<std::invalid_argument>("expected (dst, src), not ", items.size(), " items");
+  }
+  Plan::Pair arrays{import_operand(items[0], "dst"), import_operand(items[1], "src")};
+  detail::check_writable(arrays.first.buffer());
+  return arrays;
+}
+
+Plan::Pair import_pair_at(nb::handle pair, std::size_t position) {
+  const auto blame = [&](const auto& reason) {
+    return concat("plan: pair ", position, ": ", reason);
+  };
+  try {
+    return import_pair(pair);
+  } catch (const TypeError& error) {
+    throw TypeError(blame(error.what()));
+  } catch (const BufferError& error) {
+    throw BufferError(blame(error.what()));
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(blame(error.what()));
+  } catch (nb::python_error& error) {
+    for (PyObject* kind : {PyExc_TypeError, PyExc_ValueError, PyExc_BufferError}) {
+      if (!error.matches(kind)) continue;
+      nb::raise_from(error, kind, "%s", blame(nb::str(error.value()).c_str()).c_str());
+    }
+    throw;
+  }
+}
+
+PyPlan make_plan(nb::handle pairs, nb::handle casting) {
+  const Casting rule = to_casting(casting);
+  std::vector<Plan::Pair> arrays;
+  std::vector<Buffer> written;
+  std::vector<Buffer> read;
+  for (const nb::handle pair : pairs) {
+    arrays.push_back(import_pair_at(pair, arrays.size()));
+    written.push_back(arrays.back().first.buffer());
+    read.push_back(arrays.back().second.buffer());
+  }
+  KeptOperands operands(written, read);
+  return {without_gil([&] { return Plan(arrays, rule); }), std::move(operands)};
+}
+
+void run_plan(const PyPlan& self, nb::handle queue) {
+  const std::optional<Queue> core_queue = to_queue(queue);
+  self.operands.before_use();
+  try {
+    without_gil([&] { self.plan.run(core_queue); });
+  } catch (...) {
+    self.operands.note_write();  // Some of the copies may have been made.
+    throw;
+  }
+  self.operands.note_write();
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& module) {
+  PublicScope(nb::class_<PyPlan>(module, "Plan", "Copies that `plan` has checked and prepared."))
+      .def("run", run_plan, nb::kw_only(), optional("queue"),
+           "Make the copies, with the result of making them in order.\n\n"
+           "With `queue=` they go in that queue. A plan can run any number of times.")
+      .def("__str__", [](const PyPlan& self) { return nb::str(self.plan.explain().c_str()); });
+  PublicScope(module).def(
+      "plan", make_plan, required("pairs"), nb::kw_only(), casting_keyword(),
+      "Check and prepare `copy(dst, src)` for each `(dst, src)` in `pairs`, and copy nothing.\n\n"
+      "Each side is anything that `view` accepts, on any device, and is kept alive. `Plan.run`\n"
+      "fuses the copies that do not depend on each other.");
+}
+
+}  // namespace devferry::python
