@@ -1,4 +1,4 @@
-"""Kernels: time to first result in a new process, warm launch cost, and a stencil on `cpu`."""
+"""Kernels: time to first result in a new process, warm launch cost, a stencil and a ufunc."""
 
 import argparse
 import os
@@ -182,6 +182,37 @@ def stencils(rounds: int) -> None:
     print_table("Six-point stencil on cpu, ms", ["Case", "devferry", "Numba", "ratio"], rows)
 
 
+@dv.vectorize("float32(uint8)")
+def to_unit_range(level: np.uint8) -> np.float32:
+    return level * np.float32(1 / 255)
+
+
+def transposed_operands(specs: list[str], rounds: int) -> None:
+    def measure(spec: str, shape: tuple[int, ...], axes: tuple[int, ...]) -> list[str]:
+        levels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        expected = levels.transpose(axes) * np.float32(1 / 255)
+        x = dv.to_device(levels, device=spec).transpose(axes)
+        out, compact = dv.empty(x.shape, "f4", device=spec), dv.empty(x.shape, "u1", device=spec)
+
+        def copy_first() -> None:
+            dv.copy(compact, x)
+            to_unit_range(compact, out=out)
+
+        runs = {"direct": lambda: to_unit_range(x, out=out), "copy first": copy_first}
+        contenders = {
+            name: Contender(run, lambda: out.fill(0), lambda: np.array_equal(out.get(), expected))
+            for name, run in runs.items()
+        }
+        direct, copied = race(contenders, rounds=3 * rounds).values()
+        label = f"{spec}, {shape} to axes {axes}"
+        return [label, *map(figure, (1e3 * direct, 1e3 * copied, direct / copied))]
+
+    cases = [((64, 224, 224, 3), (0, 3, 1, 2)), ((4096, 4096), (1, 0))]
+    rows = [measure(spec, *case) for spec in specs for case in cases]
+    header = ["Case", "direct", "copy first", "ratio"]
+    print_table("A ufunc from transposed uint8 to float32, ms", header, rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -195,6 +226,7 @@ def main() -> None:
     first_results([arguments.opencl, "cpu"], arguments.rounds)
     warm_launches(arguments.opencl, arguments.rounds)
     stencils(arguments.rounds)
+    transposed_operands(["cpu", arguments.opencl], arguments.rounds)
 
 
 if __name__ == "__main__":

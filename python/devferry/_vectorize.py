@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,13 @@ _KERNEL_NAMES: dict[str, object] = {
 _TYPED = (Array, np.ndarray, np.generic)
 _BLOCK_SIZE = 256
 _MAX_GRID_ROWS = 65535
+# Below this many elements, a transposed input costs less than the call that would reorder it.
+_MIN_REORDERED = 1 << 17
+# How much of a transposed input is reordered at a time. On `cpu` it should stay in the cache. On
+# other devices each slab costs a wait for the driver, so the size only bounds the scratch memory.
+_CPU_SLAB_BYTES = 3 << 20
+_DEVICE_SLAB_BYTES = 256 << 20
+_LINE_BYTES = 64
 
 
 class _Loop:
@@ -63,7 +70,16 @@ class _Loop:
         self.state.add(*translate(kernel, signature.replace("(", "(out ", 1), boundscheck=False))
 
     def run(self, out: AnyArray, inputs: list[Input], device: Device | None, queue: Any) -> None:
-        shape, arguments = _merge_axes(out, inputs)
+        shape, views = _merge_axes(out, inputs)
+        if len(shape) > 1 and out.size >= _MIN_REORDERED:
+            for slab, parts in _reordered_slabs(views[0], views[1:], queue):
+                self._launch(*_merge_axes(slab, parts), device, queue)
+        else:
+            self._launch(shape, views, device, queue)
+
+    def _launch(
+        self, shape: list[int], arguments: list[Any], device: Device | None, queue: Any
+    ) -> None:
         config = _configure(shape, queue).on(device)
         if (missing := self.state.launch_exact(config, tuple(arguments))) is not None:
             self.specialize(missing)
@@ -265,7 +281,7 @@ def _snapshot(array: NDArray[Any], queue: Any) -> NDArray[Any]:
     return snapshot
 
 
-def _merge_axes(out: AnyArray, inputs: list[Input]) -> tuple[list[int], list[object]]:
+def _merge_axes(out: AnyArray, inputs: list[Input]) -> tuple[list[int], list[Any]]:
     """Broadcasts the arrays to one shape with as few axes as possible, in `out`'s memory order."""
     operands: list[Input] = [out, *inputs]
     strides = [
@@ -287,7 +303,7 @@ def _merge_axes(out: AnyArray, inputs: list[Input]) -> tuple[list[int], list[obj
     if not shape:
         shape, steps = [1], [[0] * len(operands)]
 
-    views: list[object] = []
+    views: list[Any] = []
     for each, own in zip(operands, zip(*steps, strict=True), strict=True):
         if isinstance(each, Array):
             views.append(
@@ -296,6 +312,63 @@ def _merge_axes(out: AnyArray, inputs: list[Input]) -> tuple[list[int], list[obj
         else:
             views.append(each if isinstance(each, np.generic) else as_strided(each, shape, own))
     return shape, views
+
+
+def _without_repeats(array: AnyArray) -> AnyArray:
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
+
+
+def _is_worth_reordering(array: AnyArray) -> bool:
+    """Whether a copy to C order, which works in tiles, would beat reading `array` as it lies."""
+    steps = [abs(stride) for stride in array.strides if stride]
+    if steps == sorted(steps, reverse=True) or _without_repeats(array).size < _MIN_REORDERED:
+        return False
+    if isinstance(array, Array) and _core.is_gpu(array.device):
+        return True
+    # A CPU's cache holds the lines that a column of a matrix crosses, unless they compete for the
+    # same few places in it.
+    return array.ndim > 2 or steps[-1] % 1024 == 0
+
+
+def _reordered_slabs(
+    out: AnyArray, inputs: list[Input], queue: Any
+) -> Iterator[tuple[AnyArray, list[Input]]]:
+    """Cuts merged operands along their first axis, and copies transposed inputs into `out`'s order.
+
+    Each slab reuses the scratch arrays of the one before it.
+    """
+    transposed = {
+        position: array
+        for position, array in enumerate(inputs)
+        if not isinstance(array, np.generic) and _is_worth_reordering(array)
+    }
+    if not transposed:
+        yield out, inputs
+        return
+    is_on_cpu = isinstance(out, np.ndarray) or out.device.backend == "cpu"
+    row_bytes = sum(_without_repeats(array[:1]).nbytes for array in transposed.values())
+    # A slab has enough rows to use the whole of each cache line that it reads.
+    rows = max(
+        (_CPU_SLAB_BYTES if is_on_cpu else _DEVICE_SLAB_BYTES) // row_bytes,
+        *(
+            -(-_LINE_BYTES // (abs(array.strides[0]) or _LINE_BYTES))
+            for array in transposed.values()
+        ),
+    )
+    scratch = {
+        position: _empty_like(_without_repeats(array[:rows]))
+        for position, array in transposed.items()
+    }
+    for first in range(0, len(out), rows):
+        slab = slice(first, first + rows)
+        parts: list[Input] = [
+            each if isinstance(each, np.generic) else each[slab] for each in inputs
+        ]
+        for position, array in transposed.items():
+            source = _without_repeats(array[slab])
+            parts[position] = scratch[position][: len(source)]
+            _core.copy(parts[position], source, queue=queue)
+        yield out[slab], parts
 
 
 def _configure(shape: list[int], queue: object) -> _core.LaunchConfig:

@@ -171,3 +171,29 @@ def test_an_output_that_overlaps_itself_gets_numpys_values(device):
     repeated = np.lib.stride_tricks.as_strided(expected, (4,), (0,))
     np.add(np.arange(4), repeated, out=repeated)
     assert cell.get().tolist() == expected.tolist() == [103]
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda x: (x.transpose(0, 2, 1), 1),
+        lambda x: (x.T, x.T[::-1]),
+        lambda x: (x.transpose(1, 0, 2)[:, ::-1], x[0, :, :1, None]),
+        lambda x: (x[0].T, x.reshape(7, 512, 400)),
+        lambda x: (x.reshape(-1, 512).T, 1),
+    ],
+    ids=["planes", "two inputs", "outer axes", "broadcast", "matrix"],
+)
+def test_large_transposed_inputs_are_reordered_in_slabs(device, queue, operands):
+    host = floats(7, 400, 512)
+    a, b = operands(host)
+    expected = np.ascontiguousarray(a + a - b)
+    assert_same(blend(*operands(dv.to_device(host, device=device)), queue=queue), expected)
+    assert_same(blend(a, b, device=device), expected)
+
+
+def test_a_large_transposed_input_may_be_the_output(device):
+    host = floats(1024, 1024 + 256)[:, :1024]
+    array = dv.to_device(host, device=device)
+    blend(array.T, array, out=array)
+    assert_same(array, host.T + host.T - host)
