@@ -15,9 +15,7 @@ namespace detail {
 namespace {
 
 void assign_fresh(const Array& fresh, const Array& src, const std::optional<Queue>& queue) {
-  PreparedCopy copy(fresh, src, Casting::Unsafe);
-  copy.mark_destination_as_fresh();
-  copy.run(queue);
+  PreparedCopy::run_once(fresh, src, Casting::Unsafe, queue, PreparedCopy::Destination::Fresh);
 }
 
 }  // namespace
@@ -54,7 +52,8 @@ void copy(const Array& dst, const Array& src, const std::optional<Queue>& queue)
 }
 
 void copy(const Array& dst, const Array& src, Casting casting, const std::optional<Queue>& queue) {
-  detail::PreparedCopy(dst, src, casting).run(queue);
+  using detail::PreparedCopy;
+  PreparedCopy::run_once(dst, src, casting, queue, PreparedCopy::Destination::InUse);
 }
 
 std::string explain(const Array& dst, const Array& src, Casting casting) {

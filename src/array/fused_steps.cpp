@@ -130,7 +130,7 @@ struct Staging {
       borrowed.stream().transfer({{host}, {scratch}, nbytes});
     }
     for (Transfer transfer : from.downloads) {
-      transfer.dst.start = host + transfer.dst.start.offset;
+      transfer.dst.start = {.address = host.address + transfer.dst.start.offset};
       borrowed.stream().transfer(transfer);
     }
     borrowed.stream().synchronize();

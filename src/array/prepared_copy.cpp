@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "array/assignment.hpp"
 #include "array/copying.hpp"
 #include "array/route.hpp"
 #include "array/step.hpp"
@@ -26,6 +25,14 @@ Array copy_to_temporary(const Array& src, const std::optional<Queue>& queue) {
   return temporary;
 }
 
+/// The plans for a record's later fields only complete the first one's write, so they must not
+/// clear the damage mark if it failed.
+Access completing(Access written) {
+  written.mode = Mode::ReadWrite;
+  written.damages_if_refused = true;
+  return written;
+}
+
 /// Call this while handling the failure of a step that follows others. The step may have been
 /// refused before its access was recorded. The earlier steps end first, because their success
 /// clears marks.
@@ -34,16 +41,32 @@ void mark_half_written(const Access& written) {
   record_refusal({&written, 1}, std::current_exception());
 }
 
-bool host_may_use_now(const Access& access) {
-  return is_on_host(*access.memory) && !may_have_foreign_work(*access.memory) && is_ready(access);
+bool host_may_use_now(const Memory& memory, const Footprint& footprint) {
+  return is_on_host(memory) && memory.device.state().is_usable() &&
+         !may_have_foreign_work(memory) && is_ready(footprint);
+}
+
+bool host_may_use_now(const Array& array, Mode mode) {
+  return host_may_use_now(*array.buffer().memory(),
+                          Footprint::of(array.buffer(), array.layout().span(), mode));
+}
+
+/// `plans` has a `for_each_plan`.
+void run_on_host(const auto& plans, const Memory& dst, const Memory& src) {
+  plans.for_each_plan([&](const CopyPlan& plan) {
+    hostcopy::run(plan, dst.region.start.address, src.region.start.address);
+  });
 }
 
 }  // namespace
 
 PreparedCopy::PreparedCopy(const Array& dst, const Array& src, Casting casting)
+    : PreparedCopy(dst, src, casting, Assignment(dst, src, casting)) {}
+
+PreparedCopy::PreparedCopy(const Array& dst, const Array& src, Casting casting,
+                           const Assignment& assignment)
     : written_(Access::of(dst.buffer(), dst.layout(), Mode::Write)),
       read_(Access::of(src.buffer(), src.layout(), Mode::Read)) {
-  const Assignment assignment(dst, src, casting);
   if (assignment.is_empty()) return;
   assignment.for_each_plan([&](const CopyPlan& plan) {
     if (first_.run == 0) {
@@ -55,6 +78,20 @@ PreparedCopy::PreparedCopy(const Array& dst, const Array& src, Casting casting)
   if (first_.run > 0 && assignment.overlaps()) {
     overlap_ = std::make_shared<const Overlap>(Overlap{dst, src, casting});
   }
+}
+
+void PreparedCopy::run_once(const Array& dst, const Array& src, Casting casting,
+                            const std::optional<Queue>& queue, Destination destination) {
+  const Assignment assignment(dst, src, casting);
+  if (assignment.is_empty()) return;
+  if (!queue && host_may_use_now(dst, Mode::Write) && host_may_use_now(src, Mode::Read) &&
+      !assignment.overlaps()) {
+    run_on_host(assignment, *dst.buffer().memory(), *src.buffer().memory());
+    return;
+  }
+  PreparedCopy copy(dst, src, casting, assignment);
+  copy.written_.damages_if_refused = destination == Destination::Fresh;
+  copy.run(queue);
 }
 
 void PreparedCopy::for_each_plan(FunctionRef<void(const CopyPlan&)> visit) const {
@@ -69,14 +106,10 @@ Work PreparedCopy::prepare(const std::optional<Queue>& queue) const {
 // All steps are prepared before any runs, so that a build cannot fail halfway through.
 std::vector<Work> PreparedCopy::prepare_all(const std::optional<Queue>& queue) const {
   std::vector<Work> works;
-  Access written = written_;
   for_each_plan([&](const CopyPlan& plan) {
+    const Access written = works.empty() ? written_ : completing(written_);
     works.push_back(
         choose_step(plan, *written.memory, read_, queue)->prepare({written, read_}, queue));
-    // The plans for a record's later fields only complete the first one's write, so they must not
-    // clear the damage mark if it failed.
-    written.mode = Mode::ReadWrite;
-    written.damages_if_refused = true;
   });
   return works;
 }
@@ -97,10 +130,8 @@ void PreparedCopy::run(const std::optional<Queue>& queue) const {
     rest.run(queue);
     return;
   }
-  if (!queue && host_may_use_now(written_) && host_may_use_now(read_)) {
-    for_each_plan([&](const CopyPlan& plan) {
-      hostcopy::run(plan, to.region.start.address, from.region.start.address);
-    });
+  if (!queue && host_may_use_now(to, written_) && host_may_use_now(from, read_)) {
+    run_on_host(*this, to, from);
     return;
   }
 
@@ -109,12 +140,7 @@ void PreparedCopy::run(const std::optional<Queue>& queue) const {
     try {
       run_work(std::move(work), queue);
     } catch (const Error&) {
-      if (&work != &works.front()) {
-        Access half_written = written_;
-        half_written.mode = Mode::ReadWrite;
-        half_written.damages_if_refused = true;
-        mark_half_written(half_written);
-      }
+      if (&work != &works.front()) mark_half_written(completing(written_));
       throw;
     }
   }

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "array/assignment.hpp"
 #include "array/explanation.hpp"
 #include "devferry/array.hpp"
 #include "devferry/casting.hpp"
@@ -20,19 +22,26 @@ class PreparedCopy {
   /// Throws as `copy` does for bad arguments.
   PreparedCopy(const Array& dst, const Array& src, Casting casting = Casting::Equiv);
 
-  /// For a destination that has no valid contents yet. See `Access::damages_if_refused`.
-  void mark_destination_as_fresh() { written_.damages_if_refused = true; }
+  /// Whether the destination has valid contents. See `Access::damages_if_refused`.
+  enum class Destination : std::uint8_t { InUse, Fresh };
+
+  /// Prepares a copy and runs it. One that the host can make at once takes no hold on its operands,
+  /// which would be a tenth of the time of a small one.
+  static void run_once(const Array& dst, const Array& src, Casting casting,
+                       const std::optional<Queue>& queue, Destination destination);
 
   const Access& written() const { return written_; }
   const Access& read() const { return read_; }
 
   /// Whether nothing would change.
-  bool is_empty() const { return first_.run == 0 && !overlap_; }
+  bool is_empty() const { return first_.run == 0; }
 
   /// The copy as one plan. Null if it is empty, needs several plans, or needs a temporary.
   const CopyPlan* only_plan() const {
     return first_.run > 0 && later_.empty() && !overlap_ ? &first_ : nullptr;
   }
+
+  void for_each_plan(FunctionRef<void(const CopyPlan&)> visit) const;
 
   /// For a copy that has an `only_plan`: chooses its route and builds its kernels.
   Work prepare(const std::optional<Queue>& queue) const;
@@ -53,7 +62,8 @@ class PreparedCopy {
     Casting casting;
   };
 
-  void for_each_plan(FunctionRef<void(const CopyPlan&)> visit) const;
+  PreparedCopy(const Array& dst, const Array& src, Casting casting, const Assignment& assignment);
+
   std::vector<Work> prepare_all(const std::optional<Queue>& queue) const;
 
   Access written_;
