@@ -39,7 +39,7 @@ std::string reverse_bytes(NumberType type) {
 std::string from_small_float(NumberType type) {
   if (type == BFloat16) return "y = (dv_u32)x << 16;";
   if (type == Float8E8M0Fnu)
-    return "y = (dv_u32)x << 23 | ((x == 0) | (x == 255) ? 0x400000u : 0u);";
+    return "y = (dv_u32)x << 23 | (((x == 0) | (x == 255)) ? 0x400000u : 0u);";
   const SmallFloat form = small_float(type);
   std::string special = concat("y |= magnitude >= ", u32(form.overflow), " ? 0x7f800000u : 0u;");
   if (form.specials != Specials::Ieee) {
@@ -144,7 +144,7 @@ std::string float32_to_integer(NumberType to) {
   return concat(integer_limits(to), "pun.bits = x;\n",  //
                 "const dv_f32 low = (dv_f32)(", integer, ")lowest, high = (dv_f32)highest;\n",
                 "y = (", raw_type(to), ")(", integer,
-                R"()((pun.real > low) & (pun.real < high) ? pun.real : 0.0f);
+                R"()(((pun.real > low) & (pun.real < high)) ? pun.real : 0.0f);
     y = pun.real >= high ? highest : pun.real <= low ? lowest : y;)");
 }
 
@@ -155,7 +155,7 @@ std::string float64_to_integer(NumberType to) {
                 raw_type(to), ")(x >> 63 == 0u ? whole : ", is_signed(to) ? "0u - whole" : "0u",
                 ");\n", "y = exponent < ", bits_in(to) - (is_signed(to) ? 1 : 0),
                 R"( ? y : x >> 63 == 0u ? highest : lowest;
-    y = (exponent < 0) | (x << 1 > (dv_u64)0x7ff << 53) ? 0u : y;)");
+    y = ((exponent < 0) | (x << 1 > (dv_u64)0x7ff << 53)) ? 0u : y;)");
 }
 
 /// These pairs need no rounding, and move so few bytes that a GPU has little time for arithmetic.

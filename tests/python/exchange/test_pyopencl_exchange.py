@@ -403,3 +403,12 @@ def test_a_buffer_that_the_host_may_not_touch_goes_through_the_device(cl_queue, 
     ours.fill(0)
     dv.open(tmp_path / "state")["x"].read_into(ours)
     assert_same(pickle.loads(pickle.dumps(ours)), expected)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_converting_between_pyopencl_arrays(index):
+    queue = new_queue(index)
+    pixels = np.arange(24, dtype="u1").reshape(4, 6)
+    floats = upload(queue, np.zeros((6, 4), "f4"))
+    dv.copy(floats, upload(queue, pixels).T, casting="safe")
+    assert floats.get().tolist() == pixels.T.tolist()

@@ -1,5 +1,6 @@
 """The types that copies convert between, hard values of each, and NumPy as the oracle for them."""
 
+import ctypes
 import functools
 import itertools
 import warnings
@@ -153,3 +154,42 @@ def check_every_pair_on_the_host():
         result = np.empty(source.shape, dst_type)
         dv.copy(result, source, casting="unsafe")
         assert_converted(result, source)
+
+
+def device_source(number, dst_type, src_type):
+    """The function that copy kernels call for this pair, as `convert_<number>`."""
+    library = ctypes.CDLL(dv._core.__file__)
+    library.devferry_conversion_source.restype = ctypes.c_char_p
+    names = [each.newbyteorder("=").name.encode() for each in (dst_type, src_type)]
+    text = library.devferry_conversion_source(
+        names[0], not dst_type.isnative, names[1], not src_type.isnative
+    ).decode()
+    return (
+        text.replace("dv_convert", f"convert_{number}")
+        .replace("dst_item", f"dv_u{8 * dst_type.itemsize}")
+        .replace("src_item", f"dv_u{8 * src_type.itemsize}")
+    )
+
+
+def kernel_for(pairs, options=()):
+    """A kernel that converts by the pair at a given position."""
+    source = "#ifdef DV_ON_HOST\ntypedef struct { dv_u64 low, high; } dv_u128;\n#endif\n"
+    cases = ""
+    for number, (dst_type, src_type) in enumerate(pairs):
+        source += device_source(number, dst_type, src_type)
+        to, of = (f"dv_u{8 * each.itemsize}" for each in (dst_type, src_type))
+        cases += f"case {number}: ((DV_GLOBAL {to}*)dst)[i] = "
+        cases += f"convert_{number}(((DV_GLOBAL const {of}*)src)[i]); break;\n"
+    source += f"""
+        DV_KERNEL void convert(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src,
+                               int pair, int count) {{
+          for (int i = (int)DV_GRID(0); i < count; i += (int)DV_GRID_SIZE(0))
+            switch (pair) {{ {cases} }}
+        }}"""
+    return dv.Kernel(
+        source,
+        "convert",
+        "void(uint8*, const uint8*, int32, int32)",
+        language="portable",
+        options=options,
+    )

@@ -79,6 +79,19 @@ for name in REALIGNED:
         assert ".local" not in ptx
 
 
+def test_every_conversion_stays_in_registers(tmp_path):
+    code = """
+from conversions import PAIRS, kernel_for
+array = dv.zeros(16, "u1", device=device)
+kernel_for(PAIRS)[1, 1](array, array, 0, 0)
+"""
+    run_python(SETUP + code, "cuda:1", "sm_90", env={"CUDA_DOUBLE_KEEP_SOURCES": str(tmp_path)})
+    (source,) = (path.read_text() for path in tmp_path.iterdir())
+    ptx = compile_with(real_nvrtc(), source, ["--gpu-architecture=compute_90"], "PTX").decode()
+    assert "cvt.rn.f32.u64" in ptx
+    assert ".local" not in ptx
+
+
 def test_a_refusal_brings_the_log(count_cubins):
     code = """
 array = dv.zeros(4, "i4", device=device)

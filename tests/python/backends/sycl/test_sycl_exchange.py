@@ -488,3 +488,10 @@ def test_a_view_that_lands_in_another_allocation_is_refused(default_queue):
     for fields in ({"shape": (2,), "strides": (distance,)}, {"offset": distance}):
         with pytest.raises(ValueError, match="outside"):
             dv.view(altered(low, **fields))
+
+
+def test_converting_between_dpnp_arrays():
+    pixels = np.arange(24, dtype="u1").reshape(4, 6)
+    floats = dpnp.zeros((6, 4), dtype="f4")
+    dv.copy(floats, dpnp.asarray(pixels).T, casting="safe")
+    assert dpnp.asnumpy(floats).tolist() == pixels.T.tolist()

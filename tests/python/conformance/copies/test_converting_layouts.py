@@ -132,9 +132,12 @@ def check_on_device(pair, device, transposed):
     assert_converted(result, source.T, dst_type)
 
 
-@pytest.mark.parametrize("pair", SAMPLE, ids=pair_id)
-def test_a_sample_of_pairs_on_a_device(device, pair):
-    check_on_device(pair, device, transposed=SAMPLE.index(pair) % 2 == 0)
+@pytest.mark.parametrize("share", range(len(SAMPLE)))
+def test_pairs_through_the_copy_kernels(device, share, _cuda_double):
+    """A real GPU gets every pair."""
+    pairs = PAIRS if dv._core.is_gpu(device) and not _cuda_double else SAMPLE
+    for position in range(share, len(pairs), len(SAMPLE)):
+        check_on_device(pairs[position], device, transposed=position % 3 == 0)
 
 
 def test_either_byte_order_on_a_device(device):

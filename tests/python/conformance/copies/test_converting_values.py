@@ -1,6 +1,5 @@
 """The values that conversions give: every pair of types, on every instruction set and back end."""
 
-import ctypes
 import platform
 import warnings
 
@@ -14,7 +13,9 @@ from conversions import (
     TYPES,
     assert_converted,
     check_every_pair_on_the_host,
+    device_source,
     hard_values,
+    kernel_for,
     some_values,
     swapped,
 )
@@ -98,45 +99,6 @@ def test_numpy_reports_nothing_afterwards():
             assert (np.ones(3) + 1).astype("f4").sum() == 6
 
 
-def device_source(number, dst_type, src_type):
-    """The function that copy kernels call for this pair, as `convert_<number>`."""
-    library = ctypes.CDLL(dv._core.__file__)
-    library.devferry_conversion_source.restype = ctypes.c_char_p
-    names = [each.newbyteorder("=").name.encode() for each in (dst_type, src_type)]
-    text = library.devferry_conversion_source(
-        names[0], not dst_type.isnative, names[1], not src_type.isnative
-    ).decode()
-    return (
-        text.replace("dv_convert", f"convert_{number}")
-        .replace("dst_item", f"dv_u{8 * dst_type.itemsize}")
-        .replace("src_item", f"dv_u{8 * src_type.itemsize}")
-    )
-
-
-def kernel_for(pairs, options):
-    """A kernel that converts by the pair at a given position."""
-    source = "#ifdef DV_ON_HOST\ntypedef struct { dv_u64 low, high; } dv_u128;\n#endif\n"
-    cases = ""
-    for number, (dst_type, src_type) in enumerate(pairs):
-        source += device_source(number, dst_type, src_type)
-        to, of = (f"dv_u{8 * each.itemsize}" for each in (dst_type, src_type))
-        cases += f"case {number}: ((DV_GLOBAL {to}*)dst)[i] = "
-        cases += f"convert_{number}(((DV_GLOBAL const {of}*)src)[i]); break;\n"
-    source += f"""
-        DV_KERNEL void convert(DV_GLOBAL dv_u8* dst, DV_GLOBAL const dv_u8* src,
-                               int pair, int count) {{
-          for (int i = (int)DV_GRID(0); i < count; i += (int)DV_GRID_SIZE(0))
-            switch (pair) {{ {cases} }}
-        }}"""
-    return dv.Kernel(
-        source,
-        "convert",
-        "void(uint8*, const uint8*, int32, int32)",
-        language="portable",
-        options=options,
-    )
-
-
 def check_device_source(pairs, device, options=()):
     kernel = kernel_for(pairs, options)
     sources = {of: dv.to_device(hard_values(of).view("u1"), device=device) for _, of in pairs}
@@ -155,7 +117,10 @@ def test_every_pair_in_device_code(device):
     other_order = [
         (swapped(to), swapped(of)) for to, of in zip(wide, wide[1:] + wide[:1], strict=True)
     ]
-    check_device_source(PAIRS + other_order, device)
+    # PoCL prints the count of any warnings, which users would see.
+    check_device_source(
+        PAIRS + other_order, device, ["-Werror"] if device.backend == "opencl" else []
+    )
 
 
 def test_device_code_needs_no_subnormals(targets):
