@@ -44,12 +44,15 @@ cuda-double: $(VENV)/build.stamp $(VENV)/headers.stamp
 	cmake -S tests/cuda_double -B build/cuda-double -G Ninja $(LAUNCHER) >/dev/null
 	cmake --build build/cuda-double
 
-# Intel's runtime has a separate install prefix and pytest run, so that no other tests load it.
+# Intel's runtime has a separate install prefix and pytest run, so that no other tests load it. The
+# copies run a second time, by the routes of a GPU.
 ifneq ($(SYCL_STAMP),)
 test-sycl: build $(SYCL_STAMP)
 	$(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance tests/python/backends/sycl \
 	  tests/python/exchange/frameworks tests/python/multiprocess/test_mpi.py::test_between_two_ranks \
 	  --devices sycl:0 $(ARGS)
+	DEVFERRY_SYCL_DISCRETE=all $(WITH_SYCL) $(BIN)/python -m pytest tests/python/conformance/copies \
+	  --ignore tests/python/conformance/copies/test_converting_values.py --devices sycl:0 $(ARGS)
 else
 test-sycl:
 	@echo "Intel's SYCL runtime exists for x86-64 only, so the sycl back end is not tested here."

@@ -1,7 +1,6 @@
 #include "backends/opencl/context.hpp"
 
 #include <array>
-#include <cstdlib>
 #include <limits>
 #include <stdexcept>
 #include <utility>
@@ -12,6 +11,7 @@
 #include "backends/opencl/stream.hpp"
 #include "devferry/error.hpp"
 #include "hostcopy/pages.hpp"
+#include "runtime/forced_discrete.hpp"
 #include "support/arithmetic.hpp"
 #include "support/keep.hpp"
 
@@ -30,15 +30,6 @@ constexpr std::int64_t kMinBytesToCommit = kMiB;
 // huge pages, which then save more in page faults than they cost.
 constexpr std::int64_t kMinBytesForHugePages = 4 * kMiB;
 
-/// `DEVFERRY_OPENCL_DISCRETE` lists device indices, or is "all". Those devices are used as a plain
-/// discrete GPU would be: no mapping, no host pointers, and coarse-grained SVM only.
-bool is_forced_discrete(int index) {
-  const char* setting = std::getenv("DEVFERRY_OPENCL_DISCRETE");
-  if (setting == nullptr) return false;
-  const std::string listed = concat(',', setting, ',');
-  return listed == ",all," || listed.find(concat(',', index, ',')) != std::string::npos;
-}
-
 /// Queries a device property. Returns 0 if the device does not support the query, which depends on
 /// its OpenCL version.
 template <class Value>
@@ -55,7 +46,8 @@ OpenClContext::OpenClContext(DeviceId device, int index, std::shared_ptr<_cl_con
       has_compiler_(optional_property<Uint>(device, kDeviceCompilerAvailable) != 0),
       context_(std::move(imported)) {
   const auto get = api().clGetDeviceInfo;
-  const bool discrete = is_forced_discrete(index);
+  // A discrete device has no mapping, no host pointers, and coarse-grained SVM only.
+  const bool discrete = is_forced_discrete("DEVFERRY_OPENCL_DISCRETE", index);
   const Flags svm =
       api().clSVMAlloc != nullptr ? optional_property<Flags>(device, kDeviceSvmCapabilities) : 0;
   has_fine_svm_ = (svm & kSvmFineGrain) != 0 && !discrete;

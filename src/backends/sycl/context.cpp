@@ -9,6 +9,7 @@
 #include "backends/sycl/program.hpp"
 #include "backends/sycl/stream.hpp"
 #include "devferry/error.hpp"
+#include "runtime/forced_discrete.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail::sycl {
@@ -44,7 +45,8 @@ SyclContext::SyclContext(DeviceHandle device, int index, int position, ContextHa
     info_.kinds.push_back(MemoryKind::Host);
   info_.max_allocation = static_cast<std::int64_t>(api().DPCTLDevice_GetMaxMemAllocSize(native));
   info_.alignment = kAlignment;
-  info_.shares_host_memory = api().DPCTLDevice_IsCPU(native);
+  info_.shares_host_memory =
+      api().DPCTLDevice_IsCPU(native) && !is_forced_discrete("DEVFERRY_SYCL_DISCRETE", index);
   info_.stages_pageable = info_.is_gpu;
   if (info_.is_gpu) info_.wide_row = kWideRowOverBus;
   if (api().DPCTLDevice_GetBackend(native) == kOpenClBackend &&

@@ -101,15 +101,15 @@ def assert_handoff_passed(printed):
 
 
 def is_discrete(device):
-    """Whether this OpenCL device has its shared-host-memory shortcuts switched off."""
-    chosen = os.environ["DEVFERRY_OPENCL_DISCRETE"].split(",")
-    return device.backend == "opencl" and ("all" in chosen or str(device).split(":")[1] in chosen)
+    """Whether this OpenCL or SYCL device has its shared-host-memory shortcuts switched off."""
+    chosen = os.environ.get(f"DEVFERRY_{device.backend.upper()}_DISCRETE", "").split(",")
+    return "all" in chosen or str(device).rpartition(":")[2] in chosen
 
 
 def host_can_reach(device, kind):
     if device.backend == "cpu" or kind == "host":
         return True
-    return kind == "shared" and not is_discrete(device)
+    return kind == "shared" and not (device.backend == "opencl" and is_discrete(device))
 
 
 def has_address(device, kind):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import devferry as dv
-from support import PADDED, VIEWS, assert_same, noise, ramp, run_python
+from support import PADDED, VIEWS, assert_same, is_discrete, noise, ramp, run_python
 
 MIB = 1 << 20
 ROUTES = {"nothing", "host", "transfer", "pitched", "kernel", "peer", "staged"}
@@ -179,7 +179,7 @@ def test_axes_merge_into_one_transfer(device, axes):
 def test_wide_rows_go_in_a_pitched_transfer(device):
     rows = dv.empty((100, 1024), "u1", device=device)[:, :512]
     route, moved, staged = explained(np.empty(rows.shape, "u1"), rows)
-    if device.backend == "sycl":  # It has no pitched transfers.
+    if device.backend == "sycl" and is_discrete(device):  # It has no pitched transfers.
         assert (route, moved) == ("staged", rows.nbytes)
     else:
         assert route in ("host", "pitched")

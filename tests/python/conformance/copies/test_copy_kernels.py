@@ -14,7 +14,7 @@ from support import assert_same, is_discrete, noise
 
 
 def uses_kernels(device):
-    return device.backend in ("cuda", "sycl") or is_discrete(device)
+    return device.backend == "cuda" or is_discrete(device)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
