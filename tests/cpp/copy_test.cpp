@@ -57,6 +57,43 @@ TEST_P(CopyBetween, RandomLayouts) {
   }
 }
 
+TEST_P(CopyBetween, APlanOfRandomLayouts) {
+  std::vector<Plan::Pair> pairs;
+  std::vector<Bytes> expected;
+  for (int i = 0; i < 12; ++i) {
+    const Dims shape = random.shape(9, 3);
+    const std::int64_t itemsize = std::array{1, 3, 4, 16}[i % 4];
+    const Layout to = random.disjoint(shape, itemsize);
+    const Layout from = random.arbitrary(shape, itemsize);
+    const Bytes before = pattern(to.span().end + 3, i);
+    const Bytes source = pattern(from.span().end, 50 + i);
+    pairs.emplace_back(Array(upload(before, any_kind(dst_device, random)), opaque(itemsize), to),
+                       Array(upload(source, any_kind(src_device, random)), opaque(itemsize), from));
+    expected.push_back(assigned(before, to, source, from));
+  }
+  const Plan plan(pairs);
+  const Queue queue(src_device);
+  plan.run(queue);
+  plan.run();
+  for (std::size_t i = 0; i < pairs.size(); ++i) {
+    EXPECT_TRUE(download(pairs[i].first.buffer()) == expected[i]) << i << '\n' << plan.explain();
+  }
+}
+
+TEST(Plans, ConvertInOrderAndNameABadPair) {
+  std::vector<double> wide{1.5, -2.5};
+  std::vector<float> narrow(2);
+  std::vector<std::int16_t> whole(2);
+  const std::vector<Plan::Pair> pairs{
+      {Array::wrap(std::span(narrow)), Array::wrap(std::span(wide))},
+      {Array::wrap(std::span(whole)), Array::wrap(std::span(narrow))}};
+  EXPECT_THAT([&] { Plan(pairs, Casting::SameKind); },
+              ::testing::ThrowsMessage<TypeError>(HasSubstr("pair 1")));
+  EXPECT_THAT(narrow, ::testing::ElementsAre(0, 0));
+  Plan(pairs, Casting::Unsafe).run();
+  EXPECT_THAT(whole, ::testing::ElementsAre(1, -2));
+}
+
 TEST_P(CopyBetween, SeveralPieces) {
   const Layout matrix = Layout::compact({330, 501}, 16);
   check(Layout::compact({501, 165}, 16), matrix.index({Slice{.step = -2}}).transpose(), {});

@@ -92,6 +92,36 @@ kernel_for(PAIRS)[1, 1](array, array, 0, 0)
     assert ".local" not in ptx
 
 
+def test_converting_and_fused_kernels_stay_in_registers(tmp_path):
+    code = """
+def convert(to, of, shape, axes):
+    src = dv.empty(shape, of, device=device).transpose(*axes)
+    dv.copy(dv.empty(src.shape, to, device=device), src, casting="unsafe")
+convert("bfloat16", "f4", (4096,), (0,))
+convert("f2", "f8", (256, 128), (1, 0))
+convert("f4", "u1", (4096, 3), (1, 0))
+convert("u1", "f4", (3, 4096), (1, 0))
+for to in ("f4", "i2"):
+    src, dst = (dv.empty((2, 8), dtype, device=device) for dtype in ("f4", to))
+    dv.plan([(dst[0], src[1]), (dst[1], src[0])], casting="unsafe")
+"""
+    run_python(SETUP + code, "cuda:1", "sm_90", env={"CUDA_DOUBLE_KEEP_SOURCES": str(tmp_path)})
+    sources = [path.read_text() for path in tmp_path.iterdir()]
+    assert len(sources) == 6
+    for source in sources:
+        ptx = compile_with(real_nvrtc(), source, ["--gpu-architecture=compute_90"], "PTX").decode()
+        assert re.search(r"(ld|st)\.global\.v4\.[bu]32", ptx)
+        assert ".local" not in ptx
+
+
+def test_a_misaligned_conversion(count_cubins):
+    code = """
+src = dv.empty(90, [("tag", "u1"), ("value", ">c16")], device=device)["value"]
+dv.copy(dv.empty(90, "f2", device=device), src, casting="unsafe")
+"""
+    assert count_cubins(code) == 1
+
+
 def test_a_refusal_brings_the_log(count_cubins):
     code = """
 array = dv.zeros(4, "i4", device=device)

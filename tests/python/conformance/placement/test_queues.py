@@ -199,6 +199,20 @@ def test_threads_write_interleaved_columns(device, queue, shared_queue):
     assert_same(array, ramp(64, 4) + 9)
 
 
+def test_threads_copy_between_two_arrays_in_opposite_directions(device):
+    """Each thread needs both arrays, and the spans of all their views overlap."""
+    arrays = [dv.to_device(ramp(64, 4) * sign, device=device) for sign in (1, -1)]
+
+    def copy_column(column):
+        for _ in range(20):
+            dv.copy(arrays[column % 2][::-1, column], arrays[1 - column % 2][:, column])
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(copy_column, range(4)))
+    assert_same(arrays[0][:, ::2], -ramp(64, 4)[::-1, ::2])
+    assert_same(arrays[1][:, 1::2], ramp(64, 4)[::-1, 1::2])
+
+
 def lets_other_threads_run(call):
     """Timed thread switches are off, so a second thread runs only if `call` releases the GIL."""
     gate, ran = threading.Lock(), []
