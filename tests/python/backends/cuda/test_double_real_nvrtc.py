@@ -110,7 +110,7 @@ for to in ("f4", "i2"):
     assert len(sources) == 6
     for source in sources:
         ptx = compile_with(real_nvrtc(), source, ["--gpu-architecture=compute_90"], "PTX").decode()
-        assert re.search(r"(ld|st)\.global\.v4\.[bu]32", ptx)
+        assert re.search(r"(ld|st)\.global\.(v4\.[buf]32|v2\.[bu]64)", ptx)
         assert ".local" not in ptx
 
 
