@@ -90,6 +90,7 @@ void run_plan(const PyPlan& self, nb::handle queue) {
 
 void bind_plan(nb::module_& module) {
   PublicScope(nb::class_<PyPlan>(module, "Plan", "Copies that `plan` has checked and prepared."))
+      .def("__init__", [](PyPlan*) { fail<TypeError>("a Plan comes from devferry.plan(pairs)"); })
       .def("run", run_plan, nb::kw_only(), optional("queue"),
            "Make the copies, with the result of making them in order.\n\n"
            "With `queue=` they go in that queue. A plan can run any number of times.")

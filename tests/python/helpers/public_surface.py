@@ -30,7 +30,7 @@ _REFUSALS = {
     "<entry>.__array__",
     "<jit kernel>.__call__",
 }
-_NOT_CONSTRUCTED = (dv.Event, dv.Packed, BaseException)
+_NOT_CONSTRUCTED = (dv.Event, dv.Packed, dv.Plan, BaseException)
 
 
 @contextlib.contextmanager
@@ -45,6 +45,7 @@ def sample_objects(folder):
             "Device": array.device,
             "Event": dv.Queue("cpu").record(),
             "Packed": dv.pack(array),
+            "Plan": dv.plan([]),
             "Pool": dv.Pool("cpu"),
             "Queue": dv.Queue("cpu"),
             "Kernel": dv.Kernel("DV_KERNEL void f() {}", "f", "void()", language="portable"),

@@ -246,7 +246,7 @@ def test_other_misuse():
         dv.plan(None)
     with pytest.raises(ValueError, match="casting"):
         dv.plan([], casting="any")
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match=r"devferry\.plan"):
         dv.Plan()
     with pytest.raises(TypeError, match="pickle"):
         pickle.dumps(dv.plan([]))
