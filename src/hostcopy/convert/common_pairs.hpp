@@ -81,6 +81,7 @@ class CommonPair {
     if constexpr (kSrcSize == 1) return bits;  // No value has more than eight significant bits.
     const Bits rounded = bits + 0x7fff + (bits >> 16 & 1);
     if constexpr (std::is_same_v<Stored<From>, float> || From == NumberType::Float16) {
+      // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
       return values == values ? rounded : bits | kFloatNan;
     }
     return rounded;

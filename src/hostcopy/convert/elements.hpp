@@ -82,7 +82,7 @@ static inline Integer to_integer(Float value) {
   constexpr Integer kMax = std::numeric_limits<Integer>::max();
   constexpr auto kLow = static_cast<Float>(kMin);
   constexpr auto kHigh = static_cast<Float>(kMax);  // If this rounds, it rounds up.
-  const Float number = value == value ? value : 0;
+  const Float number = __builtin_isnan(value) ? 0 : value;
   const Float raised = number > kLow ? number : kLow;
   if constexpr (sizeof(Integer) < sizeof(Float)) {
     return static_cast<Integer>(raised < kHigh ? raised : kHigh);
@@ -122,7 +122,7 @@ static inline float from_bfloat16(std::uint16_t bits) {
 static inline std::uint16_t to_bfloat16(float value) {
   const std::uint32_t bits = bits_of(value);
   const std::uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return static_cast<std::uint16_t>((value == value ? rounded : bits | kFloatNan) >> 16);
+  return static_cast<std::uint16_t>((__builtin_isnan(value) ? bits | kFloatNan : rounded) >> 16);
 }
 
 /// `float8_e8m0fnu` is only an exponent: it has no sign, no zero and no subnormals.
