@@ -22,7 +22,8 @@ def requirements() -> "list[str]":
     """Return what building, importing and testing devferry need, except CMake and the compiler."""
     project = (ROOT / "pyproject.toml").read_text()
     lists = re.findall(r"^(?:requires|dependencies) = \[(.*?)\]$", project, re.M | re.S)
-    return [*re.findall(r'"([^"]+)"', " ".join(lists)), "pytest>=8", "hypothesis", "cloudpickle"]
+    for_tests = ["pytest>=8", "hypothesis", "cloudpickle", "ml_dtypes>=0.7"]
+    return [*re.findall(r'"([^"]+)"', " ".join(lists)), *for_tests]
 
 
 def with_defaults(options: "list[str]") -> "list[str]":
