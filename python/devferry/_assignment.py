@@ -6,6 +6,7 @@ its own values where NumPy's are undefined, so it stands in only where neither c
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,6 +23,8 @@ def casts_quietly(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
     Both types are ones that copies convert between. It reads the values if it has to.
     """
     source = values.dtype
+    if _rounds_otherwise(dtype):
+        return False
     if dtype.kind == "b" or np.can_cast(source, dtype, "safe"):
         return True
     if source.kind == "c" and dtype.kind != "c":
@@ -44,6 +47,13 @@ def casts_quietly(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
         for part in parts
         for piece in _pieces(part)
     )
+
+
+def _rounds_otherwise(dtype: np.dtype[Any]) -> bool:
+    """Before 0.7, ml_dtypes rounded to its types by way of `float32`, and copies do not."""
+    if dtype.type.__module__ != "ml_dtypes":
+        return False
+    return np.lib.NumpyVersion(sys.modules["ml_dtypes"].__version__) < "0.7.0"
 
 
 def _all_truncate_into(values: NDArray[Any], limits: np.iinfo[Any]) -> bool:

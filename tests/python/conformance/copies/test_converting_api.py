@@ -193,6 +193,18 @@ def test_assignment_makes_no_temporary(device, dst_type, src_type):
     assert_converted(array, value)
 
 
+def test_assignment_leaves_the_cast_to_an_ml_dtypes_that_rounds_otherwise(monkeypatch):
+    monkeypatch.setattr("ml_dtypes.__version__", "0.5.4")
+    value, array = np.ones(LARGE), dv.empty(LARGE, BFLOAT16, device="cpu")
+    tracemalloc.start()
+    try:
+        array.set(value)
+        assert tracemalloc.get_traced_memory()[1] >= array.nbytes  # NumPy's own result.
+    finally:
+        tracemalloc.stop()
+    assert_converted(array, value)
+
+
 def test_a_queued_assignment_takes_the_values_at_once(device, queue):
     array, value = dv.empty(LARGE, "f4", device=device), np.ones(LARGE, "u1")
     stall(queue)
