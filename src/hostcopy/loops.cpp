@@ -85,6 +85,10 @@ auto plane_copier(std::int64_t run) {
 
 void copy_loops(std::byte* dst, const std::byte* src, std::int64_t run,
                 std::span<const Axis> axes) {
+  if (axes.empty()) {
+    LibraryCall::copy(dst, src, run);
+    return;
+  }
   if (axes.size() <= 2) {
     plane_copier(run)(dst, src, run, axes.size() == 2 ? axes.front() : Axis{}, axes.back());
     return;

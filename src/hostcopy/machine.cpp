@@ -14,31 +14,23 @@
 namespace devferry::detail::hostcopy {
 namespace {
 
-struct Caches {
-  std::int64_t level2 = 512 * kKiB;
-  std::int64_t level3 = 16 * kMiB;
-};
-
-/// Falls back on typical sizes if the C library does not report them, as on AArch64.
-Caches detect_caches() {
-  Caches caches;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  if (const std::int64_t size = sysconf(_SC_LEVEL2_CACHE_SIZE); size > 0) caches.level2 = size;
-  if (const std::int64_t size = sysconf(_SC_LEVEL3_CACHE_SIZE); size > 0) caches.level3 = size;
+/// Falls back on a typical size if the C library does not report one, as on AArch64.
+std::int64_t last_level_cache_bytes() {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  if (const std::int64_t size = sysconf(_SC_LEVEL3_CACHE_SIZE); size > 0) return size;
 #endif
-  return caches;
+  return 16 * kMiB;
 }
 
 Machine detect_machine() {
-  const Caches caches = detect_caches();
   return {
       .kernels = &choose_kernels(std::getenv("DEVFERRY_SIMD")),
-      // A tile, its staged copy and the next tile share the second-level cache.
-      .tile_bytes = std::clamp(caches.level2 / 4, 32 * kKiB, 128 * kKiB),
+      // Small enough that the reads of one tile overlap the writes of the one before.
+      .tile_bytes = 4 * kKiB,
       // Streaming stores are slower while both sides fit easily in the last-level cache. The size
       // is capped because server CPUs report the total of their caches, which no single core can
       // use.
-      .min_stream_bytes = std::clamp(caches.level3 / 8, 1 * kMiB, 4 * kMiB),
+      .min_stream_bytes = std::clamp(last_level_cache_bytes() / 8, 1 * kMiB, 4 * kMiB),
       // Some 50 microseconds of work, which is about what waking a thread takes.
       .task_bytes = 512 * kKiB,
   };
@@ -54,6 +46,10 @@ const Machine& this_machine() {
 std::vector<const Kernels*> available_kernels() {
   std::vector<const Kernels*> kernels;
 #ifdef __x86_64__
+  // Requiring VBMI also leaves out the processors that 512-bit vectors slow down the most.
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi")) {
+    kernels.push_back(&kAvx512Kernels);
+  }
   if (__builtin_cpu_supports("avx2")) kernels.push_back(&kAvx2Kernels);
 #elif defined(__aarch64__)
   kernels.push_back(&kNeonKernels);

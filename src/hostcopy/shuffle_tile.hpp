@@ -1,9 +1,9 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "hostcopy/simd/kernels.hpp"
@@ -11,7 +11,7 @@
 
 namespace devferry::detail::hostcopy {
 
-/// Builds each lane of the destination from a few shuffled loads. This one method covers channel
+/// Builds each vector of the destination from a few shuffled loads. This one method covers channel
 /// interleaving in both directions, reversal, byte swaps, short steps and items of odd sizes.
 ///
 /// Loads cover bytes between the runs too, but stay inside the tile's source span.
@@ -19,33 +19,26 @@ class ShuffleTile {
  public:
   static constexpr const char* kName = "byte shuffle";
 
-  /// Returns nullopt unless the rows are at least a lane long and shuffling is cheaper than copying
-  /// run by run.
-  static std::optional<ShuffleTile> prepare(const CopyPlan& tile, const Kernels& kernels);
+  /// Returns nullopt unless the rows are at least a lane long, and preparing and shuffling `uses`
+  /// tiles is cheaper than copying them run by run.
+  static std::optional<ShuffleTile> prepare(const CopyPlan& tile, const Kernels& kernels,
+                                            std::int64_t uses);
 
-  void copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const;
+  void copy(std::byte* dst, const std::byte* src) const;
 
  private:
-  /// The source offset of each byte of a lane, relative to that of its first byte.
-  struct Sources {
-    std::array<std::int64_t, kLaneBytes> bytes;
-    std::int64_t last_load;  ///< No window may start after this.
-
-    friend bool operator==(const Sources&, const Sources&) = default;
-  };
-
-  /// All the lanes of a row that are built in the same way.
+  /// All the vectors of a row that are built in the same way.
   struct Pattern {
-    Sources sources;
     std::vector<Window> windows;
     std::vector<Sweep> sweeps;
   };
 
   ShuffleTile(const CopyPlan& row, Axes across, const Kernels& kernels);
 
+  /// Adds a sweep of vectors, the first of which has its bytes at `origins` in the source. No load
+  /// for that vector starts after `last_load`.
+  void add(std::span<const std::int64_t> origins, std::int64_t last_load, const Sweep& sweep);
   std::int64_t cost() const;
-  static std::vector<Window> cover(const Sources& sources);
-  Pattern& pattern_for(const Sources& sources);
 
   const Kernels* kernels_;
   std::vector<Pattern> patterns_;

@@ -1,114 +1,219 @@
 #include "hostcopy/tiled_copy.hpp"
 
 #include <algorithm>
-#include <utility>
+#include <span>
 
 #include "hostcopy/axes.hpp"
-#include "hostcopy/loops.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail::hostcopy {
 namespace {
 
-/// Shorter rows are mostly partial lines, which cannot be streamed.
-constexpr std::int64_t kMinStreamedRow = 2 * kLineBytes;
+/// The least length of a staged tile's rows. Shorter writes make poor use of memory's pages. Longer
+/// rows need more source rows, which compete for the same cache sets.
+constexpr std::int64_t kStagedRowBytes = 256;
 
-/// An inner loop with fewer iterations spends more time on setup than on copying.
-constexpr std::int64_t kMinInnerExtent = 8;
-
-/// Preparing a shuffle costs about as much as moving this many tiles run by run.
-constexpr std::int64_t kMinShuffledTiles = 16;
+/// A tile that goes straight to a cached destination has no stage to fit in, and no transfers to
+/// overlap with. It is this many times larger, and has longer rows, because the partial lines at
+/// their ends are fetched twice.
+constexpr std::int64_t kUnstagedFactor = 16;
+constexpr std::int64_t kUnstagedRowBytes = 1024;
 
 /// A prefetch must be issued this many lines ahead for the data to arrive in time.
-constexpr std::int64_t kMinLinesAhead = 96;
+constexpr std::int64_t kLinesAhead = 192;
+
+/// The most destination rows that a sweep may write to. Each takes a line of the cache, and on
+/// small pages an entry of the TLB.
+constexpr std::int64_t kMaxOpenRows = 1024;
+
+/// Cache lines of the source to prefetch.
+struct Lines {
+  const std::byte* base;
+  std::span<const std::int64_t> offsets;
+
+  void prefetch() const {
+    for (const std::int64_t offset : offsets) __builtin_prefetch(base + offset);
+  }
+};
+
+std::optional<TileRows> streamed_rows(const CopyPlan& tile, const Kernels& kernels, bool large) {
+  if (!large || kernels.stream == nullptr || split_rows(tile).row_bytes < kLineBytes) {
+    return std::nullopt;
+  }
+  return TileRows(tile);
+}
+
+CopyPlan without_single_steps(CopyPlan plan) {
+  for (std::size_t i = plan.axes.size(); i-- > 0;) {
+    if (plan.axes[i].extent == 1) plan.axes.erase(&plan.axes[i]);
+  }
+  return plan;
+}
 
 }  // namespace
 
-LoopTile::LoopTile(const CopyPlan& tile) : run_(tile.run), axes_(tile.axes) {
-  if (axes_.empty()) axes_.push_back({});
-  // The tile is in the cache, so its loops can run in any order.
-  if (axes_.back().extent < kMinInnerExtent) {
-    Axis* const longest = std::ranges::max_element(axes_, {}, &Axis::extent);
-    std::rotate(longest, longest + 1, axes_.end());
-  }
+TiledCopy::TileKind::TileKind(const Shape& shape, const Kernels& kernels, TileOptions options)
+    : rows(streamed_rows(shape.plan, kernels, options.large)),
+      gather(rows || shape.plan.conversion ? into_stage(shape.plan) : shape.plan, kernels,
+             options.read_gaps ? shape.count : 0),
+      in_order(into_stage(shape.plan).axes.empty()),
+      units(unit_count(shape.plan)) {
+  if (shape.plan.conversion && !rows) scatter.emplace(out_of_stage(shape.plan));
 }
 
-void LoopTile::copy(std::byte* dst, const std::byte* src, Lookahead& /*ahead*/) const {
-  copy_loops(dst, src, run_, axes_);
-}
-
-TiledCopy::TiledCopy(const Tiling& tiling, const Machine& machine, TileOptions options)
+TiledCopy::TiledCopy(const CopyPlan& plan, const Machine& machine, TileOptions options)
     : kernels_(machine.kernels),
-      grid_(tiling.grid),
-      stage_(options.stream ? lay_out_stage(tiling.tile) : Stage{}),
-      method_(choose_method(streams() ? stage_.tile : tiling.tile, *kernels_,
-                            options.read_gaps && index_count(grid_) >= kMinShuffledTiles)) {
-  if (streams()) source_lines_ = source_lines(tiling.tile);
-}
+      options_(options),
+      source_span_{plan.src_span().begin - plan.src_offset, plan.src_span().end - plan.src_offset} {
+  if (plan.conversion) converter_.emplace(*plan.conversion, *kernels_);
+  const bool unstaged = !options.large && !converter_;
+  const std::int64_t tile_bytes = (unstaged ? kUnstagedFactor : 1) * machine.tile_bytes;
+  const Extents tile =
+      tile_extents(plan, tile_bytes, unstaged ? kUnstagedRowBytes : kStagedRowBytes);
+  const Cuts blocks = cut(plan, unstaged ? tile : block_extents(plan, tile, tile_bytes));
+  std::vector<Shape> tile_shapes;
+  for (const Shape& block : list_shapes(plan, blocks)) add_block_kind(block, tile, tile_shapes);
 
-TiledCopy::Stage TiledCopy::lay_out_stage(const CopyPlan& tile) {
-  const Rows rows = split_rows(tile);
-  if (rows.row_bytes < kMinStreamedRow) return {};
-
-  // Each row is preceded by one line for the end of the previous tile's row. A pitch of an odd
-  // number of lines spreads the rows over all cache sets.
-  const std::int64_t pitch = ((ceil_div(rows.row_bytes, kLineBytes) + 1) | 1) * kLineBytes;
-  Stage stage{.tile = tile, .row_bytes = rows.row_bytes, .bytes = pitch};
-  Axes outward(rows.across);
-  for (std::size_t i = outward.size(); i-- > 0;) {
-    stage.tile.axes[i].dst_stride = outward[i].src_stride = stage.bytes;
-    stage.bytes *= outward[i].extent;
+  tiles_.reserve(tile_shapes.size());
+  for (const Shape& shape : tile_shapes) {
+    const TileKind& kind = tiles_.emplace_back(shape, *kernels_, options);
+    if (kind.rows) max_rows_ = std::max(max_rows_, std::ssize(kind.rows->starts));
+    if (!kind.rows && !kind.scatter) continue;
+    // Streaming may load the line before a stage and the line after it.
+    const std::int64_t bytes = std::max(shape.plan.bytes(), shape.plan.src_bytes());
+    stage_bytes_ = std::max(stage_bytes_, round_up(bytes, kLineBytes) + (2 * kLineBytes));
   }
-  stage.rows = list_offsets(outward);
-  return stage;
+  const std::int64_t tile_rows = index_count(split_rows(tile_shapes.front().plan).across);
+  walk_ = Walk(plan, blocks, kMaxOpenRows / (tracks_per_block_ * tile_rows));
 }
 
-TiledCopy::Method TiledCopy::choose_method(const CopyPlan& tile, const Kernels& kernels,
-                                           bool may_shuffle) {
-  if (auto transpose = TransposeTile::prepare(tile, kernels)) return std::move(*transpose);
-  if (may_shuffle) {
-    if (auto shuffle = ShuffleTile::prepare(tile, kernels)) return std::move(*shuffle);
+void TiledCopy::add_block_kind(const Shape& block, const Extents& tile,
+                               std::vector<Shape>& tile_shapes) {
+  const Cuts cuts = cut(block.plan, tile);
+  SmallVector<std::size_t, 6> indices;
+  for (const Shape& shape : list_shapes(block.plan, cuts)) {
+    const CopyPlan plan = without_single_steps(shape.plan);
+    std::size_t index = 0;
+    while (index < tile_shapes.size() && tile_shapes[index].plan.axes != plan.axes) ++index;
+    if (index == tile_shapes.size()) tile_shapes.push_back({plan, 0});
+    tile_shapes[index].count += block.count * shape.count;
+    indices.push_back(index);
   }
-  return LoopTile(tile);
+
+  BlockKind& kind = blocks_.emplace_back();
+  const Walk walk(block.plan, cuts, kMaxOpenRows);
+  for (Cursor cursor(walk, 0); !cursor.at_end(); cursor.advance()) {
+    kind.tiles.emplace_back(cursor.place()).shape = indices[cursor.place().shape];
+  }
+  tracks_per_block_ = std::max(tracks_per_block_, walk.tracks());
+  if (options_.large) kind.lines = source_lines(block.plan);
 }
 
-const char* TiledCopy::name() const {
-  return std::visit([]<class Tile>(const Tile& /*method*/) { return Tile::kName; }, method_);
+std::int64_t TiledCopy::scratch_bytes() const {
+  return stages_bytes() + (max_rows_ > 0 ? RowStreams::scratch_bytes(tracks(), max_rows_) : 0);
 }
 
-void TiledCopy::copy_tile(std::byte* dst, const std::byte* src, Lookahead& ahead) const {
-  std::visit([&](const auto& method) { method.copy(dst, src, ahead); }, method_);
-}
-
-void TiledCopy::copy(std::byte* dst, const std::byte* src, std::int64_t first, std::int64_t last,
-                     std::byte* stage) const {
-  if (!streams()) {
-    for (std::int64_t index = first; index < last; ++index) {
-      const Offsets tile = offsets_at(grid_, index);
-      Lookahead none{src + tile.src, nullptr, nullptr};
-      copy_tile(dst + tile.dst, src + tile.src, none);
+/// One thread's part in a copy.
+class TiledCopy::ThreadCopy {
+ public:
+  ThreadCopy(const TiledCopy& whole, std::byte* dst, const std::byte* src, std::byte* scratch)
+      : whole_(whole), dst_(dst), src_(src), scratch_(scratch) {
+    if (whole.max_rows_ > 0) {
+      streams_.emplace(*whole.kernels_, whole.tracks(), whole.max_rows_,
+                       scratch + whole.stages_bytes());
     }
-    return;
   }
 
-  const StagedRows rows{stage_.rows.data(), std::ssize(stage_.rows), stage_.row_bytes};
-  const std::int64_t line_count = std::ssize(source_lines_);
-  const std::int64_t tiles_ahead = ceil_div(kMinLinesAhead, line_count);
-  std::byte* const first_row = stage + kLineBytes;
-  Seams seams{false, false};
-  Offsets tile = offsets_at(grid_, first);
-  for (const std::int64_t line : source_lines_) __builtin_prefetch(src + tile.src + line, 0, 2);
-  for (std::int64_t index = first; index < last; ++index) {
-    const Offsets next = index + 1 < last ? offsets_at(grid_, index + 1) : tile;
-    seams = {seams.continued_by_next, next.dst == tile.dst + stage_.row_bytes};
-    const Offsets later =
-        tiles_ahead == 1 ? next : offsets_at(grid_, std::min(index + tiles_ahead, last - 1));
-    Lookahead ahead{src + later.src, source_lines_.data(), source_lines_.data() + line_count};
-    copy_tile(first_row, src + tile.src, ahead);
-    kernels_->stream_rows(dst + tile.dst, first_row, rows, seams, ahead);
-    tile = next;
+  void copy(UnitRange range) {
+    if (range.first != resumes_at_) start_at(range.first);
+    for (; current_->position() < range.last; current_->advance()) copy_block(current_->place());
+    resumes_at_ = range.last;
   }
-  kernels_->fence();
+
+ private:
+  void start_at(std::int64_t position) {
+    current_.emplace(whole_.walk_, position);
+    if (!whole_.options_.large) return;
+    ahead_ = current_;
+    for (std::int64_t count = 0; count < kLinesAhead && !ahead_->at_end();) {
+      const Lines lines = take_lines_ahead();
+      lines.prefetch();
+      count += std::ssize(lines.offsets);
+    }
+  }
+
+  /// The lines of the first block that has not been prefetched.
+  Lines take_lines_ahead() {
+    if (!ahead_ || ahead_->at_end()) return {src_, {}};
+    const Place block = ahead_->place();
+    ahead_->advance();
+    return {src_ + block.at.src, whole_.blocks_[block.shape].lines};
+  }
+
+  void copy_block(const Place& block) {
+    const std::vector<Place>& tiles = whole_.blocks_[block.shape].tiles;
+    auto [base, lines] = take_lines_ahead();
+    const std::size_t share = lines.empty() ? 0 : (lines.size() + tiles.size() - 1) / tiles.size();
+    for (const Place& tile : tiles) {
+      const Lines ahead{base, lines.first(std::min(share, lines.size()))};
+      lines = lines.subspan(ahead.offsets.size());
+      copy_tile(whole_.tiles_[tile.shape], dst_ + block.at.dst + tile.at.dst,
+                src_ + block.at.src + tile.at.src,
+                (block.track * whole_.tracks_per_block_) + tile.track, ahead);
+    }
+  }
+
+  void copy_tile(const TileKind& kind, std::byte* to, const std::byte* from, std::int64_t track,
+                 const Lines& ahead) {
+    if (kind.rows) {
+      static constexpr std::int64_t kSelf = 0;
+      const std::int64_t pace = std::ssize(ahead.offsets) * kind.rows->pace_per_line;
+      streams_->write(track, *kind.rows, to, stage(kind, from),
+                      pace > 0 ? Lookahead{ahead.base, ahead.offsets.data(), pace}
+                               : Lookahead{from, &kSelf, 0});
+      return;
+    }
+    ahead.prefetch();
+    if (kind.scatter) {
+      kind.scatter->copy(to, stage(kind, from));
+    } else {
+      kind.gather.copy(to, from);
+    }
+  }
+
+  /// Returns the tile in the destination's order and type.
+  const std::byte* stage(const TileKind& kind, const std::byte* from) const {
+    std::byte* const gathered = scratch_ + kLineBytes;
+    if (!kind.in_order || !(whole_.converter_ || may_load_around(from, kind.units))) {
+      kind.gather.copy(gathered, from);
+      from = gathered;
+    }
+    if (!whole_.converter_) return from;
+    std::byte* const converted = gathered + whole_.stage_bytes_;
+    whole_.converter_->convert(converted, from, kind.units);
+    return converted;
+  }
+
+  /// Whether a line on each side of these source bytes may be loaded.
+  bool may_load_around(const std::byte* from, std::int64_t nbytes) const {
+    return whole_.options_.read_gaps && from - src_ - kLineBytes >= whole_.source_span_.begin &&
+           from - src_ + nbytes + kLineBytes <= whole_.source_span_.end;
+  }
+
+  const TiledCopy& whole_;
+  std::byte* dst_;
+  const std::byte* src_;
+  std::byte* scratch_;
+  std::optional<RowStreams> streams_;
+  std::optional<Cursor> current_;
+  std::optional<Cursor> ahead_;
+  std::int64_t resumes_at_ = -1;
+};
+
+void TiledCopy::copy(std::byte* dst, const std::byte* src, Worker& worker,
+                     std::byte* scratch) const {
+  ThreadCopy part(*this, dst, src, scratch);
+  while (const std::optional<UnitRange> range = worker.take()) part.copy(*range);
 }
 
 }  // namespace devferry::detail::hostcopy

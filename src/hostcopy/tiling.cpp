@@ -1,8 +1,9 @@
 #include "hostcopy/tiling.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cstddef>
 #include <cstdlib>
-#include <span>
 
 #include "hostcopy/axes.hpp"
 #include "support/arithmetic.hpp"
@@ -10,157 +11,170 @@
 namespace devferry::detail::hostcopy {
 namespace {
 
-/// The target length of a tile's destination rows. They can be short, because consecutive tiles
-/// continue each other's rows. Short rows keep down the number of source rows, which compete for
-/// the same cache sets.
-constexpr std::int64_t kDstStretch = 256;
+/// Rows up to this length are kept whole, because short rows that follow each other in the
+/// destination then form one long row.
+constexpr std::int64_t kMaxUncutRow = 512;
 
-/// The target length of a tile's contiguous source reads. Each read from a new address opens a DRAM
-/// page. Beyond this length that cost is negligible, and a larger tile only takes up more cache.
-constexpr std::int64_t kSrcStretch = 2048;
+/// The target length of a block's contiguous source reads. Prefetching this much of one row before
+/// the next spreads the requests over several cache sets, even if the pitch is a power of two.
+constexpr std::int64_t kBlockStretch = 512;
 
-/// The traffic, in bytes read plus bytes written, that hides the cost of starting a tile. If the
-/// lengths above do not require more, a tile this small stays in the first-level cache, and its
-/// traffic overlaps that of its neighbours.
-constexpr std::int64_t kMinTileTraffic = 4096;
+/// Limits on the size of a block, in tiles of the target size. The lower one hides the cost of
+/// finding the next block. The upper one keeps two blocks well inside the second-level cache.
+constexpr std::int64_t kMinBlockTiles = 4;
+constexpr std::int64_t kMaxBlockTiles = 16;
 
-/// Rows up to this length are kept whole rather than cut unevenly. Longer rows would leave too
-/// little of the tile's budget for the source side.
-constexpr std::int64_t kMaxUncutRow = 1024;
-
-/// Shorter reads waste so much of their first and last cache lines that it is better to enlarge the
-/// tile.
-constexpr std::int64_t kMinSrcStretch = 256;
-
-/// The factor by which a tile may exceed its budget in order to reach `kMinSrcStretch`.
-constexpr std::int64_t kMaxBudgetFactor = 4;
-
-using Extents = SmallVector<std::int64_t, 6>;
-
-/// How many steps of `axis` a tile should cover. Rounds `wanted` up to whole vectors, and takes the
-/// whole axis rather than leave a thin edge.
-std::int64_t steps_to_take(const Axis& axis, std::int64_t wanted) {
-  if (wanted > kLaneBytes) wanted = round_up(wanted, kLaneBytes);
-  return axis.extent <= wanted + (wanted / 2) ? axis.extent : wanted;
+/// Takes the whole axis rather than leave a thin edge.
+std::int64_t whole_if_near(const Axis& axis, std::int64_t steps) {
+  return axis.extent <= steps + (steps / 2) ? axis.extent : steps;
 }
 
-std::int64_t tile_size(const CopyPlan& plan, const Extents& extents) {
-  std::int64_t bytes = plan.run;
-  for (const std::int64_t extent : extents) bytes *= extent;
-  return bytes;
+/// How many steps along `axis` a tile should cover, if it needs `least` and each step adds `runs`
+/// runs to a stretch. It takes a few more if they fill the last vector better.
+std::int64_t steps_to_take(const CopyPlan& plan, const Axis& axis, std::int64_t runs,
+                           std::int64_t least) {
+  const auto slot = std::int64_t(std::bit_ceil(static_cast<std::uint64_t>(plan.src_run())));
+  const std::int64_t per_vector = slot <= kLaneBytes ? kLineBytes / slot : 1;
+  for (std::int64_t steps = least; steps <= 2 * least; ++steps) {
+    const std::int64_t spare = round_up(steps * runs, per_vector) - (steps * runs);
+    if (spare <= steps * runs / 8 && spare < runs) return whole_if_near(axis, steps);
+  }
+  return whole_if_near(axis, least);
 }
 
-/// The smallest worthwhile tile. If the source skips items, more bytes are read than written, so
-/// the tile can be smaller.
-std::int64_t min_tile_bytes(const CopyPlan& plan) {
-  constexpr std::int64_t kMaxReadsPerWrite = 3;  // Beyond this, tiles get too short to stream.
-  const auto order = source_order(plan.axes);
-  const std::int64_t step = order.empty() ? 0 : std::abs(plan.axes[order.front()].src_stride);
-  return kMinTileTraffic / (1 + std::clamp<std::int64_t>(step / plan.run, 1, kMaxReadsPerWrite));
+std::int64_t run_count(const Extents& extents) {
+  std::int64_t count = 1;
+  for (const std::int64_t extent : extents) count *= extent;
+  return count;
 }
 
-/// Widens the innermost axes of the destination until the tile holds `bytes`.
+/// Widens the innermost axes of the destination until they hold `bytes` of it.
 void grow_along_destination(const CopyPlan& plan, Extents& extents, std::int64_t bytes) {
-  for (std::size_t i = extents.size(); i-- > 0;) {
-    const std::int64_t size = tile_size(plan, extents);
-    if (size >= bytes) return;
-    extents[i] = steps_to_take(plan.axes[i], ceil_div(bytes, size / extents[i]));
+  std::int64_t runs = 1;
+  for (std::size_t i = extents.size(); i-- > 0 && runs * plan.run < bytes; runs *= extents[i]) {
+    const std::int64_t least = ceil_div(bytes, runs * plan.run);
+    extents[i] = std::max(extents[i], steps_to_take(plan, plan.axes[i], runs, least));
+    if (extents[i] < plan.axes[i].extent) return;
   }
 }
 
-/// Extends the tile to cover short rows whole. Cutting a row leaves an edge with partial lines that
-/// cannot be streamed, and in a short row those would be a large share of it.
 void complete_short_rows(const CopyPlan& plan, Extents& extents) {
   std::int64_t row_bytes = plan.run;
-  for (std::size_t i = extents.size(); i-- > 0;) {
-    if (extents[i] == 1) return;
-    const std::int64_t extent = plan.axes[i].extent;
-    row_bytes *= extent;
-    if (row_bytes <= kMaxUncutRow && extent % extents[i] != 0) extents[i] = extent;
+  for (std::size_t i = extents.size(); i-- > 0 && extents[i] > 1;) {
+    row_bytes *= plan.axes[i].extent;
+    if (row_bytes <= kMaxUncutRow) extents[i] = plan.axes[i].extent;
   }
 }
 
-/// Whether a step along `axis` continues a contiguous read of `reach` bytes without skipping a
-/// cache line.
-bool extends_stretch(const Axis& axis, std::int64_t reach) {
-  return std::abs(axis.src_stride) < reach + kLineBytes;
-}
-
-/// Widens the innermost axes of the source, within a budget for the tile.
-void grow_along_source(const CopyPlan& plan, Extents& extents, std::int64_t budget) {
-  std::int64_t reach = plan.run;
-  for (const std::size_t i : source_order(plan.axes)) {
+/// Widens the innermost axes of the source until the tile reads `bytes` at a stretch.
+void grow_along_source(const CopyPlan& plan, Extents& extents, std::int64_t bytes) {
+  // Axes that overlap in the source add fewer bytes than runs, so it is the runs that count.
+  std::int64_t runs = 1;
+  for (const std::size_t i : source_stretch(plan).axes) {
     const Axis& axis = plan.axes[i];
-    if (reach >= kSrcStretch || !extends_stretch(axis, reach)) return;
-    const std::int64_t stride = std::abs(axis.src_stride);
-    const std::int64_t affordable = budget / (tile_size(plan, extents) / extents[i]);
-    const std::int64_t least =
-        std::min(ceil_div(kMinSrcStretch, stride), kMaxBudgetFactor * affordable);
-    const std::int64_t wanted = std::clamp(affordable, least, ceil_div(kSrcStretch, stride));
-    if (wanted > extents[i]) extents[i] = steps_to_take(axis, wanted);
+    const std::int64_t step = std::max(std::abs(axis.src_stride), runs * plan.src_run());
+    if (step >= bytes) return;
+    extents[i] = std::max(extents[i], steps_to_take(plan, axis, runs, ceil_div(bytes, step)));
     if (extents[i] < axis.extent) return;
-    reach += (axis.extent - 1) * stride;
+    runs *= axis.extent;
   }
+}
+
+/// The mean of the bytes that are read and written for each run. If the source skips items, the
+/// skipped bytes count too.
+std::int64_t traffic_per_run(const CopyPlan& plan) {
+  constexpr std::int64_t kMaxReadsPerRun = 4;  // Beyond this, tiles get too short to stream.
+  const auto order = source_order(plan.axes);
+  const std::int64_t step = order.empty() ? 0 : std::abs(plan.axes[order.front()].src_stride);
+  return (plan.run + std::clamp(step, plan.src_run(), kMaxReadsPerRun * plan.src_run())) / 2;
 }
 
 }  // namespace
 
-Tiling cut_into_tiles(const CopyPlan& plan, std::int64_t tile_bytes) {
+Extents tile_extents(const CopyPlan& plan, std::int64_t tile_bytes, std::int64_t row_bytes) {
   Extents extents(plan.axes.size(), 1);
-  grow_along_destination(plan, extents, kDstStretch);
+  // A tile is rearranged before it is converted, so its rows must also fill a vector before that.
+  row_bytes = std::max(row_bytes, kLineBytes * plan.run / plan.src_run());
+  grow_along_destination(plan, extents, row_bytes);
   complete_short_rows(plan, extents);
-  grow_along_source(plan, extents, tile_bytes);
-  grow_along_destination(plan, extents, std::min(min_tile_bytes(plan), tile_bytes));
+  grow_along_source(plan, extents, kLineBytes);
 
-  Tiling tiling{{plan.run, plan.dst_offset, plan.src_offset}, {}, {}};
-  CopyPlan covered = plan;
-  for (std::size_t i = 0; i < extents.size(); ++i) {
-    const Axis& axis = plan.axes[i];
-    const std::int64_t extent = extents[i];
-    const std::int64_t tiles = axis.extent / extent;
-    if (extent > 1) tiling.tile.axes.push_back({extent, axis.dst_stride, axis.src_stride});
-    if (tiles > 1) {
-      tiling.grid.push_back({tiles, extent * axis.dst_stride, extent * axis.src_stride});
-    }
-    if (const std::int64_t whole = tiles * extent; whole < axis.extent) {
-      CopyPlan edge = covered;
-      edge.axes[i].extent -= whole;
-      edge.dst_offset += whole * axis.dst_stride;
-      edge.src_offset += whole * axis.src_stride;
-      tiling.leftovers.push_back(simplify(edge));
-      covered.axes[i].extent = whole;
-    }
+  // Starting a tile has a cost, so a small one is doubled, along the source while that works.
+  const std::int64_t runs = tile_bytes / traffic_per_run(plan);
+  const auto too_small = [&] { return 4 * run_count(extents) < 3 * runs; };
+  for (std::int64_t bytes = 2 * kLineBytes; too_small() && bytes <= 2 * tile_bytes; bytes *= 2) {
+    grow_along_source(plan, extents, bytes);
   }
-  return tiling;
+  for (std::int64_t bytes = row_bytes; too_small() && bytes <= 2 * runs * plan.run; bytes *= 2) {
+    grow_along_destination(plan, extents, bytes);
+  }
+  return extents;
 }
 
-std::vector<std::int64_t> source_lines(const CopyPlan& tile) {
+Extents block_extents(const CopyPlan& plan, const Extents& tile, std::int64_t tile_bytes) {
+  Extents extents = tile;
+  for (const std::size_t i : source_stretch(plan).axes) {
+    const Axis& axis = plan.axes[i];
+    const std::int64_t bytes = run_count(extents) * traffic_per_run(plan);
+    const std::int64_t wanted =
+        std::max(ceil_div(kBlockStretch, tile[i] * std::abs(axis.src_stride)),
+                 kMinBlockTiles * tile_bytes / bytes);
+    const std::int64_t tiles = std::min(wanted, kMaxBlockTiles * tile_bytes / bytes);
+    if (tiles > 1) extents[i] = whole_if_near(axis, tiles * tile[i]);
+    if (extents[i] < axis.extent) break;
+  }
+  return extents;
+}
+
+Cuts cut(const CopyPlan& plan, const Extents& extents) {
+  Cuts cuts;
+  for (std::size_t i = 0; i < extents.size(); ++i) {
+    const std::int64_t whole = plan.axes[i].extent;
+    const std::int64_t extent = whole_if_near(plan.axes[i], extents[i]);
+    const std::int64_t count = (whole + ((extent - 1) / 2)) / extent;
+    cuts.push_back({count, extent, whole - ((count - 1) * extent)});
+  }
+  return cuts;
+}
+
+std::vector<Shape> list_shapes(const CopyPlan& plan, const Cuts& cuts) {
+  std::vector<Shape> shapes(1, {{plan.run, 0, 0, plan.axes, plan.conversion}, 1});
+  for (std::size_t i = 0; i < cuts.size(); ++i) {
+    const bool uneven = cuts[i].last_extent != cuts[i].extent;
+    for (std::size_t index = 0, known = shapes.size(); index < known; ++index) {
+      if (uneven) {
+        Shape last = shapes[index];
+        last.plan.axes[i].extent = cuts[i].last_extent;
+        shapes.push_back(last);
+      }
+      shapes[index].plan.axes[i].extent = cuts[i].extent;
+      shapes[index].count *= uneven ? cuts[i].count - 1 : cuts[i].count;
+    }
+  }
+  return shapes;
+}
+
+std::vector<std::int64_t> source_lines(const CopyPlan& block) {
+  const Stretch stretch = source_stretch(block);
   std::int64_t start = 0;
-  std::int64_t reach = tile.run;
   Axes loops;
-  for (const std::size_t i : source_order(tile.axes)) {
-    const Axis& axis = tile.axes[i];
-    if (extends_stretch(axis, reach)) {
-      start += std::min<std::int64_t>(0, (axis.extent - 1) * axis.src_stride);
-      reach += (axis.extent - 1) * std::abs(axis.src_stride);
-    } else {
+  for (const std::size_t i : source_order(block.axes)) {
+    const Axis& axis = block.axes[i];
+    if (std::ranges::find(stretch.axes, i) == stretch.axes.end()) {
       loops.push_back(axis);
+    } else if (axis.src_stride < 0) {
+      start += (axis.extent - 1) * axis.src_stride;
     }
   }
   std::ranges::reverse(loops);
 
-  std::vector<std::int64_t> lines;
   const std::vector<std::int64_t> starts = list_offsets(loops, &Axis::src_stride, start);
-  for (std::span rest(starts); !rest.empty();) {
-    const std::span together = rest.first(std::min(std::ssize(rest), kReadStreams));
-    const auto add_line_of_each = [&](std::int64_t at) {
-      for (const std::int64_t first : together) lines.push_back(first + at);
-    };
-    for (std::int64_t at = 0; at < reach; at += kLineBytes) add_line_of_each(at);
-    // A read that starts inside a line may extend into one extra line. That is rare for a short
-    // read.
-    if (reach >= kLineBytes) add_line_of_each(reach - 1);
-    rest = rest.subspan(together.size());
+  std::vector<std::int64_t> lines;
+  lines.reserve(starts.size() * static_cast<std::size_t>((stretch.bytes / kLineBytes) + 2));
+  for (const std::int64_t first : starts) {
+    for (std::int64_t at = 0; at < stretch.bytes; at += kLineBytes) lines.push_back(first + at);
+    // A read that starts inside a line may extend into one more. That is rare for a short read.
+    if (stretch.bytes >= kLineBytes / 2) lines.push_back(first + stretch.bytes - 1);
   }
   return lines;
 }

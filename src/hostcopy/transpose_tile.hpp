@@ -19,15 +19,13 @@ class TransposeTile {
   /// each have their own axes that are contiguous for at least a lane.
   static std::optional<TransposeTile> prepare(const CopyPlan& tile, const Kernels& kernels);
 
-  void copy(std::byte* dst, const std::byte* src, Lookahead& ahead) const;
+  void copy(std::byte* dst, const std::byte* src) const;
 
  private:
-  const Kernels* kernels_ = nullptr;
-  std::int64_t item_ = 0;
+  Transposer kernel_ = nullptr;
   std::vector<std::int64_t> row_starts_;
   std::vector<std::int64_t> column_starts_;
   std::vector<Offsets> matrices_;
-  bool rows_collide_ = false;
 };
 
 }  // namespace devferry::detail::hostcopy

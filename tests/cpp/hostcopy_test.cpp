@@ -7,17 +7,19 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <optional>
 #include <random>
-#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "hostcopy/convert/converter.hpp"
 #include "hostcopy/machine.hpp"
 #include "hostcopy/tiling.hpp"
 #include "layout/plan.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
+#include "threads/thread_pool.hpp"
 
 namespace devferry::detail::hostcopy {
 namespace {
@@ -64,21 +66,22 @@ const FencedBytes& source() {
   return bytes;
 }
 
-void copy_naively(std::byte* dst, const std::byte* src, std::int64_t run,
-                  std::span<const Axis> axes) {
-  if (axes.empty()) {
-    std::memcpy(dst, src, static_cast<std::size_t>(run));
-    return;
-  }
-  const Axis axis = axes.front();
-  const std::span<const Axis> inner = axes.subspan(1);
-  for (std::int64_t i = 0; i < axis.extent; ++i) {
-    copy_naively(dst + (i * axis.dst_stride), src + (i * axis.src_stride), run, inner);
-  }
+/// Copies or converts one run at a time. The converter's values have tests of their own.
+void copy_naively(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
+  for_each_index(plan.axes, [&](std::int64_t to, std::int64_t from) {
+    to += plan.dst_offset;
+    from += plan.src_offset;
+    if (plan.conversion) {
+      Converter(*plan.conversion, kPortableKernels)
+          .convert(dst + to, src + from, plan.run_as_axis().extent);
+    } else {
+      std::memcpy(dst + to, src + from, static_cast<std::size_t>(plan.run));
+    }
+  });
 }
 
 std::string to_text(const CopyPlan& plan) {
-  std::string text = concat("run ", plan.run);
+  std::string text = concat("run ", plan.run, " from ", plan.src_run());
   for (const Axis& axis : plan.axes) {
     text += concat(", {", axis.extent, ", ", axis.dst_stride, ", ", axis.src_stride, "}");
   }
@@ -86,8 +89,9 @@ std::string to_text(const CopyPlan& plan) {
 }
 
 /// Lays the axes out in C order in the destination, from (extent, source stride) pairs.
-CopyPlan gather(std::int64_t run, const std::vector<std::pair<std::int64_t, std::int64_t>>& axes) {
-  CopyPlan plan{run, 0, 0, Axes(axes.size())};
+CopyPlan gather(std::int64_t run, const std::vector<std::pair<std::int64_t, std::int64_t>>& axes,
+                const std::optional<Conversion>& conversion = std::nullopt) {
+  CopyPlan plan{run, 0, 0, Axes(axes.size()), conversion};
   for (std::size_t i = axes.size(); i-- > 0;) {
     plan.axes[i] = {axes[i].first, run, axes[i].second};
     run *= axes[i].first;
@@ -100,7 +104,7 @@ void scatter_strides(Random& random, CopyPlan& plan, std::int64_t Axis::* side, 
   std::vector<std::size_t> order(plan.axes.size());
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), random);
-  std::int64_t stride = plan.run;
+  std::int64_t stride = side == &Axis::dst_stride ? plan.run : plan.src_run();
   for (const std::size_t i : order) {
     if (!dense && one_in(random, 5)) stride *= 2;
     if (!dense && one_in(random, 5)) stride += between(random, 1, 9);
@@ -109,10 +113,27 @@ void scatter_strides(Random& random, CopyPlan& plan, std::int64_t Axis::* side, 
   }
 }
 
-CopyPlan random_plan(Random& random) {
+/// Has every pair of element sizes. No result is a NaN, whose bits would be unspecified.
+Conversion random_conversion(Random& random) {
+  using enum NumberType;
+  const std::vector<NumberFormat> integers = {{Int8, 1, false},  {UInt8, 1, false},
+                                              {Int16, 2, false}, {UInt16, 2, true},
+                                              {Int32, 4, false}, {UInt64, 8, false}};
+  const std::vector<NumberFormat> floats = {{BFloat16, 2, false},
+                                            {Float32, 4, false},
+                                            {Float32, 4, true},
+                                            {Float64, 8, false},
+                                            {Complex128, 16, false}};
+  const NumberFormat integer = integers[random() % integers.size()];
+  const NumberFormat real = floats[random() % floats.size()];
+  return one_in(random, 2) ? Conversion{integer, real} : Conversion{real, integer};
+}
+
+CopyPlan random_plan(Random& random, const std::optional<Conversion>& conversion = std::nullopt) {
   const std::vector<std::int64_t> runs = {1, 1, 1, 2, 2, 4, 4, 8, 16, 3, 6, 12, 24, 50, 100, 5000};
-  CopyPlan plan{runs[random() % runs.size()]};
-  std::int64_t room = (plan.run < 16 ? 32 * kKiB : 256 * kKiB / plan.run);
+  CopyPlan plan{runs[random() % runs.size()], 0, 0, {}, conversion};
+  if (conversion) plan.run = (one_in(random, 2) ? 1 : plan.run) * conversion->dst.size;
+  std::int64_t room = std::min(32 * kKiB, 256 * kKiB / std::max(plan.run, plan.src_run()));
   for (std::int64_t left = between(random, 1, 6); left > 0 && room > 1; --left) {
     const std::int64_t longest = left == 1 ? room : (one_in(random, 2) ? 8 : 600 / left);
     std::int64_t extent = between(random, 2, std::min(room, longest));
@@ -139,8 +160,7 @@ void expect_exact_copy(const CopyPlan& plan, const Machine& machine, Random& ran
   std::vector<std::byte> expected(static_cast<std::size_t>(origin + written.end + kGuardBytes),
                                   kUnwritten);
   std::vector<std::byte> actual = expected;
-  copy_naively(expected.data() + origin + plan.dst_offset, src + plan.src_offset, plan.run,
-               plan.axes);
+  copy_naively(plan, expected.data() + origin, src);
   run(plan, actual.data() + origin, src, machine);
   EXPECT_EQ(std::memcmp(actual.data(), expected.data(), actual.size()), 0)
       << to_text(plan) << " by " << describe(plan, machine);
@@ -157,15 +177,22 @@ class HostCopy : public testing::TestWithParam<const Kernels*> {
   /// A `Machine` with tiny thresholds, so that a copy of a few KiB uses many tiles, threads and
   /// streaming stores.
   static Machine miniature() {
-    return {.kernels = GetParam(),
-            .tile_bytes = 8 * kKiB,
-            .min_stream_bytes = 0,
-            .task_bytes = 8 * kKiB};
+    return {
+        .kernels = GetParam(), .tile_bytes = kKiB, .min_stream_bytes = 0, .task_bytes = 8 * kKiB};
+  }
+
+  static Machine streaming_full_tiles() {
+    Machine machine = miniature();
+    machine.tile_bytes = this_machine().tile_bytes;
+    return machine;
   }
 
   void check(const CopyPlan& plan) {
     expect_exact_copy(plan, full_size(), random_);
     expect_exact_copy(plan, miniature(), random_);
+    Machine cached = miniature();
+    cached.min_stream_bytes = 1024 * kMiB;
+    expect_exact_copy(plan, one_in(random_, 2) ? cached : streaming_full_tiles(), random_);
   }
 
   /// Also checks that the plan reaches the shuffle kernel, where there is one.
@@ -179,16 +206,58 @@ class HostCopy : public testing::TestWithParam<const Kernels*> {
 };
 
 TEST_P(HostCopy, RandomLayouts) {
-  for (int i = 0; i < 400 && !HasFailure(); ++i) check(random_plan(random_));
+  for (int i = 0; i < 300 && !HasFailure(); ++i) check(random_plan(random_));
 }
 
 TEST_P(HostCopy, TransposesOfEveryItemSize) {
-  for (const std::int64_t item : {1, 2, 3, 4, 8, 12, 16, 40}) {
+  for (const std::int64_t item : {1, 2, 3, 4, 6, 8, 12, 16, 40}) {
     for (const auto& [rows, columns] : {std::pair{16, 130}, {131, 17}, {67, 67}, {421, 97}}) {
       check(gather(item, {{columns, item}, {rows, columns * item}}));
     }
     check(gather(item, {{300, item}, {200, 8 * kKiB}}));
   }
+}
+
+TEST_P(HostCopy, PixelsOfThreeChannelsAreTransposedInVectors) {
+  if (GetParam()->shuffle == nullptr) GTEST_SKIP() << "no byte shuffles";
+  for (const std::int64_t item : {3, 6}) {
+    const CopyPlan plan = gather(item, {{211, -item}, {157, 211 * item}});
+    check(plan);
+    EXPECT_TRUE(describe(plan, miniature()).starts_with("tiled transpose"));
+  }
+}
+
+TEST_P(HostCopy, SourceRowsWiderThanABand) {
+  for (const std::int64_t item : {1, 4, 16}) {
+    for (const std::int64_t columns : {1100, 2311, 4000}) {
+      check(gather(item, {{columns, item}, {600 / item, columns * item}}));
+    }
+  }
+}
+
+TEST_P(HostCopy, RandomConvertingLayouts) {
+  for (int i = 0; i < 150 && !HasFailure(); ++i) {
+    check(random_plan(random_, random_conversion(random_)));
+  }
+}
+
+TEST_P(HostCopy, ConvertingRunsOfEveryLength) {
+  for (const std::int64_t count : {1, 63, 64, 700, 5'001, 40'003}) {
+    for (int i = 0; i < 4; ++i) {
+      const Conversion conversion = random_conversion(random_);
+      const std::int64_t run = count * conversion.dst.size;
+      check(gather(run, {}, conversion));
+      check(gather(run, {{3, -(count + i) * conversion.src.size}}, conversion));
+    }
+  }
+}
+
+TEST_P(HostCopy, ConversionsHappenInsideTiles) {
+  const Conversion conversion{{NumberType::Float32, 4, false}, {NumberType::UInt8, 1, false}};
+  const CopyPlan transposed = gather(4, {{301, 1}, {203, 301}}, conversion);
+  check(transposed);
+  EXPECT_TRUE(describe(transposed, miniature()).starts_with("tiled transpose with conversion"));
+  check_shuffled(gather(4, {{3, 1}, {20'003, 3}}, conversion));
 }
 
 TEST_P(HostCopy, ChannelsInBothDirections) {
@@ -265,12 +334,28 @@ TEST_P(HostCopy, RunsThatOverwriteEachOtherKeepLoopOrder) {
   check(plan);
 }
 
+TEST_P(HostCopy, ConvertedRunsThatOverwriteEachOtherKeepLoopOrder) {
+  const Conversion conversion{{NumberType::Float32, 4, false}, {NumberType::Int16, 2, false}};
+  for (const std::int64_t run : {4, 12, 400}) {
+    const CopyPlan plan = simplify({run, 0, 0, {{60, 6, 2}, {200, 5, 600}}, conversion});
+    ASSERT_TRUE(plan.is_ordered());
+    check(plan);
+  }
+}
+
+TEST_P(HostCopy, RunsInsideATask) {
+  parallel_for(4, [](std::int64_t task) {
+    Random random(static_cast<std::uint64_t>(task));
+    expect_exact_copy(gather(4, {{131, 4}, {257, 131 * 4}}), miniature(), random);
+  });
+}
+
 TEST_P(HostCopy, SidesMayInterleave) {
   constexpr std::int64_t kPairs = 100'000;
   std::vector<std::byte> actual(source().begin(), source().begin() + (2 * kPairs));
   std::vector<std::byte> expected = actual;
   const CopyPlan plan{1, 0, (2 * kPairs) - 1, {{kPairs, 2, -2}}};
-  copy_naively(expected.data(), expected.data() + plan.src_offset, plan.run, plan.axes);
+  copy_naively(plan, expected.data(), expected.data());
   run(plan, actual.data(), actual.data(), miniature());
   EXPECT_TRUE(actual == expected);
 }
@@ -286,7 +371,8 @@ INSTANTIATE_TEST_SUITE_P(EveryInstructionSet, HostCopy, testing::ValuesIn(availa
 
 TEST(Tiling, TilesStaySmallWhenSourceAxesOverlap) {
   const CopyPlan windows = gather(4, {{20, 4}, {20, 4}, {20, 4}, {20, 4}, {20, 4}, {20, 4}});
-  EXPECT_LE(cut_into_tiles(windows, 64 * kKiB).tile.bytes(), 2 * kMiB);
+  const Extents block = block_extents(windows, tile_extents(windows, 4 * kKiB, 128), 4 * kKiB);
+  EXPECT_LE(list_shapes(windows, cut(windows, block)).front().plan.bytes(), 256 * kKiB);
 }
 
 TEST(ChooseKernels, FollowsTheSettingOrTakesTheBest) {

@@ -39,11 +39,14 @@ struct Avx2 {
 
 constinit const Kernels kAvx2Kernels = {
     .name = "avx2",
-    .transpose = simd::transpose<Avx2>,
+    .narrower = nullptr,
+    .shuffle_bytes = kLaneBytes,
+    .transposer = simd::transposer<Avx2>,
     .shuffle = simd::shuffle<Avx2>,
     .copy = simd::copy<Avx2>,
     .stream = simd::stream<Avx2>,
     .stream_rows = simd::stream_rows<Avx2>,
+    .close_rows = simd::close_rows<Avx2>,
     .fence = Avx2::fence,
 };
 

@@ -10,10 +10,11 @@
 // outside this folder. Each kernel is a template over an `Isa` type that is private to one source
 // file, which makes its instantiations private as well. An `Isa` provides:
 //
-//   Vector                  its widest vector of bytes: one or two lanes
+//   Vector                  its widest vector of bytes: one, two or four lanes
 //   stream(address, vector) an aligned store that bypasses the caches
-//   lookup(bytes, indices)  a shuffle within each lane, giving zero for `kNoByte`
-//   join(low, high)         a vector of two lanes, if it is that wide
+//   lookup(bytes, indices)  a shuffle within each lane, or within the whole of a vector of four
+//                           lanes, giving zero for `kNoByte`
+//   join(low, high)         a vector of two lanes, if that is its widest
 
 namespace devferry::detail::hostcopy {
 
@@ -24,9 +25,9 @@ inline constexpr std::int64_t kLineBytes = 64;
 inline constexpr std::int64_t kLaneBytes = 16;
 
 /// The processor prefetches ahead of each sequential read, but only by a limited number of lines.
-/// Alternating between this many sequential reads keeps memory 5 to 10% busier than one does. Using
-/// more gains nothing.
-inline constexpr std::int64_t kReadStreams = 4;
+/// Alternating between two reads keeps memory busier than one does. With four, some processors slow
+/// down.
+inline constexpr std::int64_t kReadStreams = 2;
 
 inline constexpr std::uint8_t kNoByte = 0x80;
 
@@ -37,32 +38,34 @@ struct Offsets {
   std::int64_t src;
 };
 
-/// The source cache lines of an upcoming tile. Each kernel prefetches some of them as it works and
-/// leaves the rest to the next kernel, because memory would otherwise be idle while a tile is
-/// assembled.
+/// Cache lines of the source to prefetch while rows are streamed. For each whole line of a row's
+/// length, the position in `offsets` moves on by `pace`, which has `kPaceBits` of fraction.
 struct Lookahead {
-  const std::byte* tile;
-  const std::int64_t* next_line;
-  const std::int64_t* lines_end;
+  const std::byte* base;
+  const std::int64_t* offsets;
+  std::int64_t pace;
 };
 
+inline constexpr int kPaceBits = 32;
+
 /// A matrix whose rows are contiguous in the source and whose columns are contiguous in the
-/// destination. Both are at least a lane long.
+/// destination.
 struct Matrix {
   const std::int64_t* row_starts;
   std::int64_t rows;
   const std::int64_t* column_starts;
   std::int64_t columns;
-  bool rows_collide;  ///< True if the rows of a band would evict each other from the cache.
 };
 
-/// One load, and where its bytes go in the lane being built.
+using Transposer = void (*)(std::byte* dst, const std::byte* src, const Matrix& matrix);
+
+/// One load of `Kernels::shuffle_bytes`, and where its bytes go in the vector being built.
 struct Window {
-  Lane indices;
+  std::uint8_t indices[kLineBytes];
   std::int64_t offset;
 };
 
-/// A series of evenly spaced lanes to build. A fixed step is faster than a table of positions,
+/// A series of evenly spaced vectors to build. A fixed step is faster than a table of positions,
 /// because a load may have to wait until the addresses of all earlier stores are known.
 struct Sweep {
   Offsets first;
@@ -70,32 +73,33 @@ struct Sweep {
   std::int64_t count;
 };
 
-/// Rows of `row_bytes >= kLineBytes` to move from a staging buffer to memory. The line before each
-/// staged row holds the end of the same row of the previous tile.
-struct StagedRows {
-  const Offsets* starts;
+/// Rows of the destination, of `row_bytes >= kLineBytes` each, that are being streamed. Only whole
+/// lines can be streamed, so each row's partial first and last lines wait in `heads` and `tails`,
+/// which have one line for each row.
+struct OpenRows {
+  std::byte* first;
+  const std::int64_t* starts;  ///< Ascending offsets from `first`.
   std::int64_t count;
   std::int64_t row_bytes;
-};
-
-/// Whether a tile's rows continue those of the previous and next tiles, and so share cache lines
-/// with them.
-struct Seams {
-  bool continues_previous;
-  bool continued_by_next;
+  std::byte* heads;
+  std::byte* tails;
 };
 
 struct Kernels {
   const char* name;
 
-  /// For items of 1, 2, 4, 8 or 16 bytes.
-  void (*transpose)(std::byte* dst, const std::byte* src, std::int64_t item, const Matrix& matrix,
-                    Lookahead& ahead);
+  /// The kernels for rows that are too short for these. May be null.
+  const Kernels* narrower;
 
-  /// Builds each lane from 1 to `kLaneBytes` windows. May be null.
+  /// The size of the vectors that `shuffle` loads and builds.
+  std::int64_t shuffle_bytes;
+
+  /// The kernel for a matrix of the given size, or null if there is none for such items.
+  Transposer (*transposer)(std::int64_t item, std::int64_t rows, std::int64_t columns);
+
+  /// Builds each vector from one or more windows. May be null.
   void (*shuffle)(std::byte* dst, const std::byte* src, const Window* windows,
-                  std::int64_t window_count, const Sweep* sweeps, std::int64_t sweep_count,
-                  std::int64_t prefetch_distance);
+                  std::int64_t window_count, const Sweep* sweeps, std::int64_t sweep_count);
 
   /// A `memcpy` whose speed does not depend on the distance between the source and destination.
   void (*copy)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
@@ -103,13 +107,18 @@ struct Kernels {
   /// The remaining functions are null if the instruction set has no streaming stores. `fence` makes
   /// streaming stores visible to other threads.
   void (*stream)(std::byte* dst, const std::byte* src, std::int64_t nbytes);
-  void (*stream_rows)(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
-                      Lookahead ahead);
+  /// Streams rows that lie end to end in `stage`, and may load a line on either side of them. If
+  /// `continues`, each row completes the line in its tail. Otherwise it fills its head.
+  void (*stream_rows)(const OpenRows& rows, const std::byte* stage, bool continues,
+                      const Lookahead& ahead);
+  /// Writes the heads and tails of rows, given their full length.
+  void (*close_rows)(const OpenRows& rows);
   void (*fence)();
 };
 
 extern const Kernels kPortableKernels;
-extern const Kernels kAvx2Kernels;  ///< Defined on x86-64 only.
-extern const Kernels kNeonKernels;  ///< Defined on AArch64 only.
+extern const Kernels kAvx2Kernels;    ///< Defined on x86-64 only.
+extern const Kernels kAvx512Kernels;  ///< Defined on x86-64 only.
+extern const Kernels kNeonKernels;    ///< Defined on AArch64 only.
 
 }  // namespace devferry::detail::hostcopy

@@ -15,23 +15,6 @@ namespace devferry::detail::hostcopy::simd {
   return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(address) % kLineBytes);
 }
 
-/// Prefetches the cache line at `edge` if `edge` falls inside it. Such a partial line is written
-/// with ordinary stores, which stall the streaming stores until the line has been fetched.
-[[gnu::always_inline]] static inline void prefetch_partial_line(const std::byte* edge) {
-  if (bytes_into_line(edge) != 0) __builtin_prefetch(edge, 1);
-}
-
-/// Fetches into the second-level cache, which has room for a whole tile.
-[[gnu::always_inline]] static inline void prefetch_source(const std::byte* address) {
-  __builtin_prefetch(address, 0, 2);
-}
-
-[[gnu::always_inline]] static inline void prefetch_lines(Lookahead& ahead, std::int64_t count) {
-  const std::int64_t* const stop =
-      ahead.next_line + at_most(count, ahead.lines_end - ahead.next_line);
-  for (; ahead.next_line != stop; ++ahead.next_line) prefetch_source(ahead.tile + *ahead.next_line);
-}
-
 template <class Isa>
 [[gnu::always_inline]] inline void copy_line(std::byte* dst, const std::byte* src) {
   using Vector = typename Isa::Vector;
@@ -80,15 +63,15 @@ void copy(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
 /// alternation.
 template <class Isa, bool Backwards>
 void stream_lines(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
-  using Vector = typename Isa::Vector;
-  constexpr auto kStep = std::int64_t{sizeof(Vector)};
   constexpr std::int64_t kTurn = 8 * kLineBytes;  // Shorter writes scatter over the memory chips.
   constexpr std::int64_t kMinPart = 128 * kTurn;  // Each part starts with cold prefetchers.
+  constexpr std::int64_t kAhead = 32 * kLineBytes;
   const auto stream_between = [&](std::int64_t first, std::int64_t last) {
-#pragma GCC unroll 2
-    for (std::int64_t done = first; done < last; done += kStep) {
-      const std::int64_t at = Backwards ? nbytes - kStep - done : done;
-      Isa::stream(dst + at, load<Vector>(src + at));
+    for (std::int64_t done = first; done < last; done += kLineBytes) {
+      const std::int64_t later = at_most(done + kAhead, nbytes - kLineBytes);
+      __builtin_prefetch(src + (Backwards ? nbytes - kLineBytes - later : later));
+      const std::int64_t at = Backwards ? nbytes - kLineBytes - done : done;
+      stream_line<Isa>(dst + at, src + at);
     }
   };
 
@@ -116,42 +99,106 @@ void stream(std::byte* dst, const std::byte* src, std::int64_t nbytes) {
   std::memcpy(dst + end, src + end, static_cast<std::size_t>(nbytes - end));
 }
 
-/// A row's last partial line is left for the next tile if that tile will complete it. Prefetches
-/// are spread evenly between the stores, to keep memory busy with both reads and writes.
+/// Streams a line whose first `split` bytes come from the line at `before`, and the rest from the
+/// line at `after`.
 template <class Isa>
-void stream_rows(std::byte* dst, std::byte* stage, const StagedRows& rows, Seams seams,
-                 Lookahead ahead) {
-  constexpr std::int64_t kRowsAhead = 8;  // About one memory latency's worth of short rows.
-  const std::int64_t row_bytes = rows.row_bytes;
-  const std::int64_t stores = rows.count * row_bytes / kLineBytes;
-  const std::int64_t prefetches = ahead.lines_end - ahead.next_line;
-  std::int64_t credit = 0;
+[[gnu::always_inline]] inline void stream_joined(std::byte* dst, const std::byte* before,
+                                                 const std::byte* after, std::int64_t split) {
+  using Vector = typename Isa::Vector;
+  // Eight words of ones, and eight of zeros.
+  alignas(kLineBytes) static constexpr std::int64_t kMasks[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
+  const std::byte* const masks = reinterpret_cast<const std::byte*>(kMasks) + kLineBytes - split;
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < kLineBytes; i += sizeof(Vector)) {
+    const auto mask = load<Vector>(masks + i);
+    Isa::stream(dst + i, (load<Vector>(before + i) & mask) | (load<Vector>(after + i) & ~mask));
+  }
+}
 
-  for (std::int64_t row = 0; row < rows.count; ++row) {
-    if (row + kRowsAhead < rows.count) {
-      const std::byte* const later = dst + rows.starts[row + kRowsAhead].dst;
-      if (!seams.continues_previous) prefetch_partial_line(later);
-      if (!seams.continued_by_next) prefetch_partial_line(later + row_bytes);
+/// Prefetches go between the stores, to keep memory busy with both reads and writes. With fewer
+/// prefetches than stores, some are repeated, which costs less than a branch. `Lines` is the number
+/// of whole lines in a row's length, with at most one prefetch for each, or zero for any.
+template <class Isa, int Lines>
+[[gnu::noinline]] void stream_rows_of(const OpenRows& open, const std::byte* stage, bool continues,
+                                      const Lookahead& lookahead) {
+  const OpenRows rows = open;
+  const Lookahead ahead = lookahead;
+  const std::int64_t lines = Lines > 0 ? Lines : rows.row_bytes / kLineBytes;
+  std::int64_t progress = 0;
+  const auto prefetch_next = [&] {
+    std::int64_t line = progress >> kPaceBits;
+    progress += ahead.pace;
+    do {
+      __builtin_prefetch(ahead.base + ahead.offsets[line]);
+    } while (Lines == 0 && ++line < progress >> kPaceBits);
+  };
+
+  for (std::int64_t row = 0; row < rows.count; ++row, stage += rows.row_bytes) {
+    std::byte* const start = rows.first + rows.starts[row];
+    std::byte* const tail = rows.tails + (row * kLineBytes);
+    const std::int64_t split = bytes_into_line(start);
+    std::byte* const to = start - split;
+    const std::byte* const from = stage - split;
+    prefetch_next();
+    if (split == 0) {
+      stream_line<Isa>(to, from);
+    } else if (continues) {
+      stream_joined<Isa>(to, tail, from, split);
+    } else {
+      copy_line<Isa>(rows.heads + (row * kLineBytes), from);
     }
-    std::byte* const to = dst + rows.starts[row].dst;
-    std::byte* const from = stage + rows.starts[row].src;
-    std::int64_t at = -bytes_into_line(to);
-    if (at < 0 && !seams.continues_previous) {
-      at += kLineBytes;
-      std::memcpy(to, from, static_cast<std::size_t>(at));
-    }
-    for (; at + kLineBytes <= row_bytes; at += kLineBytes) {
-      for (credit += prefetches; credit >= stores; credit -= stores) prefetch_lines(ahead, 1);
+    std::int64_t at = kLineBytes;
+    for (; at < lines * kLineBytes; at += kLineBytes) {
+      prefetch_next();
       stream_line<Isa>(to + at, from + at);
     }
-    if (at == row_bytes) continue;
-    if (seams.continued_by_next) {
-      copy_line<Isa>(from - kLineBytes, from + row_bytes - kLineBytes);
-    } else {
-      std::memcpy(to + at, from + at, static_cast<std::size_t>(row_bytes - at));
+    if (at + kLineBytes <= split + rows.row_bytes) {
+      stream_line<Isa>(to + at, from + at);
+      at += kLineBytes;
+    }
+    if (at < split + rows.row_bytes) copy_line<Isa>(tail, from + at);
+  }
+}
+
+/// Most tiles have rows of four lines, for which the loop over lines is worth unrolling.
+template <class Isa>
+void stream_rows(const OpenRows& rows, const std::byte* stage, bool continues,
+                 const Lookahead& ahead) {
+  if (rows.row_bytes / kLineBytes == 4 && ahead.pace <= std::int64_t{1} << kPaceBits) {
+    stream_rows_of<Isa, 4>(rows, stage, continues, ahead);
+  } else {
+    stream_rows_of<Isa, 0>(rows, stage, continues, ahead);
+  }
+}
+
+/// Where one row ends at the start of the next, the line that they share is streamed. Other partial
+/// lines take ordinary stores, which wait for the line to be fetched, so all are prefetched first.
+template <class Isa>
+void close_rows(const OpenRows& open) {
+  const OpenRows rows = open;
+  const auto follows = [&](std::int64_t row) {
+    return row > 0 && row < rows.count && rows.starts[row] == rows.starts[row - 1] + rows.row_bytes;
+  };
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    std::byte* const start = rows.first + rows.starts[row];
+    std::byte* const end = start + rows.row_bytes;
+    if (!follows(row) && bytes_into_line(start) != 0) __builtin_prefetch(start, 1);
+    if (!follows(row + 1) && bytes_into_line(end) != 0) __builtin_prefetch(end, 1);
+  }
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    std::byte* const start = rows.first + rows.starts[row];
+    std::byte* const end = start + rows.row_bytes;
+    const std::byte* const head = rows.heads + (row * kLineBytes);
+    const std::byte* const tail = rows.tails + (row * kLineBytes);
+    if (const std::int64_t split = bytes_into_line(start); split != 0 && follows(row)) {
+      stream_joined<Isa>(start - split, tail - kLineBytes, head, split);
+    } else if (split != 0) {
+      std::memcpy(start, head + split, static_cast<std::size_t>(kLineBytes - split));
+    }
+    if (const std::int64_t split = bytes_into_line(end); split != 0 && !follows(row + 1)) {
+      std::memcpy(end - split, tail, static_cast<std::size_t>(split));
     }
   }
-  prefetch_lines(ahead, prefetches);
 }
 
 }  // namespace devferry::detail::hostcopy::simd

@@ -32,11 +32,14 @@ struct Neon {
 
 constinit const Kernels kNeonKernels = {
     .name = "neon",
-    .transpose = simd::transpose<Neon>,
+    .narrower = nullptr,
+    .shuffle_bytes = kLaneBytes,
+    .transposer = simd::transposer<Neon>,
     .shuffle = simd::shuffle<Neon>,
     .copy = simd::copy<Neon>,
     .stream = simd::stream<Neon>,
     .stream_rows = simd::stream_rows<Neon>,
+    .close_rows = simd::close_rows<Neon>,
     .fence = Neon::fence,
 };
 

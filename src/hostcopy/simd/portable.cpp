@@ -15,11 +15,14 @@ struct Portable {
 
 constinit const Kernels kPortableKernels = {
     .name = "portable",
-    .transpose = simd::transpose<Portable>,
+    .narrower = nullptr,
+    .shuffle_bytes = kLaneBytes,
+    .transposer = simd::transposer<Portable>,
     .shuffle = nullptr,
     .copy = simd::copy<Portable>,
     .stream = nullptr,
     .stream_rows = nullptr,
+    .close_rows = nullptr,
     .fence = nullptr,
 };
 

@@ -2,29 +2,31 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <utility>
+#include <type_traits>
 
 #include "hostcopy/simd/kernels.hpp"
-#include "hostcopy/simd/lines.hpp"
 #include "hostcopy/simd/vector.hpp"
 
 namespace devferry::detail::hostcopy::simd {
 
-/// More windows than this do not fit in the registers, and gain nothing from wider vectors.
-inline constexpr int kMaxWideWindows = 8;
+/// More windows than this do not fit in the registers.
+inline constexpr int kMaxHeldWindows = 8;
 
-/// With the number of windows fixed, their indices and offsets stay in registers.
+/// The vector that one set of windows builds: a lane, unless `lookup` works on a whole line.
+template <class Isa>
+using Shuffled =
+    std::conditional_t<sizeof(typename Isa::Vector) == kLineBytes, typename Isa::Vector, Lane>;
+
+/// Builds vectors from `Count` windows, whose indices and offsets stay in registers. A `Count` of
+/// zero stands for any number, which stay in memory. A `Vector` that is wider than `Shuffled` holds
+/// two lanes that are built alike.
 template <class Isa, class Vector, int Count>
 class Shuffler {
  public:
-  explicit Shuffler(const Window* windows) {
-#pragma GCC unroll 16
+  Shuffler(const Window* windows, std::int64_t count) : windows_(windows), count_(count) {
+#pragma GCC unroll 8
     for (int w = 0; w < Count; ++w) {
-      if constexpr (sizeof(Vector) == kLaneBytes) {
-        indices_[w] = windows[w].indices;
-      } else {
-        indices_[w] = Isa::join(windows[w].indices, windows[w].indices);
-      }
+      indices_[w] = indices_of(windows[w]);
       offsets_[w] = windows[w].offset;
     }
   }
@@ -33,75 +35,86 @@ class Shuffler {
   template <class Load>
   [[gnu::always_inline]] Vector build(Load load_window) const {
     Vector vector = {};
-#pragma GCC unroll 16
+    if constexpr (Count == 0) {
+#pragma GCC unroll 2
+      for (std::int64_t w = 0; w < count_; ++w) {
+        vector |= Isa::lookup(load_window(windows_[w].offset), indices_of(windows_[w]));
+      }
+    }
+#pragma GCC unroll 8
     for (int w = 0; w < Count; ++w) vector |= Isa::lookup(load_window(offsets_[w]), indices_[w]);
     return vector;
   }
 
  private:
-  Vector indices_[Count];
-  std::int64_t offsets_[Count];
+  static Vector indices_of(const Window& window) {
+    const auto indices = load<Shuffled<Isa>>(reinterpret_cast<const std::byte*>(window.indices));
+    if constexpr (sizeof(Vector) == sizeof indices) {
+      return indices;
+    } else {
+      return Isa::join(indices, indices);
+    }
+  }
+
+  const Window* windows_;
+  std::int64_t count_;
+  Vector indices_[Count + 1];
+  std::int64_t offsets_[Count + 1];
 };
 
-/// Builds two lanes at a time if they are adjacent in the source or the destination. Returns the
-/// number of lanes built.
+/// Builds two lanes at a time. Returns the number of lanes built.
 template <class Isa, int Count>
-std::int64_t shuffle_pairs(std::byte* dst, const std::byte* src, const Window* windows,
-                           Offsets step, std::int64_t count, std::int64_t prefetch_distance) {
+[[gnu::always_inline]] inline std::int64_t shuffle_pairs(
+    std::byte* dst, const std::byte* src,
+    const Shuffler<Isa, typename Isa::Vector, Count>& shuffler, Offsets step, std::int64_t count) {
   using Vector = typename Isa::Vector;
-  constexpr std::make_index_sequence<kLaneBytes> kLane;
-  const Shuffler<Isa, Vector, Count> shuffler(windows);
   const std::int64_t pairs = count / 2;
-  if (step.src == kLaneBytes) {
-#pragma GCC unroll 2
-    for (std::int64_t i = 0; i < pairs; ++i, dst += 2 * step.dst, src += 2 * kLaneBytes) {
-      const Vector pair =
-          shuffler.build([&](std::int64_t offset) { return load<Vector>(src + offset); });
-      store(dst, pick_lanes<0>(pair, pair, kLane));
-      store(dst + step.dst, pick_lanes<1>(pair, pair, kLane));
+  for (std::int64_t i = 0; i < pairs; ++i, dst += 2 * step.dst, src += 2 * step.src) {
+    const Vector pair =
+        step.src == kLaneBytes
+            ? shuffler.build([&](std::int64_t offset) { return load<Vector>(src + offset); })
+            : shuffler.build([&](std::int64_t offset) {
+                return Isa::join(load<Lane>(src + offset), load<Lane>(src + step.src + offset));
+              });
+    if (step.dst == kLaneBytes) {
+      store(dst, pair);
+    } else {
+      store(dst, lane_of<0>(pair));
+      store(dst + step.dst, lane_of<1>(pair));
     }
-    return 2 * pairs;
-  }
-  if (step.dst != kLaneBytes) return 0;
-#pragma GCC unroll 2
-  for (std::int64_t i = 0; i < pairs; ++i, dst += 2 * kLaneBytes, src += 2 * step.src) {
-    prefetch_source(src + prefetch_distance);
-    // With more windows than this, the second lane is likely to lie in another line.
-    if constexpr (Count > 2) prefetch_source(src + step.src + prefetch_distance);
-    store(dst, shuffler.build([&](std::int64_t offset) {
-      return Isa::join(load<Lane>(src + offset), load<Lane>(src + step.src + offset));
-    }));
   }
   return 2 * pairs;
 }
 
 template <class Isa, int Count>
-void shuffle_lanes(std::byte* dst, const std::byte* src, const Window* windows, const Sweep* sweeps,
-                   std::int64_t sweep_count, std::int64_t prefetch_distance) {
-  const Shuffler<Isa, Lane, Count> shuffler(windows);
+[[gnu::noinline]] void shuffle_sweeps(std::byte* dst, const std::byte* src, const Window* windows,
+                                      std::int64_t window_count, const Sweep* sweeps,
+                                      std::int64_t sweep_count) {
+  using Vector = typename Isa::Vector;
+  const Shuffler<Isa, Shuffled<Isa>, Count> shuffler(windows, window_count);
   for (std::int64_t s = 0; s < sweep_count; ++s) {
     const auto [first, step, count] = sweeps[s];
     std::int64_t i = 0;
-    if constexpr (sizeof(typename Isa::Vector) > kLaneBytes && Count <= kMaxWideWindows) {
-      i = shuffle_pairs<Isa, Count>(dst + first.dst, src + first.src, windows, step, count,
-                                    prefetch_distance);
+    if constexpr (sizeof(Vector) > sizeof(Shuffled<Isa>)) {
+      i = shuffle_pairs<Isa, Count>(dst + first.dst, src + first.src, {windows, window_count}, step,
+                                    count);
     }
     for (; i < count; ++i) {
       const std::byte* const from = src + first.src + (i * step.src);
-      store(dst + first.dst + (i * step.dst),
-            shuffler.build([&](std::int64_t offset) { return load<Lane>(from + offset); }));
+      store(dst + first.dst + (i * step.dst), shuffler.build([&](std::int64_t offset) {
+        return load<Shuffled<Isa>>(from + offset);
+      }));
     }
   }
 }
 
-template <class Isa, int Count = 1>
+template <class Isa, int Count = kMaxHeldWindows>
 void shuffle(std::byte* dst, const std::byte* src, const Window* windows, std::int64_t window_count,
-             const Sweep* sweeps, std::int64_t sweep_count, std::int64_t prefetch_distance) {
-  if (window_count == Count) {
-    shuffle_lanes<Isa, Count>(dst, src, windows, sweeps, sweep_count, prefetch_distance);
-  } else if constexpr (Count < kLaneBytes) {
-    shuffle<Isa, Count + 1>(dst, src, windows, window_count, sweeps, sweep_count,
-                            prefetch_distance);
+             const Sweep* sweeps, std::int64_t sweep_count) {
+  if (Count == 0 || window_count == Count) {
+    shuffle_sweeps<Isa, Count>(dst, src, windows, window_count, sweeps, sweep_count);
+  } else if constexpr (Count > 0) {
+    shuffle<Isa, Count - 1>(dst, src, windows, window_count, sweeps, sweep_count);
   }
 }
 
