@@ -24,6 +24,7 @@ constexpr std::int64_t kCostOfTask = 128 * kKiB;
 constexpr std::int64_t kTasksPerThread = 4;
 
 std::int64_t cost_of(const CopyPlan& plan) {
+  if (plan.is_linear()) return kCostOfCopy + plan.run;
   const std::int64_t runs = plan.bytes() / plan.run;
   const std::int64_t span = std::max(plan.dst_span().size(), plan.src_span().size());
   return kCostOfCopy +

@@ -76,9 +76,12 @@ CopyPlan simplify(const CopyPlan& plan) {
   CopyPlan simple{plan.run, plan.dst_offset, plan.src_offset, {}, plan.conversion};
   if (plan.run == 0) return simple;
 
-  Axes sorted;
+  Axes& axes = simple.axes;
   for (Axis axis : plan.axes) {
-    if (axis.extent == 0) return {};
+    if (axis.extent == 0) {
+      simple = {};
+      return simple;  // Every path returns this object, so that it is built in place.
+    }
     if (axis.extent == 1) continue;
     if (axis.dst_stride <= 0) {
       // Start from the axis's last element. If the stride is zero, that element overwrites all the
@@ -88,20 +91,17 @@ CopyPlan simplify(const CopyPlan& plan) {
       if (axis.dst_stride == 0) continue;
       axis = {axis.extent, -axis.dst_stride, -axis.src_stride};
     }
-    insert_sorted(sorted, axis);
+    insert_sorted(axes, axis);
   }
 
-  for (const Axis& axis : sorted) {
-    if (!simple.axes.empty() && continues(simple.axes.back(), axis)) {
-      Axis& outer = simple.axes.back();
-      outer = {outer.extent * axis.extent, axis.dst_stride, axis.src_stride};
-    } else {
-      simple.axes.push_back(axis);
-    }
+  for (std::size_t i = axes.size(); i-- > 1;) {
+    if (!continues(axes[i - 1], axes[i])) continue;
+    axes[i].extent *= axes[i - 1].extent;
+    axes.erase(&axes[i - 1]);
   }
-  if (!simple.axes.empty() && continues(simple.axes.back(), simple.run_as_axis())) {
-    simple.run *= simple.axes.back().extent;
-    simple.axes.pop_back();
+  if (!axes.empty() && continues(axes.back(), simple.run_as_axis())) {
+    simple.run *= axes.back().extent;
+    axes.pop_back();
   }
   return simple;
 }

@@ -8,13 +8,20 @@
 namespace devferry::detail {
 namespace {
 
+Layout on_host(const Dims& shape, std::int64_t offset) {
+  return shape.size() == 1 ? Layout(shape, {1}, 1, offset)
+                           : Layout::compact(shape, 1).shifted(offset);
+}
+
 void transfer(std::span<const Piece> pieces, bool to_host, const std::optional<Queue>& queue) {
+  if (pieces.empty()) return;
+  std::byte* const first = pieces.front().host;
+  const Buffer block =
+      Buffer::wrap(std::span(first, pieces.back().host + pieces.back().bytes.layout().nbytes()));
   std::vector<PreparedCopy> copies;
   copies.reserve(pieces.size());
-  for (const Piece& piece : pieces) {
-    const Array& bytes = piece.bytes;
-    const Array host(Buffer::wrap(std::span(piece.host, bytes.layout().nbytes())), bytes.dtype(),
-                     Layout::compact(bytes.shape(), 1));
+  for (const auto& [bytes, address] : pieces) {
+    const Array host(block, bytes.dtype(), on_host(bytes.shape(), address - first));
     copies.emplace_back(to_host ? host : bytes, to_host ? bytes : host);
   }
   CopyBatch(copies, CopyBatch::Runs::Once).run(queue);

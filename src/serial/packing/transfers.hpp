@@ -2,6 +2,7 @@
 
 // Moves many pieces of arrays between their devices and the host, as one `CopyBatch`. With a queue,
 // the copies may only have been enqueued on return, and the pieces' host memory should be pinned.
+// The host copies of the pieces lie in one block of memory, in order.
 
 #include <cstddef>
 #include <optional>
