@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import sys
@@ -330,43 +331,56 @@ def _is_worth_reordering(array: AnyArray) -> bool:
     return array.ndim > 2 or steps[-1] % 1024 == 0
 
 
+def _along(axis: int, first: int, count: int) -> tuple[slice, ...]:
+    return (slice(None),) * axis + (slice(first, first + count),)
+
+
+def _choose_slabs(arrays: list[AnyArray], slab_bytes: int) -> tuple[int, int]:
+    """Returns the outermost axis that gives slabs of about that size, and their length."""
+    cuts = []
+    for axis in range(arrays[0].ndim):
+        row_bytes = sum(_without_repeats(array[_along(axis, 0, 1)]).nbytes for array in arrays)
+        # A slab has enough rows to use the whole of each cache line that it reads.
+        step = min(abs(array.strides[axis]) or _LINE_BYTES for array in arrays)
+        rows = min(max(slab_bytes // row_bytes, -(-_LINE_BYTES // step)), arrays[0].shape[axis])
+        cuts.append((max(rows * row_bytes, slab_bytes), axis, rows))
+    return min(cuts)[1:]
+
+
 def _reordered_slabs(
     out: AnyArray, inputs: list[Input], queue: Any
 ) -> Iterator[tuple[AnyArray, list[Input]]]:
-    """Cuts merged operands along their first axis, and copies transposed inputs into `out`'s order.
+    """Cuts merged operands into slabs, and copies transposed inputs into `out`'s order.
 
-    Each slab reuses the scratch arrays of the one before it.
+    Each slab reuses the scratch arrays of the one before it. Without room for those, the inputs are
+    read as they lie.
     """
     transposed = {
         position: array
         for position, array in enumerate(inputs)
         if not isinstance(array, np.generic) and _is_worth_reordering(array)
     }
-    if not transposed:
+    scratch: dict[int, AnyArray] = {}
+    if transposed:
+        is_on_cpu = isinstance(out, np.ndarray) or out.device.backend == "cpu"
+        slab_bytes = _CPU_SLAB_BYTES if is_on_cpu else _DEVICE_SLAB_BYTES
+        axis, rows = _choose_slabs(list(transposed.values()), slab_bytes)
+        with contextlib.suppress(MemoryError):
+            scratch = {
+                position: _empty_like(_without_repeats(array[_along(axis, 0, rows)]))
+                for position, array in transposed.items()
+            }
+    if not scratch:
         yield out, inputs
         return
-    is_on_cpu = isinstance(out, np.ndarray) or out.device.backend == "cpu"
-    row_bytes = sum(_without_repeats(array[:1]).nbytes for array in transposed.values())
-    # A slab has enough rows to use the whole of each cache line that it reads.
-    rows = max(
-        (_CPU_SLAB_BYTES if is_on_cpu else _DEVICE_SLAB_BYTES) // row_bytes,
-        *(
-            -(-_LINE_BYTES // (abs(array.strides[0]) or _LINE_BYTES))
-            for array in transposed.values()
-        ),
-    )
-    scratch = {
-        position: _empty_like(_without_repeats(array[:rows]))
-        for position, array in transposed.items()
-    }
-    for first in range(0, len(out), rows):
-        slab = slice(first, first + rows)
+    for first in range(0, out.shape[axis], rows):
+        slab = _along(axis, first, rows)
         parts: list[Input] = [
             each if isinstance(each, np.generic) else each[slab] for each in inputs
         ]
         for position, array in transposed.items():
             source = _without_repeats(array[slab])
-            parts[position] = scratch[position][: len(source)]
+            parts[position] = scratch[position][_along(axis, 0, source.shape[axis])]
             _core.copy(parts[position], source, queue=queue)
         yield out[slab], parts
 

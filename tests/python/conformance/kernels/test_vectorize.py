@@ -1,5 +1,7 @@
 """Elementwise functions."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -190,6 +192,27 @@ def test_large_transposed_inputs_are_reordered_in_slabs(device, queue, operands)
     expected = np.ascontiguousarray(a + a - b)
     assert_same(blend(*operands(dv.to_device(host, device=device)), queue=queue), expected)
     assert_same(blend(a, b, device=device), expected)
+
+
+def test_a_short_outer_axis_does_not_make_the_slab_the_whole_input():
+    image = floats(1500, 1500, 3).T
+    out = np.empty(image.shape, image.dtype)
+    blend(image[:, :2], 1, out=out[:, :2])  # Builds the kernel.
+    tracemalloc.start()
+    try:
+        blend(image, 1, out=out)
+        assert tracemalloc.get_traced_memory()[1] < image.nbytes / 4
+    finally:
+        tracemalloc.stop()
+    assert_same(out, np.ascontiguousarray(image + image - 1))
+
+
+def test_a_transposed_input_is_read_as_it_lies_if_there_is_no_room_for_a_slab(device):
+    host = floats(512, 512)
+    array, out = dv.to_device(host, device=device), dv.empty(host.shape, host.dtype, device=device)
+    with dv.using(allocator=dv.Pool(device, limit=4096)):
+        blend(array.T, 1, out=out)
+    assert_same(out, np.ascontiguousarray((host + host - 1).T))
 
 
 def test_a_large_transposed_input_may_be_the_output(device):
