@@ -14,7 +14,8 @@ class Exporter {
  public:
   virtual ~Exporter() = default;
 
-  /// Throws `std::invalid_argument` if the library has moved or freed the memory.
+  /// Called before each use, so it may also order that use after the library's latest work. Throws
+  /// `std::invalid_argument` if the library has moved or freed the memory.
   virtual void check_present() const {}
 
   /// Called before `buffer` is written. Throws `std::invalid_argument` if the memory is read-only

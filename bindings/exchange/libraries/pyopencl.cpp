@@ -71,6 +71,11 @@ Buffer import_storage(nb::handle storage, const Device& device, std::shared_ptr<
   return without_gil([&] { return opencl::import_memory(device, memory, owner); });
 }
 
+/// A copy of an array's list of events, which other threads may shorten once the GIL is released.
+nb::object events_of(nb::handle array) {
+  return checked(PySequence_Tuple(array.attr("events").ptr()));
+}
+
 /// Adds an event to a PyOpenCL array whenever its own queue is made to wait for devferry's work, so
 /// that other queues that use the array wait too.
 class EventRecorder final : public detail::Exporter {
@@ -89,6 +94,36 @@ class EventRecorder final : public detail::Exporter {
   std::shared_ptr<const void> keep_;
 };
 
+/// Makes each use of an imported array wait for the events that the array has gained from other
+/// queues since the import.
+class EventFollower final : public detail::Exporter {
+ public:
+  EventFollower(nb::handle object, const Array& array, void* queue)
+      : object_(object), memory_(array.buffer().memory()), layout_(array.layout()), queue_(queue) {}
+
+  void check_present() const override {
+    const GilHeld gil;
+    const Buffer imported(memory_.lock());
+    if (!imported.device().state().is_usable()) return;
+    const nb::object awaited = events_of(object_);
+    std::vector<void*> events;
+    for (const nb::handle event : awaited) {
+      const bool is_pending = to_integer(event.attr("command_execution_status"), "a status") > 0;
+      if (is_pending && (queue_ == nullptr || handle_of(event.attr("command_queue")) != queue_)) {
+        events.push_back(handle_of(event));
+      }
+    }
+    if (events.empty()) return;
+    without_gil([&] { opencl::order_after_events(imported, layout_, queue_, events); });
+  }
+
+ private:
+  nb::handle object_;  ///< Kept alive by the imported memory.
+  std::weak_ptr<detail::Memory> memory_;
+  Layout layout_;
+  void* queue_;  ///< Kept alive by the `EventRecorder`.
+};
+
 Imported import_cl_array(nb::handle object) {
   const nb::object queue = object.attr("queue");
   ElementType type = ElementType::of(object.attr("dtype"));
@@ -100,8 +135,7 @@ Imported import_cl_array(nb::handle object) {
   Array array(import_storage(object.attr("base_data"), device, keep_alive(object)), type.core,
               layout.size() > 0 ? layout : layout.shifted(-layout.offset()));
 
-  // Copy the list, because other threads may shorten it once the GIL is released.
-  const nb::object awaited = checked(PySequence_Tuple(object.attr("events").ptr()));
+  const nb::object awaited = events_of(object);
   std::vector<void*> events;
   for (const nb::handle event : awaited) events.push_back(handle_of(event));
   void* native_queue = handle_of(queue);
@@ -110,6 +144,8 @@ Imported import_cl_array(nb::handle object) {
   if (!queue.is_none()) {
     detail::add_exporter(array.buffer(), std::make_shared<EventRecorder>(object, queue));
   }
+  detail::add_exporter(array.buffer(),
+                       std::make_shared<EventFollower>(object, array, native_queue));
   return {std::move(array), std::move(type.numpy), object};
 }
 

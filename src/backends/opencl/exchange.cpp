@@ -58,6 +58,7 @@ Access non_owning_access(const Buffer& imported, const Layout& layout) {
   auto alias = std::make_shared<Memory>(*access.memory);
   alias->region.keeper = nullptr;
   alias->region.sharers = nullptr;
+  alias->exporters.clear();
   alias->ignores_sharers = true;
   alias->whole = access.memory;
   access.memory = std::move(alias);
@@ -104,22 +105,27 @@ Queue queue_over(void* queue) {
   });
 }
 
+void order_after_events(const Buffer& imported, const Layout& layout, void* queue,
+                        std::span<void* const> events) {
+  if (layout.size() == 0 || (queue == nullptr && events.empty())) return;
+  const Device& device = imported.device();
+  const Queue ordering_queue =
+      queue != nullptr ? queue_over(queue) : queue_for_foreign_stream(device, nullptr, [&] {
+        return context_of(device).create_stream();
+      });
+  ordering_queue.state().enqueue(
+      {non_owning_access(imported, layout)}, [&](Stream& stream, Writing&) {
+        for (void* event : events) {
+          static_cast<OpenClStream&>(stream).enqueue_barrier(static_cast<EventId>(event));
+        }
+      });
+}
+
 void order_with_exporter(const Buffer& imported, const Layout& layout, void* queue,
                          std::span<void* const> events) {
   if (layout.size() == 0) return;
+  order_after_events(imported, layout, queue, events);
   const Device& device = imported.device();
-  if (queue != nullptr || !events.empty()) {
-    const Queue ordering_queue =
-        queue != nullptr ? queue_over(queue) : queue_for_foreign_stream(device, nullptr, [&] {
-          return context_of(device).create_stream();
-        });
-    ordering_queue.state().enqueue(
-        {non_owning_access(imported, layout)}, [&](Stream& stream, Writing&) {
-          for (void* event : events) {
-            static_cast<OpenClStream&>(stream).enqueue_barrier(static_cast<EventId>(event));
-          }
-        });
-  }
   std::shared_ptr<Stream> stream;
   if (queue != nullptr) {
     stream = std::make_shared<ExporterStream>(context_of(device).context(), device.state().info(),

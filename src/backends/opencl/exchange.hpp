@@ -37,6 +37,10 @@ Queue queue_over(void* queue);
 void order_with_exporter(const Buffer& imported, const Layout& layout, void* queue,
                          std::span<void* const> events);
 
+/// The first of those, for a buffer that may be in use.
+void order_after_events(const Buffer& imported, const Layout& layout, void* queue,
+                        std::span<void* const> events);
+
 struct NativeDevice {
   void* context = nullptr;
   void* device = nullptr;

@@ -1,5 +1,6 @@
 """Zero-copy exchange of memory, queues and allocators with PyOpenCL."""
 
+import functools
 import gc
 import pickle
 import weakref
@@ -181,6 +182,22 @@ def test_import_waits_for_the_events(cl_queue, storage, has_queue):
     with held_back(other):
         enqueue_copy(theirs, source, other)
         assert_same(dv.view(theirs if has_queue else theirs.with_queue(None)), -ramp(64))
+
+
+@pytest.mark.parametrize("has_queue", [True, False])
+@pytest.mark.parametrize("through", ["view", "plan"])
+def test_events_that_come_after_the_import_are_waited_for(cl_queue, has_queue, through):
+    theirs, source = upload(cl_queue, ramp(64)), upload(cl_queue, -ramp(64))
+    imported, out = theirs if has_queue else theirs.with_queue(None), np.zeros(64, "i4")
+    if through == "view":
+        read = functools.partial(dv.view(imported).get, out)
+    else:
+        read = dv.plan([(out, imported)]).run
+    other = cl.CommandQueue(cl_queue.context)
+    with held_back(other):
+        enqueue_copy(theirs, source, other)
+        read()
+        assert_same(out, -ramp(64))
 
 
 def test_import_waits_for_the_queue(cl_queue):
