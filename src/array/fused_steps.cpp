@@ -8,6 +8,8 @@
 #include "array/kernel_batch.hpp"
 #include "array/route.hpp"
 #include "array/split.hpp"
+#include "array/staged.hpp"
+#include "devferry/error.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -100,7 +102,25 @@ struct Staging {
   StagingEnd to;
   std::int64_t nbytes = 0;
 
+  struct Member {
+    CopyPlan plan;
+    const Memory* dst = nullptr;
+    const Memory* src = nullptr;
+  };
+  /// The copies, if fusing them takes scratch memory on a device. One by one they take little or
+  /// none, which is the way out when the device is full.
+  std::vector<Member> members = {};
+
   void run(Writing& writing) const {
+    try {
+      run_fused(writing);
+    } catch (const OutOfMemoryError&) {
+      if (members.empty() || writing.has_begun()) throw;
+      for (const auto& [plan, dst, src] : members) copy_staged(plan, *dst, *src, writing);
+    }
+  }
+
+  void run_fused(Writing& writing) const {
     if (from.device == nullptr) {
       to.device->with_borrowed_stream([&](BorrowedStream& borrowed) {
         const Location host = borrowed.host_staging(0, nbytes);
@@ -191,8 +211,9 @@ std::unique_ptr<Step> fuse_in_kernel(Copies copies, const Device& device) {
 
 std::unique_ptr<Step> fuse_through_staging(Copies copies) {
   Staging staging{StagingEnd(src_of(copies.front())), StagingEnd(dst_of(copies.front()))};
-  auto& [from, to, nbytes] = staging;
+  auto& [from, to, nbytes, members] = staging;
   for (const PreparedCopy* copy : copies) {
+    members.push_back({*copy->only_plan(), &dst_of(copy), &src_of(copy)});
     Split split = split_for_staging(*copy->only_plan(), staging);
     split.in.dst_offset += nbytes;
     split.out.src_offset += nbytes;

@@ -20,11 +20,11 @@ enum class Converts : std::uint8_t { OnTheWayIn, OnTheWayOut };
 
 /// For a device that sends its elements to the staging, and one that receives them from it. The
 /// device converts only if fewer bytes then cross its link.
-inline Converts converts_to_send(const CopyPlan& piece, bool has_kernels) {
-  return has_kernels && piece.narrows() ? Converts::OnTheWayIn : Converts::OnTheWayOut;
+inline Converts converts_to_send(const CopyPlan& piece, bool can_convert) {
+  return can_convert && piece.narrows() ? Converts::OnTheWayIn : Converts::OnTheWayOut;
 }
-inline Converts converts_to_receive(const CopyPlan& piece, bool has_kernels) {
-  return has_kernels && piece.widens() ? Converts::OnTheWayOut : Converts::OnTheWayIn;
+inline Converts converts_to_receive(const CopyPlan& piece, bool can_convert) {
+  return can_convert && piece.widens() ? Converts::OnTheWayOut : Converts::OnTheWayIn;
 }
 
 /// The staging is in the destination's axis order, so `out` only has to add the gaps between

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <deque>
+#include <optional>
 #include <utility>
 
 #include "array/copy_kernels.hpp"
@@ -11,6 +12,7 @@
 #include "array/route.hpp"
 #include "array/split.hpp"
 #include "hostcopy/hostcopy.hpp"
+#include "runtime/exhaustion.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
@@ -54,6 +56,18 @@ class DeviceEnd {
     for (int slot = 0; slot < BorrowedStream::kSlots; ++slot) borrowed_.host_staging(slot, nbytes);
   }
 
+  /// Whether the device can convert pieces like `piece`. That takes kernels and scratch memory,
+  /// which this allocates. If the device is full, the host converts instead.
+  bool can_convert(const CopyPlan& piece) {
+    if (!can_convert_) {
+      const auto allocate = [&] {
+        return borrowed_.device_staging(std::min(piece.bytes(), piece.src_bytes()));
+      };
+      can_convert_ = has_copy_kernels(memory_) && unless_exhausted(allocate);
+    }
+    return *can_convert_;
+  }
+
   /// Starts to download `split.in` into a slot of host staging, and returns the slot's address.
   const std::byte* download(const Split& split, int slot) {
     Writing staging;
@@ -72,8 +86,8 @@ class DeviceEnd {
   void upload(const CopyPlan& piece, const std::byte* source, int slot,
               const hostcopy::Machine& machine, Writing& writing) {
     const bool has_kernels = has_copy_kernels(memory_);
-    const Split split =
-        split_like_destination(piece, !has_kernels, converts_to_receive(piece, has_kernels));
+    const Split split = split_like_destination(
+        piece, !has_kernels, converts_to_receive(piece, piece.widens() && can_convert(piece)));
     wait(slot);
     const Location host = borrowed_.host_staging(slot, split.nbytes);
     hostcopy::run(split.in, host.address, source, machine);
@@ -135,6 +149,7 @@ class DeviceEnd {
   DeviceState& device_;
   Location start_;
   BorrowedStream& borrowed_;
+  std::optional<bool> can_convert_;
   std::array<std::shared_ptr<Fence>, BorrowedStream::kSlots> in_flight_;
 };
 
@@ -166,7 +181,8 @@ void run_pipeline(const CopyPlan& plan, const Memory& dst, DeviceEnd* dst_end, c
   const hostcopy::Machine machine = machine_for_pieces(plan);
   const auto fetch = [&](const CopyPlan& piece, int slot) -> Fetched {
     if (src_end == nullptr) return {piece, src.region.start.address, slot};
-    const Split split = split_like_source(piece, converts_to_send(piece, has_copy_kernels(src)));
+    const Split split = split_like_source(
+        piece, converts_to_send(piece, piece.narrows() && src_end->can_convert(piece)));
     return {split.out, src_end->download(split, slot), slot};
   };
   const auto deliver = [&](const Fetched& piece) {

@@ -9,8 +9,8 @@
 #include "array/relay.hpp"
 #include "array/route.hpp"
 #include "array/staged.hpp"
-#include "devferry/error.hpp"
 #include "hostcopy/hostcopy.hpp"
+#include "runtime/exhaustion.hpp"
 #include "runtime/foreign_work.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
@@ -20,15 +20,6 @@ namespace {
 
 /// Up to this size, CUDA's driver takes a pageable upload without waiting for the stream.
 constexpr std::int64_t kSmallUpload = 64 * kKiB;
-
-template <class Allocate>
-auto unless_exhausted(const Allocate& allocate) -> std::optional<decltype(allocate())> {
-  try {
-    return allocate();
-  } catch (const OutOfMemoryError&) {
-    return std::nullopt;
-  }
-}
 
 /// A plan and its two sides. The accesses of a step's work keep both alive for as long as it needs
 /// them.

@@ -7,7 +7,7 @@ import pytest
 
 import devferry as dv
 from raw_library import GPU
-from support import assert_same, ramp
+from support import assert_same, ramp, run_python
 
 ROWS = 100
 
@@ -87,3 +87,26 @@ def test_memory_that_is_unpinned_after_planning_is_not_given_to_a_kernel(cuda):
     with expect(cuda.count, cuLaunchKernel=0):
         plan.run()
     assert_rows(copies, host)
+
+
+def test_a_full_gpu_still_converts_and_runs_plans():
+    code = """
+array = dv.zeros((100, 1 << 15), "f4", device="cuda:0")
+values = (np.arange(array.size) % 251).astype("u1").reshape(array.shape)
+wide, back = values.astype("f4") + 1, np.zeros(array.shape, "f4")
+up = dv.plan((array[i], wide[i]) for i in range(100))
+down = dv.plan((back[i], array[i]) for i in range(100))
+held = []
+try:
+    while True:
+        held.append(dv.Buffer(1 << 18, device="cuda:0"))
+except MemoryError:
+    pass
+array.set(values)
+narrow = np.zeros(array.shape, "u1")
+dv.copy(narrow, array, casting="unsafe")
+up.run()
+down.run()
+print(np.array_equal(narrow, values), np.array_equal(back, wide))
+"""
+    assert run_python(code, env={"CUDA_DOUBLE_MEMORY": str(24 << 20)}) == "True True"
