@@ -1,14 +1,13 @@
 #include "devferry/plan.hpp"
 
+#include <array>
 #include <stdexcept>
 #include <utility>
 #include <vector>
 
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/public_scope.hpp"
-#include "bindings/exchange/importing.hpp"
 #include "bindings/exchange/kept_operands.hpp"
-#include "bindings/exchange/libraries/resizable.hpp"
 
 namespace devferry::python {
 namespace {
@@ -18,14 +17,16 @@ struct PyPlan {
   KeptOperands operands;
 };
 
-/// A source is viewed too, because each run has to see the values that it has then.
-Array import_operand(nb::handle object, const char* what) {
-  const Imported imported = import_array(object, what);
-  watch_for_resizing(object, imported);
-  return imported.array;
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  return nb::inst_ready(self) ? nb::inst_ptr<PyPlan>(self)->operands.traverse(visit, arg) : 0;
 }
 
-Plan::Pair import_pair(nb::handle pair) {
+const std::array<PyType_Slot, 2> kSlots{
+    {{Py_tp_traverse, reinterpret_cast<void*>(traverse)}, {0, nullptr}}};
+
+/// A source is viewed too, because each run has to see the values that it has then.
+Plan::Pair import_pair(nb::handle pair, std::size_t position, KeptOperands& operands) {
   // Only these, because unpacking an array of two rows would look like success.
   if (!PyTuple_Check(pair.ptr()) && !PyList_Check(pair.ptr())) {
     fail<TypeError>("expected a tuple (dst, src), not ", class_name(pair));
@@ -34,17 +35,16 @@ Plan::Pair import_pair(nb::handle pair) {
   if (items.size() != 2) {
     fail<std::invalid_argument>("expected (dst, src), not ", items.size(), " items");
   }
-  Plan::Pair arrays{import_operand(items[0], "dst"), import_operand(items[1], "src")};
-  detail::check_writable(arrays.first.buffer());
-  return arrays;
+  return {operands.add(items[0], KeptOperands::Role::Destination, position),
+          operands.add(items[1], KeptOperands::Role::Source, position)};
 }
 
-Plan::Pair import_pair_at(nb::handle pair, std::size_t position) {
+Plan::Pair import_pair_at(nb::handle pair, std::size_t position, KeptOperands& operands) {
   const auto blame = [&](const auto& reason) {
     return concat("plan: pair ", position, ": ", reason);
   };
   try {
-    return import_pair(pair);
+    return import_pair(pair, position, operands);
   } catch (const TypeError& error) {
     throw TypeError(blame(error.what()));
   } catch (const BufferError& error) {
@@ -60,36 +60,30 @@ Plan::Pair import_pair_at(nb::handle pair, std::size_t position) {
   }
 }
 
-PyPlan make_plan(nb::handle pairs, nb::handle casting) {
-  const Casting rule = to_casting(casting);
+Plan prepare(nb::handle pairs, Casting casting, KeptOperands& operands) {
   std::vector<Plan::Pair> arrays;
-  std::vector<Buffer> written;
-  std::vector<Buffer> read;
-  for (const nb::handle pair : pairs) {
-    arrays.push_back(import_pair_at(pair, arrays.size()));
-    written.push_back(arrays.back().first.buffer());
-    read.push_back(arrays.back().second.buffer());
-  }
-  KeptOperands operands(written, read);
-  return {without_gil([&] { return Plan(arrays, rule); }), std::move(operands)};
+  for (const nb::handle pair : pairs)
+    arrays.push_back(import_pair_at(pair, arrays.size(), operands));
+  return without_gil([&] { return Plan(arrays, casting); });
 }
 
-void run_plan(const PyPlan& self, nb::handle queue) {
+PyPlan make_plan(nb::handle pairs, nb::handle casting) {
+  KeptOperands operands;
+  Plan plan = prepare(pairs, to_casting(casting), operands);
+  operands.finish();
+  return {std::move(plan), std::move(operands)};
+}
+
+void run_plan(PyPlan& self, nb::handle queue) {
   const std::optional<Queue> core_queue = to_queue(queue);
-  self.operands.before_use();
-  try {
-    without_gil([&] { self.plan.run(core_queue); });
-  } catch (...) {
-    self.operands.note_write();  // Some of the copies may have been made.
-    throw;
-  }
-  self.operands.note_write();
+  self.operands.use([&] { without_gil([&] { self.plan.run(core_queue); }); });
 }
 
 }  // namespace
 
 void bind_plan(nb::module_& module) {
-  PublicScope(nb::class_<PyPlan>(module, "Plan", "Copies that `plan` has checked and prepared."))
+  PublicScope(nb::class_<PyPlan>(module, "Plan", "Copies that `plan` has checked and prepared.",
+                                 nb::type_slots(kSlots.data())))
       .def("__init__", [](PyPlan*) { fail<TypeError>("a Plan comes from devferry.plan(pairs)"); })
       .def("run", run_plan, nb::kw_only(), optional("queue"),
            "Make the copies, with the result of making them in order.\n\n"

@@ -1,10 +1,13 @@
 """Plans over PyTorch's tensors, which PyTorch may change between runs."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
 import devferry as dv
+from support import is_freed, stall
 
 
 def tensors(count=3):
@@ -51,7 +54,7 @@ def test_a_storage_that_has_moved_stops_the_run(side, change):
     plan = dv.plan(zip(copies, sources, strict=True))
     names = {"tensor": both[side][2], "torch": torch}
     exec(change, names)
-    with pytest.raises(ValueError, match="resized, freed or moved"):
+    with pytest.raises(ValueError, match=r"pair 2: .*resized, freed or moved"):
         plan.run()
     assert not copies[0].any()
 
@@ -60,3 +63,16 @@ def test_a_lazy_source_is_refused_because_its_values_are_not_in_its_memory():
     source = torch.ones(3, dtype=torch.complex64).conj()
     with pytest.raises(BufferError, match=r"pair 0: .*resolve_conj"):
         dv.plan([(torch.zeros(3, dtype=torch.complex64), source)])
+
+
+def test_a_plan_in_a_cycle_is_collected_but_not_while_it_has_work(queue):
+    source, out = torch.arange(4.0), np.zeros(4, "f4")
+    source.plan = dv.plan([(out, source), (source, np.ones(4, "f4"))])
+    reference = weakref.ref(source)
+    stall(queue)
+    source.plan.run(queue=queue)
+    del source
+    assert not is_freed(reference)
+    queue.synchronize()
+    assert out.tolist() == [0, 1, 2, 3]
+    assert is_freed(reference)
