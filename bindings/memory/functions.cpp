@@ -24,9 +24,14 @@ namespace {
 constexpr std::int64_t kMinBytesToReleaseGil = 16384;
 
 /// Imports an array, or anything else that NumPy can convert to an array.
-Imported import_anything(nb::handle x) {
-  std::optional<Imported> imported = try_import_values(x);
-  return imported ? *std::move(imported) : import_array(as_ndarray(ready_for_numpy(x)), "x");
+Imported import_anything(nb::handle x, const std::optional<ElementType>& wanted) {
+  if (std::optional<Imported> imported = try_import_values(x)) return *std::move(imported);
+  const nb::object values = ready_for_numpy(x);
+  // Python's numbers go straight to the wanted type. The one that NumPy would guess may not hold
+  // them.
+  return import_array(wanted ? nb::module_::import_("numpy").attr("asarray")(values, wanted->numpy)
+                             : as_ndarray(values),
+                      "x");
 }
 
 nb::object to_device(nb::handle x, nb::handle dtype, nb::handle order,
@@ -36,7 +41,7 @@ nb::object to_device(nb::handle x, nb::handle dtype, nb::handle order,
   const Order axis_order = to_order(order, true);
   const Placement placement = to_placement(device, queue, allocator, kind);
   const ImportingFor importing(placement.queue);
-  const Imported source = import_anything(x);
+  const Imported source = import_anything(x, type);
   if (!type) {
     const DType& own = source.array.dtype();
     type = {own.is_native() ? source.dtype : source.dtype.attr("newbyteorder")("="), own.native()};

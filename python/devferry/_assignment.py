@@ -25,6 +25,8 @@ def casts_quietly(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
     source = values.dtype
     if _rounds_otherwise(dtype):
         return False
+    if source.kind not in "biu" and np.geterr()["invalid"] not in ("ignore", "warn"):
+        return False  # NumPy would report a signalling NaN, which takes a pass of its own to find.
     if dtype.kind == "b" or np.can_cast(source, dtype, "safe"):
         return True
     if source.kind == "c" and dtype.kind != "c":

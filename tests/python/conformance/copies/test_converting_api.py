@@ -252,3 +252,21 @@ def test_a_converting_read_verifies_checksums(stored, tmp_path):
     (tmp_path / "damaged").write_bytes(damaged)
     with dv.open(tmp_path / "damaged") as file, pytest.raises(dv.FormatError, match="checksum"):
         file["w"].read("f2", device="cpu")
+
+
+def test_python_values_go_straight_to_the_wanted_type(device):
+    for values, dtype in [
+        ([2**63 + 1, 1], "u8"),
+        ([2**70], "f8"),
+        ([(1, 2.0)], "i4,f4"),
+        (["a"], "U3"),
+    ]:
+        assert_same(dv.to_device(values, dtype=dtype, device=device), np.array(values, dtype))
+    with pytest.raises(OverflowError):
+        dv.to_device([300, -1], dtype="u1", device=device)
+
+
+def test_assignment_raises_for_a_signalling_nan_if_numpy_is_told_to():
+    value = np.full(LARGE, 0x7F800001, "u4").view("f4")
+    with np.errstate(invalid="raise"), pytest.raises(FloatingPointError):
+        dv.empty(LARGE, "f8", device="cpu").set(value)
