@@ -20,9 +20,6 @@ namespace {
 /// Preparing tiles takes a microsecond or two, in which plain loops copy this many runs.
 constexpr std::int64_t kMinTiledRuns = 4096;
 
-/// A copy of up to this many tiles fits in the cache, so cutting it would only take time.
-constexpr std::int64_t kMaxUncutTiles = 32;
-
 /// Runs of at least this size are already long contiguous accesses on both sides, so tiling gains
 /// nothing.
 constexpr std::int64_t kLongRun = 4 * kKiB;
@@ -56,8 +53,8 @@ Route choose_route(const CopyPlan& plan, const Machine& machine) {
   if (plan.run < kLongRun) {
     const bool small = index_count(plan.axes) < kMinTiledRuns && plan.bytes() < machine.task_bytes;
     if (small) return Route::Loops;
-    const bool uncut =
-        !plan.conversion && estimated_cost(plan) <= kMaxUncutTiles * machine.tile_bytes;
+    // Cutting a copy that fits in the cache would only take time.
+    const bool uncut = !plan.conversion && estimated_cost(plan) <= machine.block_bytes;
     return uncut ? Route::OneTile : Route::Tiles;
   }
   const bool tiled = !plan.axes.empty() && plan.run < kMinStreamedRun && is_large(plan, machine);
@@ -79,6 +76,7 @@ WorkSplit split_work(const CopyPlan& plan, std::int64_t units, const Machine& ma
   const Kernels& kernels = *machine.kernels;
   const bool stream = streams_long_runs(plan, machine);
   const Axis run = plan.run_as_axis();
+  const std::int64_t piece_bytes = stream ? machine.max_stream_piece : plan.run + kLineBytes;
   std::optional<Converter> converter;
   if (plan.conversion) converter.emplace(*plan.conversion, kernels);
   split_work(plan, unit_count(plan), machine).run([&](Worker& worker) {
@@ -86,8 +84,13 @@ WorkSplit split_work(const CopyPlan& plan, std::int64_t units, const Machine& ma
       for (auto [first, last] = *range; first < last;) {
         const Offsets at = offsets_at(plan.axes, first / run.extent);
         const std::int64_t skipped = first % run.extent;
-        const std::int64_t count = std::min(run.extent - skipped, last - first);
         std::byte* const to = dst + at.dst + (skipped * run.dst_stride);
+        // A piece ends on a cache line, so that only the ends of a run leave partial ones.
+        const std::int64_t most =
+            (piece_bytes -
+             static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(to) % kLineBytes)) /
+            run.dst_stride;
+        const std::int64_t count = std::min({run.extent - skipped, last - first, most});
         const std::byte* const from = src + at.src + (skipped * run.src_stride);
         if (!converter) {
           (stream ? kernels.stream : kernels.copy)(to, from, count);

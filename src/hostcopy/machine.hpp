@@ -12,7 +12,9 @@ namespace devferry::detail::hostcopy {
 struct Machine {
   const Kernels* kernels = nullptr;
   std::int64_t tile_bytes = 0;        ///< The target size of one tile.
+  std::int64_t block_bytes = 0;       ///< The most tiles that are prefetched together, in bytes.
   std::int64_t min_stream_bytes = 0;  ///< Smaller tiled copies leave their result in the cache.
+  std::int64_t max_stream_piece = 0;  ///< The most of a long run that a kernel streams at once.
   std::int64_t task_bytes = 0;        ///< The smallest amount of tiled work that is worth a thread.
 };
 

@@ -149,13 +149,16 @@ void ShuffleTile::add(std::span<const std::int64_t> origins, std::int64_t last_l
 }
 
 std::int64_t ShuffleTile::cost() const {
-  // An access to a vector as wide as a cache line usually touches two.
+  // An access to a vector as wide as a cache line usually touches two. A window that is not held in
+  // registers has to be loaded as well.
   const std::int64_t access_cost = kernels_->shuffle_bytes == kLineBytes ? 2 : 1;
   std::int64_t row_cost = 0;
   for (const Pattern& pattern : patterns_) {
+    const std::int64_t windows = std::ssize(pattern.windows);
+    const std::int64_t accesses = 1 + (windows > kMaxHeldWindows ? 2 * windows : windows);
     row_cost += kPatternCost;
     for (const Sweep& sweep : pattern.sweeps) {
-      row_cost += kSweepCost + (sweep.count * (std::ssize(pattern.windows) + 1) * access_cost);
+      row_cost += kSweepCost + (sweep.count * accesses * access_cost);
     }
   }
   return row_cost * std::ssize(rows_);

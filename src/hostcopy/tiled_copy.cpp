@@ -13,10 +13,8 @@ namespace {
 /// rows need more source rows, which compete for the same cache sets.
 constexpr std::int64_t kStagedRowBytes = 256;
 
-/// A tile that goes straight to a cached destination has no stage to fit in, and no transfers to
-/// overlap with. It is this many times larger, and has longer rows, because the partial lines at
-/// their ends are fetched twice.
-constexpr std::int64_t kUnstagedFactor = 16;
+/// A tile that goes straight to a cached destination has no stage to fit in, so it can be large.
+/// Its rows are long, because the partial lines at their ends are fetched twice.
 constexpr std::int64_t kUnstagedRowBytes = 1024;
 
 /// A prefetch must be issued this many lines ahead for the data to arrive in time.
@@ -24,7 +22,7 @@ constexpr std::int64_t kLinesAhead = 192;
 
 /// The most destination rows that a sweep may write to. Each takes a line of the cache, and on
 /// small pages an entry of the TLB.
-constexpr std::int64_t kMaxOpenRows = 1024;
+constexpr std::int64_t kMaxOpenRows = 2048;
 
 /// Cache lines of the source to prefetch.
 struct Lines {
@@ -67,10 +65,9 @@ TiledCopy::TiledCopy(const CopyPlan& plan, const Machine& machine, TileOptions o
       source_span_{plan.src_span().begin - plan.src_offset, plan.src_span().end - plan.src_offset} {
   if (plan.conversion) converter_.emplace(*plan.conversion, *kernels_);
   const bool unstaged = !options.large && !converter_;
-  const std::int64_t tile_bytes = (unstaged ? kUnstagedFactor : 1) * machine.tile_bytes;
-  const Extents tile =
-      tile_extents(plan, tile_bytes, unstaged ? kUnstagedRowBytes : kStagedRowBytes);
-  const Cuts blocks = cut(plan, unstaged ? tile : block_extents(plan, tile, tile_bytes));
+  const Extents tile = unstaged ? tile_extents(plan, machine.block_bytes / 2, kUnstagedRowBytes)
+                                : tile_extents(plan, machine.tile_bytes, kStagedRowBytes);
+  const Cuts blocks = cut(plan, unstaged ? tile : block_extents(plan, tile, machine.block_bytes));
   std::vector<Shape> tile_shapes;
   for (const Shape& block : list_shapes(plan, blocks)) add_block_kind(block, tile, tile_shapes);
 
@@ -84,7 +81,8 @@ TiledCopy::TiledCopy(const CopyPlan& plan, const Machine& machine, TileOptions o
     stage_bytes_ = std::max(stage_bytes_, round_up(bytes, kLineBytes) + (2 * kLineBytes));
   }
   const std::int64_t tile_rows = index_count(split_rows(tile_shapes.front().plan).across);
-  walk_ = Walk(plan, blocks, kMaxOpenRows / (tracks_per_block_ * tile_rows));
+  // A cached copy needs no long reads. Without sweeps, threads share fewer destination lines.
+  walk_ = Walk(plan, blocks, options.large ? kMaxOpenRows / (tracks_per_block_ * tile_rows) : 1);
 }
 
 void TiledCopy::add_block_kind(const Shape& block, const Extents& tile,
@@ -166,6 +164,7 @@ class TiledCopy::ThreadCopy {
   void copy_tile(const TileKind& kind, std::byte* to, const std::byte* from, std::int64_t track,
                  const Lines& ahead) {
     if (kind.rows) {
+      // With nothing left to prefetch, the kernel is pointed at a line that is already there.
       static constexpr std::int64_t kSelf = 0;
       const std::int64_t pace = std::ssize(ahead.offsets) * kind.rows->pace_per_line;
       streams_->write(track, *kind.rows, to, stage(kind, from),

@@ -17,12 +17,17 @@ constexpr std::int64_t kMaxUncutRow = 512;
 
 /// The target length of a block's contiguous source reads. Prefetching this much of one row before
 /// the next spreads the requests over several cache sets, even if the pitch is a power of two.
-constexpr std::int64_t kBlockStretch = 512;
+constexpr std::int64_t kBlockStretch = 1024;
 
-/// Limits on the size of a block, in tiles of the target size. The lower one hides the cost of
-/// finding the next block. The upper one keeps two blocks well inside the second-level cache.
-constexpr std::int64_t kMinBlockTiles = 4;
-constexpr std::int64_t kMaxBlockTiles = 16;
+/// Addresses this far apart share a set of the first-level cache.
+constexpr std::int64_t kCacheWayBytes = 4096;
+
+/// Source rows that share a cache set evict each other, so a line that two tiles share is fetched
+/// twice. Wider tiles share fewer.
+constexpr std::int64_t kCollidingStretch = 256;
+
+/// A block of this size hides the cost of finding the next one.
+constexpr std::int64_t kMinBlockBytes = 16 * kKiB;
 
 /// Takes the whole axis rather than leave a thin edge.
 std::int64_t whole_if_near(const Axis& axis, std::int64_t steps) {
@@ -80,13 +85,24 @@ void grow_along_source(const CopyPlan& plan, Extents& extents, std::int64_t byte
   }
 }
 
-/// The mean of the bytes that are read and written for each run. If the source skips items, the
-/// skipped bytes count too.
+bool rows_collide(const CopyPlan& plan, const Extents& extents) {
+  constexpr std::int64_t kWays = 8;
+  std::int64_t rows_in_a_set = 1;
+  for (std::size_t i = 0; i < extents.size(); ++i) {
+    const std::int64_t stride = plan.axes[i].src_stride;
+    if (stride != 0 && stride % kCacheWayBytes == 0) rows_in_a_set *= extents[i];
+  }
+  return rows_in_a_set > kWays;
+}
+
+/// The bytes that are read for each run, including those that the source skips, or the mean of
+/// those read and written if that is more.
 std::int64_t traffic_per_run(const CopyPlan& plan) {
   constexpr std::int64_t kMaxReadsPerRun = 4;  // Beyond this, tiles get too short to stream.
   const auto order = source_order(plan.axes);
   const std::int64_t step = order.empty() ? 0 : std::abs(plan.axes[order.front()].src_stride);
-  return (plan.run + std::clamp(step, plan.src_run(), kMaxReadsPerRun * plan.src_run())) / 2;
+  const std::int64_t read = std::clamp(step, plan.src_run(), kMaxReadsPerRun * plan.src_run());
+  return std::max(read, (read + plan.run) / 2);
 }
 
 }  // namespace
@@ -97,7 +113,7 @@ Extents tile_extents(const CopyPlan& plan, std::int64_t tile_bytes, std::int64_t
   row_bytes = std::max(row_bytes, kLineBytes * plan.run / plan.src_run());
   grow_along_destination(plan, extents, row_bytes);
   complete_short_rows(plan, extents);
-  grow_along_source(plan, extents, kLineBytes);
+  grow_along_source(plan, extents, rows_collide(plan, extents) ? kCollidingStretch : kLineBytes);
 
   // Starting a tile has a cost, so a small one is doubled, along the source while that works.
   const std::int64_t runs = tile_bytes / traffic_per_run(plan);
@@ -111,15 +127,14 @@ Extents tile_extents(const CopyPlan& plan, std::int64_t tile_bytes, std::int64_t
   return extents;
 }
 
-Extents block_extents(const CopyPlan& plan, const Extents& tile, std::int64_t tile_bytes) {
+Extents block_extents(const CopyPlan& plan, const Extents& tile, std::int64_t block_bytes) {
   Extents extents = tile;
   for (const std::size_t i : source_stretch(plan).axes) {
     const Axis& axis = plan.axes[i];
     const std::int64_t bytes = run_count(extents) * traffic_per_run(plan);
-    const std::int64_t wanted =
-        std::max(ceil_div(kBlockStretch, tile[i] * std::abs(axis.src_stride)),
-                 kMinBlockTiles * tile_bytes / bytes);
-    const std::int64_t tiles = std::min(wanted, kMaxBlockTiles * tile_bytes / bytes);
+    const std::int64_t wanted = std::max(
+        ceil_div(kBlockStretch, tile[i] * std::abs(axis.src_stride)), kMinBlockBytes / bytes);
+    const std::int64_t tiles = std::min(wanted, block_bytes / bytes);
     if (tiles > 1) extents[i] = whole_if_near(axis, tiles * tile[i]);
     if (extents[i] < axis.extent) break;
   }

@@ -18,8 +18,8 @@ using Extents = SmallVector<std::int64_t, 6>;
 /// consist of several short axes.
 Extents tile_extents(const CopyPlan& plan, std::int64_t tile_bytes, std::int64_t row_bytes);
 
-/// A few tiles that lie side by side in the source.
-Extents block_extents(const CopyPlan& plan, const Extents& tile, std::int64_t tile_bytes);
+/// A few tiles that lie side by side in the source, of at most about `block_bytes` together.
+Extents block_extents(const CopyPlan& plan, const Extents& tile, std::int64_t block_bytes);
 
 /// How one axis is cut into parts.
 struct Cut {

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "hostcopy/axes.hpp"
+#include "support/arithmetic.hpp"
 
 namespace devferry::detail::hostcopy {
 namespace {
@@ -39,7 +40,10 @@ std::optional<TransposeTile> TransposeTile::prepare(const CopyPlan& tile, const 
   }
   if (column.axes.empty() || row.axes.empty()) return std::nullopt;
   TransposeTile prepared;
-  for (const Kernels* set = &kernels; prepared.kernel_ == nullptr; set = set->narrower) {
+  // A misaligned store as wide as a cache line is slow where the columns share a few cache sets.
+  const bool columns_collide = row.axes.front().dst_stride % kKiB == 0;
+  const Kernels* set = columns_collide && kernels.narrower != nullptr ? kernels.narrower : &kernels;
+  for (; prepared.kernel_ == nullptr; set = set->narrower) {
     if (set == nullptr) return std::nullopt;
     prepared.kernel_ = set->transposer(tile.run, column.bytes / tile.run, row.bytes / tile.run);
   }

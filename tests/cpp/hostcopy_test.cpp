@@ -177,13 +177,18 @@ class HostCopy : public testing::TestWithParam<const Kernels*> {
   /// A `Machine` with tiny thresholds, so that a copy of a few KiB uses many tiles, threads and
   /// streaming stores.
   static Machine miniature() {
-    return {
-        .kernels = GetParam(), .tile_bytes = kKiB, .min_stream_bytes = 0, .task_bytes = 8 * kKiB};
+    return {.kernels = GetParam(),
+            .tile_bytes = kKiB,
+            .block_bytes = 8 * kKiB,
+            .min_stream_bytes = 0,
+            .max_stream_piece = 3 * kKiB,
+            .task_bytes = 8 * kKiB};
   }
 
   static Machine streaming_full_tiles() {
     Machine machine = miniature();
     machine.tile_bytes = this_machine().tile_bytes;
+    machine.block_bytes = this_machine().block_bytes;
     return machine;
   }
 
@@ -220,7 +225,7 @@ TEST_P(HostCopy, TransposesOfEveryItemSize) {
 
 TEST_P(HostCopy, PixelsOfThreeChannelsAreTransposedInVectors) {
   if (GetParam()->shuffle == nullptr) GTEST_SKIP() << "no byte shuffles";
-  for (const std::int64_t item : {3, 6}) {
+  for (const std::int64_t item : {3, 6, 12}) {
     const CopyPlan plan = gather(item, {{211, -item}, {157, 211 * item}});
     check(plan);
     EXPECT_TRUE(describe(plan, miniature()).starts_with("tiled transpose"));
@@ -308,6 +313,7 @@ TEST_P(HostCopy, ContiguousAtEveryDistanceWithinAPage) {
 TEST_P(HostCopy, RunsLongEnoughToBeReadInParts) {
   Machine one_task = miniature();
   one_task.task_bytes = 128 * kKiB;
+  one_task.max_stream_piece = kMiB;
   for (const std::int64_t nbytes : {256 * kKiB - 1, 256 * kKiB + 64, 301 * kKiB + 33}) {
     // The shifts cover both directions of streaming, wherever the destination lies.
     for (std::int64_t shift = 0; shift < 4096; shift += 251) {
@@ -371,7 +377,7 @@ INSTANTIATE_TEST_SUITE_P(EveryInstructionSet, HostCopy, testing::ValuesIn(availa
 
 TEST(Tiling, TilesStaySmallWhenSourceAxesOverlap) {
   const CopyPlan windows = gather(4, {{20, 4}, {20, 4}, {20, 4}, {20, 4}, {20, 4}, {20, 4}});
-  const Extents block = block_extents(windows, tile_extents(windows, 4 * kKiB, 128), 4 * kKiB);
+  const Extents block = block_extents(windows, tile_extents(windows, 4 * kKiB, 128), 64 * kKiB);
   EXPECT_LE(list_shapes(windows, cut(windows, block)).front().plan.bytes(), 256 * kKiB);
 }
 

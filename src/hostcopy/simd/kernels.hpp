@@ -5,7 +5,7 @@
 
 // The boundary between baseline code and code built for a wider instruction set.
 //
-// The linker keeps one copy of each inline function, and might keep the AVX2 one. So the arguments
+// The linker keeps one copy of each inline function, and might keep the wider one. So the arguments
 // here are plain data without member functions, and the kernel headers call nothing inline from
 // outside this folder. Each kernel is a template over an `Isa` type that is private to one source
 // file, which makes its instantiations private as well. An `Isa` provides:
@@ -25,9 +25,12 @@ inline constexpr std::int64_t kLineBytes = 64;
 inline constexpr std::int64_t kLaneBytes = 16;
 
 /// The processor prefetches ahead of each sequential read, but only by a limited number of lines.
-/// Alternating between two reads keeps memory busier than one does. With four, some processors slow
-/// down.
-inline constexpr std::int64_t kReadStreams = 2;
+/// On some, alternating between this many sequential reads keeps memory 5 to 10% busier than one
+/// does. Using more gains nothing.
+inline constexpr std::int64_t kReadStreams = 4;
+
+/// A streaming kernel that writes no more than this reads from one address at a time.
+inline constexpr std::int64_t kMaxUnsplitBytes = 96 * std::int64_t{1024};
 
 inline constexpr std::uint8_t kNoByte = 0x80;
 
@@ -64,6 +67,9 @@ struct Window {
   std::uint8_t indices[kLineBytes];
   std::int64_t offset;
 };
+
+/// More windows than this do not fit in the registers.
+inline constexpr int kMaxHeldWindows = 8;
 
 /// A series of evenly spaced vectors to build. A fixed step is faster than a table of positions,
 /// because a load may have to wait until the addresses of all earlier stores are known.

@@ -9,9 +9,6 @@
 
 namespace devferry::detail::hostcopy::simd {
 
-/// More windows than this do not fit in the registers.
-inline constexpr int kMaxHeldWindows = 8;
-
 /// The vector that one set of windows builds: a lane, unless `lookup` works on a whole line.
 template <class Isa>
 using Shuffled =

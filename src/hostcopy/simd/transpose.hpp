@@ -9,7 +9,7 @@
 
 namespace devferry::detail::hostcopy::simd {
 
-/// Keeps the compiler from loading a table before a loop, into more registers than there are.
+/// Keeps the compiler from loading a long table before a loop, into more registers than there are.
 [[gnu::always_inline]] static inline const std::int64_t* reloaded(const std::int64_t* table) {
   asm volatile("" : "+r"(table));
   return table;
@@ -133,7 +133,9 @@ template <class Isa, class Vector, std::int64_t Item, int Width>
   constexpr std::int64_t kColumns = (Width > 0 ? Width : 1) * sizeof(Vector) / kSlotBytes<Item>;
   for (std::int64_t next = 0; next < matrix.columns; next += kColumns) {
     const std::int64_t column = at_most(next, matrix.columns - kColumns);
-    const std::int64_t* const rows = reloaded(matrix.row_starts + row);
+    const std::int64_t* const rows = kLineBytes / kSlotBytes<Item> > 8
+                                         ? reloaded(matrix.row_starts + row)
+                                         : matrix.row_starts + row;
     const std::int64_t* const columns = reloaded(matrix.column_starts + column);
     if constexpr (Width > 0) {
       transpose_lines<Vector, Item, Width>(dst + (row * Item), src + (column * Item), rows,
@@ -197,6 +199,7 @@ Transposer transposer(std::int64_t item, std::int64_t rows, std::int64_t columns
   if constexpr (requires(Vector bytes) { Isa::lookup(bytes, bytes); }) {
     if (item == 3) return transposer_for<Isa, Vector, 3>(rows, columns);
     if (item == 6) return transposer_for<Isa, Vector, 6>(rows, columns);
+    if (item == 12) return transposer_for<Isa, Vector, 12>(rows, columns);
   }
   return nullptr;
 }

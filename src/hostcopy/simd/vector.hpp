@@ -82,7 +82,7 @@ struct HalfOf {
   typedef std::uint8_t Type __attribute__((vector_size(sizeof(Vector) / 2)));
 };
 
-// Items of three bytes, or of three pairs, are padded to slots of four in a vector. In memory they
+// Items of three channels are padded to four in a vector. In memory they
 // take three quarters of a vector, which two halves cover exactly by overlapping.
 
 template <std::size_t Item, class Vector, std::size_t... Byte>
