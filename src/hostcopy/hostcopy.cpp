@@ -8,6 +8,7 @@
 #include "hostcopy/converting.hpp"
 #include "hostcopy/loops.hpp"
 #include "hostcopy/pages.hpp"
+#include "hostcopy/simd/lines.hpp"
 #include "hostcopy/tile.hpp"
 #include "hostcopy/tiled_copy.hpp"
 #include "hostcopy/work_split.hpp"
@@ -20,16 +21,15 @@ namespace {
 /// Preparing tiles takes a microsecond or two, in which plain loops copy this many runs.
 constexpr std::int64_t kMinTiledRuns = 4096;
 
-/// Runs of at least this size are already long contiguous accesses on both sides, so tiling gains
-/// nothing.
+/// Runs of at least this size are already long contiguous accesses on both sides.
 constexpr std::int64_t kLongRun = 4 * kKiB;
 
 /// In the cache, long runs are copied about this many times faster than tiles. A copy of long runs
 /// must therefore be this many times larger before threads or streaming stores help.
 constexpr std::int64_t kLongRunAdvantage = 4;
 
-/// In a copy too large for the cache, shorter runs are tiles all the same, because tiles prefetch
-/// the next run and stream the cache line that two runs share.
+/// In a copy too large for the cache, long runs below this size go through tiles all the same,
+/// because tiles prefetch the next run and stream the cache line that two runs share.
 constexpr std::int64_t kMinStreamedRun = 32 * kKiB;
 
 /// Estimates the cost of a copy, as the size in bytes of a tiled copy that would take as long. It
@@ -69,10 +69,13 @@ WorkSplit split_work(const CopyPlan& plan, std::int64_t units, const Machine& ma
   return {units, estimated_cost(plan) / machine.task_bytes};
 }
 
+TileOptions tile_options(const CopyPlan& plan, const Machine& machine, bool read_gaps) {
+  return {is_large(plan, machine), read_gaps, split_work(plan, plan.bytes(), machine).threads()};
+}
+
 /// Copies a plan of long runs. The work is divided among threads by bytes or elements, so that even
 /// a single huge run is shared.
-[[gnu::noinline]] void run_long(const CopyPlan& plan, std::byte* dst, const std::byte* src,
-                                const Machine& machine) {
+void run_long(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine) {
   const Kernels& kernels = *machine.kernels;
   const bool stream = streams_long_runs(plan, machine);
   const Axis run = plan.run_as_axis();
@@ -86,10 +89,7 @@ WorkSplit split_work(const CopyPlan& plan, std::int64_t units, const Machine& ma
         const std::int64_t skipped = first % run.extent;
         std::byte* const to = dst + at.dst + (skipped * run.dst_stride);
         // A piece ends on a cache line, so that only the ends of a run leave partial ones.
-        const std::int64_t most =
-            (piece_bytes -
-             static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(to) % kLineBytes)) /
-            run.dst_stride;
+        const std::int64_t most = (piece_bytes - simd::bytes_into_line(to)) / run.dst_stride;
         const std::int64_t count = std::min({run.extent - skipped, last - first, most});
         const std::byte* const from = src + at.src + (skipped * run.src_stride);
         if (!converter) {
@@ -115,9 +115,9 @@ bool sides_interleave(const CopyPlan& plan, const std::byte* dst, const std::byt
   return plan.src_span().intersects({written.begin + distance, written.end + distance});
 }
 
-[[gnu::noinline]] void run_tiles(const CopyPlan& plan, std::byte* dst, const std::byte* src,
-                                 const Machine& machine, bool read_gaps) {
-  const TiledCopy tiles(plan, machine, {is_large(plan, machine), read_gaps});
+void run_tiles(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machine& machine,
+               bool read_gaps) {
+  const TiledCopy tiles(plan, machine, tile_options(plan, machine, read_gaps));
   const WorkSplit split = split_work(plan, tiles.units(), machine);
   const std::int64_t each = tiles.scratch_bytes();
   const HostBlock scratch = each > 0 ? allocate_host(split.threads() * each) : HostBlock{};
@@ -162,8 +162,9 @@ std::string describe(const CopyPlan& plan) { return describe(plan, this_machine(
 
 std::string describe(const CopyPlan& plan, const Machine& machine) {
   const Route route = choose_route(plan, machine);
-  if (route == Route::Loops && plan.conversion)
+  if (route == Route::Loops && plan.conversion) {
     return concat("converting loops, ", machine.kernels->name);
+  }
   if (route == Route::Loops) return plan.axes.empty() ? "memcpy" : "plain loops";
 
   const char* method = "contiguous runs";
@@ -174,7 +175,7 @@ std::string describe(const CopyPlan& plan, const Machine& machine) {
     streams = false;
     units = 1;
   } else if (route == Route::Tiles) {
-    const TiledCopy tiles(plan, machine, {.large = is_large(plan, machine), .read_gaps = true});
+    const TiledCopy tiles(plan, machine, tile_options(plan, machine, true));
     method = tiles.name();
     streams = tiles.streams();
     units = tiles.units();

@@ -15,7 +15,7 @@ constexpr std::int64_t kStagedRowBytes = 256;
 
 /// A tile that goes straight to a cached destination has no stage to fit in, so it can be large.
 /// Its rows are long, because the partial lines at their ends are fetched twice.
-constexpr std::int64_t kUnstagedRowBytes = 1024;
+constexpr std::int64_t kUnstagedRowBytes = 512;
 
 /// A prefetch must be issued this many lines ahead for the data to arrive in time.
 constexpr std::int64_t kLinesAhead = 192;
@@ -23,6 +23,10 @@ constexpr std::int64_t kLinesAhead = 192;
 /// The most destination rows that a sweep may write to. Each takes a line of the cache, and on
 /// small pages an entry of the TLB.
 constexpr std::int64_t kMaxOpenRows = 2048;
+
+/// A thread's share must be enough to make each row this long, because the ends of its rows are
+/// partial lines.
+constexpr std::int64_t kMinOpenRowBytes = 4096;
 
 /// Cache lines of the source to prefetch.
 struct Lines {
@@ -82,7 +86,9 @@ TiledCopy::TiledCopy(const CopyPlan& plan, const Machine& machine, TileOptions o
   }
   const std::int64_t tile_rows = index_count(split_rows(tile_shapes.front().plan).across);
   // A cached copy needs no long reads. Without sweeps, threads share fewer destination lines.
-  walk_ = Walk(plan, blocks, options.large ? kMaxOpenRows / (tracks_per_block_ * tile_rows) : 1);
+  const std::int64_t open_rows =
+      options.large ? std::min(kMaxOpenRows, plan.bytes() / options.threads / kMinOpenRowBytes) : 0;
+  walk_ = Walk(plan, blocks, open_rows / (tracks_per_block_ * tile_rows));
 }
 
 void TiledCopy::add_block_kind(const Shape& block, const Extents& tile,
@@ -172,7 +178,8 @@ class TiledCopy::ThreadCopy {
                                : Lookahead{from, &kSelf, 0});
       return;
     }
-    ahead.prefetch();
+    // The processor keeps up with a sequential read by itself.
+    if (!kind.in_order) ahead.prefetch();
     if (kind.scatter) {
       kind.scatter->copy(to, stage(kind, from));
     } else {

@@ -17,8 +17,9 @@
 namespace devferry::detail::hostcopy {
 
 struct TileOptions {
-  bool large = false;      ///< Prefetch, and stream unless the destination's rows are too short.
-  bool read_gaps = false;  ///< Whether bytes between the source's runs may be loaded.
+  bool large = false;        ///< Prefetch, and stream unless the destination's rows are too short.
+  bool read_gaps = false;    ///< Whether bytes between the source's runs may be loaded.
+  std::int64_t threads = 1;  ///< About how many threads will share the copy.
 };
 
 /// Copies a plan tile by tile. A tile that is converted or streamed is first gathered into a stage:

@@ -15,8 +15,8 @@ class TransposeTile {
  public:
   static constexpr const char* kName = "tiled transpose";
 
-  /// Returns nullopt unless the run's size divides the lane size, and the source and destination
-  /// each have their own axes that are contiguous for at least a lane.
+  /// Returns nullopt unless there is a kernel for the run's size, and the source and destination
+  /// each have their own axes that are contiguous for long enough to fill its vectors.
   static std::optional<TransposeTile> prepare(const CopyPlan& tile, const Kernels& kernels);
 
   void copy(std::byte* dst, const std::byte* src) const;
