@@ -56,7 +56,8 @@ std::int64_t run_count(const Extents& extents) {
 /// Widens the innermost axes of the destination until they hold `bytes` of it.
 void grow_along_destination(const CopyPlan& plan, Extents& extents, std::int64_t bytes) {
   std::int64_t runs = 1;
-  for (std::size_t i = extents.size(); i-- > 0 && runs * plan.run < bytes; runs *= extents[i]) {
+  for (std::size_t i = extents.size(); i-- > 0; runs *= extents[i]) {
+    if (runs * plan.run >= bytes) return;
     const std::int64_t least = ceil_div(bytes, runs * plan.run);
     extents[i] = std::max(extents[i], steps_to_take(plan, plan.axes[i], runs, least));
     if (extents[i] < plan.axes[i].extent) return;
@@ -65,7 +66,8 @@ void grow_along_destination(const CopyPlan& plan, Extents& extents, std::int64_t
 
 void complete_short_rows(const CopyPlan& plan, Extents& extents) {
   std::int64_t row_bytes = plan.run;
-  for (std::size_t i = extents.size(); i-- > 0 && extents[i] > 1;) {
+  for (std::size_t i = extents.size(); i-- > 0;) {
+    if (extents[i] == 1) return;
     row_bytes *= plan.axes[i].extent;
     if (row_bytes <= kMaxUncutRow) extents[i] = plan.axes[i].extent;
   }
