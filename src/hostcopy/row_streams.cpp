@@ -11,8 +11,8 @@ TileRows::TileRows(const CopyPlan& tile)
     : across(split_rows(tile).across),
       starts(list_offsets(across, &Axis::dst_stride)),
       row_bytes(split_rows(tile).row_bytes),
-      pace_per_line((std::int64_t{1} << kPaceBits) /
-                    (std::ssize(starts) * (row_bytes / kLineBytes))) {}
+      lines(std::ssize(starts) * (row_bytes / kLineBytes)),
+      pace_per_line((std::int64_t{1} << kPaceBits) / lines) {}
 
 std::int64_t RowStreams::scratch_bytes(std::int64_t tracks, std::int64_t max_rows) {
   return round_up(tracks * ((2 * max_rows * kLineBytes) + std::int64_t{sizeof(Track)}), kLineBytes);

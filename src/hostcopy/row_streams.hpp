@@ -17,6 +17,7 @@ struct TileRows {
   Axes across;
   std::vector<std::int64_t> starts;
   std::int64_t row_bytes;
+  std::int64_t lines;          ///< The whole lines in the rows' lengths.
   std::int64_t pace_per_line;  ///< `Lookahead::pace` for prefetching one line during the tile.
 };
 

@@ -38,6 +38,19 @@ struct Lines {
   }
 };
 
+/// Spreads prefetches over the stores of a tile. The kernel is fastest with at most one for each
+/// line that it writes, so a few beyond that are issued here. With none, it is pointed at `cached`.
+Lookahead pace(Lines ahead, const TileRows& rows, const std::byte* cached) {
+  static constexpr std::int64_t kNoOffset = 0;
+  if (ahead.offsets.empty()) return {cached, &kNoOffset, 0};
+  const std::int64_t excess = std::ssize(ahead.offsets) - rows.lines;
+  if (excess > 0 && excess <= rows.lines / 4) {
+    Lines{ahead.base, ahead.offsets.first(static_cast<std::size_t>(excess))}.prefetch();
+    ahead.offsets = ahead.offsets.subspan(static_cast<std::size_t>(excess));
+  }
+  return {ahead.base, ahead.offsets.data(), std::ssize(ahead.offsets) * rows.pace_per_line};
+}
+
 std::optional<TileRows> streamed_rows(const CopyPlan& tile, const Kernels& kernels, bool large) {
   if (!large || kernels.stream == nullptr || split_rows(tile).row_bytes < kLineBytes) {
     return std::nullopt;
@@ -170,12 +183,8 @@ class TiledCopy::ThreadCopy {
   void copy_tile(const TileKind& kind, std::byte* to, const std::byte* from, std::int64_t track,
                  const Lines& ahead) {
     if (kind.rows) {
-      // With nothing left to prefetch, the kernel is pointed at a line that is already there.
-      static constexpr std::int64_t kSelf = 0;
-      const std::int64_t pace = std::ssize(ahead.offsets) * kind.rows->pace_per_line;
-      streams_->write(track, *kind.rows, to, stage(kind, from),
-                      pace > 0 ? Lookahead{ahead.base, ahead.offsets.data(), pace}
-                               : Lookahead{from, &kSelf, 0});
+      const Lookahead paced = pace(ahead, *kind.rows, from);
+      streams_->write(track, *kind.rows, to, stage(kind, from), paced);
       return;
     }
     // The processor keeps up with a sequential read by itself.
