@@ -68,7 +68,7 @@ def test_either_byte_order_on_the_host(src_type):
     ],
 )
 def test_known_answers(values, dtype, expected):
-    assert dv.to_device(values, dtype=dtype, device="cpu").get().tolist() == expected
+    assert dv.to_device(np.array(values), dtype=dtype, device="cpu").get().tolist() == expected
 
 
 def test_flushing_subnormals_changes_nothing():
