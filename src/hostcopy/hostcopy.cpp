@@ -1,6 +1,7 @@
 #include "hostcopy/hostcopy.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <optional>
 
@@ -20,6 +21,9 @@ namespace {
 
 /// Preparing tiles takes a microsecond or two, in which plain loops copy this many runs.
 constexpr std::int64_t kMinTiledRuns = 4096;
+
+/// A shorter inner loop spends too much of its time starting, so a tile picks another.
+constexpr std::int64_t kMinSparseLoop = 32;
 
 /// Runs of at least this size are already long contiguous accesses on both sides.
 constexpr std::int64_t kLongRun = 4 * kKiB;
@@ -46,6 +50,30 @@ bool is_large(const CopyPlan& plan, const Machine& machine) {
   return std::min(plan.bytes(), estimated_cost(plan)) >= machine.min_stream_bytes;
 }
 
+/// Whether the plan's own loops already read the source in order, and its runs lie too far apart on
+/// one side to share a vector. A face of a grid is like that. In the cache, tiles then gain
+/// nothing.
+bool is_sparse_and_in_order(const CopyPlan& plan) {
+  if (plan.axes.empty()) return false;
+  const Axis& inner = plan.axes.back();
+  const auto is_outer = [&](const Axis& axis) {
+    return std::abs(axis.src_stride) >= std::abs(inner.src_stride);
+  };
+  return inner.extent >= kMinSparseLoop &&
+         (std::abs(inner.src_stride) >= kLineBytes || inner.dst_stride >= kLineBytes) &&
+         std::ranges::all_of(plan.axes, is_outer);
+}
+
+/// Whether the plan transposes one matrix with long sides. The vector kernels go through that in
+/// bands, which serve as tiles for as long as the matrix is in the cache.
+bool is_one_matrix(const CopyPlan& plan) {
+  if (plan.axes.size() != 2 || kLaneBytes % plan.run != 0) return false;
+  const Axis& outer = plan.axes[0];
+  const Axis& inner = plan.axes[1];
+  return std::abs(outer.src_stride) == plan.run && inner.dst_stride == plan.run &&
+         std::min(outer.extent, inner.extent) >= kLineBytes;
+}
+
 enum class Route : std::uint8_t { Loops, LongRuns, OneTile, Tiles };
 
 Route choose_route(const CopyPlan& plan, const Machine& machine) {
@@ -53,9 +81,12 @@ Route choose_route(const CopyPlan& plan, const Machine& machine) {
   if (plan.run < kLongRun) {
     const bool small = index_count(plan.axes) < kMinTiledRuns && plan.bytes() < machine.task_bytes;
     if (small) return Route::Loops;
+    const std::int64_t cost = estimated_cost(plan);
+    const bool takes_one_thread = cost < 2 * machine.task_bytes;
+    if (takes_one_thread && is_sparse_and_in_order(plan)) return Route::Loops;
     // Cutting a copy that fits in the cache would only take time.
-    const bool uncut = !plan.conversion && estimated_cost(plan) <= machine.block_bytes;
-    return uncut ? Route::OneTile : Route::Tiles;
+    const bool uncut = cost <= machine.block_bytes || (takes_one_thread && is_one_matrix(plan));
+    return uncut && !plan.conversion ? Route::OneTile : Route::Tiles;
   }
   const bool tiled = !plan.axes.empty() && plan.run < kMinStreamedRun && is_large(plan, machine);
   return tiled ? Route::Tiles : Route::LongRuns;
