@@ -105,6 +105,7 @@ class CommonPair {
 
   [[gnu::noinline]] static void convert_few(std::byte* dst, const std::byte* src,
                                             std::int64_t count) {
+    if (count == 0) return;
     std::byte padded[kWidth * kSrcSize] = {};  // NOLINT(modernize-avoid-c-arrays)
     std::memcpy(padded, src, static_cast<std::size_t>(count * kSrcSize));
     const Bits result = next_vector(padded);
