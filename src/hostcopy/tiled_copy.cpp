@@ -1,6 +1,7 @@
 #include "hostcopy/tiled_copy.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <span>
 
 #include "hostcopy/axes.hpp"
@@ -27,6 +28,20 @@ constexpr std::int64_t kMaxOpenRows = 2048;
 /// A thread's share must be enough to make each row this long, because the ends of its rows are
 /// partial lines.
 constexpr std::int64_t kMinOpenRowBytes = 4096;
+
+/// The smallest page of any processor.
+constexpr std::int64_t kPageBytes = 4 * kKiB;
+
+/// Whether a whole page may lie between the source's runs.
+bool may_skip_pages(const CopyPlan& plan) {
+  std::int64_t reach = plan.src_run();
+  for (const std::size_t i : source_order(plan.axes)) {
+    const std::int64_t stride = std::abs(plan.axes[i].src_stride);
+    if (stride - reach >= kPageBytes) return true;
+    reach += (plan.axes[i].extent - 1) * stride;
+  }
+  return false;
+}
 
 /// Cache lines of the source to prefetch.
 struct Lines {
@@ -79,7 +94,8 @@ TiledCopy::TileKind::TileKind(const Shape& shape, const Kernels& kernels, TileOp
 TiledCopy::TiledCopy(const CopyPlan& plan, const Machine& machine, TileOptions options)
     : kernels_(machine.kernels),
       options_(options),
-      source_span_{plan.src_span().begin - plan.src_offset, plan.src_span().end - plan.src_offset} {
+      source_span_{plan.src_span().begin - plan.src_offset, plan.src_span().end - plan.src_offset},
+      may_skip_pages_(may_skip_pages(plan)) {
   if (plan.conversion) converter_.emplace(*plan.conversion, *kernels_);
   const bool unstaged = !options.large && !converter_;
   const Extents tile = unstaged ? tile_extents(plan, machine.block_bytes / 2, kUnstagedRowBytes)
@@ -211,6 +227,14 @@ class TiledCopy::ThreadCopy {
 
   /// Whether a line on each side of these source bytes may be loaded.
   bool may_load_around(const std::byte* from, std::int64_t nbytes) const {
+    // A page between the source's rows may be a guard page.
+    const auto is_inside_page = [](const std::byte* edge) {
+      const auto offset =
+          static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(edge) % kPageBytes);
+      return offset >= kLineBytes && offset <= kPageBytes - kLineBytes;
+    };
+    if (whole_.may_skip_pages_ && !(is_inside_page(from) && is_inside_page(from + nbytes)))
+      return false;
     return whole_.options_.read_gaps && from - src_ - kLineBytes >= whole_.source_span_.begin &&
            from - src_ + nbytes + kLineBytes <= whole_.source_span_.end;
   }

@@ -69,6 +69,7 @@ class TiledCopy {
   const Kernels* kernels_;
   TileOptions options_;
   ByteRange source_span_;  ///< Relative to the first run.
+  bool may_skip_pages_;
   std::optional<Converter> converter_;
   std::vector<TileKind> tiles_;
   std::vector<BlockKind> blocks_;

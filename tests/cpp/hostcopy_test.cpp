@@ -366,6 +366,17 @@ TEST_P(HostCopy, SidesMayInterleave) {
   EXPECT_TRUE(actual == expected);
 }
 
+// Shuffles would load the destination's rows, which ThreadSanitizer reports as a race.
+TEST_P(HostCopy, DestinationRowsMayLieBetweenTheSourcesRuns) {
+  constexpr std::int64_t kRows = 1000;
+  std::vector<std::byte> actual(source().begin(), source().begin() + (192 * kRows));
+  std::vector<std::byte> expected = actual;
+  const CopyPlan plan{1, 48, 192 * (kRows - 1), {{kRows, 192, -192}, {2, 24, 144}, {24, 1, 2}}};
+  copy_naively(plan, expected.data(), expected.data());
+  run(plan, actual.data(), actual.data(), miniature());
+  EXPECT_TRUE(actual == expected);
+}
+
 TEST_P(HostCopy, AnEmptyPlanTouchesNothing) {
   std::byte untouched = kUnwritten;
   run(CopyPlan{}, &untouched, nullptr, miniature());

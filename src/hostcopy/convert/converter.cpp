@@ -33,7 +33,10 @@ const NumberKernels& number_kernels_like([[maybe_unused]] const Kernels& kernels
            (words[2] & bit_F16C) != 0;
   }();
   const std::string_view name = kernels.name;
-  if (name == "avx512" && __builtin_cpu_supports("avx512dq")) return kAvx512NumberKernels;
+  if (name == "avx512" && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return kAvx512NumberKernels;
+  }
   if (name.starts_with("avx") && has_f16c) return kAvx2NumberKernels;
 #endif
   return kBaselineNumberKernels;
@@ -46,13 +49,9 @@ StepLoop loop_for(const ConversionStep& step, const NumberKernels& kernels) {
                                            : kernels.reverse_bytes[from];
 }
 
-/// Whether the step's floating-point arithmetic may round, or meet a subnormal.
-bool depends_on_float_mode(const ConversionStep& step, const NumberKernels& kernels) {
-  if (step.kind == StepKind::ReverseBytes || traits_of(step.from).size < 4) return false;
-  if (is_integer(step.from)) return traits_of(step.to).kind == NumberKind::Float;
-  // The x86 instructions for `float16` say how they round.
-  if (step.to == NumberType::Float16) return &kernels == &kBaselineNumberKernels;
-  return step.to != NumberType::BFloat16;
+/// Whether the step may use floating-point arithmetic, which can round, meet a subnormal or trap.
+bool depends_on_float_mode(const ConversionStep& step) {
+  return step.kind != StepKind::ReverseBytes && !(is_integer(step.from) && is_integer(step.to));
 }
 
 }  // namespace
@@ -66,7 +65,7 @@ Converter::Converter(const Conversion& conversion, const Kernels& kernels)
     return kernels_->cast[to][static_cast<std::size_t>(from)] != nullptr;
   };
   for_each_step(conversion, has_cast_from, [&](const ConversionStep& step) {
-    depends_on_float_mode_ = depends_on_float_mode_ || depends_on_float_mode(step, *kernels_);
+    depends_on_float_mode_ = depends_on_float_mode_ || depends_on_float_mode(step);
     steps_[step_count_++] = loop_for(step, *kernels_);
   });
   if (step_count_ == 1) {

@@ -159,7 +159,9 @@ def test_every_pair_on_a_device(device, src_type):
 @pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1), (1, 0, 2)], ids=str)
 def test_large_enough_for_threads_and_streaming_stores(pair, axes):
     dst_type, src_type = pair
-    source = some_values((1021, 1543, 3), src_type).transpose(axes)
+    source = some_values((1777, 2543, 3), src_type).transpose(axes)
     result = np.empty(source.size + 1, dst_type)[1:].reshape(source.shape)
     dv.copy(result, source, casting="unsafe")
     assert_converted(result, source)
+    method = dv.explain(result, source, casting="unsafe")
+    assert "streaming stores" in method or "portable" in method

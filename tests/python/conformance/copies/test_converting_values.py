@@ -91,12 +91,28 @@ def test_flushing_subnormals_changes_nothing():
         assert_converted(result, source)
 
 
-def test_numpy_reports_nothing_afterwards():
+def test_overflow_and_nan_give_no_warning():
+    source, results = hard_values(np.dtype("f8")), []
     with warnings.catch_warnings(), np.errstate(all="raise"):
         warnings.simplefilter("error")
         for dtype in ("f2", "f4", "i4"):
-            dv.to_device(hard_values(np.dtype("f8")), dtype=dtype, device="cpu")
-            assert (np.ones(3) + 1).astype("f4").sum() == 6
+            results.append(dv.to_device(source, dtype=dtype, device="cpu"))
+    for result in results:
+        assert_converted(result, source)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors may have no traps")
+def test_a_program_that_traps_floating_point_exceptions_can_convert():
+    code = """
+import ctypes
+huge, signalling = np.full(99, 1e30, "f4"), np.full(99, 0x7C01, "u2").view("f2")
+invalid, overflow, libm = 1, 8, ctypes.CDLL("libm.so.6")
+libm.feenableexcept(invalid | overflow)
+results = dv.view(huge).astype("f2"), dv.view(signalling).astype("f4")
+libm.fedisableexcept(invalid | overflow)
+print(*(result[0].item() for result in results))
+"""
+    assert run_python(code) == "inf nan"
 
 
 def check_device_source(pairs, device, options=()):

@@ -214,3 +214,16 @@ def test_a_number_with_fields_is_copied_whole():
         """
     )
     assert printed.split() == ["0x11223344"] * 2
+
+
+def test_rows_between_guard_pages():
+    code = """
+import ctypes, mmap
+page, count = mmap.PAGESIZE, (8 << 20) // mmap.PAGESIZE
+rows = np.frombuffer(mmap.mmap(-1, 2 * count * page), "u1").reshape(count, 2, page)
+rows[:, 0] = np.arange(page) % 251
+for guard in rows[:, 1]:
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), page, 0) == 0
+print(np.array_equal(dv.view(rows[:, 0, 1:]).get(), rows[:, 0, 1:]))
+"""
+    assert run_python(code) == "True"
