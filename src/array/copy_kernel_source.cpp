@@ -287,7 +287,7 @@ CopyLoop to_loop(const Axis& axis) {
 }
 
 std::string shared_source(const Dialect& dialect, const std::optional<Conversion>& conversion) {
-  const std::string start = concat(dialect_prelude(dialect), kShared);
+  std::string start = concat(dialect_prelude(dialect), kShared);
   if (!conversion) return start;
   return concat(start, "typedef dv_u", 8 * conversion->dst.size, " dst_item;\ntypedef dv_u",
                 8 * conversion->src.size, " src_item;\n", conversion_source(*conversion));
