@@ -10,8 +10,8 @@
 
 namespace devferry::detail {
 
-/// One way to move some bytes: a plan with its route chosen, or many plans that are fused. Making a
-/// step builds no kernel, so it is cheap to make one only to describe it.
+/// One way to move some bytes: a plan with its route chosen, or many plans that are fused. Making
+/// the step of a single plan builds no kernel, so it is cheap to make one only to describe it.
 class Step {
  public:
   virtual ~Step() = default;
