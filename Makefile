@@ -65,7 +65,7 @@ test-install: build wheel
 	rm -rf build/install
 	$(SHARE_CCACHE) $(BIN)/python -m pytest -m install $(ARGS)
 
-test-hub: build $(VENV)/hub.stamp
+test-hub: build
 	$(BIN)/python -m pytest -m hub
 
 # Configures build/$(1) without the Python extension. $(2) holds extra CMake options.

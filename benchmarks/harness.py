@@ -78,14 +78,19 @@ def resident_bytes(field: str) -> int:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
 
 
-@functools.cache
-def _limit_library() -> ctypes.CDLL:
-    source = Path(__file__).with_name("limit.cpp")
+def compile_library(name: str) -> ctypes.CDLL:
+    """Build and load one of this folder's C++ files."""
+    source = Path(__file__).with_name(name)
     flags = ["-std=c++20", "-O2", "-march=native", "-shared", "-fPIC", "-pthread"]
     with tempfile.TemporaryDirectory() as folder:
-        binary = Path(folder, "limit.so")
+        binary = Path(folder, source.stem + ".so")
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", binary], check=True)
-        library = ctypes.CDLL(str(binary))
+        return ctypes.CDLL(str(binary))
+
+
+@functools.cache
+def _limit_library() -> ctypes.CDLL:
+    library = compile_library("limit.cpp")
     address, size, cores = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     library.copy_at_limit.argtypes = [address, address, size, cores]
     library.flush_caches.argtypes = [address, size, cores]

@@ -84,6 +84,7 @@ NB_MODULE(_core, module) {
   bind_kernel(module);
   bind_packing(module);
   bind_checkpoint(module);
+  bind_restore(module);
   bind_cuda(module);
   bind_pyopencl(module);
   module.def("thread_count", devferry::detail::thread_count);

@@ -20,6 +20,9 @@ struct Package {
   nb::object kernel_type;
   nb::object write_kernel;
   nb::object read_kernel;
+  /// `(object) -> (what to save, origin)`. With an origin, that is a string or an array. With
+  /// `None`, it is any tree.
+  nb::object stand_in;
 };
 
 /// Throws `std::logic_error` until the package has called `_core.connect`.

@@ -10,60 +10,22 @@
 #include "bindings/exchange/importing.hpp"
 #include "bindings/exchange/writing.hpp"
 #include "bindings/memory/indexing.hpp"
+#include "bindings/storage/options.hpp"
 #include "bindings/storage/serial.hpp"
+#include "bindings/storage/stores.hpp"
 #include "bindings/storage/trees.hpp"
+#include "serial/export.hpp"
 #include "serial/format/leaves.hpp"
-#include "serial/io/source.hpp"
+#include "serial/io/reader.hpp"
+#include "serial/save.hpp"
 
 namespace devferry::python {
 namespace {
-
-std::filesystem::path to_path(nb::handle value) {
-  if (!PyUnicode_Check(value.ptr()) && !PyBytes_Check(value.ptr()) &&
-      !nb::hasattr(value, "__fspath__")) {
-    fail<TypeError>("a checkpoint's path comes first, and must be a str or os.PathLike, not ",
-                    class_name(value));
-  }
-  PyObject* encoded = nullptr;
-  if (PyUnicode_FSConverter(value.ptr(), static_cast<void*>(&encoded)) == 0) {
-    throw nb::python_error();
-  }
-  return nb::steal<nb::bytes>(encoded).c_str();
-}
-
-/// Wraps `callback`, which may be `None`, and checks for Ctrl-C at each report. The caller keeps
-/// `callback` alive.
-Progress to_progress(nb::handle callback) {
-  if (!callback.is_none() && PyCallable_Check(callback.ptr()) == 0) {
-    fail<TypeError>("progress must be a callable that takes (done, total), not ",
-                    class_name(callback));
-  }
-  return [callback](std::int64_t done, std::int64_t total) {
-    const GilHeld gil;
-    if (PyErr_CheckSignals() < 0) throw nb::python_error();
-    if (!callback.is_none()) callback(done, total);
-  };
-}
 
 /// Small reads skip the Ctrl-C check, because taking the GIL back can cost more than the read.
 Progress interrupt_check_for(const Checkpoint::Entry& entry) {
   return entry.layout().span().size() > 16 * detail::kMiB ? to_progress(nb::none()) : nullptr;
 }
-
-/// Collects warnings while the GIL is released, and issues them once it is held again.
-class Warnings {
- public:
-  std::function<void(const std::string&)> collector() {
-    return [this](const std::string& warning) { texts_.push_back(warning); };
-  }
-
-  void issue(int stack_level) const {
-    for (const std::string& text : texts_) warn_of_placement(text, stack_level);
-  }
-
- private:
-  std::vector<std::string> texts_;
-};
 
 nb::dict to_dict(const Metadata& metadata) {
   nb::dict dict;
@@ -71,9 +33,11 @@ nb::dict to_dict(const Metadata& metadata) {
   return dict;
 }
 
-void save_tree(nb::handle path, nb::handle tree, nb::handle metadata, bool durable,
-               nb::handle progress) {
-  SaveOptions options{.durable = durable, .progress = to_progress(progress)};
+void save_tree(nb::handle location, nb::handle tree, nb::handle metadata, bool durable,
+               nb::handle progress, nb::handle max_shard_size) {
+  SaveOptions options{.durable = durable,
+                      .progress = to_progress(progress),
+                      .max_shard_size = to_shard_size(max_shard_size)};
   if (!metadata.is_none()) {
     if (!nb::hasattr(metadata, "items")) {
       fail<TypeError>("metadata must map strings to strings, not be a ", class_name(metadata));
@@ -83,20 +47,32 @@ void save_tree(nb::handle path, nb::handle tree, nb::handle metadata, bool durab
       options.metadata[key] = to_text(item[1], ("metadata " + detail::in_quotes(key)).c_str());
     }
   }
-  const std::filesystem::path target = to_path(path);
-  const Tree contents = to_tree(tree);
-  without_gil([&] { save(target, contents, options); });
+  const Location place(location);
+  const NotedTree noted = to_tree(tree);
+  const Tree* notes = noted.notes.get_if<Tree::Dict>() != nullptr ? &noted.notes : nullptr;
+  without_gil(
+      [&] { detail::save_with_notes(place.store(), place.path(), noted.tree, options, notes); });
 }
 
-nb::object load_tree(nb::handle path, bool trust_code, nb::handle progress,
-                     DEVFERRY_PLACEMENT_PARAMETERS) {
-  Warnings warnings;
-  const LoadOptions options{to_placement(device, queue, allocator, kind), trust_code,
-                            to_progress(progress), warnings.collector()};
-  const std::filesystem::path source = to_path(path);
-  const Tree tree = without_gil([&] { return load(source, options); });
-  warnings.issue(2);
-  return from_tree(tree);
+/// Returns the numbers of tensors, files and bytes, and the names of the leaves that were left out.
+nb::tuple export_checkpoint(nb::handle source, nb::handle destination, nb::handle select,
+                            nb::handle dtype, nb::handle max_shard_size, bool verify,
+                            nb::handle progress) {
+  const Location from(source);
+  const Location to(destination);
+  const detail::ExportOptions options{to_selection(select), to_optional_dtype(dtype),
+                                      to_shard_size(max_shard_size), verify, to_progress(progress)};
+  const detail::Exported exported = without_gil([&] {
+    return detail::export_plain(from.store(), from.path(), to.store(), to.path(), options);
+  });
+  nb::list left_out;
+  for (const std::string& name : exported.left_out) left_out.append(to_str(name));
+  return nb::make_tuple(exported.tensors, exported.files, exported.nbytes, left_out);
+}
+
+detail::OpenFiles open_files_at(nb::handle location) {
+  const Location place(location);
+  return without_gil([&] { return detail::open_files(place.store(), place.path(), true); });
 }
 
 struct PyEntry {
@@ -143,6 +119,7 @@ nb::dict describe_file(const detail::Shard& shard) {
     facts["name"] = to_str(tensor.name);
     facts["dtype"] = to_str(tensor.type->safetensors_code);
     facts["shape"] = to_tuple(tensor.shape);
+    facts["is_sub_byte"] = tensor.type->dtype() == nullptr;
     facts["nbytes"] = tensor.bytes.size();
     if (!header.places.empty()) {
       facts["device"] = to_str(header.places[tensor.place].device);
@@ -160,8 +137,8 @@ nb::dict describe_file(const detail::Shard& shard) {
 
 /// Returns the files, the metadata, the tree with `None` in place of each array or kernel, and a
 /// list that describes those arrays and kernels in order.
-nb::tuple describe(const detail::Source& source) {
-  constexpr std::array kRoles{"array", "kernel", "sub-byte"};
+nb::tuple describe(const detail::OpenFiles& source) {
+  constexpr std::array kRoles{"array", "kernel"};
   nb::list files;
   for (const detail::Shard& shard : source.shards) files.append(describe_file(shard));
   nb::list leaves;
@@ -203,11 +180,12 @@ void bind_lazy_reading(nb::module_& module) {
   nb::class_<Checkpoint>(module, "OpenFile")
       .def(
           "__init__",
-          [](Checkpoint* self, nb::handle path) {
-            const std::filesystem::path source = to_path(path);
-            new (self) Checkpoint(without_gil([&] { return devferry::open(source); }));
+          [](Checkpoint* self, nb::handle location, bool verify) {
+            const Location place(location);
+            new (self) Checkpoint(
+                without_gil([&] { return devferry::open(place.store(), place.path(), verify); }));
           },
-          required("path"))
+          required("location"), nb::arg("verify"))
       .def("names",
            [](const Checkpoint& self) {
              nb::list names;
@@ -229,26 +207,24 @@ void warn_of_placement(const std::string& text, int stack_level) {
 }
 
 void bind_checkpoint(nb::module_& module) {
-  module.def("save", save_tree, required("path"), required("tree"), required("metadata"),
-             nb::arg("durable"), required("progress"));
-  module.def("load", load_tree, required("path"), nb::arg("trust_code"), required("progress"),
-             nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
-  module.def("describe_checkpoint", [](nb::handle path) {
-    const std::filesystem::path source = to_path(path);
-    return describe(without_gil([&] { return detail::open_source(source); }));
-  });
+  module.def("save", save_tree, required("location"), required("tree"), required("metadata"),
+             nb::arg("durable"), required("progress"), required("max_shard_size"));
+  module.def("export_checkpoint", export_checkpoint, required("source"), required("destination"),
+             required("select"), required("dtype"), required("max_shard_size"), nb::arg("verify"),
+             required("progress"));
+  module.def("describe_checkpoint",
+             [](nb::handle location) { return describe(open_files_at(location)); });
   module.def(
       "verify_checkpoint",
-      [](nb::handle path, nb::handle progress) {
-        const std::filesystem::path file = to_path(path);
+      [](nb::handle location, nb::handle progress) {
         const Progress report = to_progress(progress);
-        const detail::Source source = without_gil([&] { return detail::open_source(file); });
+        const detail::OpenFiles source = open_files_at(location);
         without_gil([&] { detail::verify(source, report); });
         nb::list files;
         for (const detail::Shard& shard : source.shards) files.append(describe_file(shard));
         return files;
       },
-      required("path"), required("progress"));
+      required("location"), required("progress"));
   module.def("parse_dtype", [](nb::handle spec) { return ElementType::parse(spec).numpy; });
   module.def("backend_names", [] {
     nb::list names;

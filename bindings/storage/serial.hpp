@@ -9,6 +9,7 @@
 namespace devferry::python {
 
 void bind_checkpoint(nb::module_& module);
+void bind_restore(nb::module_& module);
 void bind_packing(nb::module_& module);
 
 /// Issues a `PlacementWarning` that points `stack_level` Python frames up.

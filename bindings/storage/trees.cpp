@@ -7,8 +7,11 @@
 
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/dtypes.hpp"
+#include "bindings/common/foreign.hpp"
 #include "bindings/common/package.hpp"
+#include "bindings/exchange/libraries/torch.hpp"
 #include "bindings/exchange/values.hpp"
+#include "bindings/storage/notes.hpp"
 #include "serial/format/leaves.hpp"
 
 namespace devferry::python {
@@ -25,15 +28,17 @@ Tree to_integer_leaf(nb::handle integer) {
 
 class TreeBuilder {
  public:
+  NotedTree build_root(nb::handle object) && {
+    Tree tree = build(object);
+    Tree notes = std::move(notes_).finish(tree);
+    return {std::move(tree), std::move(notes)};
+  }
+
+ private:
   Tree build(nb::handle object) {
     PyObject* raw = object.ptr();
-    if (!PyDict_Check(raw) && !PyList_Check(raw) && !PyTuple_Check(raw)) {
-      return with_path_in_errors([&] { return build_leaf(object); });
-    }
-    if (std::ssize(path_) == detail::kMaxNesting) {
-      fail<std::invalid_argument>("save: the tree is nested deeper than the limit of ",
-                                  detail::kMaxNesting, ", or contains itself, at ", path());
-    }
+    if (!PyDict_Check(raw) && !PyList_Check(raw) && !PyTuple_Check(raw)) return build_other(object);
+    if (std::ssize(path_) == detail::kMaxNesting) fail_nesting();
     if (PyDict_Check(raw)) return build_dict(object);
     // Copy the items, since importing a leaf may run code that changes the list.
     const nb::object items = checked(PySequence_Tuple(raw));
@@ -44,7 +49,57 @@ class TreeBuilder {
     return list;
   }
 
- private:
+  [[noreturn]] void fail_nesting() const {
+    fail<std::invalid_argument>("save: the tree is nested deeper than the limit of ",
+                                detail::kMaxNesting, ", or contains itself, at ", path());
+  }
+
+  /// The package's `_trees.py` decides about anything but the commonest leaves. It may give a
+  /// stand-in, such as an object's state, and may name an origin.
+  Tree build_other(nb::handle object) {
+    std::string origin;
+    nb::object stand_in;
+    Tree leaf = with_path_in_errors([&]() -> Tree {
+      if (std::optional<Tree> common = build_common_leaf(object, origin)) return *std::move(common);
+      const nb::object answer = package().stand_in(object);
+      if (answer[1].is_none()) {
+        stand_in = answer[0];
+        return {};
+      }
+      origin = to_text(answer[1], "an origin");
+      if (PyUnicode_Check(answer[0].ptr())) return to_text(answer[0], "a string");
+      return build_foreign_array(answer[0]);
+    });
+    if (!stand_in) {
+      notes_.add_leaf(origin, leaf.get_if<Array>() != nullptr);
+      return leaf;
+    }
+    if (++stand_ins_ > 2 * detail::kMaxNesting) fail_nesting();
+    Tree built = build(stand_in);
+    --stand_ins_;
+    return built;
+  }
+
+  /// Records the versions that PyTorch keeps beside a state dict's items.
+  void note_metadata(nb::handle dict) {
+    const nb::object metadata = find_attribute(dict, "_metadata");
+    if (!metadata || !PyDict_Check(metadata.ptr()) || is_in_metadata_) return;
+    try {
+      TreeBuilder builder;
+      builder.is_in_metadata_ = true;
+      Tree values = builder.build(metadata);
+      detail::for_each_leaf(Tree::List{Tree::List{values}},
+                            [](const std::string&, const Tree& leaf) {
+                              if (detail::is_stored_as_tensor(leaf))
+                                fail<TypeError>("it holds an array");
+                            });
+      notes_.add_metadata(dotted_name(), std::move(values));
+    } catch (const std::invalid_argument& error) {
+      const std::string text = concat("the _metadata of ", path(), " is not saved: ", error.what());
+      if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), 2) < 0) throw nb::python_error();
+    }
+  }
+
   Tree build_child(const Tree& key, nb::handle child) {
     path_.push_back(&key);
     Tree built = build(child);
@@ -53,6 +108,7 @@ class TreeBuilder {
   }
 
   Tree build_dict(nb::handle object) {
+    if (!PyDict_CheckExact(object.ptr())) note_metadata(object);
     const nb::object items = checked(PyMapping_Items(object.ptr()));
     Tree::Dict dict;
     dict.reserve(nb::len(items));
@@ -73,10 +129,14 @@ class TreeBuilder {
     fail<TypeError>("a key must be a str or an int, not the ", class_name(key), " ", printed(key));
   }
 
-  Tree build_leaf(nb::handle object) {
+  std::optional<Tree> build_common_leaf(nb::handle object, std::string& origin) {
     PyObject* raw = object.ptr();
-    if (PyArray_CheckExact(raw) || instance<PyArray>(object) != nullptr) return build_array(object);
-    if (object.is_none()) return nullptr;
+    if (instance<PyArray>(object) != nullptr) return build_array(object);
+    if (PyArray_CheckExact(raw)) {
+      origin = "numpy";
+      return build_array(object);
+    }
+    if (object.is_none()) return Tree();
     if (PyBool_Check(raw)) return raw == Py_True;
     // NumPy's scalars come first, because some of them derive from Python's own types.
     if (PyArray_IsScalar(raw, Generic)) return build_scalar(object);
@@ -90,7 +150,13 @@ class TreeBuilder {
       const nb::bytes code(package().write_kernel(object));
       return Tree::Code{std::string(code.c_str(), code.size())};
     }
-    if (PyArray_Check(raw) && nb::hasattr(object, "_mask")) {
+    if (!is_tensor(object)) return std::nullopt;
+    origin = "torch";
+    return build_array(object);
+  }
+
+  Tree build_foreign_array(nb::handle object) {
+    if (PyArray_Check(object.ptr()) && nb::hasattr(object, "_mask")) {
       fail<TypeError>("a masked array would lose its mask; save its data and mask as two leaves");
     }
     if (nb::hasattr(object, "__array__") && nb::hasattr(object, "columns")) {
@@ -113,8 +179,11 @@ class TreeBuilder {
   Array build_array(nb::handle object) {
     std::optional<Imported> imported = try_import_values(object);
     if (!imported) {
-      fail<TypeError>("a leaf must be an array, a kernel, None, a bool, a number or a string, not ",
-                      class_name(object));
+      fail<TypeError>(
+          "a leaf must be an array, a kernel, None, a bool, a number, a string, a path, an enum or "
+          "a dtype, not ",
+          class_name(object),
+          "; an object can be saved through state_dict() and load_state_dict()");
     }
     Array& array = imported->array;
     if (plain_number_type(imported->dtype) != nullptr) return std::move(array);
@@ -157,15 +226,19 @@ class TreeBuilder {
     }
   }
 
-  std::string path() const {
-    if (path_.empty()) return "the tree";
+  std::string dotted_name() const {
     std::string name;
     for (std::size_t i = 0; i < path_.size(); ++i) {
       name += concat(i > 0 ? "." : "", detail::key_text(*path_[i]));
     }
-    return in_quotes(name);
+    return name;
   }
 
+  std::string path() const { return path_.empty() ? "the tree" : in_quotes(dotted_name()); }
+
+  Notes notes_;
+  bool is_in_metadata_ = false;
+  int stand_ins_ = 0;              ///< How many are being built, one inside the other.
   std::vector<const Tree*> path_;  ///< The keys from the root to the current node.
   std::vector<DType> types_;       ///< The results of `stored_type`.
   nb::dict type_numbers_;          ///< Maps a NumPy dtype to its index in `types_`.
@@ -246,7 +319,7 @@ class CollectorPaused {
 
 }  // namespace
 
-Tree to_tree(nb::handle object) { return TreeBuilder().build(object); }
+NotedTree to_tree(nb::handle object) { return TreeBuilder().build_root(object); }
 
 nb::object from_tree(const Tree& tree) {
   const CollectorPaused paused;

@@ -10,9 +10,14 @@
 
 namespace devferry::python {
 
+struct NotedTree {
+  Tree tree;
+  Tree notes;  ///< See `Notes::finish`.
+};
+
 /// Arrays are viewed, not copied. Throws `TypeError`, with its dotted name, for an unsupported
 /// leaf.
-Tree to_tree(nb::handle object);
+NotedTree to_tree(nb::handle object);
 
 nb::object from_tree(const Tree& tree);
 

@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,11 +15,13 @@
 #include "devferry/array.hpp"
 #include "devferry/casting.hpp"
 #include "devferry/placement.hpp"
+#include "devferry/store.hpp"
 #include "devferry/tree.hpp"
 
 // Every call in this header blocks until it is complete. A queue given in a placement chooses the
 // device, and the call still blocks. File system failures throw
-// `std::filesystem::filesystem_error`, and a damaged file throws `FormatError`.
+// `std::filesystem::filesystem_error`, and a damaged file throws `FormatError`. Each function has
+// an overload that takes its path in a `Store`.
 
 namespace devferry {
 
@@ -38,6 +41,9 @@ struct SaveOptions {
   /// Whether to wait until the file would survive a power failure.
   bool durable = true;
   Progress progress = nullptr;
+  /// Makes the path a folder in Hugging Face's layout: an index, and numbered files that each hold
+  /// at most this many bytes of data, or one larger array. It is replaced whole or not at all.
+  std::optional<std::int64_t> max_shard_size = std::nullopt;
 };
 
 struct LoadOptions {
@@ -49,16 +55,55 @@ struct LoadOptions {
   /// Called with a warning that says where data was loaded instead, if the device or memory kind
   /// that it was saved from is not available.
   std::function<void(const std::string&)> warn = nullptr;
+  /// The dotted names of the leaves or branches to read. The result has only those. A list or tuple
+  /// that loses items becomes a dict by index.
+  std::optional<std::vector<std::string>> select = std::nullopt;
+  /// The floating-point type to which floating-point arrays are converted as they are read.
+  std::optional<DType> dtype = std::nullopt;
+  /// A template. The result has its containers, and new arrays with the types, order of axes and
+  /// placement of its arrays. The file must fit it as for `load_into` with `Casting::SameKind`.
+  std::optional<Tree> like = std::nullopt;
+  /// Gives read-only `cpu` arrays over the file's pages. Using them after the file has been
+  /// truncated raises `SIGBUS`.
+  bool mmap = false;
+  /// False skips the checksums, and reads a checkpoint that another program rewrote as a plain
+  /// file.
+  bool verify = true;
+};
+
+/// The fields that `LoadOptions` has too mean the same here.
+struct LoadIntoOptions {
+  Casting casting = Casting::Equiv;
+  /// False skips the names that only the file or only the target has.
+  bool strict = true;
+  bool trust_code = false;
+  Progress progress = nullptr;
+  /// The target's other leaves are left as they are.
+  std::optional<std::vector<std::string>> select = std::nullopt;
+  bool verify = true;
 };
 
 /// Writes a safetensors file with checksums, and replaces `path` atomically. Arrays that share
 /// elements will share them again when loaded. Throws `std::invalid_argument` if two leaves have
 /// the same dotted name, or if the tree is more than 100 levels deep.
 void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions& options = {});
+void save(Store& store, const std::filesystem::path& path, const Tree& tree,
+          const SaveOptions& options = {});
 
 /// Reads a file that `save` wrote. Also reads any other safetensors file, a shard index, or the
 /// folder that holds an index; these give a dict keyed by tensor name.
 Tree load(const std::filesystem::path& path, const LoadOptions& options = {});
+Tree load(Store& store, const std::filesystem::path& path, const LoadOptions& options = {});
+
+/// Fills the arrays of `target` by dotted name, and returns `target` with the file's other leaves.
+/// Names, shapes and types are checked before anything is written: one `std::invalid_argument`
+/// lists every mismatch, and is a `TypeError` if only types differ. The file may lack an array that
+/// is the same memory as one that it has. Damaged bytes are never written, but a failure may leave
+/// the target partly filled.
+Tree load_into(const std::filesystem::path& path, const Tree& target,
+               const LoadIntoOptions& options = {});
+Tree load_into(Store& store, const std::filesystem::path& path, const Tree& target,
+               const LoadIntoOptions& options = {});
 
 /// A file whose arrays are read on demand. A cheap, thread-safe handle; the file stays open until
 /// `close`, or until the last handle and entry are gone.
@@ -136,5 +181,7 @@ class Checkpoint {
 
 /// Reads and checks the header of anything that `load` accepts. Touches no device.
 Checkpoint open(const std::filesystem::path& path);
+Checkpoint open(const std::filesystem::path& path, bool verify);
+Checkpoint open(Store& store, const std::filesystem::path& path, bool verify = true);
 
 }  // namespace devferry

@@ -15,4 +15,5 @@
 #include "devferry/plan.hpp"
 #include "devferry/pool.hpp"
 #include "devferry/queue.hpp"
+#include "devferry/store.hpp"
 #include "devferry/tree.hpp"

@@ -4,7 +4,7 @@ Placement    devices, Device, Queue, Event, Pool, using, set_default
 Memory       to_device, empty, zeros, view, from_dlpack, Array, Buffer
 Copies       copy, explain, plan, Plan, copy_ptr_to_host, copy_host_to_ptr
 Kernels      jit, vectorize, Kernel, lang
-Storage      pack, save, load, open; arrays and kernels also pickle
+Storage      pack, save, load, load_into, open; arrays and kernels also pickle
 
 A call with no `queue=` argument is complete when it returns. A call with one enqueues its work,
 and host results are valid after `queue.synchronize()`. Some calls block even with a queue: `load`,
@@ -14,7 +14,7 @@ and on CUDA and SYCL any copy that has steps on the host.
 import sys as _sys
 
 from devferry import _wiring, lang
-from devferry._checkpoints import load, open, save
+from devferry._checkpoints import load, load_into, open, save
 from devferry._core import (
     Array,
     Buffer,
@@ -76,6 +76,7 @@ __all__ = [
     "jit",
     "lang",
     "load",
+    "load_into",
     "open",
     "pack",
     "plan",

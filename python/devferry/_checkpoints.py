@@ -1,17 +1,26 @@
-"""`save`, `load` and `open`."""
+"""`save`, `load`, `load_into` and `open`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
-from devferry import _core, _stored_kernels
+from devferry import _core, _stored_kernels, _trees
 from devferry._kernel import Kernel, Storable
+from devferry._placement import using
+from devferry._restoring import libraries, new_arrays, targets
+from devferry._stores import locate, parse_size
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from devferry._core import _DeviceLike, _Path, _Progress, _QueueLike
+    from devferry._core import _Casting, _DeviceLike, _Path, _Progress, _QueueLike
+
+
+def _require_bools(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
 
 
 def save(
@@ -21,19 +30,30 @@ def save(
     metadata: Mapping[str, str] | None = None,
     durable: bool = True,
     progress: _Progress | None = None,
+    max_shard_size: int | str | None = None,
 ) -> None:
-    """Write nested dicts, lists and tuples as a safetensors file with checksums.
+    """Write a tree as a safetensors file with checksums.
 
-    Leaves are arrays, kernels, None, bools, numbers and strings. `path` is replaced atomically.
-    `durable=False` does not wait for the data to reach the disk. `progress(done, total)` is called
-    with byte counts.
+    A tree is made of mappings, lists, tuples, dataclasses, JAX's nodes, and objects that have
+    `state_dict()` and `load_state_dict()`. Leaves are arrays, kernels, None, bools, numbers, strings,
+    paths, enums and dtypes.
+
+    `path` may also be a URL or a binary file. A path or URL is replaced atomically. With
+    `max_shard_size`, such as "5GB", it is a folder in Hugging Face's layout. `durable=False` does not
+    wait for the data to reach the disk. `progress(done, total)` is called with byte counts.
     """
-    _core.save(path, tree, metadata, bool(durable), progress)
+    _core.save(locate(path), tree, metadata, bool(durable), progress, parse_size(max_shard_size))
 
 
 def load(
     path: _Path,
     *,
+    framework: Literal["numpy", "torch", "jax"] | None = None,
+    like: object = None,
+    select: str | Iterable[str] | None = None,
+    dtype: Any = None,
+    mmap: bool = False,
+    verify: bool = True,
     trust_code: bool = False,
     progress: _Progress | None = None,
     device: _DeviceLike | None = None,
@@ -43,21 +63,73 @@ def load(
 ) -> Any:
     """Read what `save` wrote. Other safetensors files and sharded models load as a dict by name.
 
+    `framework` gives that library's arrays. `like` gives new arrays in a template's containers, with
+    its array types, dtypes and devices. `select` reads only the given dotted names and what lies below
+    them. `dtype` converts floating-point arrays. `mmap` gives arrays over the file's pages.
+    `verify=False` skips the checksums.
+
     Nothing is unpickled. A file that contains kernels needs `trust_code=True`, because kernels run
     as native code.
     """
-    if not isinstance(trust_code, bool):
-        raise TypeError(f"trust_code must be True or False, not {trust_code!r}")
-    return _core.load(
-        path, trust_code, progress, device=device, queue=queue, allocator=allocator, kind=kind
-    )
+    _require_bools(mmap=mmap, verify=verify, trust_code=trust_code)
+    dtype = _trees.as_numpy_dtype(dtype)
+    if like is not None and (framework is not None or dtype is not None or mmap):
+        raise ValueError("like decides each array's form, so it takes no framework, dtype or mmap")
+    library = libraries.named(framework) if isinstance(framework, str) else None
+    if framework is not None and library is None:
+        raise ValueError(f"framework must be 'numpy', 'torch' or 'jax', not {framework!r}")
+    if library is not None and (allocator is not None or kind is not None):
+        raise ValueError(
+            f"{library.name} allocates its own arrays, so it takes no allocator or kind"
+        )
+
+    restore = _core.Restore(locate(path), select, verify, trust_code, "same_kind", True)
+    if library is None and like is None:
+        return restore.load(
+            dtype, mmap, progress, device=device, queue=queue, allocator=allocator, kind=kind
+        )
+    # Other libraries know nothing of `using`, so only the keywords choose their device.
+    is_placed = device is not None or queue is not None
+    wanted = _core.named_device(device=device, queue=queue) if is_placed else None
+    if library is None:
+        with using(allocator=allocator, kind=kind):
+            return targets.Walk(restore, is_template=True, device=wanted).run(like, progress)
+    if mmap and wanted is not None and wanted.backend != "cpu":
+        raise ValueError(f"mmap=True gives cpu arrays over the file, so they cannot be on {wanted}")
+    library.choose_device(wanted, None)
+    return new_arrays.load_as(restore, library, wanted, dtype, mmap, progress)
+
+
+def load_into(
+    path: _Path,
+    target: object,
+    *,
+    casting: _Casting = "equiv",
+    strict: bool = True,
+    select: str | Iterable[str] | None = None,
+    verify: bool = True,
+    trust_code: bool = False,
+    progress: _Progress | None = None,
+) -> Any:
+    """Fill the target's arrays and objects in place, by dotted name.
+
+    Returns a tree of the target's structure, with its own arrays and objects and the file's other
+    leaves. An object's `load_state_dict` gets all that was saved for it, so a fresh optimizer works.
+
+    Names, shapes and dtypes are checked before anything is written, and one error lists every
+    mismatch. `strict=False` skips the names that only one side has. `casting` is that of `copy`, and
+    the other arguments are those of `load`.
+    """
+    _require_bools(strict=strict, verify=verify, trust_code=trust_code)
+    restore = _core.Restore(locate(path), select, verify, trust_code, casting, strict)
+    return targets.Walk(restore, is_template=False).run(target, progress)
 
 
 class Checkpoint(Mapping[str, _core.Entry]):
     """Maps each array's dotted name in an open file to an entry, which reads only on request."""
 
-    def __init__(self, path: _Path) -> None:
-        self._file = _core.OpenFile(path)
+    def __init__(self, path: _Path, verify: bool = True) -> None:
+        self._file = _core.OpenFile(locate(path), verify)
         self._names = dict.fromkeys(self._file.names())
         self.metadata = self._file.metadata()
 
@@ -88,9 +160,10 @@ class Checkpoint(Mapping[str, _core.Entry]):
         self._file.close()
 
 
-def open(path: _Path) -> Checkpoint:
+def open(path: _Path, *, verify: bool = True) -> Checkpoint:
     """Open anything that `load` accepts, in order to read single arrays or slices of them."""
-    return Checkpoint(path)
+    _require_bools(verify=verify)
+    return Checkpoint(path, verify)
 
 
 def read_code(data: bytes) -> Storable:

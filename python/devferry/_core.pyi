@@ -1,8 +1,19 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from enum import Enum
 from os import PathLike
 from types import EllipsisType
-from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, TypedDict, TypeVar, overload
+from typing import (
+    IO,
+    Any,
+    Literal,
+    Protocol,
+    SupportsIndex,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    overload,
+)
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -270,7 +281,9 @@ def restore_array(
     /,
 ) -> Array: ...
 
-_Path: TypeAlias = str | bytes | PathLike[str] | PathLike[bytes]
+_Path: TypeAlias = str | bytes | PathLike[str] | PathLike[bytes] | IO[bytes]
+# A store of `_stores.py`, or None for local files, and a path in it.
+_Location: TypeAlias = tuple[object, object]
 _Progress: TypeAlias = Callable[[int, int], object]
 _Dims: TypeAlias = tuple[int, ...]
 # Its size, padding, alignment, device and kind.
@@ -288,26 +301,75 @@ class Entry:
     def read_into(self, dst: _Out, *, casting: _Casting = "equiv") -> _Out: ...
 
 class OpenFile:
-    def __init__(self, path: _Path) -> None: ...
+    def __init__(self, location: _Location, verify: bool) -> None: ...
     def names(self) -> list[str]: ...
     def metadata(self) -> dict[str, str]: ...
     def entry(self, name: str, /) -> Entry: ...
     def close(self) -> None: ...
 
+class Arrangement(Enum):
+    AS_SAVED = 1
+    AS_SAVED_REGULAR = 2
+    CONTIGUOUS = 3
+
+# A leaf, and its new dtype, shape, strides and offset.
+_NewArray: TypeAlias = tuple[int, np.dtype[Any], _Dims, _Dims, int]
+
+class Restore:
+    def __init__(
+        self,
+        location: _Location,
+        select: str | Iterable[str] | None,
+        verify: bool,
+        trust_code: bool,
+        casting: _Casting,
+        strict: bool,
+    ) -> None: ...
+    def load(
+        self,
+        dtype: DTypeLike | None,
+        mmap: bool,
+        progress: _Progress | None,
+        **placement: Unpack[_Placement],
+    ) -> Any: ...
+    def contents(self) -> tuple[Any, list[tuple[Any, ...]], Any]: ...
+    def read_kernel(self, leaf: int, /) -> Any: ...
+    def plan(
+        self, leaves: Iterable[int], arrangement: Arrangement, dtype: DTypeLike | None, maps: bool
+    ) -> list[tuple[int, int, bool, list[_NewArray]]]: ...
+    def allocate(self, number: int, /) -> Buffer: ...
+    def map(self, number: int, copy_on_write: bool, /) -> Buffer: ...
+    def fill_allocation(self, number: int, memory: object, /) -> None: ...
+    def fill(
+        self, name: str, dst: object, is_fresh: bool, window: tuple[_Dims, _Dims] | None
+    ) -> None: ...
+    def includes(self, name: str, /) -> bool: ...
+    def take(self, name: str, /) -> bool: ...
+    def add_mismatch(self, name: str, reason: str, is_of_type: bool, /) -> None: ...
+    def check(self, operation: str, /) -> None: ...
+    def run(self, progress: _Progress | None) -> None: ...
+
 def save(
-    path: _Path,
+    location: _Location,
     tree: object,
     metadata: Mapping[str, str] | None,
     durable: bool,
     progress: _Progress | None,
+    max_shard_size: int | None,
 ) -> None: ...
-def load(
-    path: _Path, trust_code: bool, progress: _Progress | None, **placement: Unpack[_Placement]
-) -> Any: ...
+def export_checkpoint(
+    source: _Location,
+    destination: _Location,
+    select: Iterable[str] | None,
+    dtype: DTypeLike | None,
+    max_shard_size: int | None,
+    verify: bool,
+    progress: _Progress | None,
+) -> tuple[int, int, int, list[str]]: ...
 def describe_checkpoint(
-    path: _Path, /
+    location: _Location, /
 ) -> tuple[list[dict[str, Any]], dict[str, str], Any, list[_StoredLeaf]]: ...
-def verify_checkpoint(path: _Path, progress: _Progress | None) -> list[dict[str, Any]]: ...
+def verify_checkpoint(location: _Location, progress: _Progress | None) -> list[dict[str, Any]]: ...
 def connect(
     *,
     errors: object,
@@ -317,6 +379,7 @@ def connect(
     kernel_type: type,
     write_kernel: Callable[[Any], bytes],
     read_kernel: Callable[[bytes], object],
+    stand_in: Callable[[Any], tuple[Any, str | None]],
 ) -> None: ...
 def parse_dtype(spec: str, /) -> np.dtype[Any]: ...
 def backend_names() -> list[str]: ...

@@ -20,6 +20,7 @@ from devferry import (
     _packing,
     _stored_arrays,
     _stored_kernels,
+    _trees,
     lang,
 )
 from devferry.interop import _dask_hooks, _readers
@@ -34,6 +35,7 @@ def connect(package: ModuleType) -> None:
         kernel_type=_kernel.Storable,
         write_kernel=_stored_kernels.to_bytes,
         read_kernel=_checkpoints.read_code,
+        stand_in=_trees.stand_in,
     )
     _jit.set_default_names(lang)
     _stored_arrays.install_hooks()

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 #include <optional>
 
 #include "hostcopy/axes.hpp"
@@ -187,6 +188,17 @@ void run(const CopyPlan& plan, std::byte* dst, const std::byte* src, const Machi
   } else {
     run_tiles(plan, to, from, machine, !sides_interleave(plan, dst, src));
   }
+}
+
+void stream_piece(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
+  if (plan.run < kLongRun) {
+    run(plan, dst, src);
+    return;
+  }
+  Machine machine = this_machine();
+  machine.min_stream_bytes = 0;
+  machine.task_bytes = std::numeric_limits<std::int64_t>::max();
+  run_long(plan, dst + plan.dst_offset, src + plan.src_offset, machine);
 }
 
 std::string describe(const CopyPlan& plan) { return describe(plan, this_machine()); }

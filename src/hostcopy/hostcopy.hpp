@@ -15,6 +15,10 @@ namespace devferry::detail::hostcopy {
 /// copy is large enough to use threads.
 void run(const CopyPlan& plan, std::byte* dst, const std::byte* src);
 
+/// Like `run`, for a plan with no axes that is one piece of a copy too large for the cache, which
+/// the caller divides among its own threads. It uses streaming stores, and only the calling thread.
+void stream_piece(const CopyPlan& plan, std::byte* dst, const std::byte* src);
+
 /// Describes how `run` would copy the plan, such as "tiled transpose, avx2, 2 threads".
 std::string describe(const CopyPlan& plan);
 

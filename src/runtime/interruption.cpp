@@ -24,10 +24,6 @@ constexpr std::chrono::microseconds kYieldFor{500};
 constexpr int kSleepDivisor = 64;
 constexpr std::chrono::milliseconds kLongestSleep{1};
 
-/// The interval between interruption checks: too short for a person to notice, and long enough that
-/// the cost of taking the GIL is negligible.
-constexpr std::chrono::milliseconds kCheckEvery{50};
-
 std::atomic<void (*)()> interruption_check{nullptr};
 std::atomic<void (*)(FunctionRef<void()>)> current_unlocker{nullptr};
 
@@ -37,6 +33,11 @@ bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 }  // namespace
 
 void set_interruption_check(void (*check)()) { interruption_check = check; }
+
+void check_interruption() {
+  const auto check = interruption_check.load();
+  if (check != nullptr && is_main_thread()) check();
+}
 
 void poll_interruptibly(FunctionRef<bool()> has_ended) {
   const auto check = interruption_check.load();

@@ -6,14 +6,23 @@
 // thread polls instead. Other threads wait as usual, because only the main thread handles Python's
 // signals.
 
+#include <chrono>
+
 #include "runtime/backend.hpp"
 #include "support/function_ref.hpp"
 
 namespace devferry::detail {
 
+/// The interval between interruption checks: too short for a person to notice, and long enough that
+/// the cost of taking the GIL is negligible.
+inline constexpr std::chrono::milliseconds kCheckEvery{50};
+
 /// Sets a function to call periodically during a long wait, with no lock held. It interrupts the
 /// wait by throwing.
 void set_interruption_check(void (*check)());
+
+/// Runs that check, if this thread can be interrupted.
+void check_interruption();
 
 /// Polls until `has_ended` is true. Returns at once if this thread cannot be interrupted, so the
 /// caller must follow it with an ordinary wait.

@@ -6,6 +6,8 @@
 
 #ifdef __aarch64__
 #include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <immintrin.h>
 #endif
 
 namespace devferry::detail {
@@ -27,12 +29,20 @@ constexpr std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
   return product;
 }
 
+constexpr std::uint32_t power_of_x(std::uint64_t exponent) {
+  std::uint32_t power = kOne;
+  for (std::uint32_t square = times_x(kOne); exponent != 0; exponent >>= 1) {
+    if ((exponent & 1) != 0) power = multiply(power, square);
+    square = multiply(square, square);
+  }
+  return power;
+}
+
 /// Advances a state over a fixed number of zero bytes.
 class Advance {
  public:
   constexpr explicit Advance(std::size_t nbytes) {
-    std::uint32_t factor = kOne;
-    for (std::size_t bit = 0; bit < 8 * nbytes; ++bit) factor = times_x(factor);
+    const std::uint32_t factor = power_of_x(8 * nbytes);
     for (std::size_t place = 0; place < tables_.size(); ++place) {
       std::array<std::uint32_t, 256>& table = tables_[place];
       for (std::uint32_t byte = 1; byte < table.size(); ++byte) {
@@ -102,7 +112,47 @@ std::uint32_t hardware_words(std::span<const std::byte>& bytes, std::uint32_t st
 
 #endif
 
+#ifdef __x86_64__
+
+constexpr std::size_t kFoldBytes = 256;
+
+/// Consumes every whole `kFoldBytes` of `bytes`, several times as fast as the CRC instruction.
+/// Carry-less multiplication moves each 16 bytes onto those `kFoldBytes` later without changing the
+/// CRC, until only the last `kFoldBytes` remain.
+[[gnu::target("avx512f,vpclmulqdq")]] std::uint32_t fold_vectors(std::span<const std::byte>& bytes,
+                                                                 std::uint32_t state) {
+  constexpr std::size_t kVector = sizeof(__m512i);
+  constexpr std::size_t kVectors = kFoldBytes / kVector;
+  constexpr int kXorOfThree = 0x96;
+  constexpr std::int64_t kLow = power_of_x((8 * kFoldBytes) + 31);
+  constexpr std::int64_t kHigh = power_of_x((8 * kFoldBytes) - 33);
+  const __m512i factors = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
+
+  __m512i sums[kVectors];
+  std::memcpy(sums, bytes.data(), kFoldBytes);
+  sums[0] = _mm512_xor_si512(sums[0], _mm512_maskz_set1_epi32(1, static_cast<int>(state)));
+  for (bytes = bytes.subspan(kFoldBytes); bytes.size() >= kFoldBytes;
+       bytes = bytes.subspan(kFoldBytes)) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < kVectors; ++i) {
+      sums[i] = _mm512_ternarylogic_epi64(_mm512_clmulepi64_epi128(sums[i], factors, 0x00),
+                                          _mm512_clmulepi64_epi128(sums[i], factors, 0x11),
+                                          _mm512_loadu_si512(&bytes[i * kVector]), kXorOfThree);
+    }
+  }
+  std::array<std::byte, kFoldBytes> last{};
+  std::memcpy(last.data(), sums, kFoldBytes);
+  std::span<const std::byte> rest(last);
+  return hardware_words(rest, 0);
+}
+
+#endif
+
 }  // namespace
+
+std::uint32_t crc32c_share(std::uint32_t crc, std::uint64_t bytes_after) {
+  return multiply(power_of_x(8 * bytes_after), crc);
+}
 
 std::uint32_t crc32c_portable(std::span<const std::byte> bytes, std::uint32_t previous) {
   static constexpr Advance kOverOne(1);
@@ -118,6 +168,11 @@ std::uint32_t crc32c_portable(std::span<const std::byte> bytes, std::uint32_t pr
 }
 
 std::uint32_t crc32c(std::span<const std::byte> bytes, std::uint32_t previous) {
+#ifdef __x86_64__
+  static const bool kFolds =
+      __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq");
+  if (kFolds && bytes.size() >= 4 * kFoldBytes) previous = ~fold_vectors(bytes, ~previous);
+#endif
 #if defined(__x86_64__) || defined(__aarch64__)
   static const bool kAccelerated = has_instruction();
   if (kAccelerated) previous = ~hardware_words(bytes, ~previous);

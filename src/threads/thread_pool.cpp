@@ -8,7 +8,6 @@
 #include <charconv>
 #include <chrono>
 #include <condition_variable>
-#include <csignal>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -20,6 +19,7 @@
 
 #include "support/text.hpp"
 #include "threads/cpu_quota.hpp"
+#include "threads/signals_blocked.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -88,21 +88,15 @@ class Pool {
   }
 
  private:
-  /// Workers start with every signal blocked, so that the application's threads receive them.
   void start_workers(int wanted) {
     if (workers_ >= wanted) return;
-    sigset_t blocked;
-    sigset_t previous;
-    sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
-    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    const SignalsBlocked blocked;
     // If a thread cannot be created, the callers do the work themselves.
     for (pthread_t thread{}; workers_ < wanted; ++workers_) {
       if (pthread_create(&thread, nullptr, &Pool::serve, this) != 0) break;
       pthread_setname_np(thread, "devferry-copy");
       pthread_detach(thread);
     }
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   }
 
   [[noreturn]] static void* serve(void* self) {

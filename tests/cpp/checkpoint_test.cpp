@@ -110,7 +110,7 @@ TEST_F(CheckpointTest, NamedTemporariesAreSharedOutAndReclaimed) {
   for (int i = 0; i < 3; ++i) {
     const pid_t child = fork();
     if (child == 0) {
-      const detail::AtomicFile abandoned(folder / std::to_string(i), 1, false);
+      const detail::AtomicFile abandoned(folder / std::to_string(i), 1, true, false);
       _exit(0);
     }
     int status = -1;
@@ -119,11 +119,11 @@ TEST_F(CheckpointTest, NamedTemporariesAreSharedOutAndReclaimed) {
     EXPECT_EQ(file_count(), 1);
   }
   {
-    detail::AtomicFile first(path, 1, false);
-    const detail::AtomicFile second(path, 1, false);
+    detail::AtomicFile first(path, 1, true, false);
+    const detail::AtomicFile second(path, 1, true, false);
     EXPECT_EQ(file_count(), 2);
     first.write(0, byte);
-    first.commit(true);
+    first.commit();
   }
   EXPECT_EQ(detail::read_file(path), "x");
   EXPECT_EQ(file_count(), 1);
@@ -142,7 +142,7 @@ TEST_F(CheckpointTest, ALargeSaveReclaimsTheOldTemporariesOfOtherHosts) {
   const detail::Descriptor in_use(::open(kept[0].c_str(), O_RDONLY | O_CLOEXEC));
   ASSERT_EQ(flock(in_use.number(), LOCK_EX), 0);
 
-  const detail::AtomicFile large(path, 16 << 20, false);
+  const detail::AtomicFile large(path, 16 << 20, true, false);
   EXPECT_FALSE(fs::exists(stale));
   for (const fs::path& other : kept) EXPECT_TRUE(fs::exists(other)) << other;
 }

@@ -13,6 +13,7 @@
 #include "devferry/kernel.hpp"
 #include "kernel/signature.hpp"
 #include "serial/format/header.hpp"
+#include "serial/format/shard_index.hpp"
 #include "support/crc32c.hpp"
 
 namespace devferry::testing {
@@ -65,7 +66,7 @@ inline bool parse_kernel(std::string_view input) {
 inline bool parse_checkpoint(std::string_view input) {
   using namespace detail;
   try {
-    if (is_json(input)) return !parse_shard_index(input).empty();
+    if (is_json(input)) return !parse_shard_index(input).weight_map.empty();
     if (input.size() < kLengthBytes) return head_length(input, std::ssize(input)) > 0;
 
     std::string head(input);

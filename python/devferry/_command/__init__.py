@@ -13,6 +13,7 @@ from enum import IntEnum
 from devferry._command import files, machine
 from devferry._command.terminal import printable
 from devferry._errors import Error, FormatError
+from devferry._stores import parse_size
 
 
 class Status(IntEnum):
@@ -30,6 +31,13 @@ def _mebibytes(text: str) -> int:
     return int(text) << 20
 
 
+def _size(text: str) -> int:
+    try:
+        return int(parse_size(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument(
@@ -37,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser = argparse.ArgumentParser(
         prog="devferry",
-        description="Look at this machine's devices, and at checkpoints.",
+        description="Look at this machine's devices, and check or export checkpoints.",
         epilog="Exit status: 0 success, 1 the file is damaged or no checkpoint, 2 bad arguments, "
         "3 a file or device cannot be used.",
         parents=[common],
@@ -55,10 +63,25 @@ def _parser() -> argparse.ArgumentParser:
     inspect.set_defaults(gather=lambda given: files.inspect(given.file), show=files.show_contents)
     verify = add("verify", "read a whole checkpoint and check it against its checksums")
     verify.set_defaults(gather=lambda given: files.verify(given.file), show=files.show_verdict)
+    readable = "the path or URL of a safetensors file, a shard index or its folder"
     for command in (inspect, verify):
-        command.add_argument(
-            "file", metavar="FILE", help="a safetensors file, a shard index or its folder"
-        )
+        command.add_argument("file", metavar="FILE", help=readable)
+
+    export = add("export", "write a checkpoint's arrays as plain safetensors, for other readers")
+    export.add_argument("source", metavar="SRC", help=readable)
+    export.add_argument("destination", metavar="DST", help="a *.safetensors file, or a folder")
+    export.add_argument(
+        "--select",
+        action="append",
+        metavar="NAME",
+        help="a dotted name to export; may be repeated. With one branch, the names start below it",
+    )
+    export.add_argument("--dtype", help="the type for floating-point arrays, such as bfloat16")
+    export.add_argument(
+        "--max-shard-size", type=_size, metavar="SIZE", help="write shards of at most, say, 5GB"
+    )
+    export.add_argument("--no-verify", action="store_true", help="skip the source's checksums")
+    export.set_defaults(gather=files.export, show=files.show_export)
 
     bench = add("bench", "measure this machine's transfer rates")
     bench.add_argument(
@@ -77,13 +100,13 @@ def _run(given: argparse.Namespace) -> Status:
     as_json = getattr(given, "json", False)
     try:
         report = given.gather(given)
-    except (Error, OSError, MemoryError, ValueError) as error:
+    except (Error, OSError, MemoryError, ImportError, TypeError, ValueError) as error:
         if as_json:
             print(json.dumps({"ok": False, "error": str(error)}))
         print(f"devferry: {printable(str(error))}", file=sys.stderr)
         if isinstance(error, FormatError):
             return Status.BAD_FILE
-        return Status.USAGE if isinstance(error, ValueError) else Status.FAILED
+        return Status.USAGE if isinstance(error, TypeError | ValueError) else Status.FAILED
     if as_json:
         print(json.dumps({"ok": True, **report}, indent=2))
     else:

@@ -1,7 +1,8 @@
-"""`devferry inspect` and `devferry verify`. Neither uses a device or loads a stored kernel."""
+"""`devferry inspect`, `verify` and `export`. None of them uses a device or loads a stored kernel."""
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import math
 from collections import Counter
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from devferry import _core
 from devferry._command.terminal import Report, counted, progress_bar, size_text, table
+from devferry._stores import locate
+from devferry._trees import key_text
 
 if TYPE_CHECKING:
     from devferry._core import _StoredLeaf
@@ -33,7 +36,7 @@ def _summary_text(report: Report) -> str:
 
 def verify(path: str) -> Report:
     with progress_bar("verifying", "B") as advance:
-        return {"path": path, **_summary(_core.verify_checkpoint(path, advance))}
+        return {"path": path, **_summary(_core.verify_checkpoint(locate(path), advance))}
 
 
 def show_verdict(report: Report) -> Iterator[str]:
@@ -41,6 +44,28 @@ def show_verdict(report: Report) -> Iterator[str]:
     if not report["checksums"]:
         verdict = "well formed, but with no checksums, so the values cannot be checked"
     yield f"{report['path']}: {verdict} ({_summary_text(report)})"
+
+
+def export(given: argparse.Namespace) -> Report:
+    with progress_bar("exporting", "B") as advance:
+        tensors, files, nbytes, left_out = _core.export_checkpoint(
+            locate(given.source),
+            locate(given.destination),
+            given.select,
+            given.dtype,
+            given.max_shard_size,
+            not given.no_verify,
+            advance,
+        )
+    counts = {"tensors": tensors, "files": files, "nbytes": nbytes}
+    return {"path": given.destination, **counts, "left_out": left_out}
+
+
+def show_export(report: Report) -> Iterator[str]:
+    tensors, files = counted(report["tensors"], "tensor"), counted(report["files"], "file")
+    yield f"{report['path']}: {tensors}, {size_text(report['nbytes'])} in {files}"
+    if report["left_out"]:
+        yield f"left out, because they are not arrays: {_shortened(', '.join(report['left_out']))}"
 
 
 def _text_of(value: object) -> str:
@@ -52,17 +77,13 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 
-def _key_text(key: str | int) -> str:
-    return hex(key) if isinstance(key, int) and not -(2**63) <= key < 2**63 else str(key)
-
-
 def _describe_leaf(leaf: _StoredLeaf, files: list[Report], users: Counter[Any]) -> Report:
     _, role, file, index, dtype, shape, strides, offset = leaf
     tensor = files[file]["tensors"][index]
     facts = {"type": "array", "nbytes": math.prod(shape) * dtype.itemsize}
     if role == "kernel":
         return facts | {"type": "kernel"}
-    if role == "sub-byte":
+    if tensor["is_sub_byte"]:
         return facts | {"dtype": tensor["dtype"], "shape": tensor["shape"]}
     facts |= {"dtype": str(dtype), "shape": shape}
     facts |= {key: tensor[key] for key in ("device", "kind") if key in tensor}
@@ -72,7 +93,7 @@ def _describe_leaf(leaf: _StoredLeaf, files: list[Report], users: Counter[Any]) 
 
 
 def inspect(path: str) -> Report:
-    files, metadata, tree, leaves = _core.describe_checkpoint(path)
+    files, metadata, tree, leaves = _core.describe_checkpoint(locate(path))
     users = Counter((file, tensor) for _, _, file, tensor, *_ in leaves)
     stored = {leaf[0]: _describe_leaf(leaf, files, users) for leaf in leaves}
     ordinals = itertools.count()
@@ -83,7 +104,7 @@ def inspect(path: str) -> Report:
         if isinstance(value, dict | list | tuple):
             yield node | {"length": len(value)}
             for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from nodes((*keys, _key_text(key)), child)
+                yield from nodes((*keys, key_text(key)), child)
         else:
             yield node | (stored.get(next(ordinals)) or {"value": _text_of(value)})
 

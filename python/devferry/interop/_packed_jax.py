@@ -38,12 +38,17 @@ def share(buffer: Buffer, device: str) -> None:
     """Always None: JAX's arrays are immutable, but the holder of `buffer` could change it."""
 
 
-def read(leaf: Array, weak_type: bool) -> jax.Array:
+def weakened(array: Any) -> jax.Array:
+    """Marks a new array as weakly typed, as one made from a Python number is."""
+    array.aval = array.aval.update(weak_type=True)
+    result: jax.Array = array
+    return result
+
+
+def read(leaf: Array, weak_type: bool, place: Any = None) -> jax.Array:
+    """`place` is one of JAX's devices or shardings."""
     # Without its 64-bit mode, JAX would silently narrow the values.
     would_narrow = jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype
     with jax.enable_x64(True) if would_narrow else contextlib.nullcontext():
-        array: Any = jax.device_put(np.asarray(leaf), may_alias=True)
-    if weak_type:
-        array.aval = array.aval.update(weak_type=True)
-    result: jax.Array = array
-    return result
+        array: jax.Array = jax.device_put(np.asarray(leaf), place, may_alias=True)
+    return weakened(array) if weak_type else array

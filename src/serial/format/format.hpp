@@ -27,6 +27,13 @@ inline constexpr std::string_view kManifestKey = "devferry.manifest";
 /// Present, with an empty value, if the writer added the key "format". Readers then hide that key.
 inline constexpr std::string_view kAddedFormatKey = "devferry.format";
 
+/// In the metadata of an index that `save` wrote: the header checksum of each of its files.
+inline constexpr std::string_view kShardsKey = "devferry.shards";
+
+/// Ends the message for a file that another program may have rewritten.
+inline constexpr std::string_view kIfRewritten =
+    "; if another program rewrote it, pass verify=False to read it as a plain file";
+
 /// A header starts with these three strings, followed by the digits of its checksum.
 inline constexpr std::string_view kBeforeVersion = R"({"__metadata__":{"devferry.version":")";
 inline constexpr std::string_view kVersion = "1";

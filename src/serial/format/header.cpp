@@ -3,18 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <filesystem>
-#include <stdexcept>
 
 #include "devferry/error.hpp"
 #include "serial/format/json.hpp"
 #include "serial/format/leaves.hpp"
 #include "serial/format/manifest.hpp"
+#include "serial/format/parsing.hpp"
 
 namespace devferry::detail {
 namespace {
-
-constexpr std::string_view kWhitespace = " \t\r\n";
 
 std::uint64_t stated_length(std::string_view start) {
   std::uint64_t length = 0;
@@ -65,8 +62,8 @@ std::string_view recognize(std::string_view start) {
 }
 
 /// Checks the version and checksum of a header that devferry wrote. Returns false for a header from
-/// another program.
-bool check_seal(std::string_view head) {
+/// another program, and without `verify` for one that fails its checksum.
+bool check_seal(std::string_view head, bool verify) {
   std::string_view rest = head.substr(kLengthBytes);
   if (!rest.starts_with(kBeforeVersion)) return false;
   rest.remove_prefix(kBeforeVersion.size());
@@ -79,7 +76,8 @@ bool check_seal(std::string_view head) {
   const bool is_whole = head.size() >= kChecksumAt + kChecksumDigits;
   if (is_whole) write_checksum(header_checksum(head), digits.data());
   if (!is_whole || !head.substr(kChecksumAt).starts_with({digits.data(), digits.size()})) {
-    fail<FormatError>("its header is damaged: it does not match its checksum");
+    if (!verify) return false;
+    fail<FormatError>("its header is damaged: it does not match its checksum", kIfRewritten);
   }
   return true;
 }
@@ -133,18 +131,6 @@ void check_coverage(const std::vector<StoredTensor>& tensors, std::int64_t data_
   }
 }
 
-/// Runs `work`, and starts any error with the name of the invalid part, which `describe` returns.
-template <class Describe, class Work>
-void within(const Describe& describe, const Work& work) {
-  try {
-    work();
-  } catch (const FormatError& error) {
-    fail<FormatError>(describe(), " is invalid: ", error.what());
-  } catch (const std::invalid_argument& error) {
-    fail<FormatError>(describe(), " is invalid: ", error.what());
-  }
-}
-
 /// Presents the tensors of another program's file as a dict by name.
 void list_tensors(Header& header) {
   Tree::Dict dict;
@@ -158,22 +144,6 @@ void list_tensors(Header& header) {
     dict.emplace_back(name, nullptr);
   }
   header.contents.tree = std::move(dict);
-}
-
-JsonDocument parse_document(std::string_view text, const char* what) {
-  std::optional<JsonDocument> document;
-  within([&] { return what; }, [&] { document.emplace(text, kMaxNesting); });
-  return *std::move(document);
-}
-
-/// Counts an object's members. Throws if a key is repeated.
-std::size_t count_distinct(Json object) {
-  std::vector<std::string_view> names;
-  object.for_each_member([&](std::string_view name, Json /*value*/) { names.push_back(name); });
-  if (const auto repeat = find_repeat(names)) {
-    fail<FormatError>("it lists ", in_quotes(*repeat), " twice");
-  }
-  return names.size();
 }
 
 }  // namespace
@@ -203,11 +173,11 @@ std::int64_t head_length(std::string_view start, std::int64_t file_size) {
   return length;
 }
 
-Header parse_header(std::string_view head, std::int64_t file_size) {
+Header parse_header(std::string_view head, std::int64_t file_size, bool verify) {
   if (head_length(head, file_size) != std::ssize(head)) {
     fail<FormatError>("it changed while its header was being read");
   }
-  const bool is_sealed = check_seal(head);
+  const bool is_sealed = check_seal(head, verify);
   const JsonDocument document = parse_document(head.substr(kLengthBytes), "its header");
 
   Header header;
@@ -228,11 +198,11 @@ Header parse_header(std::string_view head, std::int64_t file_size) {
   const auto read_metadata = [&](std::string_view key, Json value) {
     if (!key.starts_with(kReservedPrefix)) {
       header.contents.metadata.insert_or_assign(std::string(key), std::string(value.string()));
-    } else if (!is_sealed) {
+    } else if (!is_sealed && verify) {
       // Several keys mark the file as devferry's, so one damaged byte cannot make it pass for
       // another program's file and skip the checksums.
-      fail<FormatError>("this is a devferry checkpoint whose header is damaged, or was rewritten ",
-                        "by another program");
+      fail<FormatError>("this is a devferry checkpoint whose header is damaged, or was rewritten",
+                        kIfRewritten);
     } else if (key == kAddedFormatKey) {
       has_added_format = true;
     }
@@ -240,45 +210,14 @@ Header parse_header(std::string_view head, std::int64_t file_size) {
   within([] { return "its metadata"; },
          [&] {
            if (metadata) metadata->for_each_member(read_metadata);
-           if (!is_sealed) return;
            if (has_added_format) header.contents.metadata.erase("format");
+           if (!is_sealed) return;
+           header.seal = head.substr(kChecksumAt, kChecksumDigits);
            header.checksums = metadata->at(kBlocksKey).string();
            read_manifest(metadata->at(kManifestKey).string(), header);
          });
   if (!is_sealed) list_tensors(header);
   return header;
-}
-
-bool is_json(std::string_view start) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Windows' editors add it.
-  if (start.starts_with(kByteOrderMark)) start.remove_prefix(kByteOrderMark.size());
-  const std::size_t first = start.find_first_not_of(kWhitespace);
-  return first != std::string_view::npos && start[first] == '{' &&
-         start.find('\0') == std::string_view::npos;
-}
-
-std::vector<std::pair<std::string, std::string>> parse_shard_index(std::string_view text) {
-  const JsonDocument document = parse_document(text, "the shard index");
-  std::vector<std::pair<std::string, std::string>> files;
-  const auto read_entry = [&](std::string_view name, Json entry) {
-    if (entry.kind() != JsonKind::String || entry.string().empty()) {
-      fail<FormatError>("it names no file for tensor ", in_quotes(name));
-    }
-    const std::string_view file = entry.string();
-    const std::filesystem::path path(file);
-    if (file.find('\0') != std::string_view::npos || path.is_absolute() ||
-        std::ranges::count(path, "..") > 0) {
-      fail<FormatError>("the shard name ", in_quotes(file), " leads outside the index's folder");
-    }
-    files.emplace_back(name, file);
-  };
-  within([] { return "the shard index"; },
-         [&] {
-           const Json map = document.root().at("weight_map");
-           files.reserve(count_distinct(map));
-           map.for_each_member(read_entry);
-         });
-  return files;
 }
 
 }  // namespace devferry::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-// Parses safetensors headers and shard indexes. These are pure functions of bytes: they accept any
+// Parses safetensors headers. These are pure functions of bytes: they accept any
 // input, allocate memory in proportion to its size, and throw only `FormatError`.
 
 #include <cstddef>
@@ -8,7 +8,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "devferry/checkpoint.hpp"
@@ -24,13 +23,14 @@ struct StoredTensor {
   ByteRange bytes = {};         ///< The tensor's range in the file.
   std::size_t first_block = 0;  ///< The index of its first checksum in `Header::checksums`.
   std::size_t place = 0;        ///< An index into `Header::places`, unless that is empty.
+  /// The `axis_order_of` the array that it was saved from. Any further axis holds an element's
+  /// bytes.
+  Dims axis_order = {};
 };
 
 /// An array or a kernel in the saved tree.
 struct StoredLeaf {
-  /// `SubByte` is a tensor whose elements are smaller than a byte. It is described as an array of
-  /// its bytes.
-  enum class Role : std::uint8_t { Array, Code, SubByte };
+  enum class Role : std::uint8_t { Array, Code };
 
   Role role = Role::Array;
   std::size_t tensor = 0;
@@ -46,6 +46,8 @@ struct Contents {
   Tree tree;  ///< Has null where each of `leaves` belongs.
   std::vector<StoredLeaf> leaves;
   Metadata metadata;
+  /// What the Python package recorded about the tree's objects. Null if there is nothing.
+  Tree notes;
 };
 
 struct Header {
@@ -54,24 +56,21 @@ struct Header {
   std::vector<SavedPlacement> places;
   std::int64_t block_bytes = 0;  ///< 0 in a file that has no checksums.
   std::string checksums;         ///< The checksums of all blocks, as hexadecimal digits.
+  std::string seal;              ///< The header's own checksum, if it has a valid one.
   Contents contents;
+  /// In the first file of a set of shards: the tree of the whole set, with null for each array.
+  std::optional<Tree> whole_tree;
 };
 
-/// How many bytes from the start of a file `head_length` and `is_json` need.
+/// How many bytes from the start of a file `head_length` and `is_json` look at.
 inline constexpr std::int64_t kSniffBytes = 512;
 
 /// The file offset at which the header ends. If the file is not in safetensors format, the error
 /// says what kind of file it is.
 std::int64_t head_length(std::string_view start, std::int64_t file_size);
 
-/// `head` is the file up to `head_length`.
-Header parse_header(std::string_view head, std::int64_t file_size);
-
-/// Whether a file could be a shard index.
-bool is_json(std::string_view start);
-
-/// Returns pairs of a tensor's name and its shard's file name. File names are relative, and never
-/// point outside the index's folder.
-std::vector<std::pair<std::string, std::string>> parse_shard_index(std::string_view text);
+/// `head` is the file up to `head_length`. Without `verify`, a header of devferry's that fails its
+/// checksum is read as another program's.
+Header parse_header(std::string_view head, std::int64_t file_size, bool verify = true);
 
 }  // namespace devferry::detail

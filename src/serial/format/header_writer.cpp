@@ -5,13 +5,13 @@
 #include <numeric>
 #include <set>
 #include <stdexcept>
-#include <unordered_map>
 #include <utility>
 
 #include "runtime/placing.hpp"
 #include "serial/format/format.hpp"
 #include "serial/format/json.hpp"
 #include "serial/format/leaves.hpp"
+#include "serial/format/tree_writer.hpp"
 #include "serial/packing/packer.hpp"
 
 namespace devferry::detail {
@@ -23,41 +23,19 @@ using std::invalid_argument;
 constexpr std::int64_t kManyBlocks = 128 * kKiB;
 constexpr std::int64_t kPage = 4 * kKiB;
 
-template <class... Pieces>
-void put(std::string& json, const Pieces&... pieces) {
-  (append(json, pieces), ...);
-}
-
-void put_dims(std::string& json, const Dims& dims) {
-  json += '[';
-  for (std::size_t i = 0; i < dims.size(); ++i) put(json, i > 0 ? "," : "", dims[i]);
-  json += ']';
-}
-
-/// Closes a list or object, dropping the comma after its last entry.
-void close_with(std::string& json, char bracket) {
-  if (json.back() == ',') json.pop_back();
-  json += bracket;
-}
-
-template <class Number>
-std::string hex_of(const Number& number) {
-  return to_hex({reinterpret_cast<const char*>(&number), sizeof number});
-}
-
 struct Leaves {
   std::vector<Array> arrays;  ///< In tree order. A kernel is an array of its bytes.
   std::vector<std::string> names;
+  std::vector<const Tree*> nodes;
   /// Names in use, which a generated tensor name must not repeat.
   std::set<std::string> taken_names;
 };
 
 Leaves collect_leaves(const Tree& tree) {
   Leaves leaves;
-  std::vector<const Tree*> stored;
   std::vector<std::string> other_names;
   for_each_leaf(tree, [&](const std::string& name, const Tree& leaf) {
-    if (leaf.get_if<Array>() == nullptr && leaf.get_if<Tree::Code>() == nullptr) {
+    if (!is_stored_as_tensor(leaf)) {
       other_names.push_back(name);
       return;
     }
@@ -66,7 +44,7 @@ Leaves collect_leaves(const Tree& tree) {
     }
     if (name.starts_with(kReservedPrefix)) leaves.taken_names.insert(name);
     leaves.names.push_back(name);
-    stored.push_back(&leaf);
+    leaves.nodes.push_back(&leaf);
   });
   std::vector<std::string_view> names(leaves.names.begin(), leaves.names.end());
   names.insert(names.end(), other_names.begin(), other_names.end());
@@ -75,8 +53,8 @@ Leaves collect_leaves(const Tree& tree) {
                            "; rename one of them");
   }
 
-  leaves.arrays.reserve(stored.size());
-  for (const Tree* leaf : stored) {
+  leaves.arrays.reserve(leaves.nodes.size());
+  for (const Tree* leaf : leaves.nodes) {
     const auto* code = leaf->get_if<Tree::Code>();
     leaves.arrays.push_back(code != nullptr
                                 ? Array(Buffer::wrap(std::as_bytes(std::span(code->bytes))))
@@ -115,20 +93,28 @@ class Tensors {
     return packing_.storages[storage].owner == array && types_[storage] != nullptr;
   }
 
-  void put_entries(std::string& json) const {
-    std::int64_t offset = 0;
+  PlannedTensor describe(std::size_t index) const {
+    const Storage& storage = packing_.storages[index];
+    return {.name = storage.owner ? leaves_.names[*storage.owner] : generated_name(index),
+            .code = types_[index] != nullptr ? types_[index]->safetensors_code : "U8",
+            .shape = shape_of(index),
+            .bytes = {0, storage.bytes.layout().nbytes()},
+            .is_named_by_leaf = storage.owner.has_value()};
+  }
+
+  /// Appends the manifest's field, unless every tensor was in C order.
+  void put_axis_orders(std::string& json) const {
+    std::string entries;
     for (const std::size_t index : order_) {
-      const Storage& storage = packing_.storages[index];
-      const std::int64_t nbytes = storage.bytes.layout().nbytes();
-      json += ',';
-      append_json_string(json,
-                         storage.owner ? leaves_.names[*storage.owner] : generated_name(index));
-      put(json, R"(:{"dtype":")", types_[index] != nullptr ? types_[index]->safetensors_code : "U8",
-          R"(","shape":)");
-      put_dims(json, shape_of(index));
-      put(json, R"(,"data_offsets":[)", offset, ',', offset + nbytes, "]}");
-      offset += nbytes;
+      const Dims& axes = packing_.storages[index].axis_order;
+      if (axes.empty()) continue;
+      put(entries, '[', positions_[index], ',');
+      put_dims(entries, axes);
+      entries += "],";
     }
+    if (entries.empty()) return;
+    put(json, R"(,"orders":[)", entries);
+    close_with(json, ']');
   }
 
   void put_places(std::string& json) const {
@@ -177,153 +163,60 @@ class Tensors {
   std::vector<std::size_t> positions_;
 };
 
-class TreeWriter {
- public:
-  TreeWriter(std::string& json, const Packing& packing, const Tensors& tensors)
-      : json_(json), packing_(packing), tensors_(tensors) {}
-
-  void put_tree(const Tree& tree) {
-    if (const auto* dict = tree.get_if<Tree::Dict>()) {
-      json_ += R"({"dict":[)";
-      for (const auto& [key, value] : *dict) {
-        put_item(key);
-        put_item(value);
-      }
-      close_with(json_, ']');
-      json_ += '}';
-    } else if (const Tree::List* items = items_of(tree)) {
-      const bool is_tuple = tree.get_if<Tree::Tuple>() != nullptr;
-      json_ += is_tuple ? R"({"tuple":[)" : "[";
-      for (const Tree& item : *items) put_item(item);
-      close_with(json_, ']');
-      if (is_tuple) json_ += '}';
-    } else if (tree.get_if<Array>() != nullptr) {
-      put_array(next_array_++);
-    } else if (tree.get_if<Tree::Code>() != nullptr) {
-      put(json_, R"({"kernel":)", tensors_.position(packing_.views[next_array_++].storage), '}');
-    } else {
-      put_value(tree);
-    }
+void put_array(std::string& json, TreeWriter& writer, const PackedView& view, std::size_t tensor,
+               bool is_ordinary) {
+  if (is_ordinary) {
+    put(json, R"({"tensor":)", tensor, '}');
+    return;
   }
+  put(json, R"({"view":[)", tensor, ',', writer.number_of(view.dtype), ',');
+  put_dims(json, view.layout.shape());
+  json += ',';
+  put_dims(json, view.layout.strides());
+  put(json, ',', view.layout.offset(), "]}");
+}
 
-  /// Writes the dtypes that `put_tree` has referred to by number.
-  void put_dtypes() {
-    json_ += '[';
-    for (const DType& dtype : dtypes_) {
-      put_dtype(dtype);
-      json_ += ',';
-    }
-    close_with(json_, ']');
-  }
-
- private:
-  void put_item(const Tree& tree) {
-    put_tree(tree);
-    json_ += ',';
-  }
-
-  void put_array(std::size_t index) {
-    const PackedView& view = packing_.views[index];
-    if (tensors_.is_ordinary(index)) {
-      put(json_, R"({"tensor":)", tensors_.position(view.storage), '}');
-      return;
-    }
-    put(json_, R"({"view":[)", tensors_.position(view.storage), ',', number_of(view.dtype), ',');
-    put_dims(json_, view.layout.shape());
-    json_ += ',';
-    put_dims(json_, view.layout.strides());
-    put(json_, ',', view.layout.offset(), "]}");
-  }
-
-  void put_value(const Tree& leaf) {
-    if (const auto* text = leaf.get_if<std::string>()) {
-      append_json_string(json_, *text);
-    } else if (const auto* truth = leaf.get_if<bool>()) {
-      json_ += *truth ? "true" : "false";
-    } else if (const auto* integer = leaf.get_if<std::int64_t>()) {
-      put(json_, *integer);
-    } else if (const auto* real = leaf.get_if<double>()) {
-      put(json_, R"({"float":")", hex_of(*real), "\"}");
-    } else if (const auto* complex = leaf.get_if<std::complex<double>>()) {
-      put(json_, R"({"complex":")", hex_of(*complex), "\"}");
-    } else if (const auto* big = leaf.get_if<Tree::BigInteger>()) {
-      if (!is_big_integer(big->hex)) {
-        fail<invalid_argument>(in_quotes(big->hex), " is no hexadecimal integer outside 64 bits");
-      }
-      put(json_, R"({"int":")", big->hex, "\"}");
-    } else if (const auto* scalar = leaf.get_if<Tree::Scalar>()) {
-      if (std::ssize(scalar->bytes) != scalar->dtype.itemsize()) {
-        fail<invalid_argument>("a scalar of type ", scalar->dtype.name(), " cannot have ",
-                               scalar->bytes.size(), " bytes");
-      }
-      put(json_, R"({"scalar":[)", number_of(scalar->dtype), ",\"", to_hex(scalar->bytes), "\"]}");
-    } else {
-      json_ += "null";
-    }
-  }
-
-  std::size_t number_of(const DType& dtype) {
-    for (auto [known, end] = numbers_.equal_range(dtype.name()); known != end; ++known) {
-      if (dtypes_[known->second] == dtype) return known->second;
-    }
-    if (dtype.itemsize() == 0) fail<invalid_argument>("the type ", dtype.name(), " has no size");
-    numbers_.emplace(dtype.name(), dtypes_.size());
-    dtypes_.push_back(dtype);
-    return dtypes_.size() - 1;
-  }
-
-  void put_dtype(const DType& dtype) {
-    if (standard_type(dtype) != nullptr && dtype.is_native()) {
-      append_json_string(json_, dtype.name());
-      return;
-    }
-    json_ += R"({"name":)";
-    append_json_string(json_, dtype.name());
-    if (const std::optional<int> precision = long_double_precision(dtype)) {
-      put(json_, R"(,"long_double":)", *precision);
-    }
-    put(json_, R"(,"itemsize":)", dtype.itemsize(), R"(,"parts":[)");
-    for (const DType::Part& part : dtype.parts()) {
-      put(json_, '[', part.offset, ',', part.size, ',', part.word,
-          part.swapped ? ",true]," : ",false],");
-    }
-    close_with(json_, ']');
-    json_ += '}';
-  }
-
-  std::string& json_;
-  const Packing& packing_;
-  const Tensors& tensors_;
-  std::size_t next_array_ = 0;
-  std::vector<DType> dtypes_;
-  std::unordered_multimap<std::string, std::size_t> numbers_;
-};
-
-std::string write_manifest(const Tree& tree, const Packing& packing, const Tensors& tensors,
-                           std::int64_t block_bytes) {
+std::string write_manifest(const Tree& tree, const Extras& extras, const Packing& packing,
+                           const Tensors& tensors, std::int64_t block_bytes) {
   std::string json = concat(R"({"block_size":)", block_bytes, R"(,"places":)");
   tensors.put_places(json);
-  TreeWriter writer(json, packing, tensors);
+  TreeWriter writer(json);
   json += R"(,"tree":)";
-  writer.put_tree(tree);
+  std::size_t array = 0;
+  writer.put_tree(tree, [&](const Tree& leaf) {
+    const PackedView& view = packing.views[array];
+    if (leaf.get_if<Tree::Code>() != nullptr) {
+      put(json, R"({"kernel":)", tensors.position(view.storage), '}');
+    } else {
+      put_array(json, writer, view, tensors.position(view.storage), tensors.is_ordinary(array));
+    }
+    ++array;
+  });
+  tensors.put_axis_orders(json);
+  for (const auto& [field, values] : {std::pair("python", extras.notes), {"whole", extras.whole}}) {
+    if (values == nullptr) continue;
+    put(json, ",\"", field, "\":");
+    writer.put_tree(*values, [&](const Tree& /*leaf*/) { json += "null"; });
+  }
   json += R"(,"dtypes":)";
   writer.put_dtypes();
   return json += '}';
 }
 
+/// Appends each entry, followed by a comma.
 void put_metadata(std::string& json, const Metadata& metadata) {
   for (const auto& [key, value] : metadata) {
     if (key.starts_with(kReservedPrefix)) {
       fail<invalid_argument>("the metadata key ", in_quotes(key), " is reserved, as is any that ",
                              "starts with '", kReservedPrefix, "'");
     }
-    json += ',';
     append_json_string(json, key);
     json += ':';
     append_json_string(json, value);
+    json += ',';
   }
   // Hugging Face's loaders refuse a file that has metadata but names no framework in it.
-  if (!metadata.contains("format")) put(json, R"(,"format":"pt",")", kAddedFormatKey, R"(":"")");
+  if (!metadata.contains("format")) json += R"("format":"pt",)";
 }
 
 void check_header_size(std::int64_t nbytes) {
@@ -332,39 +225,20 @@ void check_header_size(std::int64_t nbytes) {
                          "100 MB; store long lists and strings as arrays, or use several files");
 }
 
-}  // namespace
-
-PlannedFile plan_file(const Tree& tree, const Metadata& metadata) {
-  const Leaves leaves = collect_leaves(tree);
-  Packing packing = plan_packing(leaves.arrays, PackedForm::Portable);
-  const Tensors tensors(leaves, packing);
-
-  PlannedFile file{
-      .head = std::string(kLengthBytes, '\0'), .block_bytes = kMinBlockBytes, .tensors = {}};
-  for (const Storage& storage : packing.storages) {
-    file.data_bytes = checked_add(file.data_bytes, storage.bytes.layout().nbytes());
-  }
-  while (file.block_bytes < kMaxBlockBytes && file.data_bytes / file.block_bytes > kManyBlocks) {
-    file.block_bytes *= 2;
-  }
-
+/// Ends a header that has been written up to its last entry of metadata, and places the tensors
+/// behind it.
+void finish_head(PlannedFile& file) {
   std::string& head = file.head;
-  put(head, kBeforeVersion, kVersion, kBeforeChecksum, std::string(kChecksumDigits, '0'), "\",\"",
-      kBlocksKey, "\":\"");
-  std::size_t digits_end = head.size();
-  file.tensors.reserve(packing.storages.size());
-  for (const std::size_t index : tensors.order()) {
-    const Array& bytes = packing.storages[index].bytes;
-    file.tensors.push_back({bytes, digits_end});
-    digits_end += kChecksumDigits * ceil_div(bytes.layout().nbytes(), file.block_bytes);
+  close_with(head, '}');
+  for (PlannedTensor& tensor : file.tensors) {
+    tensor.bytes = {file.data_bytes, checked_add(file.data_bytes, tensor.bytes.size())};
+    file.data_bytes = tensor.bytes.end;
+    head += ',';
+    append_json_string(head, tensor.name);
+    put(head, R"(:{"dtype":")", tensor.code, R"(","shape":)");
+    put_dims(head, tensor.shape);
+    put(head, R"(,"data_offsets":[)", tensor.bytes.begin, ',', tensor.bytes.end, "]}");
   }
-  check_header_size(static_cast<std::int64_t>(digits_end) - kLengthBytes);
-  head.resize(digits_end, '0');
-  put(head, "\",\"", kManifestKey, "\":");
-  append_json_string(head, write_manifest(tree, packing, tensors, file.block_bytes));
-  put_metadata(head, metadata);
-  head += '}';
-  tensors.put_entries(head);
   head += '}';
 
   // Large data starts on a page boundary, so that the operating system handles no partial pages.
@@ -372,6 +246,93 @@ PlannedFile plan_file(const Tree& tree, const Metadata& metadata) {
   const std::int64_t length = std::ssize(head) - kLengthBytes;
   check_header_size(length);
   std::memcpy(head.data(), &length, sizeof length);
+  checked_add(std::ssize(head), file.data_bytes);
+  for (PlannedTensor& tensor : file.tensors) {
+    tensor.bytes = {tensor.bytes.begin + std::ssize(head), tensor.bytes.end + std::ssize(head)};
+  }
+}
+
+}  // namespace
+
+PlannedFile plan_file(const Tree& tree, const Metadata& metadata, const Extras& extras) {
+  const Leaves leaves = collect_leaves(tree);
+  Packing packing = plan_packing(leaves.arrays, PackedForm::Portable);
+  const Tensors tensors(leaves, packing);
+
+  PlannedFile file{.head = std::string(kLengthBytes, '\0'), .block_bytes = kMinBlockBytes};
+  std::int64_t data_bytes = 0;
+  for (const Storage& storage : packing.storages) {
+    data_bytes = checked_add(data_bytes, storage.bytes.layout().nbytes());
+  }
+  while (file.block_bytes < kMaxBlockBytes && data_bytes / file.block_bytes > kManyBlocks) {
+    file.block_bytes *= 2;
+  }
+  file.tensors.reserve(packing.storages.size());
+  for (const std::size_t index : tensors.order()) {
+    PlannedTensor& tensor = file.tensors.emplace_back(tensors.describe(index));
+    tensor.first_block = file.block_count;
+    file.block_count += ceil_div(tensor.bytes.size(), file.block_bytes);
+  }
+
+  std::string& head = file.head;
+  put(head, kBeforeVersion, kVersion, kBeforeChecksum, std::string(kChecksumDigits, '0'), "\",\"",
+      kBlocksKey, "\":\"");
+  file.checksums_at = head.size();
+  const std::size_t digits_end = head.size() + (file.block_count * kChecksumDigits);
+  check_header_size(static_cast<std::int64_t>(digits_end) - kLengthBytes);
+  head.resize(digits_end, '0');
+  put(head, "\",\"", kManifestKey, "\":");
+  append_json_string(head, write_manifest(tree, extras, packing, tensors, file.block_bytes));
+  head += ',';
+  put_metadata(head, metadata);
+  if (!metadata.contains("format")) put(head, '"', kAddedFormatKey, R"(":"",)");
+  finish_head(file);
+
+  file.extents.reserve(file.tensors.size());
+  for (std::size_t i = 0; i < file.tensors.size(); ++i) {
+    file.extents.push_back(
+        {file.tensors[i].bytes, std::move(packing.storages[tensors.order()[i]].bytes)});
+  }
+  return file;
+}
+
+std::vector<std::size_t> assign_shards(std::span<const std::int64_t> sizes,
+                                       std::int64_t max_bytes) {
+  if (max_bytes <= 0) fail<invalid_argument>("max_shard_size must be positive, not ", max_bytes);
+  std::vector<std::size_t> shards;
+  shards.reserve(sizes.size());
+  std::size_t shard = 0;
+  std::int64_t filled = 0;
+  for (const std::int64_t nbytes : sizes) {
+    if (filled > 0 && nbytes > 0 && nbytes > max_bytes - filled) {
+      ++shard;
+      filled = 0;
+    }
+    filled += nbytes;
+    shards.push_back(shard);
+  }
+  return shards;
+}
+
+std::vector<Tree> split_into_shards(const Tree& tree, std::int64_t max_bytes) {
+  const Leaves leaves = collect_leaves(tree);
+  const Packing packing = plan_packing(leaves.arrays, PackedForm::Portable);
+  std::vector<std::int64_t> sizes;
+  sizes.reserve(packing.storages.size());
+  for (const Storage& storage : packing.storages) sizes.push_back(storage.bytes.layout().nbytes());
+  const std::vector<std::size_t> shards = assign_shards(sizes, max_bytes);
+  std::vector<Tree::Dict> dicts(shards.empty() ? 1 : shards.back() + 1);
+  for (std::size_t i = 0; i < leaves.names.size(); ++i) {
+    dicts[shards[packing.views[i].storage]].emplace_back(leaves.names[i], *leaves.nodes[i]);
+  }
+  return {std::move_iterator(dicts.begin()), std::move_iterator(dicts.end())};
+}
+
+PlannedFile plan_plain_file(std::vector<PlannedTensor> tensors, const Metadata& metadata) {
+  PlannedFile file{.head = std::string(kLengthBytes, '\0'), .tensors = std::move(tensors)};
+  put(file.head, "{\"", kMetadataKey, "\":{");
+  put_metadata(file.head, metadata);
+  finish_head(file);
   return file;
 }
 

@@ -7,9 +7,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "support/text.hpp"
 
 namespace devferry::detail {
 
@@ -102,5 +105,22 @@ class JsonDocument {
 
 /// Appends `text` as a JSON string. Throws `std::invalid_argument` unless it is UTF-8.
 void append_json_string(std::string& json, std::string_view text);
+
+template <class... Pieces>
+void put(std::string& json, const Pieces&... pieces) {
+  (append(json, pieces), ...);
+}
+
+inline void put_dims(std::string& json, std::span<const std::int64_t> dims) {
+  json += '[';
+  for (std::size_t i = 0; i < dims.size(); ++i) put(json, i > 0 ? "," : "", dims[i]);
+  json += ']';
+}
+
+/// Closes a list or object, dropping the comma after its last entry.
+inline void close_with(std::string& json, char bracket) {
+  if (json.back() == ',') json.pop_back();
+  json += bracket;
+}
 
 }  // namespace devferry::detail

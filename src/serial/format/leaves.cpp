@@ -92,6 +92,23 @@ void for_each_leaf(const Tree& tree, FunctionRef<void(const std::string&, const 
   Walk(visit).enter(tree, 0);
 }
 
+Tree replace_leaves(const Tree& tree, FunctionRef<Tree(const Tree&)> replace) {
+  if (const auto* dict = tree.get_if<Tree::Dict>()) {
+    Tree::Dict replaced;
+    replaced.reserve(dict->size());
+    for (const auto& [key, value] : *dict)
+      replaced.emplace_back(key, replace_leaves(value, replace));
+    return replaced;
+  }
+  const Tree::List* items = items_of(tree);
+  if (items == nullptr) return replace(tree);
+  Tree::List replaced;
+  replaced.reserve(items->size());
+  for (const Tree& item : *items) replaced.push_back(replace_leaves(item, replace));
+  if (tree.get_if<Tree::Tuple>() != nullptr) return Tree::Tuple{std::move(replaced)};
+  return replaced;
+}
+
 std::optional<std::string_view> find_repeat(std::span<const std::string_view> names) {
   // Sorting by hash rarely has to compare the strings, and unlike a hash set it is cache-friendly.
   std::vector<std::pair<std::size_t, std::string_view>> sorted;

@@ -19,6 +19,11 @@ inline constexpr int kMaxNesting = 100;
 /// The items of a list or a tuple. Null for any other node.
 const Tree::List* items_of(const Tree& tree);
 
+/// Whether a leaf is an array or a kernel.
+inline bool is_stored_as_tensor(const Tree& leaf) {
+  return leaf.get_if<Array>() != nullptr || leaf.get_if<Tree::Code>() != nullptr;
+}
+
 /// The text of a key in a dotted name. Throws `TypeError` unless the key is a string or an integer.
 std::string key_text(const Tree& key);
 
@@ -26,6 +31,10 @@ std::string key_text(const Tree& key);
 /// wrong type, and `std::invalid_argument` for a repeated key or a tree that is too deep or too
 /// large.
 void for_each_leaf(const Tree& tree, FunctionRef<void(const std::string&, const Tree&)> visit);
+
+/// The same containers, with the leaves that `replace` returns. It is called once for each, in
+/// order.
+Tree replace_leaves(const Tree& tree, FunctionRef<Tree(const Tree&)> replace);
 
 /// One of `names` that occurs twice, if any does.
 std::optional<std::string_view> find_repeat(std::span<const std::string_view> names);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <ranges>
 #include <utility>
 
 #include "devferry/error.hpp"
@@ -59,6 +60,18 @@ void read_places(Json runs, Header& header) {
   if (placed != header.tensors.size()) fail<FormatError>("some tensors have no place");
 }
 
+void read_axis_orders(Json orders, Header& header) {
+  orders.for_each_item([&](Json entry) {
+    const auto [number, axes] = entry.items<2>();
+    StoredTensor& tensor = header.tensors[number.index(header.tensors.size())];
+    tensor.axis_order = read_dims(axes);
+    const auto all_axes = std::views::iota(std::int64_t{0}, std::ssize(tensor.axis_order));
+    if (!std::ranges::is_permutation(tensor.axis_order, all_axes)) {
+      fail<FormatError>(tensor.axis_order, " is not an order of axes");
+    }
+  });
+}
+
 DType read_dtype(Json json) {
   if (json.kind() == JsonKind::String) {
     const std::optional<DType> standard = DType::find(json.string());
@@ -108,6 +121,15 @@ class TreeReader {
     Tree leaf = read_tagged_leaf(tag, body);
     ++ordinal_;
     return leaf;
+  }
+
+  /// Reads a tree that has no arrays or kernels.
+  Tree read_values(Json json) {
+    const std::size_t leaves = header_.contents.leaves.size();
+    Tree tree = read(json);
+    if (header_.contents.leaves.size() != leaves) fail<FormatError>("an array is out of place");
+    for_each_leaf(tree, [](const std::string&, const Tree&) {});  // Checks the keys.
+    return tree;
   }
 
  private:
@@ -212,7 +234,11 @@ void read_manifest(std::string_view text, Header& header) {
   read_places(manifest.at("places"), header);
   Contents& contents = header.contents;
   contents.leaves.reserve(header.tensors.size());
-  contents.tree = TreeReader(manifest.at("dtypes"), header).read(manifest.at("tree"));
+  TreeReader reader(manifest.at("dtypes"), header);
+  contents.tree = reader.read(manifest.at("tree"));
+  if (const auto orders = manifest.find("orders")) read_axis_orders(*orders, header);
+  if (const auto notes = manifest.find("python")) contents.notes = reader.read_values(*notes);
+  if (const auto whole = manifest.find("whole")) header.whole_tree = reader.read_values(*whole);
 
   auto next = contents.leaves.begin();
   std::size_t ordinal = 0;
@@ -228,8 +254,16 @@ StoredLeaf whole_tensor(const Header& header, std::size_t tensor, std::size_t or
     return {StoredLeaf::Role::Array, tensor, *dtype,
             Layout::compact(stored.shape, dtype->itemsize()), ordinal};
   }
-  return {StoredLeaf::Role::SubByte, tensor, DType("uint8"),
-          Layout::compact({stored.bytes.size()}, 1), ordinal};
+  // Elements smaller than a byte are described as their packed bytes, in rows if those are whole.
+  Dims shape = stored.shape;
+  const std::int64_t row_bits = shape.empty() ? 0 : checked_mul(shape.back(), stored.type->bits);
+  if (shape.empty() || row_bits % 8 != 0) {
+    shape = {stored.bytes.size()};
+  } else {
+    shape.back() = row_bits / 8;
+  }
+  return {StoredLeaf::Role::Array, tensor, DType("uint8"), Layout::compact(std::move(shape), 1),
+          ordinal};
 }
 
 Dims read_dims(Json list) {

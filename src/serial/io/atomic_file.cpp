@@ -8,12 +8,16 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <optional>
 #include <stdexcept>
 #include <utility>
 
 #include "serial/format/leaves.hpp"
+#include "serial/io/direct_io.hpp"
+#include "serial/io/executor.hpp"
+#include "serial/io/local_file.hpp"
 #include "support/arithmetic.hpp"
 #include "support/crc32c.hpp"
 #include "support/text.hpp"
@@ -75,7 +79,8 @@ bool try_lock(const Descriptor& file) { return flock(file.number(), LOCK_EX | LO
 
 }  // namespace
 
-AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_unnamed) : path_(path) {
+AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool durable, bool try_unnamed)
+    : path_(path), nbytes_(nbytes), is_durable_(durable) {
   check_path(path);
   struct stat old{};
   const bool replaces = stat(path.c_str(), &old) == 0;
@@ -92,7 +97,7 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_unnam
   try {
     if (!target) {
       open_in_place();
-      reserve(nbytes);
+      prepare_for_data();
       return;
     }
     final_name_ = target->filename();
@@ -114,7 +119,7 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool try_unnam
         fail_with_errno();
       }
     }
-    reserve(nbytes);
+    prepare_for_data();
   } catch (...) {
     discard();
     throw;
@@ -135,11 +140,12 @@ void AtomicFile::open_in_place() {
   is_in_place_ = true;
 }
 
-void AtomicFile::reserve(std::int64_t nbytes) const {
-  if (fallocate(file_.number(), 0, 0, nbytes) != 0 &&
+void AtomicFile::prepare_for_data() {
+  if (fallocate(file_.number(), 0, 0, nbytes_) != 0 &&
       (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
     fail_with_errno();
   }
+  if (is_durable_ && nbytes_ >= kMinDirectBytes) direct_ = reopen_for_direct_io(file_, O_WRONLY);
 }
 
 void AtomicFile::create(bool try_unnamed) {
@@ -209,25 +215,38 @@ void AtomicFile::remove_stale(const fs::path& folder) const {
   }
 }
 
-void AtomicFile::write(std::int64_t offset, std::span<const std::byte> bytes) const {
+Pace AtomicFile::pace() const {
+  if (direct_) return disk_pace();
+  // With smaller parts, even a few megabytes keep several threads busy.
+  return {nbytes_ < kMinDirectBytes ? kChunkBytes / 4 : kChunkBytes, depth_for_cores()};
+}
+
+void AtomicFile::write(std::int64_t offset, std::span<const std::byte> bytes) {
+  const auto advance = [&](ssize_t count) {
+    bytes = bytes.subspan(std::max<ssize_t>(count, 0));
+    offset += std::max<ssize_t>(count, 0);
+  };
+  const std::span pages = bytes.first(bytes.size() / kDirectAlignment * kDirectAlignment);
+  if (direct_ && is_aligned_for_direct_io(offset, pages)) {
+    advance(pwrite(direct_.number(), pages.data(), pages.size(), offset));
+  }
+  // The ordinary writes also report any failure of the direct one that was not just a refusal.
   while (!bytes.empty()) {
     const ssize_t count = pwrite(file_.number(), bytes.data(), bytes.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_with_errno();
-    bytes = bytes.subspan(count);
-    offset += count;
+    if (count < 0 && errno != EINTR) fail_with_errno();
+    // Start writing back now, so that `flush` has less to wait for.
+    if (is_durable_ && count > 0) {
+      sync_file_range(file_.number(), offset, count, SYNC_FILE_RANGE_WRITE);
+    }
+    advance(count);
   }
 }
 
-void AtomicFile::start_sync(std::int64_t offset, std::int64_t nbytes) const {
-  sync_file_range(file_.number(), offset, nbytes, SYNC_FILE_RANGE_WRITE);
+void AtomicFile::flush() {
+  if (is_durable_ && fsync(file_.number()) != 0) fail_with_errno();
 }
 
-void AtomicFile::sync() const {
-  if (fsync(file_.number()) != 0) fail_with_errno();
-}
-
-void AtomicFile::commit(bool durable) {
+void AtomicFile::commit() {
   // A network file system may report a failed write only when a descriptor is closed.
   const int duplicate = fcntl(file_.number(), F_DUPFD_CLOEXEC, 0);
   if (duplicate < 0 || (close(duplicate) != 0 && errno != EINTR)) fail_with_errno();
@@ -249,11 +268,7 @@ void AtomicFile::commit(bool durable) {
   temporary_name_.clear();
   // Unlock explicitly, because a child forked meanwhile would keep the lock.
   flock(file_.number(), LOCK_UN);
-  if (!durable) return;
-  // A folder that is writable but not readable cannot be synced, and some file systems cannot sync
-  // folders at all.
-  const Descriptor listing(openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (listing && fsync(listing.number()) != 0 && errno != EINVAL) fail_with_errno();
+  if (is_durable_ && !sync_folder(folder_, ".")) fail_with_errno();
 }
 
 void AtomicFile::discard() noexcept {

@@ -6,7 +6,8 @@
 #include <span>
 #include <string>
 
-#include "serial/io/file.hpp"
+#include "devferry/store.hpp"
+#include "support/files.hpp"
 #include "support/function_ref.hpp"
 
 namespace devferry::detail {
@@ -21,28 +22,29 @@ namespace devferry::detail {
 ///
 /// A path such as `/dev/fd/3` refers to an open file, which cannot be replaced, so that file is
 /// written in place. It must be empty, so that a failed save can be undone by truncating it.
-class AtomicFile {
+class AtomicFile final : public Sink {
  public:
   /// If `path` is a symbolic link, its target is replaced and the link is kept. Reserves `nbytes`,
-  /// so that a full disk is reported at once.
-  AtomicFile(const std::filesystem::path& path, std::int64_t nbytes, bool try_unnamed = true);
-  ~AtomicFile();
+  /// so that a full disk is reported at once. A large durable file is written past the page cache.
+  AtomicFile(const std::filesystem::path& path, std::int64_t nbytes, bool durable,
+             bool try_unnamed = true);
+  ~AtomicFile() override;
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
 
+  Pace pace() const override;
+  bool is_sequential() const override { return false; }
+
   /// Thread-safe.
-  void write(std::int64_t offset, std::span<const std::byte> bytes) const;
+  void write(std::int64_t offset, std::span<const std::byte> bytes) override;
 
-  /// Starts writing these bytes back to the disk, so that `sync` has less to wait for.
-  void start_sync(std::int64_t offset, std::int64_t nbytes) const;
-  void sync() const;
-
-  /// With `durable`, it also waits until the folder's new entry is on the disk.
-  void commit(bool durable);
+  /// If the file is durable, these wait until its data, and then its name, are on the disk.
+  void flush() override;
+  void commit() override;
 
  private:
   void open_in_place();
-  void reserve(std::int64_t nbytes) const;
+  void prepare_for_data();
   void create(bool try_unnamed);
   void claim_name(FunctionRef<bool(const char*)> try_name);
   bool refers_to(const char* name, const Descriptor& file) const;
@@ -52,6 +54,8 @@ class AtomicFile {
   [[noreturn]] void fail_with_errno() const;
 
   std::filesystem::path path_;
+  std::int64_t nbytes_;
+  bool is_durable_;
   std::string final_name_;
   std::string temporary_name_;  ///< Empty while the file has no temporary name.
   unsigned mode_ = 0;
@@ -59,6 +63,7 @@ class AtomicFile {
   bool is_in_place_ = false;
   Descriptor folder_;
   Descriptor file_;
+  Descriptor direct_;  ///< The same file, for direct I/O. Empty if that is not used.
 };
 
 }  // namespace devferry::detail

@@ -9,7 +9,6 @@
 #include "hostcopy/pages.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/queue_state.hpp"
-#include "serial/io/chunks.hpp"
 
 namespace devferry::detail {
 
@@ -36,11 +35,11 @@ class Scratch::Lane {
   bool serves(const Device& device) const { return &device.state() == &device_.state(); }
 
   void pass(std::int64_t nbytes, const std::function<void(const Slot&)>& start,
-            std::function<void(const std::byte*)> finish) {
+            std::function<void(std::byte*)> finish) {
     const int slot = std::exchange(next_slot_, (next_slot_ + 1) % BorrowedStream::kSlots);
     InFlight& chunk = chunks_.at(slot);
     complete(chunk);
-    nbytes = std::max(nbytes, kLargeChunk);
+    nbytes = std::max(nbytes, kChunkBytes);
     // Growing the staging uses the stream, which the queue's feeder must not be doing.
     if (nbytes > borrowed_->host_staging_bytes(slot)) queue_.synchronize();
     std::byte* bytes = borrowed_->host_staging(slot, nbytes).address;
@@ -56,9 +55,9 @@ class Scratch::Lane {
 
  private:
   struct InFlight {
-    const std::byte* bytes = nullptr;
+    std::byte* bytes = nullptr;
     std::shared_ptr<Task> transferred;
-    std::function<void(const std::byte*)> finish;
+    std::function<void(std::byte*)> finish;
   };
 
   void complete(InFlight& slot) {
@@ -75,11 +74,17 @@ class Scratch::Lane {
   int next_slot_ = 0;
 };
 
+bool is_staged_on_device(const Buffer& operand) {
+  return !is_on_host(*operand.memory()) && operand.device().state().info().stages_pageable;
+}
+
 Scratch::Scratch() = default;
 Scratch::~Scratch() = default;
 
 std::byte* Scratch::reserve(std::int64_t nbytes) {
   if (nbytes > nbytes_) {
+    // Only the pages that are used take memory.
+    if (nbytes >= kChunkBytes / 2) nbytes = round_up(nbytes + 1, hostcopy::kMinHugeBytes);
     nbytes_ = 0;
     bytes_ = nullptr;
     bytes_ = hostcopy::allocate_host(nbytes).bytes;
@@ -90,9 +95,9 @@ std::byte* Scratch::reserve(std::int64_t nbytes) {
 
 void Scratch::pass(std::int64_t nbytes, const Buffer& operand,
                    const std::function<void(const Slot&)>& start,
-                   std::function<void(const std::byte*)> finish) {
+                   std::function<void(std::byte*)> finish) {
   const Device& device = operand.device();
-  if (is_on_host(*operand.memory()) || !device.state().info().stages_pageable) {
+  if (!is_staged_on_device(operand)) {
     std::byte* bytes = reserve(nbytes);
     start({bytes});
     if (finish) finish(bytes);

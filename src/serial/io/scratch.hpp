@@ -9,8 +9,16 @@
 
 #include "devferry/buffer.hpp"
 #include "devferry/queue.hpp"
+#include "support/arithmetic.hpp"
 
 namespace devferry::detail {
+
+/// How much of a local file is read or written at once. It is large enough for efficient device
+/// transfers, a transpose's tiles, whole huge pages, and the page cache's large folios.
+inline constexpr std::int64_t kChunkBytes = 2 * kMiB;
+
+/// Whether chunks of `operand` pass through its device's pinned staging.
+bool is_staged_on_device(const Buffer& operand);
 
 /// One thread's staging memory, through which chunks pass between a file and arrays.
 ///
@@ -29,7 +37,8 @@ class Scratch {
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
-  /// Returns at least `nbytes` of ordinary memory, which stays valid until the next call.
+  /// Returns at least `nbytes` of ordinary memory, which stays valid until the next call. From half
+  /// a chunk upwards it is on huge pages, which a disk fills and reads faster.
   std::byte* reserve(std::int64_t nbytes);
 
   /// Passes one chunk of `nbytes` to or from `operand`. `start` runs now, and may enqueue
@@ -37,7 +46,7 @@ class Scratch {
   /// `flush`.
   void pass(std::int64_t nbytes, const Buffer& operand,
             const std::function<void(const Slot&)>& start,
-            std::function<void(const std::byte*)> finish = nullptr);
+            std::function<void(std::byte*)> finish = nullptr);
 
   /// Completes every chunk.
   void flush();

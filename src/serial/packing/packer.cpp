@@ -1,7 +1,6 @@
 #include "serial/packing/packer.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 #include <utility>
 
@@ -11,6 +10,7 @@
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
 #include "serial/packing/aliasing.hpp"
+#include "serial/packing/axis_order.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -56,41 +56,6 @@ Layout without_repeats(const Layout& layout) {
 bool is_dense(const Layout& layout) {
   return layout.nbytes() == layout.span().size() && !plan_copy(layout, layout).is_ordered() &&
          without_repeats(layout).size() == layout.size();
-}
-
-/// The layout that `view` has after `dense` is rewritten in C order. `dense` must contain `view`
-/// and start at byte 0. Returns nothing if `view` runs on from one row into the next, because no
-/// strides can then describe it.
-std::optional<Layout> follow_into_c_order(const Layout& view, const Layout& dense) {
-  const Layout target = dense.compacted(Order::C);
-  Dims strides(view.rank());
-  std::int64_t offset = 0;
-  // One axis of `dense` at a time, and last the bytes within an element.
-  for (std::size_t axis = 0; axis <= dense.rank(); ++axis) {
-    const bool is_byte = axis == dense.rank();
-    const std::int64_t extent = is_byte ? dense.itemsize() : dense.shape()[axis];
-    if (extent == 1) continue;
-    const std::int64_t old_stride = is_byte ? 1 : dense.strides()[axis];
-    const std::int64_t new_stride = is_byte ? 1 : target.strides()[axis];
-    const auto index_at = [&](std::int64_t byte) {
-      const std::int64_t place = byte / std::abs(old_stride) % extent;
-      return old_stride < 0 ? extent - 1 - place : place;
-    };
-
-    const std::int64_t first = index_at(view.offset());
-    ByteRange reached{first, first + (is_byte ? view.itemsize() : 1)};
-    offset += first * new_stride;
-    for (std::size_t i = 0; i < view.rank(); ++i) {
-      if (view.shape()[i] == 1) continue;
-      const std::int64_t step = index_at(view.offset() + view.strides()[i]) - first;
-      if (step != 0 && view.shape()[i] > extent) return std::nullopt;
-      (step < 0 ? reached.begin : reached.end) += step * (view.shape()[i] - 1);
-      strides[i] += step * new_stride;
-    }
-    if (reached.begin < 0 || reached.end > extent) return std::nullopt;
-  }
-  if (view.itemsize() > dense.itemsize()) return std::nullopt;
-  return Layout(view.shape(), std::move(strides), view.itemsize(), offset);
 }
 
 class Packer {
@@ -145,7 +110,9 @@ class Packer {
       if (needs_swap) packing_.views[member].dtype = dtype.native();
       packing_.views[member].layout = compact;
     }
-    packing_.storages.push_back({bytes_read_by(plan, array.buffer()), group.front()});
+    packing_.storages.push_back({.bytes = bytes_read_by(plan, array.buffer()),
+                                 .owner = group.front(),
+                                 .axis_order = axis_order_of(array.layout())});
   }
 
   bool keeps_span(const Layout& distinct) const {
@@ -197,6 +164,7 @@ class Packer {
     auto owner = first_whole([](const Layout& layout) { return layout.is_contiguous(Order::C); });
     if (owner != group.end()) {
       storage.owner = *owner;
+      storage.axis_order = axis_order_of(packing_.views[*owner].layout);
       return;
     }
     owner = first_whole(is_dense);
@@ -205,13 +173,16 @@ class Packer {
     const Layout dense = packing_.views[*owner].layout;
     std::vector<Layout> moved;
     for (const std::size_t member : group) {
-      std::optional<Layout> layout = follow_into_c_order(packing_.views[member].layout, dense);
+      std::optional<Layout> layout =
+          follow(packing_.views[member].layout, dense, dense.compacted(Order::C));
       if (!layout) return;
       moved.push_back(*std::move(layout));
     }
     for (std::size_t i = 0; i < group.size(); ++i) packing_.views[group[i]].layout = moved[i];
-    storage = {bytes_read_by(plan_copy(dense.compacted(Order::C), dense), storage.bytes.buffer()),
-               *owner};
+    storage = {
+        .bytes = bytes_read_by(plan_copy(dense.compacted(Order::C), dense), storage.bytes.buffer()),
+        .owner = *owner,
+        .axis_order = axis_order_of(dense)};
   }
 
   std::span<const Array> arrays_;

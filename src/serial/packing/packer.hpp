@@ -33,6 +33,8 @@ struct Storage {
   std::optional<std::size_t> owner = std::nullopt;
   /// Whether the bytes are one range of the original memory, taken as it is.
   bool is_span = false;
+  /// The `axis_order_of` the owner, as it was in memory.
+  Dims axis_order = {};
 };
 
 struct PackedView {

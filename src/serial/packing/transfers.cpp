@@ -27,8 +27,8 @@ void transfer(std::span<const Piece> pieces, bool to_host, const std::optional<Q
   CopyBatch(copies, CopyBatch::Runs::Once).run(queue);
 }
 
-/// Calls `visit` with each box (rectangular part) of `layout` that makes up `range`, which counts
-/// elements in C order.
+}  // namespace
+
 void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout)> visit) {
   if (range.size() == layout.size()) {
     visit(layout);
@@ -48,8 +48,6 @@ void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout
     }
   }
 }
-
-}  // namespace
 
 void download(std::span<const Piece> pieces, const std::optional<Queue>& queue) {
   transfer(pieces, true, queue);

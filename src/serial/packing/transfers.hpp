@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "devferry/array.hpp"
+#include "support/function_ref.hpp"
 
 namespace devferry::detail {
 
@@ -22,6 +23,10 @@ void download(std::span<const Piece> pieces, const std::optional<Queue>& queue =
 
 /// No two pieces may share a byte.
 void upload(std::span<const Piece> pieces, const std::optional<Queue>& queue = std::nullopt);
+
+/// Calls `visit` with each box (rectangular part) of `layout` that makes up `range`, which counts
+/// elements in C order.
+void for_each_box(const Layout& layout, ByteRange range, FunctionRef<void(Layout)> visit);
 
 /// Appends the few pieces that make up `range` of `bytes`, counted in C order. Their host copies
 /// lie back to back, starting at `host`.

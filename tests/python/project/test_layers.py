@@ -50,7 +50,7 @@ PUBLIC_HEADERS = {
     "array": ["array", "copy", "plan"],
     "exchange": ["dlpack"],
     "kernel": ["kernel"],
-    "serial/format": ["checkpoint", "tree"],
+    "serial/format": ["checkpoint", "store", "tree"],
     "serial": ["devferry"],
 }
 LAYER_OF_HEADER = {

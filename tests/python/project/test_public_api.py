@@ -45,11 +45,14 @@ MODULES = {
         "interop": NAME,
         "jit": "(subject=None, /, *, device=False, boundscheck=False)",
         "lang": NAME,
-        "load": f"(path, *, trust_code=False, progress=None, {PLACEMENT})",
-        "open": "(path)",
+        "load": "(path, *, framework=None, like=None, select=None, dtype=None, mmap=False, "
+        f"verify=True, trust_code=False, progress=None, {PLACEMENT})",
+        "load_into": "(path, target, *, casting='equiv', strict=True, select=None, verify=True, "
+        "trust_code=False, progress=None)",
+        "open": "(path, *, verify=True)",
         "pack": "(obj)",
         "plan": "(pairs, *, casting='equiv')",
-        "save": "(path, tree, *, metadata=None, durable=True, progress=None)",
+        "save": "(path, tree, *, metadata=None, durable=True, progress=None, max_shard_size=None)",
         "set_default": f"(*, {PLACEMENT})",
         "to_device": f"(x, *, dtype=None, order='K', {PLACEMENT})",
         "using": f"(*, {PLACEMENT})",

@@ -1,0 +1,45 @@
+#pragma once
+
+// What a checkpoint records about Python's objects beyond their values. `_restoring/saved.py` reads
+// it, and docs/checkpoint-format.md specifies it.
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "devferry/tree.hpp"
+
+namespace devferry::python {
+
+class Notes {
+ public:
+  /// The origin of a plain value, and of an array that belongs to no library with an origin.
+  static constexpr std::string_view kNoOrigin{};
+
+  /// Call it once for each leaf, in order.
+  void add_leaf(std::string_view origin, bool is_array);
+
+  /// Records the `_metadata` of the state dict that has this dotted name.
+  void add_metadata(std::string name, Tree metadata) {
+    metadata_.emplace(std::move(name), std::move(metadata));
+  }
+
+  /// Null if there is nothing to record.
+  Tree finish(const Tree& tree) &&;
+
+ private:
+  struct Origin {
+    std::string name;
+    bool is_array = false;
+    std::size_t count = 0;
+  };
+
+  std::vector<Origin> origins_;
+  std::vector<std::size_t> leaves_;  ///< An index into `origins_` for each.
+  std::map<std::string, Tree> metadata_;
+};
+
+}  // namespace devferry::python

@@ -1,0 +1,78 @@
+"""Finds the `Library` for a name or a template."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from devferry import _core
+from devferry._core import Array, Buffer, Device
+from devferry._restoring.library import Blank, Dims, Library, whole
+from devferry._trees import is_instance
+
+class _Own(Library):
+    name = "devferry"
+
+    def choose_device(self, wanted: Device | None, saved: str | None) -> Any:
+        return wanted
+
+    def allocate(self, nbytes: int, device: Any) -> None:
+        return None
+
+    def view(
+        self, memory: Any, device: Any, dtype: Any, shape: Dims, strides: Dims, offset: int
+    ) -> Any:
+        return _core.restore_array(None, memory, dtype, shape, strides, offset)
+
+    def blank(self, template: Any, origin: str, device: Device | None) -> Blank:
+        source = _core.view(template)
+        axes = sorted(range(source.ndim), key=lambda axis: -abs(source.strides[axis]))
+        shape = [source.shape[axis] for axis in axes]
+        array = _core.empty_beside(source, shape, source.dtype, device=device)
+        array = array.transpose(np.argsort(axes).tolist())
+        return whole(array.buffer if isinstance(template, Buffer) else array)
+
+
+class _Other(Library):
+    """Any library that has an `empty_like`, as CuPy, PyOpenCL and dpnp do."""
+
+    def blank(self, template: Any, origin: str, device: Device | None) -> Blank:
+        if isinstance(template, bytearray):
+            return whole(bytearray(len(template)))
+        module = type(template).__module__
+        while module and not hasattr(sys.modules.get(module), "empty_like"):
+            module = module.rpartition(".")[0]
+        if not module:
+            raise TypeError(f"there is no way to make another {type(template).__name__}")
+        if device is not None and device != _core.view(template).device:
+            raise ValueError(f"a new {type(template).__name__} cannot be moved to {device}")
+        return whole(sys.modules[module].empty_like(template))
+
+
+NUMPY, OWN, _OTHER = Library(), _Own(), _Other()
+_MODULES = {
+    "torch": "devferry.interop._restored_torch",
+    "jax": "devferry.interop._restored_jax",
+}
+
+
+def named(name: str) -> Library | None:
+    """NumPy, PyTorch or JAX, which this imports. None for any other name."""
+    if name not in _MODULES:
+        return NUMPY if name == "numpy" else None
+    library: Library = importlib.import_module(_MODULES[name]).LIBRARY
+    return library
+
+
+def of(template: object) -> Library:
+    if isinstance(template, np.ndarray):
+        return NUMPY
+    if isinstance(template, Array | Buffer):
+        return OWN
+    if is_instance(template, "torch", "Tensor"):
+        return named("torch") or _OTHER
+    is_jax = any(is_instance(template, "jax", name) for name in ("Array", "ShapeDtypeStruct"))
+    return (is_jax and named("jax")) or _OTHER

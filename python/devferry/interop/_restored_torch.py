@@ -1,0 +1,172 @@
+"""PyTorch's tensors, modules and optimizers as the results and targets of loading."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from devferry._core import Arrangement, Buffer, Device
+from devferry._errors import PlacementWarning
+from devferry._restoring.library import Blank, Dims, Library, whole
+from devferry._restoring.owners import Owner
+from devferry._restoring.saved import Saved, Stored, join
+
+
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
+    found = vars(torch).get(dtype.name)
+    return found if isinstance(found, torch.dtype) and found.itemsize == dtype.itemsize else None
+
+
+def _has_device(spec: str) -> bool:
+    backend, _, number = spec.partition(":")
+    return backend == "cpu" or (backend == "cuda" and int(number or 0) < torch.cuda.device_count())
+
+
+class _Torch(Library):
+    name = "PyTorch"
+    arrangement = Arrangement.AS_SAVED_REGULAR
+    copies_on_write = True
+
+    def has_dtype(self, dtype: np.dtype[Any]) -> bool:
+        return _torch_dtype(dtype) is not None
+
+    def choose_device(self, wanted: Device | None, saved: str | None) -> str:
+        if wanted is not None:
+            if not _has_device(str(wanted)):
+                raise ValueError(f"PyTorch has no device {wanted}")
+            return str(wanted)
+        if saved is not None and _has_device(saved):
+            return saved
+        if saved is not None and saved.startswith("cuda"):
+            text = f"PyTorch has no device {saved}, so tensors saved from it are loaded on cpu"
+            warnings.warn(text, PlacementWarning, stacklevel=5)
+        return "cpu"
+
+    def allocate(self, nbytes: int, device: Any) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+    def adopt(self, mapped: Buffer) -> torch.Tensor:
+        return torch.from_numpy(np.asarray(mapped))
+
+    def view(
+        self, memory: Any, device: Any, dtype: Any, shape: Dims, strides: Dims, offset: int
+    ) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=_torch_dtype(dtype), device=memory.device)
+        steps = [stride // dtype.itemsize for stride in strides]
+        return tensor.set_(memory.untyped_storage(), offset // dtype.itemsize, shape, steps)
+
+    def blank(self, template: Any, origin: str, device: Device | None) -> Blank:
+        place = template.device
+        if device is not None or template.is_meta:
+            place = self.choose_device(device, None)
+        tensor = torch.empty_like(template.detach(), device=place).resolve_conj().resolve_neg()
+        if isinstance(template, torch.nn.Parameter):
+            return whole(torch.nn.Parameter(tensor, template.requires_grad))
+        return whole(tensor.requires_grad_(template.requires_grad))
+
+    def is_read_only(self, array: Any) -> bool:
+        return bool(array.is_conj() or array.is_neg())
+
+    def as_destination(self, array: Any) -> Any:
+        is_packed = str(array.dtype) == "torch.float4_e2m1fn_x2"
+        return array.detach().view(torch.uint8) if is_packed else array
+
+    def tie_of(self, template: Any) -> Hashable:
+        if template.layout != torch.strided or template.is_nested:
+            return id(template)
+        place = (template.untyped_storage()._cdata, template.storage_offset())
+        return *place, template.dtype, template.shape, template.stride()
+
+
+LIBRARY = _Torch()
+
+
+def _loads_in_its_own_way(module: torch.nn.Module) -> bool:
+    return not type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
+
+
+class _Module(Owner):
+    usual_origin = "torch"
+    has_fixed_names = True
+
+    def __init__(self, module: torch.nn.Module, name: str | None) -> None:
+        # Observers, for example, resize their buffers to fit what they are given.
+        self._resizable = {
+            join(name, f"{path}.{buffer}".removeprefix("."))
+            for path, part in module.named_modules(remove_duplicate=False)
+            if _loads_in_its_own_way(part)
+            for buffer in part._buffers
+        }
+
+    def is_free_form(self, name: str) -> bool:
+        return name.rpartition(".")[2] == "_extra_state"
+
+    def may_replace(self, name: str, array: Any, stored: Stored) -> bool:
+        if torch.nn.parameter.is_lazy(array):
+            return True
+        return name in self._resizable and tuple(array.shape) != stored.shape
+
+
+class _Optimizer(Owner):
+    usual_origin = "torch"
+
+    def __init__(self, optimizer: torch.optim.Optimizer, name: str | None, saved: Saved) -> None:
+        self._optimizer, self._saved = optimizer, saved
+        self._faults: list[tuple[str, str]] = []
+        self._parameters: dict[str, torch.Tensor] = {}  # By the dotted name of their state.
+        where = join(name, "param_groups")
+        groups = saved.containers.get(where)
+        if not isinstance(groups, list):
+            groups = optimizer.state_dict().get("param_groups", [])
+        if not all(isinstance(group, dict) and "params" in group for group in groups):
+            return
+        theirs = [len(group["params"]) for group in groups]
+        ours = [len(group["params"]) for group in optimizer.param_groups]
+        if theirs != ours:
+            reason = (
+                f"has groups of {theirs} parameters in the checkpoint, but {ours} in the target"
+            )
+            self._faults.append((where, reason))
+            return
+        for group, own in zip(groups, optimizer.param_groups, strict=True):
+            for key, parameter in zip(group["params"], own["params"], strict=True):
+                self._parameters[join(join(name, "state"), key)] = parameter
+
+    def mismatches(self) -> Iterator[tuple[str, str]]:
+        yield from self._faults
+        # PyTorch checks no shapes, and a fused step would reach beyond a tensor that is too small.
+        cls = type(self._optimizer)
+        if not cls.__module__.startswith("torch.optim.") or cls.__name__ in ("Adafactor", "LBFGS"):
+            return
+        for where, parameter in self._parameters.items():
+            state = self._saved.containers.get(where)
+            for stored in state.values() if isinstance(state, dict) else ():
+                if isinstance(stored, Stored) and stored.shape not in ((), parameter.shape):
+                    theirs, ours = stored.shape, tuple(parameter.shape)
+                    yield stored.name, f"has shape {theirs}, but its parameter has {ours}"
+
+    def blank_for(self, name: str, stored: Stored) -> torch.Tensor | None:
+        """Fused optimizers assume, unchecked, that each moment has its parameter's strides."""
+        parameter = self._parameters.get(name.rpartition(".")[0])
+        dtype = _torch_dtype(stored.dtype)
+        if parameter is None or dtype is None:
+            return None
+        if stored.shape == parameter.shape and stored.shape != ():
+            return torch.empty_like(parameter.detach(), dtype=dtype)
+        return torch.empty(stored.shape, dtype=dtype, device="cpu")
+
+
+def owner_of(subject: object, name: str | None, saved: Saved) -> Owner | None:
+    if isinstance(subject, torch.nn.Module):
+        return _Module(subject, name)
+    if isinstance(subject, torch.optim.Optimizer):
+        return _Optimizer(subject, name, saved)
+    if any(cls.__module__.startswith("torch") for cls in type(subject).__mro__):
+        owner = Owner()
+        owner.usual_origin = "torch"
+        return owner
+    return None

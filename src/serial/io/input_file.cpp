@@ -1,0 +1,20 @@
+#include "serial/io/input_file.hpp"
+
+#include <algorithm>
+
+namespace devferry::detail {
+
+InputFile::InputFile(std::filesystem::path path, std::unique_ptr<Source> source)
+    : path_(std::move(path)),
+      source_(std::move(source)),
+      local_(dynamic_cast<const LocalFile*>(source_.get())) {}
+
+void InputFile::read_start(std::string& start, std::int64_t nbytes) const {
+  const std::int64_t known = std::ssize(start);
+  nbytes = std::min(nbytes, size());
+  if (nbytes <= known) return;
+  start.resize(nbytes);
+  source_->read(known, std::as_writable_bytes(std::span(start)).subspan(known));
+}
+
+}  // namespace devferry::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "devferry/error.hpp"
+#include "devferry/store.hpp"
+#include "serial/io/local_file.hpp"
+
+namespace devferry::detail {
+
+/// A source, with the path that messages call it by.
+class InputFile {
+ public:
+  InputFile(std::filesystem::path path, std::unique_ptr<Source> source);
+  InputFile(Store& store, const std::filesystem::path& path) : InputFile(path, store.open(path)) {}
+
+  const std::filesystem::path& path() const { return path_; }
+  const Source& source() const { return *source_; }
+  std::int64_t size() const { return source_->size(); }
+
+  /// Null unless it is a file of this machine's.
+  const LocalFile* local() const { return local_; }
+
+  /// Extends `start`, which holds the first bytes of the file, to `nbytes` or the end of the file.
+  void read_start(std::string& start, std::int64_t nbytes) const;
+
+  [[noreturn]] void refuse(std::string_view reason) const { refuse_file(path_, reason); }
+
+  /// Calls `parse`, and adds the file's name to its errors.
+  template <class Parse>
+  auto parsing(const Parse& parse) const {
+    try {
+      return parse();
+    } catch (const FormatError& error) {
+      refuse(error.what());
+    }
+  }
+
+ private:
+  std::filesystem::path path_;
+  std::unique_ptr<Source> source_;
+  const LocalFile* local_;
+};
+
+}  // namespace devferry::detail

@@ -1,0 +1,95 @@
+#include "serial/io/local_store.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "runtime/interruption.hpp"
+#include "serial/io/atomic_file.hpp"
+#include "serial/io/local_file.hpp"
+
+namespace devferry::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+class HeldFolder {
+ public:
+  explicit HeldFolder(fs::path path) : path_(std::move(path)) {
+    check_path(path_);
+    is_new_ = mkdir(path_.c_str(), 0777) == 0;
+    if (!is_new_ && errno != EEXIST) fail_on_file("cannot create", path_);
+    folder_ = Descriptor(::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (!folder_) fail_on_file("cannot save", path_);
+    if (is_new_) sync_folder(folder_, "..");
+    // A file system without locks fails in another way, and the save goes ahead.
+    const auto has_lock = [&] {
+      return flock(folder_.number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+    };
+    poll_interruptibly(has_lock);
+    while (flock(folder_.number(), LOCK_EX) != 0 && errno == EINTR) {
+    }
+  }
+
+  ~HeldFolder() {
+    if (is_new_) rmdir(path_.c_str());  // This succeeds only if the save left nothing in it.
+    // Unlock explicitly, because a child forked meanwhile would keep the lock.
+    flock(folder_.number(), LOCK_UN);
+  }
+
+  HeldFolder(const HeldFolder&) = delete;
+  HeldFolder& operator=(const HeldFolder&) = delete;
+
+ private:
+  fs::path path_;
+  bool is_new_ = false;
+  Descriptor folder_;
+};
+
+class LocalStore final : public Store {
+ public:
+  std::unique_ptr<Source> open(const fs::path& file) override {
+    check_path(file);
+    return std::make_unique<LocalFile>(file);
+  }
+
+  std::unique_ptr<Sink> create(const fs::path& file, std::int64_t nbytes, bool durable) override {
+    return std::make_unique<AtomicFile>(file, nbytes, durable);
+  }
+
+  std::optional<std::vector<std::string>> list(const fs::path& path) override {
+    check_path(path);
+    std::error_code ignored;
+    if (!fs::is_directory(path, ignored)) return std::nullopt;
+    std::vector<std::string> names;
+    for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
+      names.push_back(entry.path().filename());
+    }
+    return names;
+  }
+
+  std::shared_ptr<void> hold_folder(const fs::path& folder) override {
+    return std::make_shared<HeldFolder>(folder);
+  }
+
+  bool remove(const fs::path& file) override {
+    return unlink(file.c_str()) == 0 || errno == ENOENT;
+  }
+
+  bool link(const fs::path& file, const fs::path& name) override {
+    return ::link(file.c_str(), name.c_str()) == 0;
+  }
+};
+
+}  // namespace
+
+Store& local_store() {
+  static auto& store = *new LocalStore;
+  return store;
+}
+
+}  // namespace devferry::detail

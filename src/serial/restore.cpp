@@ -1,0 +1,274 @@
+#include "serial/restore.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <stdexcept>
+#include <utility>
+
+#include "array/route.hpp"
+#include "devferry/error.hpp"
+#include "hostcopy/pages.hpp"
+#include "layout/casting.hpp"
+#include "runtime/device_state.hpp"
+#include "runtime/placing.hpp"
+#include "serial/format/leaves.hpp"
+#include "serial/packing/packer.hpp"
+
+namespace devferry::detail {
+namespace {
+
+constexpr std::string_view kNotInFile = "is not in the checkpoint";
+
+/// Equal for arrays that are the same elements of the same memory.
+using Identity = std::pair<std::uintptr_t, std::vector<std::int64_t>>;
+
+Identity identity_of(const Array& array) {
+  const Position start = position_of(*array.buffer().memory());
+  const Layout& layout = array.layout();
+  std::vector<std::int64_t> numbers{start.offset + layout.offset(), layout.itemsize()};
+  numbers.insert(numbers.end(), layout.shape().begin(), layout.shape().end());
+  numbers.insert(numbers.end(), layout.strides().begin(), layout.strides().end());
+  return std::pair(reinterpret_cast<std::uintptr_t>(start.space), std::move(numbers));
+}
+
+/// Whether checksums show that two arrays have different values.
+bool are_known_to_differ(const OpenFiles& files, const StoredLeaf& a, const StoredLeaf& b) {
+  const auto checksums_of = [&](const StoredLeaf& leaf) -> std::string_view {
+    const Header& header = files.shards[leaf.shard].header;
+    const StoredTensor& tensor = header.tensors[leaf.tensor];
+    if (header.block_bytes == 0 || !leaf.layout.is_contiguous() ||
+        leaf.layout.nbytes() != tensor.bytes.size())
+      return {};
+    return std::string_view(header.checksums)
+        .substr(tensor.first_block * kChecksumDigits,
+                ceil_div(tensor.bytes.size(), header.block_bytes) * kChecksumDigits);
+  };
+  const std::string_view first = checksums_of(a);
+  const std::string_view second = checksums_of(b);
+  return a.dtype == b.dtype && first.size() == second.size() && first != second;
+}
+
+}  // namespace
+
+Restore::Restore(Store& store, const std::filesystem::path& path, const RestoreOptions& options)
+    : options_(options),
+      selection_(options.select),
+      files_(open_files(store, path, options.verify)),
+      mappings_(files_.shards.size()) {
+  selection_.prune(files_.contents);
+}
+
+std::vector<Allocation> Restore::plan(std::vector<std::size_t> leaves, ArrayForm form) const {
+  if (form.maps && form.floats) {
+    fail<std::invalid_argument>("load: mmap=True gives the file's own bytes, so it takes no dtype");
+  }
+  for (const Shard& shard : files_.shards) {
+    if (!form.maps || shard.file.local() != nullptr) continue;
+    fail<std::invalid_argument>("load: mmap=True needs the path of a local file, not ",
+                                in_quotes(shard.file.path().native()));
+  }
+  const auto is_array = [](const StoredLeaf& leaf) { return leaf.role == StoredLeaf::Role::Array; };
+  form.is_partial = !selection_.is_everything() ||
+                    std::ssize(leaves) < std::ranges::count_if(files_.contents.leaves, is_array);
+  return plan_allocations(files_, std::move(leaves), form);
+}
+
+void Restore::fill(const Allocation& allocation, const Buffer& buffer) {
+  after_padding(buffer, allocation.filled.offset());
+  if (buffer.memory()->is_imported && buffer.device().state().is_cpu()) {
+    hostcopy::prefer_huge_pages(address_of(buffer), buffer.nbytes());
+  }
+  reads_.push_back({&files_.shards[allocation.shard], allocation.tensor, allocation.stored_dtype,
+                    allocation.stored, Array(buffer, allocation.dtype, allocation.filled), true});
+}
+
+Buffer Restore::map(const Allocation& allocation, bool copy_on_write) {
+  const Shard& shard = files_.shards[allocation.shard];
+  std::optional<Buffer>& mapping = mappings_[allocation.shard];
+  if (!mapping) mapping = shard.file.local()->map(copy_on_write);
+  if (shard.header.block_bytes > 0) {
+    reads_.push_back({&shard, allocation.tensor, allocation.stored_dtype, allocation.stored});
+  }
+  const std::int64_t start = shard.header.tensors[allocation.tensor].bytes.begin;
+  return sub_buffer(*mapping, start + allocation.stored.offset(), allocation.nbytes());
+}
+
+Tree Restore::load(const LoadOptions& options) {
+  const Placement& placement = options.placement;
+  if (options.mmap &&
+      (placement.allocator || placement.kind.value_or(MemoryKind::Device) != MemoryKind::Device ||
+       ((placement.device || placement.queue) && !resolve_device(placement).state().is_cpu()))) {
+    fail<std::invalid_argument>(
+        "load: mmap=True gives cpu arrays over the file, so it takes no other placement");
+  }
+  const std::vector<StoredLeaf>& leaves = files_.contents.leaves;
+  std::vector<Tree> loaded(leaves.size());
+  std::vector<std::size_t> arrays;
+  for (std::size_t i = 0; i < leaves.size(); ++i) {
+    if (leaves[i].role == StoredLeaf::Role::Array) {
+      arrays.push_back(i);
+    } else {
+      loaded[i] = read_code(leaves[i]);
+    }
+  }
+  std::set<std::string> warned;
+  const std::function warn_once = [&](const std::string& warning) {
+    if (options.warn && warned.insert(warning).second) options.warn(warning);
+  };
+  reads_.reserve(arrays.size());
+  for (Allocation& allocation :
+       plan(std::move(arrays), {.floats = options.dtype, .maps = options.mmap})) {
+    const Buffer buffer = allocation.is_mapped
+                              ? map(allocation, false)
+                              : files_.shards[allocation.shard].allocate(
+                                    allocation.tensor, allocation.nbytes(), placement, warn_once);
+    if (!allocation.is_mapped) fill(allocation, buffer);
+    for (auto& [leaf, dtype, layout] : allocation.arrays)
+      loaded[leaf] = Array(buffer, std::move(dtype), std::move(layout));
+  }
+  run(options.progress);
+
+  std::size_t ordinal = 0;
+  std::size_t next = 0;
+  return replace_leaves(files_.contents.tree, [&](const Tree& value) {
+    const bool is_stored = next < leaves.size() && leaves[next].ordinal == ordinal;
+    ++ordinal;
+    return is_stored ? Tree(std::move(loaded[next++])) : value;
+  });
+}
+
+Tree::Code Restore::read_code(const StoredLeaf& leaf) const {
+  const Shard& shard = files_.shards[leaf.shard];
+  if (!options_.trust_code) {
+    shard.file.refuse(
+        concat(in_quotes(leaf.name), " is a kernel, which can run any code; ",
+               "pass trust_code=True if you trust the file, or read its arrays with `open`"));
+  }
+  Tree::Code code{std::string(leaf.layout.nbytes(), '\0')};
+  const Array bytes(Buffer::wrap(std::as_writable_bytes(std::span(code.bytes))));
+  const Read read{&shard, leaf.tensor, bytes.dtype(), bytes.layout(), bytes, true};
+  read_all({&read, 1}, nullptr);
+  return code;
+}
+
+void Restore::index_names() {
+  if (!matches_.empty()) return;
+  auto stored = files_.contents.leaves.begin();
+  for_each_leaf(files_.contents.tree, [&](const std::string& name, const Tree& value) {
+    const bool is_stored =
+        stored != files_.contents.leaves.end() && stored->ordinal == matches_.size();
+    matches_.emplace_back(name, Match{&value, is_stored ? &*stored++ : nullptr});
+  });
+  by_name_.reserve(matches_.size());
+  for (auto& [name, match] : matches_) by_name_.emplace(name, &match);
+}
+
+Restore::Match* Restore::find(std::string_view name) {
+  index_names();
+  const auto found = by_name_.find(name);
+  if (found == by_name_.end()) return nullptr;
+  found->second->is_taken = true;
+  return found->second;
+}
+
+const Restore::Match* Restore::take(std::string_view name) {
+  const Match* match = find(name);
+  if (match == nullptr && options_.strict && selection_.includes(name))
+    add_mismatch(name, kNotInFile, false);
+  return match;
+}
+
+bool Restore::fill(std::string_view name, const Array& dst, bool is_fresh,
+                   const std::optional<Window>& window) {
+  const Match* match = find(name);
+  if (match == nullptr) {
+    if (options_.strict && selection_.includes(name))
+      unmatched_.push_back({std::string(name), dst});
+    return false;
+  }
+  const StoredLeaf* leaf = match->stored;
+  if (!is_fresh) matched_.push_back({leaf, dst});
+  if (leaf == nullptr || leaf->role != StoredLeaf::Role::Array) {
+    add_mismatch(name, "is an array in the target, but not in the checkpoint", true);
+    return false;
+  }
+  const std::size_t known = mismatches_.size();
+  const Dims& shape = window ? window->whole_shape : dst.shape();
+  if (shape != leaf->layout.shape()) {
+    add_mismatch(name,
+                 concat("has shape ", leaf->layout.shape(), " in the checkpoint, but ", shape,
+                        " in the target"),
+                 false);
+  }
+  try {
+    require_cast(dst.dtype(), leaf->dtype, options_.casting, "has another dtype");
+  } catch (const TypeError& error) {
+    add_mismatch(name, error.what(), true);
+  }
+  if (dst.buffer().readonly()) {
+    add_mismatch(name, "is read-only in the target; load(path, like=target) makes new arrays",
+                 false);
+  }
+  if (mismatches_.size() > known) return false;
+
+  Layout stored = leaf->layout;
+  if (window) {
+    std::vector<Index> box;
+    for (std::size_t axis = 0; axis < window->offset.size() && axis < dst.shape().size(); ++axis) {
+      box.emplace_back(Slice{window->offset[axis], window->offset[axis] + dst.shape()[axis]});
+    }
+    stored = stored.index(box);
+    if (stored.shape() != dst.shape())
+      fail<std::invalid_argument>("a part of ", in_quotes(name), " lies outside it");
+  }
+  if (is_fresh && dst.device().state().is_cpu()) {
+    hostcopy::prefer_huge_pages(address_of(dst.buffer()), dst.buffer().nbytes());
+  }
+  reads_.push_back(
+      {&files_.shards[leaf->shard], leaf->tensor, leaf->dtype, std::move(stored), dst, is_fresh});
+  return true;
+}
+
+void Restore::add_mismatch(std::string_view name, std::string_view reason, bool is_of_type) {
+  std::string text = concat(in_quotes(name), ' ', reason);
+  if (mismatches_.empty() || mismatches_.back() != text) mismatches_.push_back(std::move(text));
+  are_all_of_type_ = are_all_of_type_ && is_of_type;
+}
+
+void Restore::check_ties() {
+  std::map<Identity, const StoredLeaf*> filled;
+  for (const auto& [leaf, dst] : matched_) {
+    if (dst.layout().size() == 0) continue;
+    const StoredLeaf* first = filled.try_emplace(identity_of(dst), leaf).first->second;
+    if (first != leaf && first != nullptr && leaf != nullptr &&
+        are_known_to_differ(files_, *first, *leaf)) {
+      add_mismatch(leaf->name,
+                   concat("is the same memory as ", in_quotes(first->name),
+                          " in the target, but has other values in the checkpoint"),
+                   false);
+    }
+  }
+  // Other programs store tied weights under one of their names only.
+  for (const auto& [name, dst] : unmatched_) {
+    if (!filled.contains(identity_of(dst))) add_mismatch(name, kNotInFile, false);
+  }
+}
+
+void Restore::check(std::string_view operation) {
+  check_ties();
+  index_names();
+  for (const auto& [name, match] : matches_) {
+    if (!match.is_taken && options_.strict) add_mismatch(name, "is not in the target", false);
+  }
+  if (mismatches_.empty()) return;
+  std::string text =
+      concat(operation, ": the checkpoint does not fit the target, so nothing was written:");
+  for (const std::string& mismatch : mismatches_) text += "\n  " + mismatch;
+  if (are_all_of_type_) throw TypeError(text);
+  throw std::invalid_argument(text);
+}
+
+void Restore::run(const Progress& progress) { read_all(std::exchange(reads_, {}), progress); }
+
+}  // namespace devferry::detail
