@@ -114,7 +114,9 @@ class Raw:
     def transfer(self, name: str) -> None:
         function = getattr(self._library, name)
         function.restype = ctypes.c_bool
-        if not function(bytes(self.path), ctypes.c_void_p(self.data.ctypes.data), ctypes.c_size_t(NBYTES)):
+        if not function(
+            bytes(self.path), ctypes.c_void_p(self.data.ctypes.data), ctypes.c_size_t(NBYTES)
+        ):
             raise OSError(f"{self.path.parent} refuses direct I/O; pass --folder on a local disk")
 
 

@@ -80,7 +80,7 @@ class PyRestore {
     for (const nb::handle leaf : leaves) indices.push_back(nb::cast<std::size_t>(leaf));
     const detail::ArrayForm form{arrangement, to_optional_dtype(dtype), maps};
     nb::list planned;
-    for (Allocation& allocation : restore_->plan(std::move(indices), form)) {
+    restore_->plan(std::move(indices), form, [&](Allocation allocation) {
       nb::list arrays;
       for (const auto& [leaf, type, layout] : allocation.arrays) {
         arrays.append(nb::make_tuple(leaf, types_.of(type).numpy, to_tuple(layout.shape()),
@@ -89,7 +89,7 @@ class PyRestore {
       planned.append(
           nb::make_tuple(allocations_.size(), allocation.nbytes(), allocation.is_mapped, arrays));
       allocations_.push_back(std::move(allocation));
-    }
+    });
     return planned;
   }
 

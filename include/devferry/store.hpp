@@ -50,8 +50,11 @@ class Sink {
   /// their checksums stand at the start of the file.
   virtual bool is_sequential() const { return true; }
 
-  /// Each part of the file is written once. `offset` is a multiple of the pace's `request_bytes`,
-  /// and all parts but the file's last have that size.
+  /// Writes start and end on multiples of this, or at the end of the file. It must divide the
+  /// pace's `request_bytes`. By default, all writes but the file's last therefore have that size.
+  virtual std::int64_t alignment() const { return pace().request_bytes; }
+
+  /// Each part of the file is written once.
   virtual void write(std::int64_t offset, std::span<const std::byte> bytes) = 0;
 
   /// Called after the last write, to finish slow work while the save can still be cancelled.

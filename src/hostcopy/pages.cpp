@@ -18,6 +18,9 @@ namespace {
 
 constexpr std::int64_t kHugePage = 2 * kMiB;
 
+/// Below two huge pages, memory that `malloc` reuses is faster than fresh pages of any size.
+constexpr std::int64_t kMinHugeBytes = 2 * kHugePage;
+
 /// A multiple of every base page size in use, so that a mapping can be trimmed to it.
 constexpr std::int64_t kMappingUnit = 64 * kKiB;
 

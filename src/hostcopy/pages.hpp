@@ -8,9 +8,6 @@ namespace devferry::detail::hostcopy {
 
 inline constexpr std::int64_t kHostAlignment = 64;
 
-/// Below two huge pages, memory that `malloc` reuses is faster than fresh pages of any size.
-inline constexpr std::int64_t kMinHugeBytes = std::int64_t{4} << 20;
-
 struct HostBlock {
   std::shared_ptr<std::byte> bytes;
   bool zeroed = false;  ///< It came straight from the kernel, so it needs no clearing.

@@ -29,15 +29,25 @@ bool is_in_whole_elements(const Layout& layout) {
 class TensorPlanner {
  public:
   TensorPlanner(const OpenFiles& files, const ArrayForm& form, std::span<const std::size_t> members,
-                std::vector<Allocation>& allocations)
+                FunctionRef<void(Allocation)> visit)
       : leaves_(files.contents.leaves),
         form_(form),
         first_(leaves_[members.front()]),
         tensor_(files.shards[first_.shard].header.tensors[first_.tensor]),
         members_(members),
-        allocations_(allocations) {}
+        visit_(visit) {}
 
   void plan() {
+    if (is_plain()) {
+      visit_({first_.shard,
+              first_.tensor,
+              first_.dtype,
+              first_.layout,
+              first_.dtype,
+              first_.layout,
+              {{members_.front(), first_.dtype, first_.layout}}});
+      return;
+    }
     if (form_.arrangement != Arrangement::AsStored && !tensor_.axis_order.empty())
       find_saved_order();
     std::vector<NewArray> together;
@@ -53,6 +63,13 @@ class TensorPlanner {
   }
 
  private:
+  /// Whether the tensor is one array that is read as it is. Most are, so they take a shortcut.
+  bool is_plain() const {
+    return members_.size() == 1 && !form_.floats && !form_.maps && tensor_.axis_order.empty() &&
+           form_.arrangement < Arrangement::AsSavedRegular &&
+           first_.layout.nbytes() == tensor_.bytes.size() && first_.layout.is_contiguous();
+  }
+
   DType new_type_of(const StoredLeaf& leaf) const {
     const DType dtype = converted_type(leaf, form_.floats);
     return form_.arrangement >= Arrangement::AsSavedRegular ? dtype.native() : dtype;
@@ -138,8 +155,8 @@ class TensorPlanner {
       to = to->shifted(before);
       for (NewArray& array : arrays) array.layout = array.layout.shifted(before);
     }
-    allocations_.push_back({first_.shard, first_.tensor, std::move(from_type), *std::move(from),
-                            std::move(to_type), *std::move(to), std::move(arrays), is_mapped});
+    visit_({first_.shard, first_.tensor, std::move(from_type), *std::move(from), std::move(to_type),
+            *std::move(to), std::move(arrays), is_mapped});
     return true;
   }
 
@@ -169,27 +186,25 @@ class TensorPlanner {
     std::ranges::stable_sort(arrays, {}, [&](const NewArray& array) {
       return std::pair(array.layout.span().begin, array.layout.span().end);
     });
-    const StoredLeaf* previous = nullptr;
-    for (NewArray& array : arrays) {
-      const StoredLeaf& leaf = leaves_[array.leaf];
-      const bool is_c = form_.arrangement == Arrangement::Contiguous;
-      array.layout = compact_with_order(leaf.layout.shape(), array.dtype.itemsize(),
-                                        is_c ? Dims() : axis_order_of(array.layout));
-      if (previous == nullptr || previous->dtype != leaf.dtype || previous->layout != leaf.layout) {
-        const bool is_mapped = array.dtype == leaf.dtype && leaf.layout.is_contiguous() &&
-                               array.layout.is_contiguous() &&
-                               can_map({&array, 1}, leaf.layout.offset());
-        allocations_.push_back({leaf.shard,
-                                leaf.tensor,
-                                leaf.dtype,
-                                leaf.layout,
-                                array.dtype,
-                                array.layout,
-                                {},
-                                is_mapped});
-      }
-      allocations_.back().arrays.push_back(std::move(array));
-      previous = &leaf;
+    const bool is_c = form_.arrangement == Arrangement::Contiguous;
+    for (auto first = arrays.begin(), last = first; first != arrays.end(); first = last) {
+      const StoredLeaf& leaf = leaves_[first->leaf];
+      last = std::find_if(first, arrays.end(), [&](const NewArray& array) {
+        return leaves_[array.leaf].dtype != leaf.dtype || leaves_[array.leaf].layout != leaf.layout;
+      });
+      const Layout layout = compact_with_order(leaf.layout.shape(), first->dtype.itemsize(),
+                                               is_c ? Dims() : axis_order_of(first->layout));
+      for (NewArray& array : std::span(first, last)) array.layout = layout;
+      const bool is_mapped = first->dtype == leaf.dtype && leaf.layout.is_contiguous() &&
+                             layout.is_contiguous() && can_map({first, last}, leaf.layout.offset());
+      visit_({leaf.shard,
+              leaf.tensor,
+              leaf.dtype,
+              leaf.layout,
+              first->dtype,
+              layout,
+              {first, last},
+              is_mapped});
     }
   }
 
@@ -198,7 +213,7 @@ class TensorPlanner {
   const StoredLeaf& first_;
   const StoredTensor& tensor_;
   std::span<const std::size_t> members_;
-  std::vector<Allocation>& allocations_;
+  FunctionRef<void(Allocation)> visit_;
   /// The tensor as the file has it, and as it was in memory. Set only if those differ and matter.
   std::optional<Layout> dense_;
   std::optional<Layout> reordered_;
@@ -219,22 +234,19 @@ DType converted_type(const StoredLeaf& leaf, const std::optional<DType>& floats)
   return *floats;
 }
 
-std::vector<Allocation> plan_allocations(const OpenFiles& files, std::vector<std::size_t> leaves,
-                                         const ArrayForm& form) {
+void plan_allocations(const OpenFiles& files, std::vector<std::size_t> leaves,
+                      const ArrayForm& form, FunctionRef<void(Allocation)> visit) {
   require_float_type(form.floats);
   const auto tensor_of = [&](std::size_t index) {
     return std::pair(files.contents.leaves[index].shard, files.contents.leaves[index].tensor);
   };
   if (!std::ranges::is_sorted(leaves, {}, tensor_of))
     std::ranges::stable_sort(leaves, {}, tensor_of);
-  std::vector<Allocation> allocations;
-  allocations.reserve(leaves.size());
   for (auto first = leaves.begin(), last = first; first != leaves.end(); first = last) {
     last = std::find_if(first, leaves.end(),
                         [&](std::size_t i) { return tensor_of(i) != tensor_of(*first); });
-    TensorPlanner(files, form, {first, last}, allocations).plan();
+    TensorPlanner(files, form, {first, last}, visit).plan();
   }
-  return allocations;
 }
 
 }  // namespace devferry::detail

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "serial/io/open_files.hpp"
+#include "support/function_ref.hpp"
 
 namespace devferry::detail {
 
@@ -59,9 +60,9 @@ void require_float_type(const std::optional<DType>& floats);
 /// The type that `ArrayForm::floats` gives a leaf. Throws `TypeError` if it cannot be converted.
 DType converted_type(const StoredLeaf& leaf, const std::optional<DType>& floats);
 
-/// Plans for those of `files.contents.leaves`, which must be arrays. Throws `TypeError` for a
-/// conversion that is not possible.
-std::vector<Allocation> plan_allocations(const OpenFiles& files, std::vector<std::size_t> leaves,
-                                         const ArrayForm& form);
+/// Calls `visit` with each allocation for those of `files.contents.leaves`, which must be arrays.
+/// Throws `TypeError` for a conversion that is not possible.
+void plan_allocations(const OpenFiles& files, std::vector<std::size_t> leaves,
+                      const ArrayForm& form, FunctionRef<void(Allocation)> visit);
 
 }  // namespace devferry::detail

@@ -76,8 +76,7 @@ Array Checkpoint::Entry::read(const DType& dtype, const Placement& placement,
   const std::size_t tensor = file_->leaves[leaf_].tensor;
   const Layout layout = layout_.compacted(Order::C, dtype.itemsize());
   Array fresh(shard->allocate(tensor, layout.nbytes(), placement, warn), dtype, layout);
-  const detail::Read read{shard.get(), tensor, dtype_, layout_, fresh, true};
-  detail::read_all({&read, 1}, progress);
+  detail::read_all({{shard.get(), tensor, dtype_, layout_, fresh, true}}, progress);
   return fresh;
 }
 
@@ -98,8 +97,7 @@ void Checkpoint::Entry::read_into(const Array& dst, Casting casting,
     fail<std::invalid_argument>("read_into: the destination is read-only");
   }
   const std::shared_ptr<const detail::Shard> shard = file_->shard_of(leaf_);
-  const detail::Read read{shard.get(), leaf.tensor, dtype_, layout_, dst};
-  detail::read_all({&read, 1}, progress);
+  detail::read_all({{shard.get(), leaf.tensor, dtype_, layout_, dst}}, progress);
 }
 
 const std::vector<std::string>& Checkpoint::names() const { return file_->names; }

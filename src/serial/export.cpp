@@ -94,7 +94,7 @@ Array fetch(const OpenFiles& files, std::span<const Output> outputs,
           {&files.shards[leaf.shard], leaf.tensor, leaf.dtype, std::move(box), dst, true});
     });
   }
-  read_all(reads, nullptr);
+  read_all(std::move(reads), nullptr);
   return Array(sub_buffer(buffer, range.begin - whole.begin, range.size()));
 }
 

@@ -59,7 +59,8 @@ Restore::Restore(Store& store, const std::filesystem::path& path, const RestoreO
   selection_.prune(files_.contents);
 }
 
-std::vector<Allocation> Restore::plan(std::vector<std::size_t> leaves, ArrayForm form) const {
+void Restore::plan(std::vector<std::size_t> leaves, ArrayForm form,
+                   FunctionRef<void(Allocation)> visit) const {
   if (form.maps && form.floats) {
     fail<std::invalid_argument>("load: mmap=True gives the file's own bytes, so it takes no dtype");
   }
@@ -71,7 +72,7 @@ std::vector<Allocation> Restore::plan(std::vector<std::size_t> leaves, ArrayForm
   const auto is_array = [](const StoredLeaf& leaf) { return leaf.role == StoredLeaf::Role::Array; };
   form.is_partial = !selection_.is_everything() ||
                     std::ssize(leaves) < std::ranges::count_if(files_.contents.leaves, is_array);
-  return plan_allocations(files_, std::move(leaves), form);
+  plan_allocations(files_, std::move(leaves), form, visit);
 }
 
 void Restore::fill(const Allocation& allocation, const Buffer& buffer) {
@@ -117,16 +118,16 @@ Tree Restore::load(const LoadOptions& options) {
     if (options.warn && warned.insert(warning).second) options.warn(warning);
   };
   reads_.reserve(arrays.size());
-  for (Allocation& allocation :
-       plan(std::move(arrays), {.floats = options.dtype, .maps = options.mmap})) {
-    const Buffer buffer = allocation.is_mapped
-                              ? map(allocation, false)
-                              : files_.shards[allocation.shard].allocate(
-                                    allocation.tensor, allocation.nbytes(), placement, warn_once);
-    if (!allocation.is_mapped) fill(allocation, buffer);
-    for (auto& [leaf, dtype, layout] : allocation.arrays)
-      loaded[leaf] = Array(buffer, std::move(dtype), std::move(layout));
-  }
+  plan(std::move(arrays), {.floats = options.dtype, .maps = options.mmap},
+       [&](Allocation allocation) {
+         const Buffer buffer = allocation.is_mapped ? map(allocation, false)
+                                                    : files_.shards[allocation.shard].allocate(
+                                                          allocation.tensor, allocation.nbytes(),
+                                                          placement, warn_once);
+         if (!allocation.is_mapped) fill(allocation, buffer);
+         for (auto& [leaf, dtype, layout] : allocation.arrays)
+           loaded[leaf] = Array(buffer, std::move(dtype), std::move(layout));
+       });
   run(options.progress);
 
   std::size_t ordinal = 0;
@@ -147,8 +148,7 @@ Tree::Code Restore::read_code(const StoredLeaf& leaf) const {
   }
   Tree::Code code{std::string(leaf.layout.nbytes(), '\0')};
   const Array bytes(Buffer::wrap(std::as_writable_bytes(std::span(code.bytes))));
-  const Read read{&shard, leaf.tensor, bytes.dtype(), bytes.layout(), bytes, true};
-  read_all({&read, 1}, nullptr);
+  read_all({{&shard, leaf.tensor, bytes.dtype(), bytes.layout(), bytes, true}}, nullptr);
   return code;
 }
 

@@ -44,7 +44,9 @@ class Restore {
 
   // Reading into new memory.
 
-  std::vector<Allocation> plan(std::vector<std::size_t> leaves, ArrayForm form) const;
+  /// See `plan_allocations`.
+  void plan(std::vector<std::size_t> leaves, ArrayForm form,
+            FunctionRef<void(Allocation)> visit) const;
 
   /// `buffer` is new, and has the allocation's size.
   void fill(const Allocation& allocation, const Buffer& buffer);

@@ -13,6 +13,7 @@ from devferry._core import Array, Buffer, Device
 from devferry._restoring.library import Blank, Dims, Library, whole
 from devferry._trees import is_instance
 
+
 class _Own(Library):
     name = "devferry"
 

@@ -12,6 +12,9 @@ from devferry._core import Buffer, Device
 
 Dims = tuple[int, ...]
 
+# From this size, devferry's memory is all on huge pages, and so fills faster than NumPy's.
+_MIN_HUGE_BYTES = 4 << 20
+
 
 class Blank(NamedTuple):
     """A new array like a template, before it is read."""
@@ -44,7 +47,9 @@ class Library:
 
     def allocate(self, nbytes: int, device: Any) -> Any:
         """Contiguous bytes. None leaves the allocation to the core."""
-        return np.empty(nbytes, np.uint8)
+        if nbytes < _MIN_HUGE_BYTES:
+            return np.empty(nbytes, np.uint8)
+        return np.asarray(Buffer(nbytes, device="cpu", kind="device"))
 
     def adopt(self, mapped: Buffer) -> Any:
         """The pages of a file, in the form that `allocate` gives."""
@@ -74,5 +79,3 @@ class Library:
     def tie_of(self, template: Any) -> Hashable | None:
         """Equal for templates that are tied weights. None if the library has no such thing."""
         return None
-
-

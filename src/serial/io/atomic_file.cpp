@@ -221,6 +221,8 @@ Pace AtomicFile::pace() const {
   return {nbytes_ < kMinDirectBytes ? kChunkBytes / 4 : kChunkBytes, depth_for_cores()};
 }
 
+std::int64_t AtomicFile::alignment() const { return kDirectAlignment; }
+
 void AtomicFile::write(std::int64_t offset, std::span<const std::byte> bytes) {
   const auto advance = [&](ssize_t count) {
     bytes = bytes.subspan(std::max<ssize_t>(count, 0));

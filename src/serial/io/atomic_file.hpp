@@ -33,6 +33,7 @@ class AtomicFile final : public Sink {
   AtomicFile& operator=(const AtomicFile&) = delete;
 
   Pace pace() const override;
+  std::int64_t alignment() const override;
   bool is_sequential() const override { return false; }
 
   /// Thread-safe.

@@ -15,7 +15,7 @@ namespace devferry::detail {
 
 Pace disk_pace() {
   // Eight requests fill one fast disk. Larger machines tend to have several.
-  return {kChunkBytes, std::clamp(thread_count(), 8, 16)};
+  return {2 * kChunkBytes, std::clamp(thread_count(), 8, 16)};
 }
 
 bool is_aligned_for_direct_io(std::int64_t offset, std::span<const std::byte> bytes) {

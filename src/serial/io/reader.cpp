@@ -58,15 +58,12 @@ class Reader {
   }
 
   void run(Meter& meter) const {
-    std::vector<const Read*> pointers;
-    pointers.reserve(reads_.size());
-    for (const Read& read : reads_) pointers.push_back(&read);
-    const Requests requests(pointers);
+    const Requests requests(reads_);
     const std::vector<FileRequest>& all = requests.all();
     run_requests(all.size(), depth_for(all), meter, [&](std::size_t index, Scratch& scratch) {
       serve(all[index], scratch);
       std::int64_t nbytes = 0;
-      for (const Box& box : all[index].boxes) nbytes += box.from.nbytes();
+      for (const Box& box : all[index].boxes) nbytes += box.nbytes();
       return nbytes;
     });
     for (std::size_t i = 0; i < all.size(); ++i) {
@@ -87,7 +84,7 @@ class Reader {
   const HostRoute& route_of(const Box& box) const { return routes_[box.read - reads_.data()]; }
 
   bool goes_in_steps(const Box& box) const {
-    return box.is_linear && (!box.read->dst || route_of(box).buffer != nullptr);
+    return !box.strided && (!box.read->dst || route_of(box).buffer != nullptr);
   }
 
   void serve(const FileRequest& request, Scratch& scratch) const {
@@ -140,24 +137,24 @@ class Reader {
     for (std::int64_t done = 0; done < box.blocks.size(); done += step) {
       const ByteRange part{box.blocks.begin + done,
                            std::min(box.blocks.begin + done + step, box.blocks.end)};
-      const ByteRange wanted{std::max(part.begin, box.from.span().begin),
-                             std::min(part.end, box.from.span().end)};
-      const std::int64_t first = (wanted.begin - box.from.offset()) / box.from.itemsize();
-      const std::int64_t dst_offset = box.to.offset() + (first * box.to.itemsize());
+      const ByteRange wanted{std::max(part.begin, box.span.begin),
+                             std::min(part.end, box.span.end)};
       const bool goes_straight = blocks == nullptr && may_go_straight && wanted == part;
 
       const std::byte* bytes = blocks != nullptr ? blocks + done : nullptr;
       if (blocks == nullptr) {
-        std::byte* out = goes_straight ? route.buffer + dst_offset : scratch.reserve(step);
+        std::byte* out =
+            goes_straight ? route.buffer + box.destination_of(wanted.begin) : scratch.reserve(step);
         shard.file.source().read(box.file_position() + done, std::span(out, part.size()));
         bytes = out;
       }
       shard.verify(read.tensor, part.begin, std::span(bytes, part.size()));
       if (goes_straight || route.buffer == nullptr) continue;
-      const CopyPlan plan{.run = wanted.size() / box.from.itemsize() * box.to.itemsize(),
-                          .dst_offset = dst_offset,
-                          .src_offset = wanted.begin - part.begin,
-                          .conversion = route.conversion};
+      const CopyPlan plan{
+          .run = wanted.size() / read.dtype.itemsize() * read.dst->dtype().itemsize(),
+          .dst_offset = box.destination_of(wanted.begin),
+          .src_offset = wanted.begin - part.begin,
+          .conversion = route.conversion};
       streams_ ? hostcopy::stream_piece(plan, route.buffer, bytes)
                : hostcopy::run(plan, route.buffer, bytes);
     }
@@ -170,11 +167,12 @@ class Reader {
     const std::span bytes(blocks, box.blocks.size());
     read.shard->verify(read.tensor, box.blocks.begin, bytes);
     if (!read.dst) return;
-    const Array from(Buffer::wrap(bytes), read.dtype, box.from.shifted(-box.blocks.begin));
+    const Box::Layouts layouts = box.layouts();
+    const Array from(Buffer::wrap(bytes), read.dtype, layouts.from.shifted(-box.blocks.begin));
     if (read.is_fresh && read.dtype.has_padding()) {
-      initialize(read.dst->with(box.to), from, queue);
+      initialize(read.dst->with(layouts.to), from, queue);
     } else {
-      copies.emplace_back(read.dst->with(box.to), from, Casting::Unsafe);
+      copies.emplace_back(read.dst->with(layouts.to), from, Casting::Unsafe);
     }
   }
 
@@ -193,9 +191,15 @@ bool is_same(const Read& a, const Read& b) {
 }
 
 /// Deals the reads into rounds, so that those whose destinations overlap come one after another.
-std::vector<std::vector<Read>> deal_into_rounds(std::span<const Read> reads) {
+std::vector<std::vector<Read>> deal_into_rounds(std::vector<Read> reads) {
   const auto may_overlap = [](const Read& read) { return read.dst && !read.is_fresh; };
+  std::vector<std::vector<Read>> rounds(1);
+  if (std::ranges::count_if(reads, may_overlap) < 2) {
+    rounds.front() = std::move(reads);
+    return rounds;
+  }
   std::vector<Array> arrays;
+  arrays.reserve(reads.size());
   for (const Read& read : reads) {
     if (may_overlap(read)) arrays.push_back(*read.dst);
   }
@@ -205,7 +209,6 @@ std::vector<std::vector<Read>> deal_into_rounds(std::span<const Read> reads) {
     std::size_t round = 0;
   };
   std::vector<Latest> latest_of_group(arrays.size());
-  std::vector<std::vector<Read>> rounds(1);
   rounds.front().reserve(reads.size());
   auto group = groups.begin();
   for (const Read& read : reads) {
@@ -224,8 +227,8 @@ std::vector<std::vector<Read>> deal_into_rounds(std::span<const Read> reads) {
 
 }  // namespace
 
-void read_all(std::span<const Read> reads, const Progress& progress) {
-  std::vector<std::vector<Read>> rounds = deal_into_rounds(reads);
+void read_all(std::vector<Read> reads, const Progress& progress) {
+  std::vector<std::vector<Read>> rounds = deal_into_rounds(std::move(reads));
   std::int64_t total = 0;
   for (const std::vector<Read>& round : rounds) {
     for (const Read& read : round) total = checked_add(total, read.stored.nbytes());
@@ -244,7 +247,7 @@ void verify(const OpenFiles& files, const Progress& progress) {
           {&shard, i, byte, Layout::compact({shard.header.tensors[i].bytes.size()}, 1)});
     }
   }
-  read_all(reads, progress);
+  read_all(std::move(reads), progress);
 }
 
 }  // namespace devferry::detail

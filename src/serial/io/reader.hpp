@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
+#include <vector>
 
 #include "devferry/array.hpp"
 #include "serial/io/open_files.hpp"
@@ -29,7 +29,7 @@ struct Read {
 };
 
 /// Destinations that are not fresh may share memory, and then hold what the last read gave them.
-void read_all(std::span<const Read> reads, const Progress& progress);
+void read_all(std::vector<Read> reads, const Progress& progress);
 
 /// Reads every tensor, and checks those that have checksums.
 void verify(const OpenFiles& files, const Progress& progress);

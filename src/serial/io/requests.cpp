@@ -51,15 +51,25 @@ std::int64_t request_bytes_for(const Shard& shard) {
 
 }  // namespace
 
-Requests::Requests(std::span<const Read* const> reads) {
+Box::Layouts Box::layouts() const {
+  if (strided) return *strided;
+  const Dims shape{span.size() / read->stored.itemsize()};
+  const auto row = [&](std::int64_t item, std::int64_t offset) {
+    return Layout(shape, {item}, item, offset);
+  };
+  return {row(read->stored.itemsize(), span.begin),
+          row(read->dst->layout().itemsize(), destination_of(span.begin))};
+}
+
+Requests::Requests(std::span<const Read> reads) {
   boxes_.reserve(reads.size());
   const Shard* shard = nullptr;
   std::int64_t max_bytes = 0;
-  for (const Read* read : reads) {
-    if (read->stored.nbytes() == 0) continue;
-    if (std::exchange(shard, read->shard) != read->shard) max_bytes = request_bytes_for(*shard);
-    add_read(*read, max_bytes);
-    nbytes_ += read->stored.nbytes();
+  for (const Read& read : reads) {
+    if (read.stored.nbytes() == 0) continue;
+    if (std::exchange(shard, read.shard) != read.shard) max_bytes = request_bytes_for(*shard);
+    add_read(read, max_bytes);
+    nbytes_ += read.stored.nbytes();
   }
   const auto place = [](const Box& box) { return std::pair(box.read->shard, box.file_position()); };
   if (!std::ranges::is_sorted(boxes_, {}, place)) std::ranges::sort(boxes_, {}, place);
@@ -78,12 +88,7 @@ void Requests::add_read(const Read& read, std::int64_t max_bytes) {
   }
   for (std::int64_t begin = from.offset(), end = 0; begin < from.span().end; begin = end) {
     end = std::min(round_up(begin + 1, max_bytes), from.span().end);
-    const std::int64_t first = (begin - from.offset()) / item;
-    const Dims shape{(end - begin) / item};
-    boxes_.push_back(
-        {&read, Layout(shape, {item}, item, begin),
-         Layout(shape, {to.itemsize()}, to.itemsize(), to.offset() + (first * to.itemsize())),
-         read.shard->whole_blocks(read.tensor, {begin, end}), true});
+    boxes_.push_back({&read, {begin, end}, read.shard->whole_blocks(read.tensor, {begin, end})});
   }
 }
 
@@ -92,7 +97,8 @@ void Requests::add_halves(const Read& read, const Layout& from, const Layout& to
   const std::optional<std::size_t> axis =
       axis_to_cut(from, std::max(read.shard->header.block_bytes, kMinBlockBytes), max_bytes);
   if (!axis) {
-    boxes_.push_back({&read, from, to, read.shard->whole_blocks(read.tensor, from.span())});
+    boxes_.push_back({&read, from.span(), read.shard->whole_blocks(read.tensor, from.span()),
+                      std::make_unique<Box::Layouts>(Box::Layouts{from, to})});
     return;
   }
   const std::int64_t extent = from.shape()[*axis];
@@ -111,7 +117,7 @@ void Requests::join_boxes() {
     const ByteRange bytes{box.file_position(), box.file_position() + box.blocks.size()};
     if (requests_.empty() || requests_.back().shard != shard) {
       const bool is_local = shard->file.local() != nullptr;
-      max_bytes = request_bytes_for(*shard) / (is_local && nbytes_ < kFewBytes ? 4 : 1);
+      max_bytes = request_bytes_for(*shard) / (is_local && nbytes_ < kFewBytes ? 8 : 1);
       max_gap = is_local ? 0 : max_bytes / kGapsPerRequest;
     } else if (FileRequest& last = requests_.back();
                bytes.begin <= last.bytes.end + max_gap &&

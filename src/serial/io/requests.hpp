@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -13,16 +14,31 @@ namespace devferry::detail {
 
 /// A rectangular part of a read.
 struct Box {
-  const Read* read = nullptr;
-  Layout from;       ///< In the tensor.
-  Layout to;         ///< In the destination's buffer.
-  ByteRange blocks;  ///< The part of the tensor that has to be read.
-  /// Whether both layouts are one row of adjacent elements, of which none straddles two blocks.
-  bool is_linear = false;
+  struct Layouts {
+    Layout from;  ///< In the tensor.
+    Layout to;    ///< In the destination's buffer.
+  };
 
+  const Read* read = nullptr;
+  ByteRange span;    ///< The part of the tensor that holds its elements.
+  ByteRange blocks;  ///< The part of the tensor that has to be read.
+  /// Null for a linear box: one whose elements are adjacent and in the same order on both sides,
+  /// and of which none straddles two blocks.
+  std::unique_ptr<const Layouts> strided = nullptr;
+
+  std::int64_t nbytes() const { return strided ? strided->from.nbytes() : span.size(); }
   std::int64_t file_position() const {
     return read->shard->header.tensors[read->tensor].bytes.begin + blocks.begin;
   }
+
+  /// For a linear box, where the element at this byte of the tensor goes in the destination.
+  std::int64_t destination_of(std::int64_t byte) const {
+    const Layout& to = read->dst->layout();
+    return to.offset() + ((byte - read->stored.offset()) / read->stored.itemsize() * to.itemsize());
+  }
+
+  /// The read must have a destination.
+  Layouts layouts() const;
 };
 
 struct FileRequest {
@@ -36,7 +52,7 @@ struct FileRequest {
 class Requests {
  public:
   /// The reads must outlive it.
-  explicit Requests(std::span<const Read* const> reads);
+  explicit Requests(std::span<const Read> reads);
   Requests(const Requests&) = delete;
   Requests& operator=(const Requests&) = delete;
 

@@ -6,11 +6,22 @@
 #include <utility>
 
 #include "array/route.hpp"
-#include "hostcopy/pages.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/queue_state.hpp"
+#include "runtime/registry.hpp"
 
 namespace devferry::detail {
+namespace {
+
+/// Keeps the scratch memory of a few threads between calls. Fresh huge pages must be cleared, and
+/// in a virtual machine each can take longer than the request that it serves.
+BlockCache& idle_scratch() {
+  static const auto& cache = *new std::shared_ptr(
+      cpu_device().state().make_cache(MemoryKind::Device, {.held = 48 * kMiB}));
+  return *cache;
+}
+
+}  // namespace
 
 /// A queue over a borrowed stream, and the chunks in that stream's slots.
 class Scratch::Lane {
@@ -82,15 +93,15 @@ Scratch::Scratch() = default;
 Scratch::~Scratch() = default;
 
 std::byte* Scratch::reserve(std::int64_t nbytes) {
-  if (nbytes > nbytes_) {
-    // Only the pages that are used take memory.
-    if (nbytes >= kChunkBytes / 2) nbytes = round_up(nbytes + 1, hostcopy::kMinHugeBytes);
-    nbytes_ = 0;
-    bytes_ = nullptr;
-    bytes_ = hostcopy::allocate_host(nbytes).bytes;
-    nbytes_ = nbytes;
-  }
-  return bytes_.get();
+  if (nbytes <= nbytes_) return region_.start.address;
+  nbytes_ = 0;
+  region_ = {};
+  // With few sizes, more blocks are reused. Only the pages that are touched take memory.
+  if (nbytes >= kChunkBytes / 2) nbytes = round_up(std::max(nbytes, 3 * kChunkBytes), kChunkBytes);
+  region_ = idle_scratch().lend(
+      {.nbytes = nbytes, .exactly = nbytes >= kChunkBytes, .is_temporary = true});
+  nbytes_ = nbytes;
+  return region_.start.address;
 }
 
 void Scratch::pass(std::int64_t nbytes, const Buffer& operand,

@@ -9,11 +9,12 @@
 
 #include "devferry/buffer.hpp"
 #include "devferry/queue.hpp"
+#include "runtime/backend.hpp"
 #include "support/arithmetic.hpp"
 
 namespace devferry::detail {
 
-/// How much of a local file is read or written at once. It is large enough for efficient device
+/// The unit of staging memory. It is large enough for efficient device
 /// transfers, a transpose's tiles, whole huge pages, and the page cache's large folios.
 inline constexpr std::int64_t kChunkBytes = 2 * kMiB;
 
@@ -54,7 +55,7 @@ class Scratch {
  private:
   class Lane;
 
-  std::shared_ptr<std::byte> bytes_;
+  Region region_;
   std::int64_t nbytes_ = 0;
   std::vector<std::unique_ptr<Lane>> lanes_;  ///< One for each device.
 };

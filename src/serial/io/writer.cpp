@@ -49,10 +49,11 @@ class Writer {
  public:
   Writer(PlannedFile& plan, Sink& sink, Meter& meter)
       : plan_(plan), sink_(sink), meter_(meter), pace_(sink.pace()), checksums_(plan.block_count) {
-    if (pace_.request_bytes <= 0) {
-      fail<std::invalid_argument>("a sink asks for writes of ", pace_.request_bytes, " bytes");
+    if (pace_.request_bytes <= 0 || sink.alignment() <= 0 ||
+        pace_.request_bytes % sink.alignment() != 0) {
+      fail<std::invalid_argument>("a sink asks for writes of ", pace_.request_bytes,
+                                  " bytes on multiples of ", sink.alignment());
     }
-    parts_ = ceil_div(plan.size(), pace_.request_bytes);
     // Wait for pending writes here, because only a wait on the calling thread can be interrupted.
     for (Extent& extent : plan.extents) extent.bytes = claim(extent.bytes, Mode::Read);
     is_staged_on_device_ = std::ranges::any_of(plan.extents, [](const Extent& extent) {
@@ -66,10 +67,13 @@ class Writer {
     } else if (sink_.is_sequential()) {
       write_in_two_passes();
     } else {
-      const std::int64_t last_of_head = (std::ssize(plan_.head) - 1) / pace_.request_bytes;
-      run(last_of_head + 1, parts_, Pass::Write);
-      run(last_of_head, last_of_head + 1, Pass::SealAndWrite);
-      run(0, last_of_head, Pass::Write);
+      // The header goes last. Its last part may have to bring the first bytes of data with it.
+      const std::int64_t head = std::ssize(plan_.head);
+      const ByteRange last_of_head{(head - 1) / pace_.request_bytes * pace_.request_bytes,
+                                   std::min(round_up(head, sink_.alignment()), plan_.size())};
+      run({last_of_head.end, plan_.size()}, Pass::Write);
+      run(last_of_head, Pass::SealAndWrite);
+      run({0, last_of_head.begin}, Pass::Write);
     }
   }
 
@@ -78,44 +82,45 @@ class Writer {
   enum class Pass : std::uint8_t { ChecksumOnly, Write, SealAndWrite };
 
   void write_plain() {
-    const std::int64_t parts_at_once =
-        std::max<std::int64_t>(kFetchedBytes / pace_.request_bytes, 1);
-    for (std::int64_t first = 0; first < parts_; first += parts_at_once) {
-      const std::int64_t last = std::min(first + parts_at_once, parts_);
-      const ByteRange data = data_in({first * pace_.request_bytes, last * pace_.request_bytes});
+    const std::int64_t window = round_up(kFetchedBytes, pace_.request_bytes);
+    for (std::int64_t begin = 0; begin < plan_.size(); begin += window) {
+      const ByteRange range{begin, std::min(begin + window, plan_.size())};
       plan_.extents.clear();
-      if (data.size() > 0) plan_.extents.push_back({data, plan_.fetch(data)});
-      run(first, last, Pass::Write);
+      if (const ByteRange data = data_in(range); data.size() > 0)
+        plan_.extents.push_back({data, plan_.fetch(data)});
+      run(range, Pass::Write);
     }
     plan_.extents.clear();
   }
 
   void write_in_two_passes() {
-    run(0, parts_, Pass::ChecksumOnly);
+    run({0, plan_.size()}, Pass::ChecksumOnly);
     seal();
     const std::vector<std::uint32_t> sealed =
         std::exchange(checksums_, std::vector<std::uint32_t>(plan_.block_count));
-    run(0, parts_, Pass::Write);
+    run({0, plan_.size()}, Pass::Write);
     if (checksums_ != sealed) {
       fail<Error>(
           "an array changed while it was being saved, after its checksums had been written");
     }
   }
 
-  void run(std::int64_t first, std::int64_t last, Pass pass) {
+  void run(ByteRange range, Pass pass) {
+    if (range.size() == 0) return;
     const bool writes = pass != Pass::ChecksumOnly;
     const bool is_in_order = writes && sink_.is_sequential();
-    const Pace pace{pace_.request_bytes,
-                    is_in_order ? 1 : (writes ? pace_.depth : depth_for_cores())};
-    run_requests(last - first, affordable_depth(pace, is_staged_on_device_), meter_,
-                 [&](std::size_t index, Scratch& scratch) {
-                   const std::int64_t begin =
-                       (first + static_cast<std::int64_t>(index)) * pace.request_bytes;
-                   const ByteRange part{begin, std::min(begin + pace.request_bytes, plan_.size())};
-                   pass_part(part, pass, scratch);
-                   if (is_in_order) scratch.flush();
-                   return writes ? std::max<std::int64_t>(data_in(part).size(), 0) : 0;
-                 });
+    const std::int64_t step = pace_.request_bytes;
+    const int depth = is_in_order ? 1 : (writes ? pace_.depth : depth_for_cores());
+    const std::int64_t first = range.begin / step;
+    const auto request = [&](std::size_t index, Scratch& scratch) {
+      const std::int64_t begin = (first + static_cast<std::int64_t>(index)) * step;
+      const ByteRange part = common_part(range, {begin, begin + step});
+      pass_part(part, pass, scratch);
+      if (is_in_order) scratch.flush();
+      return writes ? std::max<std::int64_t>(data_in(part).size(), 0) : 0;
+    };
+    run_requests(ceil_div(range.end, step) - first,
+                 affordable_depth({step, depth}, is_staged_on_device_), meter_, request);
   }
 
   ByteRange data_in(ByteRange range) const {
@@ -125,7 +130,7 @@ class Writer {
   void pass_part(ByteRange part, Pass pass, Scratch& scratch) {
     const std::span extents = within(plan_.extents, &Extent::in_file, part);
     if (std::ranges::all_of(extents, is_linear_on_host)) {
-      std::byte* staged = scratch.reserve(part.size());
+      std::byte* staged = scratch.reserve(std::min(pace_.request_bytes, plan_.size()));
       for (const Extent& extent : extents) stage_from_host(extent, part, staged);
       send(part, pass, staged);
       return;
@@ -203,7 +208,6 @@ class Writer {
   Sink& sink_;
   Meter& meter_;
   const Pace pace_;
-  std::int64_t parts_ = 0;
   bool is_staged_on_device_ = false;
   std::vector<std::uint32_t> checksums_;  ///< One for each block.
 };
