@@ -36,9 +36,11 @@ Tree Notes::finish(const Tree& tree) && {
     });
     notes.emplace_back("origins", std::move(others));
   }
-  if (!metadata_.empty()) {
-    notes.emplace_back("metadata", Tree::Dict(std::move_iterator(metadata_.begin()),
-                                              std::move_iterator(metadata_.end())));
+  for (const auto& [field, by_name] :
+       {std::pair("metadata", &metadata_), {"counters", &counters_}}) {
+    if (by_name->empty()) continue;
+    notes.emplace_back(field, Tree::Dict(std::move_iterator(by_name->begin()),
+                                         std::move_iterator(by_name->end())));
   }
   return notes.empty() ? Tree() : Tree(std::move(notes));
 }

@@ -27,6 +27,9 @@ class Notes {
     metadata_.emplace(std::move(name), std::move(metadata));
   }
 
+  /// Records that a dict is a `collections.Counter`, as one of PyTorch's schedulers needs.
+  void add_counter(std::string name) { counters_.emplace(std::move(name), true); }
+
   /// Null if there is nothing to record.
   Tree finish(const Tree& tree) &&;
 
@@ -40,6 +43,7 @@ class Notes {
   std::vector<Origin> origins_;
   std::vector<std::size_t> leaves_;  ///< An index into `origins_` for each.
   std::map<std::string, Tree> metadata_;
+  std::map<std::string, Tree> counters_;
 };
 
 }  // namespace devferry::python

@@ -108,7 +108,10 @@ class TreeBuilder {
   }
 
   Tree build_dict(nb::handle object) {
-    if (!PyDict_CheckExact(object.ptr())) note_metadata(object);
+    if (!PyDict_CheckExact(object.ptr())) {
+      note_metadata(object);
+      if (is_instance_of(object, "collections", "Counter")) notes_.add_counter(dotted_name());
+    }
     const nb::object items = checked(PyMapping_Items(object.ptr()));
     Tree::Dict dict;
     dict.reserve(nb::len(items));

@@ -68,6 +68,9 @@ def load(
     them. `dtype` converts floating-point arrays. `mmap` gives arrays over the file's pages.
     `verify=False` skips the checksums.
 
+    With neither `framework` nor `like`, arrays come back in C order and state dicts lose their
+    `_metadata`, so use one of them for training state, also when you only edit and save it again.
+
     Nothing is unpickled. A file that contains kernels needs `trust_code=True`, because kernels run
     as native code.
     """
@@ -75,9 +78,9 @@ def load(
     dtype = _trees.as_numpy_dtype(dtype)
     if like is not None and (framework is not None or dtype is not None or mmap):
         raise ValueError("like decides each array's form, so it takes no framework, dtype or mmap")
-    library = libraries.named(framework) if isinstance(framework, str) else None
-    if framework is not None and library is None:
+    if framework is not None and framework not in libraries.FRAMEWORKS:
         raise ValueError(f"framework must be 'numpy', 'torch' or 'jax', not {framework!r}")
+    library = libraries.named(framework) if framework else None
     if library is not None and (allocator is not None or kind is not None):
         raise ValueError(
             f"{library.name} allocates its own arrays, so it takes no allocator or kind"
@@ -89,6 +92,7 @@ def load(
             dtype, mmap, progress, device=device, queue=queue, allocator=allocator, kind=kind
         )
     # Other libraries know nothing of `using`, so only the keywords choose their device.
+    device = str(device) if _trees.is_instance(device, "torch", "device") else device
     is_placed = device is not None or queue is not None
     wanted = _core.named_device(device=device, queue=queue) if is_placed else None
     if library is None:
@@ -114,7 +118,9 @@ def load_into(
     """Fill the target's arrays and objects in place, by dotted name.
 
     Returns a tree of the target's structure, with its own arrays and objects and the file's other
-    leaves. An object's `load_state_dict` gets all that was saved for it, so a fresh optimizer works.
+    leaves. Take those, such as a step count, from the result: the target's containers do not change.
+    An object's `load_state_dict` gets all that was saved for it, so a fresh optimizer works. So does a
+    None in the target.
 
     Names, shapes and dtypes are checked before anything is written, and one error lists every
     mismatch. `strict=False` skips the names that only one side has. `casting` is that of `copy`, and

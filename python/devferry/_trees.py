@@ -7,6 +7,7 @@ that are listed here.
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -92,13 +93,15 @@ def _rebuild_mapping(original: Mapping[Any, Any], items: Items) -> Mapping[Any, 
     def refill() -> Any:
         # A copy keeps the attributes, such as a default factory.
         twin: Any = copy.copy(original)
+        if getattr(original, "__dict__", None) is original:  # Its items are its attributes.
+            twin.__dict__ = twin
         twin.clear()
         for key, value in items:
             twin[key] = value
         return twin
 
-    # The copy of a mapping that is not a dict could share its contents with the original.
-    ways = [refill] if isinstance(original, dict) else []
+    # The copy of any other mapping could share its contents with the original.
+    ways = [refill] if isinstance(original, dict | collections.UserDict) else []
     for make in (*ways, lambda: cls(plain), lambda: cls(**plain)):
         with contextlib.suppress(Exception):
             rebuilt: Mapping[Any, Any] = make()
@@ -207,6 +210,9 @@ def describe_as_text(subject: Any) -> tuple[str, str] | None:
 def revive(value: Any, origin: str, template: object) -> Any:
     """Gives a plain value the template's type, or else its origin's. Raises for a wrong value."""
     if isinstance(template, enum.Enum):
+        for member in type(template):
+            if (text := describe_as_text(member.value)) and text[0] == value:
+                return member
         try:
             return type(template)(value)
         except ValueError:

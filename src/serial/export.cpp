@@ -9,6 +9,7 @@
 #include "serial/allocations.hpp"
 #include "serial/format/leaves.hpp"
 #include "serial/io/folder_writer.hpp"
+#include "serial/io/model_folder.hpp"
 #include "serial/io/reader.hpp"
 #include "serial/io/writer.hpp"
 #include "serial/packing/transfers.hpp"
@@ -114,6 +115,21 @@ PlannedFile plan_one_file(const OpenFiles& files, std::span<Output> outputs) {
   return plan;
 }
 
+/// An export leaves things out, so it must not take the place of its source.
+void refuse_overwriting(const OpenFiles& files, const std::filesystem::path& to, bool is_file) {
+  for (const Shard& shard : files.shards) {
+    const std::filesystem::path& path = shard.file.path();
+    const std::string name = path.filename();
+    if (!is_file && name != kModelName && !name.starts_with("model-0")) continue;
+    const std::filesystem::path rival = is_file ? to : to / name;
+    std::error_code missing;
+    if (shard.file.local() != nullptr ? equivalent(path, rival, missing) : path == rival) {
+      fail<std::invalid_argument>("the export would replace its source, ",
+                                  in_quotes(path.native()));
+    }
+  }
+}
+
 }  // namespace
 
 Exported export_plain(Store& source_store, const std::filesystem::path& from, Store& store,
@@ -125,6 +141,7 @@ Exported export_plain(Store& source_store, const std::filesystem::path& from, St
   }
   require_float_type(options.dtype);
   OpenFiles files = open_files(source_store, from, options.verify);
+  refuse_overwriting(files, to, is_file);
   Selection(options.select).prune(files.contents);
   const std::size_t prefix = prefix_length(files.contents.tree, options);
 

@@ -49,6 +49,23 @@ bool are_known_to_differ(const OpenFiles& files, const StoredLeaf& a, const Stor
   return a.dtype == b.dtype && first.size() == second.size() && first != second;
 }
 
+/// Nothing if `casting` allows it.
+std::optional<std::string> why_not_cast(const DType& dst, const DType& stored, Casting casting) {
+  const auto allows = [&](Casting rule) {
+    if (dst.matches(stored)) return rule != Casting::No || dst == stored;
+    return find_conversion(dst, stored, rule).has_value();
+  };
+  if (allows(casting)) return std::nullopt;
+  std::string reason =
+      concat("has dtype ", stored.name(), " in the checkpoint, but ", dst.name(), " in the target");
+  if (dst.matches(stored)) return reason + ", in another byte order";
+  for (const Casting rule : {Casting::Safe, Casting::SameKind, Casting::Unsafe}) {
+    if (allows(rule))
+      return concat(reason, "; load_into converts it with casting='", name_of(rule), "'");
+  }
+  return reason;
+}
+
 }  // namespace
 
 Restore::Restore(Store& store, const std::filesystem::path& path, const RestoreOptions& options)
@@ -201,11 +218,8 @@ bool Restore::fill(std::string_view name, const Array& dst, bool is_fresh,
                         " in the target"),
                  false);
   }
-  try {
-    require_cast(dst.dtype(), leaf->dtype, options_.casting, "has another dtype");
-  } catch (const TypeError& error) {
-    add_mismatch(name, error.what(), true);
-  }
+  if (const auto reason = why_not_cast(dst.dtype(), leaf->dtype, options_.casting))
+    add_mismatch(name, *reason, true);
   if (dst.buffer().readonly()) {
     add_mismatch(name, "is read-only in the target; load(path, like=target) makes new arrays",
                  false);

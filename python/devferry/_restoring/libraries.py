@@ -58,13 +58,14 @@ _MODULES = {
     "torch": "devferry.interop._restored_torch",
     "jax": "devferry.interop._restored_jax",
 }
+FRAMEWORKS = ("numpy", *_MODULES)
 
 
-def named(name: str) -> Library | None:
-    """NumPy, PyTorch or JAX, which this imports. None for any other name."""
-    if name not in _MODULES:
-        return NUMPY if name == "numpy" else None
-    library: Library = importlib.import_module(_MODULES[name]).LIBRARY
+def named(framework: str) -> Library:
+    """Imports one of `FRAMEWORKS`."""
+    if framework == "numpy":
+        return NUMPY
+    library: Library = importlib.import_module(_MODULES[framework]).LIBRARY
     return library
 
 
@@ -74,6 +75,6 @@ def of(template: object) -> Library:
     if isinstance(template, Array | Buffer):
         return OWN
     if is_instance(template, "torch", "Tensor"):
-        return named("torch") or _OTHER
+        return named("torch")
     is_jax = any(is_instance(template, "jax", name) for name in ("Array", "ShapeDtypeStruct"))
-    return (is_jax and named("jax")) or _OTHER
+    return named("jax") if is_jax else _OTHER

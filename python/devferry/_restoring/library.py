@@ -69,9 +69,6 @@ class Library:
         self.choose_device(device, None)
         return whole(np.empty_like(template, subok=not isinstance(template, np.memmap)))
 
-    def is_read_only(self, array: Any) -> bool:
-        return _core.view(array).buffer.readonly
-
     def as_destination(self, array: Any) -> Any:
         """The array in a form that the core can write."""
         return array

@@ -9,6 +9,7 @@ from devferry import _core
 from devferry._core import Device
 from devferry._restoring.library import Library
 from devferry._restoring.saved import Saved, Stored, children, join
+from devferry._trees import revive
 
 
 class NewArrays:
@@ -84,11 +85,15 @@ def load_as(
     restore.run(progress)
     made |= arrays.finish()
 
-    def build(node: Any, name: str | None) -> Any:
-        if isinstance(node, Stored):
-            return made[node.leaf]
-        if (items := children(node)) is None:
-            return node
-        return saved.rebuild(node, name, [(key, build(one, join(name, key))) for key, one in items])
+    def build(node: Any, name: str | None, in_state_dict: bool) -> Any:
+        if (items := children(node)) is not None:
+            in_state_dict = in_state_dict or saved.is_state_dict(name)
+            items = [(key, build(child, join(name, key), in_state_dict)) for key, child in items]
+            return saved.rebuild(node, name, items)
+        # A module's extra state must get back the types that it gave.
+        origin = saved.origin(name or "") if in_state_dict else ""
+        if not isinstance(node, Stored):
+            return revive(node, origin, None) if origin else node
+        return _core.view(made[node.leaf]).tobytes() if origin == "bytes" else made[node.leaf]
 
-    return build(saved.tree, None)
+    return build(saved.tree, None, False)

@@ -48,6 +48,7 @@ class Saved:
         self._ordinals = itertools.count()
         self._origins = _dict_in(notes, "origins")
         self._metadata = _dict_in(notes, "metadata")
+        self._counters = _dict_in(notes, "counters")
         self._usual_origin = notes.get("arrays", "") if isinstance(notes, dict) else ""
         # Both by dotted name. A container can have the same name as a leaf.
         self.leaves: dict[str, Any] = {}
@@ -71,6 +72,10 @@ class Saved:
         usual = self._usual_origin if isinstance(self.leaves[name], Stored) else ""
         return str(self._origins.get(name, usual))
 
+    def is_state_dict(self, name: str | None) -> bool:
+        """Whether the container is that of a PyTorch module."""
+        return (name or "") in self._metadata
+
     def with_metadata(self, container: Any, name: str | None) -> Any:
         """Gives a new dict the `_metadata` that its state dict had, if any."""
         metadata = self._metadata.get(name or "")
@@ -84,5 +89,8 @@ class Saved:
     def rebuild(self, node: Any, name: str | None, items: list[tuple[Any, Any]]) -> Any:
         """A container of the saved node's kind."""
         if type(node) is dict:
-            return self.with_metadata(dict(items), name)
+            is_counter = (name or "") in self._counters
+            return self.with_metadata(
+                collections.Counter(dict(items)) if is_counter else dict(items), name
+            )
         return type(node)(value for _, value in items)

@@ -11,6 +11,7 @@ import functools
 import importlib
 import numbers
 import sys
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -25,6 +26,7 @@ from devferry._restoring.owners import Owner
 from devferry._restoring.saved import Saved, Stored, children, join
 
 Build = Callable[[], Any]
+Rebuild = Callable[[_trees.Items], Any]
 
 _MAX_DEPTH = 200
 _ABSENT: Any = object()  # In place of a template, where an object has nothing of that name yet.
@@ -39,11 +41,19 @@ def _is_common_array(node: object) -> bool:
     return isinstance(node, np.ndarray | _core.Array) or _trees.is_instance(node, "torch", "Tensor")
 
 
+def _require_range(name: str, values: Any, dtype: np.dtype[Any]) -> None:
+    """A template's narrower integer type would silently wrap larger values around."""
+    limits = np.iinfo(dtype)
+    for value in (int(np.min(values)), int(np.max(values))) if np.size(values) else ():
+        if not limits.min <= value <= limits.max:
+            raise ValueError(f"{name!r} holds {value}, which the template's {dtype} cannot")
+
+
 def _owner_of(subject: object, name: str | None, saved: Saved) -> Owner:
     if "torch" in sys.modules:
         adapter = importlib.import_module("devferry.interop._restored_torch")
-        owner: Owner | None = adapter.owner_of(subject, name, saved)
-        return owner or Owner()
+        owner: Owner = adapter.owner_of(subject, name, saved)
+        return owner
     return Owner()
 
 
@@ -61,6 +71,8 @@ class Walk:
         self._templates: list[Any] = []  # Held so that no other object takes the `id` of one.
         self._ties: dict[Hashable, Build] = {}
         self._tied_names: list[tuple[str, Hashable]] = []  # Those that the file lacks.
+        self._narrowed: list[tuple[Stored, np.dtype[Any]]] = []  # Integers that may not fit.
+        self._rebuilt: dict[tuple[int, ...], tuple[Any, ...]] = {}
         self._found = 0  # How many of the file's nodes the walk has used.
         self._depth = 0
 
@@ -70,9 +82,17 @@ class Walk:
             if tie not in self._ties:
                 self._restore.take(name)
         self._restore.check("load" if self._is_template else "load_into")
+        if self._found == 0 and self._saved.leaves:
+            example = next(iter(self._saved.leaves))
+            text = (
+                f"nothing was loaded: the target has none of the file's names, such as {example!r}"
+            )
+            warnings.warn(text, stacklevel=3)
         self._new.allocate()
         self._restore.run(progress)
         self._made = self._new.finish()
+        for stored, dtype in self._narrowed:
+            _require_range(stored.name, self._made[stored.leaf], dtype)
         return build()
 
     def _mismatch(self, name: str, reason: str, *, is_of_type: bool) -> Build:
@@ -85,6 +105,8 @@ class Walk:
             return self._adopt(node, name, Owner())
         if _is_common_array(node):
             return self._visit_array(node, name or "", owner)
+        if name in self._saved.containers and (node is None or isinstance(node, enum.Enum)):
+            return self._visit_placeholder(node, name)
         if _is_value(node):
             return self._visit_value(node, name or "", owner)
         self._depth += 1
@@ -97,16 +119,31 @@ class Walk:
                 (key, self._visit(child, name if parts.is_wrapper else join(name, key), owner))
                 for key, child in parts.items
             ]
-            build = self._rebuilding(parts.rebuild, name, items)
+            rebuild = self._sharing(node, parts.rebuild) if parts.is_fixed else parts.rebuild
+            build = self._rebuilding(rebuild, name, items)
         else:
             build = self._visit_array(node, name or "", owner)
         self._depth -= 1
         return build
 
-    def _rebuilding(
-        self, rebuild: Callable[[_trees.Items], Any], name: str | None, items: _trees.Items
-    ) -> Build:
+    def _rebuilding(self, rebuild: Rebuild, name: str | None, items: _trees.Items) -> Build:
         return lambda: self._saved.with_metadata(rebuild([(k, one()) for k, one in items]), name)
+
+    def _sharing(self, node: object, rebuild: Rebuild) -> Rebuild:
+        """A node that occurs twice, as a tied layer does, stays one if its children do."""
+
+        def rebuild_once(items: _trees.Items) -> Any:
+            key = (id(node), *(id(value) for _, value in items))
+            if key not in self._rebuilt:
+                self._rebuilt[key] = rebuild(items), node, items
+            return self._rebuilt[key][0]
+
+        return rebuild_once
+
+    def _visit_placeholder(self, own: enum.Enum | None, name: str | None) -> Build:
+        """Where the file has a container, None stands for all of it, and an enum for its value."""
+        build = self._adopt(_ABSENT, name, Owner())
+        return build if own is None else lambda: _trees.revive(build(), "", own)
 
     def _visit_object(self, subject: Any, name: str | None) -> Build:
         owner = _owner_of(subject, name, self._saved)
@@ -123,7 +160,16 @@ class Walk:
             return lambda: subject
 
         def load() -> Any:
-            subject.load_state_dict(build())
+            state = build()
+            try:
+                subject.load_state_dict(state)
+            except Exception as error:
+                note = (
+                    f"This is from the load_state_dict of {name or type(subject).__name__!r}. "
+                    "load_into has already changed other parts of the target."
+                )
+                vars(error).setdefault("__notes__", []).append(note)
+                raise
             return subject
 
         return load
@@ -148,6 +194,8 @@ class Walk:
             return self._visit(own if fits else _ABSENT, name, owner)
 
         self._found += 1
+        if isinstance(own, enum.Enum):
+            return self._visit_placeholder(own, name)
         saved_items = children(saved) or []
         if parts is not None:
             is_sequence = isinstance(own, list | tuple)
@@ -194,16 +242,17 @@ class Walk:
 
     def _new_array(self, stored: Stored, owner: Owner, *, as_bytes: bool = False) -> Build:
         """An array that the target has no memory for, of the library that it was saved from."""
-        if (blank := owner.blank_for(stored.name, stored)) is not None:
+        if (blank := owner.blank_for(stored, self._device)) is not None:
             self._restore.fill(stored.name, blank, True, None)
             return lambda: blank
-        origin = "bytes" if as_bytes else self._saved.origin(stored.name) or owner.usual_origin
+        origin = "bytes" if as_bytes else owner.origin_for(self._saved.origin(stored.name))
         if origin == "bytes":
             self._new.want(stored, libraries.NUMPY)
             return lambda: self._made[stored.leaf].tobytes()
         # What a file says never makes a library be imported.
         module = origin.partition(" ")[0]
-        library = (module in sys.modules and libraries.named(module)) or libraries.OWN
+        is_usable = module in libraries.FRAMEWORKS and module in sys.modules
+        library = libraries.named(module) if is_usable else libraries.OWN
         self._new.want(stored, library)
         return lambda: library.convert(self._made[stored.leaf], origin)
 
@@ -216,12 +265,9 @@ class Walk:
             self._restore.take(name)
             return self._new_array(saved, owner)
         try:
-            if self._is_template:
+            if self._is_template or (owner is not None and not owner.fills_in_place(name)):
                 return self._visit_template(array, name, saved)
-            library = libraries.of(array)
-            if owner is not None and saved is not _ABSENT and library.is_read_only(array):
-                return self._blank(array, name, device=None)
-            self._restore.fill(name, library.as_destination(array), False, None)
+            self._restore.fill(name, libraries.of(array).as_destination(array), False, None)
         except (TypeError, ValueError, BufferError) as error:
             self._restore.take(name)
             is_of_type = not isinstance(error, ValueError)
@@ -233,32 +279,41 @@ class Walk:
         tie = libraries.of(template).tie_of(template)
         if saved is _ABSENT and tie is not None:
             self._tied_names.append((name, tie))
-            return lambda: self._ties[tie]()
+            return lambda: self._ties[tie]() if tie in self._ties else template
         if not isinstance(saved, Stored):
-            return self._blank(template, name, self._device)
+            return self._blank(template, name)
         # Ties are kept only where the file has them too. A template may well repeat one array.
         key = (id(template) if tie is None else tie, saved.twin)
         if key in self._blanks:
             self._restore.take(name)
         else:
-            self._blanks[key] = self._blank(template, name, self._device)
+            self._blanks[key] = self._blank(template, name)
         if tie is not None:
             self._ties.setdefault(tie, self._blanks[key])
         return self._blanks[key]
 
-    def _blank(self, template: Any, name: str, device: Device | None) -> Build:
+    def _blank(self, template: Any, name: str) -> Build:
         """A new array like the template, with the values of the leaf `name`."""
         saved = self._saved.leaves.get(name, _ABSENT)
         if saved is _ABSENT:
             self._restore.take(name)
             return lambda: template
         library = libraries.of(template)
-        blank = library.blank(template, self._saved.origin(name), device)
+        blank = library.blank(template, self._saved.origin(name), self._device)
         is_counter = isinstance(saved, numbers.Number) and getattr(template, "shape", None) == ()
         self._restore.take(name)
         for part, window in blank.parts:
+            destination = _core.view(library.as_destination(part))
+            is_integer = destination.dtype.kind in "iu"
             if is_counter:
-                _core.copy(part, np.asarray(saved), casting="same_kind")
-            else:
-                self._restore.fill(name, library.as_destination(part), True, window)
+                if is_integer and isinstance(saved, numbers.Integral):
+                    _require_range(name, saved, destination.dtype)
+                    saved = destination.dtype.type(saved)
+                _core.copy(destination, np.asarray(saved), casting="same_kind")
+                continue
+            self._restore.fill(name, destination, True, window)
+            may_narrow = self._is_template and is_integer and isinstance(saved, Stored)
+            if may_narrow and not np.can_cast(saved.dtype, destination.dtype):
+                self._new.want(saved, libraries.NUMPY)
+                self._narrowed.append((saved, destination.dtype))
         return functools.cache(blank.finish)

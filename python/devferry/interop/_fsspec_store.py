@@ -205,6 +205,8 @@ class _Store:
 
 def locate(where: Any) -> tuple[_Store | None, str]:
     """`where` is a URL, or has a file system and a path as its `fs` and `path`."""
+    if getattr(where, "compression", None):
+        raise ValueError("a compressed file must be open; pass the file of `with fsspec.open(...)`")
     fs, path = fsspec.core.url_to_fs(where) if isinstance(where, str) else (where.fs, where.path)
     if type(fs) is LocalFileSystem:
         return None, path

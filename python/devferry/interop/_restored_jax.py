@@ -25,6 +25,18 @@ def _host_array(shape: Dims, dtype: np.dtype[Any]) -> _core.Array:
     return _core.Array(shape, dtype, buffer=memory)
 
 
+def _concrete(sharding: Any) -> Any:
+    """`eval_shape` gives shardings over an abstract mesh, which stands for the current one."""
+    mesh = getattr(sharding, "mesh", None)
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return sharding
+    if mesh.empty:
+        return None
+    if (current := jax.sharding.get_mesh()).abstract_mesh != mesh:
+        raise ValueError("its sharding names no devices; load it under its jax.set_mesh")
+    return sharding.update(mesh=current)
+
+
 class _Jax(Library):
     name = "JAX"
     arrangement = _core.Arrangement.CONTIGUOUS
@@ -65,7 +77,7 @@ class _Jax(Library):
     def blank(self, template: Any, origin: str, device: Device | None) -> Blank:
         place = self.choose_device(device, None)
         if place is None and getattr(template, "committed", True):
-            place = template.sharding
+            place = _concrete(template.sharding)
         if is_jax_key(template):
             return self._blank_keys(template, origin, place)
         shape, dtype = tuple(template.shape), np.dtype(template.dtype)
@@ -105,14 +117,6 @@ class _Jax(Library):
             return keys if place is None else jax.device_put(keys, place)
 
         return Blank([(host, None)], finish)
-
-    def is_read_only(self, array: Any) -> bool:
-        return True
-
-    def as_destination(self, array: Any) -> Any:
-        if isinstance(array, _core.Array):
-            return array
-        raise TypeError("JAX's arrays are read-only; load(path, like=target) makes new ones")
 
 
 LIBRARY = _Jax()

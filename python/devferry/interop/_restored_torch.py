@@ -59,19 +59,20 @@ class _Torch(Library):
         steps = [stride // dtype.itemsize for stride in strides]
         return tensor.set_(memory.untyped_storage(), offset // dtype.itemsize, shape, steps)
 
+    def device_like(self, template: torch.Tensor, wanted: Device | None) -> Any:
+        is_open = wanted is not None or template.is_meta
+        return self.choose_device(wanted, None) if is_open else template.device
+
     def blank(self, template: Any, origin: str, device: Device | None) -> Blank:
-        place = template.device
-        if device is not None or template.is_meta:
-            place = self.choose_device(device, None)
+        place = self.device_like(template, device)
         tensor = torch.empty_like(template.detach(), device=place).resolve_conj().resolve_neg()
         if isinstance(template, torch.nn.Parameter):
             return whole(torch.nn.Parameter(tensor, template.requires_grad))
         return whole(tensor.requires_grad_(template.requires_grad))
 
-    def is_read_only(self, array: Any) -> bool:
-        return bool(array.is_conj() or array.is_neg())
-
     def as_destination(self, array: Any) -> Any:
+        if array.is_meta:
+            raise TypeError("a meta tensor has no memory; load(path, like=target) makes new ones")
         is_packed = str(array.dtype) == "torch.float4_e2m1fn_x2"
         return array.detach().view(torch.uint8) if is_packed else array
 
@@ -89,8 +90,12 @@ def _loads_in_its_own_way(module: torch.nn.Module) -> bool:
     return not type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
 
 
-class _Module(Owner):
-    usual_origin = "torch"
+class _TorchObject(Owner):
+    def origin_for(self, saved_origin: str) -> str:
+        return saved_origin or "torch"
+
+
+class _Module(_TorchObject):
     has_fixed_names = True
 
     def __init__(self, module: torch.nn.Module, name: str | None) -> None:
@@ -102,6 +107,9 @@ class _Module(Owner):
             for buffer in part._buffers
         }
 
+    def fills_in_place(self, name: str) -> bool:
+        return True
+
     def is_free_form(self, name: str) -> bool:
         return name.rpartition(".")[2] == "_extra_state"
 
@@ -112,8 +120,6 @@ class _Module(Owner):
 
 
 class _Optimizer(Owner):
-    usual_origin = "torch"
-
     def __init__(self, optimizer: torch.optim.Optimizer, name: str | None, saved: Saved) -> None:
         self._optimizer, self._saved = optimizer, saved
         self._faults: list[tuple[str, str]] = []
@@ -134,7 +140,14 @@ class _Optimizer(Owner):
             return
         for group, own in zip(groups, optimizer.param_groups, strict=True):
             for key, parameter in zip(group["params"], own["params"], strict=True):
-                self._parameters[join(join(name, "state"), key)] = parameter
+                if not torch.nn.parameter.is_lazy(parameter):
+                    self._parameters[join(join(name, "state"), key)] = parameter
+
+    def origin_for(self, saved_origin: str) -> str:
+        return saved_origin if saved_origin == "bytes" else "torch"
+
+    def fills_in_place(self, name: str) -> bool:
+        return name.rpartition(".")[0] in self._parameters
 
     def mismatches(self) -> Iterator[tuple[str, str]]:
         yield from self._faults
@@ -149,24 +162,25 @@ class _Optimizer(Owner):
                     theirs, ours = stored.shape, tuple(parameter.shape)
                     yield stored.name, f"has shape {theirs}, but its parameter has {ours}"
 
-    def blank_for(self, name: str, stored: Stored) -> torch.Tensor | None:
+    def blank_for(self, stored: Stored, device: Device | None) -> torch.Tensor | None:
         """Fused optimizers assume, unchecked, that each moment has its parameter's strides."""
-        parameter = self._parameters.get(name.rpartition(".")[0])
+        parameter = self._parameters.get(stored.name.rpartition(".")[0])
         dtype = _torch_dtype(stored.dtype)
         if parameter is None or dtype is None:
             return None
-        if stored.shape == parameter.shape and stored.shape != ():
-            return torch.empty_like(parameter.detach(), dtype=dtype)
-        return torch.empty(stored.shape, dtype=dtype, device="cpu")
+        if stored.shape == ():
+            # The optimizer moves a step count to its parameter's device if it wants it there.
+            return torch.empty((), dtype=dtype, device="cpu")
+        if stored.shape != parameter.shape:
+            return None
+        place = LIBRARY.device_like(parameter, device)
+        return torch.empty_like(parameter.detach(), dtype=dtype, device=place)
 
 
-def owner_of(subject: object, name: str | None, saved: Saved) -> Owner | None:
+def owner_of(subject: object, name: str | None, saved: Saved) -> Owner:
     if isinstance(subject, torch.nn.Module):
         return _Module(subject, name)
     if isinstance(subject, torch.optim.Optimizer):
         return _Optimizer(subject, name, saved)
-    if any(cls.__module__.startswith("torch") for cls in type(subject).__mro__):
-        owner = Owner()
-        owner.usual_origin = "torch"
-        return owner
-    return None
+    is_of_torch = any(cls.__module__.startswith("torch") for cls in type(subject).__mro__)
+    return _TorchObject() if is_of_torch else Owner()

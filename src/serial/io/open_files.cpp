@@ -32,6 +32,7 @@ Shard open_shard(InputFile file, std::string start, bool verify) {
   file.read_start(start, length);
   start.resize(length);
   Header header = file.parsing([&] { return parse_header(start, file.size(), verify); });
+  file.source().confirm();
   if (!verify) header.block_bytes = 0;
   return {std::move(file), std::move(header)};
 }

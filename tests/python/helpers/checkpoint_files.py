@@ -1,6 +1,7 @@
 """Splits and builds safetensors files without devferry, following docs/checkpoints.md."""
 
 import json
+import os
 import struct
 
 
@@ -28,3 +29,10 @@ def flip(path, position, mask=0xFF):
         byte = file.read(1)[0]
         file.seek(-1, 1)
         file.write(bytes([byte ^ mask]))
+
+
+def evict(path):
+    """Drops a file from the page cache, so that a large load of it uses direct I/O."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

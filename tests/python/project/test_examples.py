@@ -45,6 +45,16 @@ def test_handoff_takes_unusual_arrays(host, tmp_path):
     assert_handoff_passed(run(sys.executable, HANDOFF, tmp_path / "input.npy"))
 
 
+@pytest.mark.parametrize(
+    "command", ["resume_torch.py", "resume_torch.py --unfused", "resume_flax.py"]
+)
+def test_training_resumes_bit_for_bit_in_a_new_process(command):
+    name, *options = command.split()
+    printed = run(sys.executable, ROOT / "examples" / name, *options, env={"HF_HUB_OFFLINE": "1"})
+    uninterrupted, resumed = (line.split()[1] for line in printed.splitlines())
+    assert (resumed, len(resumed)) == (uninterrupted, 64)
+
+
 def cmake(*arguments):
     # The development environment has its own CMake and Ninja.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -131,7 +131,8 @@ HEADERS = {
     "array.hpp": "Array to_device",
     "buffer.hpp": "Buffer",
     "casting.hpp": "Casting",
-    "checkpoint.hpp": "Checkpoint LoadOptions Metadata Progress SaveOptions load open save",
+    "checkpoint.hpp": "Checkpoint LoadIntoOptions LoadOptions Metadata Progress SaveOptions "
+    "load load_into open save",
     "copy.hpp": "clone copy copy_host_to_ptr copy_ptr_to_host explain fill",
     "devferry.hpp": "",
     "device.hpp": "Device MemoryKind devices parse_memory_kind to_string",
@@ -146,6 +147,7 @@ HEADERS = {
     "plan.hpp": "Plan",
     "pool.hpp": "Pool PoolOptions",
     "queue.hpp": "Event Queue",
+    "store.hpp": "Pace Sink Source Store",
     "tree.hpp": "Tree",
 }
 

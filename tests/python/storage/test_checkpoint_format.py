@@ -297,16 +297,17 @@ def test_every_dtype_misaligned_and_out_of_order(path, device):
             assert_same(file[code][1:, 1].read(device=device), noise((3, 2), dtype)[1:, 1])
 
 
-@pytest.mark.parametrize(("code", "nbytes"), [("F4", 2), ("F6_E2M3", 3), ("F6_E3M2", 3)])
-def test_elements_of_less_than_a_byte(code, nbytes, path):
-    header = {"ok": entry("U8", [], 0, 1), "q": entry(code, [4], 1, 1 + nbytes)}
-    path.write_bytes(join(header, bytes(1 + nbytes)))
-    with pytest.raises(dv.FormatError, match=f"'q' has dtype {code}"):
-        dv.load(path)
+@pytest.mark.parametrize(
+    ("code", "shape", "packed"),
+    [("F4", [2, 4], (2, 2)), ("F4", [2, 3], (3,)), ("F6_E2M3", [4], (3,)), ("F6_E3M2", [0], (0,))],
+)
+def test_elements_of_less_than_a_byte_load_as_their_packed_bytes(code, shape, packed, path):
+    expected = np.arange(1, 1 + np.prod(packed), dtype="u1").reshape(packed)
+    path.write_bytes(join({"q": entry(code, shape, 0, expected.size)}, expected.tobytes()))
+    assert_same(dv.load(path)["q"], expected)
+    assert_same(dv.load_into(path, {"q": np.zeros_like(expected)})["q"], expected)
     with dv.open(path) as file:
-        assert file["ok"].read().item() == 0
-        with pytest.raises(dv.FormatError, match=code):
-            file["q"]
+        assert_same(file["q"].read(), expected)
 
 
 ONE = json.dumps(entry("U8", [1], 0, 1))

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 
 import devferry as dv
 from aliased_views import assert_same_sharing, layout_sets
-from checkpoint_files import flip, split
+from checkpoint_files import evict, flip, split
 from kernel_samples import check_travellers, travellers
 from support import (
     DTYPES,
@@ -64,6 +64,50 @@ def test_any_views_share_what_they_shared(layouts, path, device):
     with dv.open(path) as file:
         for entry, view in zip(file.values(), views, strict=True):
             assert_same(entry.read(), view.get())
+    for loaded in (dv.load(path, framework="numpy"), dv.load(path, like=views)):
+        for array, view in zip(loaded, views, strict=True):
+            assert_same(array, view.get())
+    assert_same(dv.load(path, select="0")[0], views[0].get())
+
+
+@pytest.mark.parametrize("is_cold", [False, True], ids=["cached", "cold"])
+def test_load_into_fills_any_layout_and_converts(is_cold, path, place):
+    host = {
+        "w": ramp(1500, 1501, dtype="f4"),
+        "b": ramp(7, dtype="f4"),
+        "n": ramp(2, 3, dtype="i2"),
+    }
+    dv.save(path, host | {"tied": host["w"]})
+    if is_cold:
+        evict(path)
+    padded = dv.zeros((7, 2), "f4", **place)
+    target = {"w": dv.zeros((1501, 1500), "f8", **place).T, "b": padded[::-1, 1]}
+    target |= {"n": dv.zeros((2, 3), "i2", **place), "tied": target["w"]}
+    assert dv.load_into(path, target, casting="safe")["w"] is target["w"]
+    for name, array in host.items():
+        assert_same(target[name], array.astype(target[name].dtype))
+    assert not padded[:, 0].get().any()
+
+
+def test_load_into_comes_after_pending_work(path, queue):
+    dv.save(path, ramp(1000))
+    array = dv.zeros(1000, "i4", device=queue.device)
+    stall(queue)
+    dv.copy(array, -ramp(1000), queue=queue)
+    dv.load_into(path, array)
+    queue.synchronize()
+    assert_same(array, ramp(1000))
+
+
+def test_like_and_dtype_keep_the_placement(path, place):
+    weights = ramp(4, 5, dtype="f4")
+    template = dv.zeros((5, 4), "f8", **place).T
+    dv.save(path, dv.to_device(weights, **place), durable=False)
+    like, converted = dv.load(path, like=template), dv.load(path, dtype="f2")
+    assert (like.strides, template.get().any()) == (template.strides, False)
+    for array, dtype in [(like, "f8"), (converted, "f2")]:
+        assert_placed(array, **place)
+        assert_same(array, weights.astype(dtype))
 
 
 def test_arrays_of_many_chunks_among_small_ones(path, device):
