@@ -1,4 +1,4 @@
-"""Durable saves, and cold and cached loads of PyTorch's tensors, beside raw direct I/O and peers."""
+"""Durable saves, and cold and cached loads of tensors, beside raw direct I/O and peers."""
 
 import argparse
 import ctypes
@@ -121,7 +121,7 @@ class Raw:
 
 
 def report(title: str, contenders: Mapping[str, Contender], rounds: int) -> None:
-    """Contenders take turns. A disk's speed wanders, so ratios are medians of those in each turn."""
+    """A disk's speed wanders, so contenders take turns and a ratio is the median over turns."""
     wall: dict[str, list[float]] = {name: [] for name in contenders}
     cpu: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):

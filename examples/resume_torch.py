@@ -23,7 +23,7 @@ STEPS, STOP_AT = 8, 4
 
 
 class Captioner(torch.nn.Module):
-    """A language model whose embeddings are tied to its head, behind a channels-last convolution."""
+    """A language model with tied embeddings, behind a channels-last convolution."""
 
     def __init__(self):
         super().__init__()

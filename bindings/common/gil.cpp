@@ -47,6 +47,13 @@ GilHeld::GilHeld() {
   } catch (...) {
     sleep_until_exit();
   }
+  thread_ = _PyThreadState_UncheckedGet();
+}
+
+GilHeld::~GilHeld() {
+  // Python code in the scope may have given up the GIL, and been ended when it asked for it again.
+  if (_PyThreadState_UncheckedGet() != thread_) sleep_until_exit();
+  PyGILState_Release(state_);
 }
 
 void without_any_gil(detail::FunctionRef<void()> work) {

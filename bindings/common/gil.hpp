@@ -26,12 +26,13 @@ class GilReleased {
 class GilHeld {
  public:
   GilHeld();
-  ~GilHeld() { PyGILState_Release(state_); }
+  ~GilHeld();
   GilHeld(const GilHeld&) = delete;
   GilHeld& operator=(const GilHeld&) = delete;
 
  private:
   PyGILState_STATE state_ = PyGILState_UNLOCKED;
+  PyThreadState* thread_ = nullptr;
 };
 
 /// Calls `work` with the GIL released.

@@ -13,6 +13,7 @@
 #include "bindings/storage/stores.hpp"
 #include "bindings/storage/trees.hpp"
 #include "runtime/exporter.hpp"
+#include "serial/packing/aliasing.hpp"
 
 namespace devferry::python {
 namespace {
@@ -51,20 +52,22 @@ class PyRestore {
   nb::tuple contents() {
     const detail::OpenFiles& files = restore_->files();
     const std::vector<StoredLeaf>& stored = files.contents.leaves;
-    std::map<std::tuple<std::size_t, std::size_t, std::int64_t>, std::size_t> first_at;
+    std::map<std::tuple<std::size_t, std::size_t, detail::ArrayIdentity>, std::size_t> first_at;
     nb::list leaves;
     for (std::size_t i = 0; i < stored.size(); ++i) {
       const StoredLeaf& leaf = stored[i];
-      const std::size_t first =
-          first_at.try_emplace({leaf.shard, leaf.tensor, leaf.layout.offset()}, i).first->second;
-      const bool is_twin = stored[first].layout == leaf.layout && stored[first].dtype == leaf.dtype;
+      const std::size_t twin =
+          first_at
+              .try_emplace({leaf.shard, leaf.tensor, detail::identity_of(leaf.dtype, leaf.layout)},
+                           i)
+              .first->second;
       const detail::Header& header = files.shards[leaf.shard].header;
       leaves.append(nb::make_tuple(
           leaf.ordinal, leaf.role == StoredLeaf::Role::Code, types_.of(leaf.dtype).numpy,
           to_tuple(leaf.layout.shape()),
           header.places.empty() ? nb::none()
                                 : to_str(header.places[header.tensors[leaf.tensor].place].device),
-          is_twin ? first : i));
+          twin));
     }
     return nb::make_tuple(from_tree(files.contents.tree), leaves, from_tree(files.contents.notes));
   }

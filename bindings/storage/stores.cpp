@@ -66,7 +66,8 @@ class PySource final : public Source {
 
   void confirm() const override {
     const GilHeld gil;
-    source_["confirm"]();
+    const nb::object reason = source_["change"]();
+    if (!reason.is_none()) throw FormatError(to_text(reason, "a reason"));
   }
 
  private:

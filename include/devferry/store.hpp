@@ -35,7 +35,8 @@ class Source {
   /// concurrently, whatever the depth.
   virtual void read(std::int64_t offset, std::span<std::byte> out) const = 0;
 
-  /// Called after each series of reads. Throws if the file may have changed since it was opened.
+  /// Called after each series of reads. Throws `FormatError` if the file has been replaced since
+  /// it was opened.
   virtual void confirm() const {}
 };
 

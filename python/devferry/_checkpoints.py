@@ -35,12 +35,12 @@ def save(
     """Write a tree as a safetensors file with checksums.
 
     A tree is made of mappings, lists, tuples, dataclasses, JAX's nodes, and objects that have
-    `state_dict()` and `load_state_dict()`. Leaves are arrays, kernels, None, bools, numbers, strings,
-    paths, enums and dtypes.
+    `state_dict()` and `load_state_dict()`. Leaves are arrays, kernels, None, bools, numbers,
+    strings, paths, enums and dtypes.
 
     `path` may also be a URL or a binary file. A path or URL is replaced atomically. With
-    `max_shard_size`, such as "5GB", it is a folder in Hugging Face's layout. `durable=False` does not
-    wait for the data to reach the disk. `progress(done, total)` is called with byte counts.
+    `max_shard_size`, such as "5GB", it is a folder in Hugging Face's layout. `durable=False` does
+    not wait for the data to reach the disk. `progress(done, total)` is called with byte counts.
     """
     _core.save(locate(path), tree, metadata, bool(durable), progress, parse_size(max_shard_size))
 
@@ -63,10 +63,10 @@ def load(
 ) -> Any:
     """Read what `save` wrote. Other safetensors files and sharded models load as a dict by name.
 
-    `framework` gives that library's arrays. `like` gives new arrays in a template's containers, with
-    its array types, dtypes and devices. `select` reads only the given dotted names and what lies below
-    them. `dtype` converts floating-point arrays. `mmap` gives arrays over the file's pages.
-    `verify=False` skips the checksums.
+    `framework` gives that library's arrays. `like` gives new arrays in a template's containers,
+    with its array types, dtypes and devices. `select` reads only the given dotted names and what
+    lies below them. `dtype` converts floating-point arrays. `mmap` gives arrays over the file's
+    pages. `verify=False` skips the checksums.
 
     With neither `framework` nor `like`, arrays come back in C order and state dicts lose their
     `_metadata`, so use one of them for training state, also when you only edit and save it again.
@@ -118,13 +118,13 @@ def load_into(
     """Fill the target's arrays and objects in place, by dotted name.
 
     Returns a tree of the target's structure, with its own arrays and objects and the file's other
-    leaves. Take those, such as a step count, from the result: the target's containers do not change.
-    An object's `load_state_dict` gets all that was saved for it, so a fresh optimizer works. So does a
-    None in the target.
+    leaves. Take those, such as a step count, from the result: the target's containers do not
+    change. An object's `load_state_dict` gets all that was saved for it, so a fresh optimizer
+    works. So does a None in the target.
 
     Names, shapes and dtypes are checked before anything is written, and one error lists every
-    mismatch. `strict=False` skips the names that only one side has. `casting` is that of `copy`, and
-    the other arguments are those of `load`.
+    mismatch. `strict=False` skips the names that only one side has. `casting` is that of `copy`,
+    and the other arguments are those of `load`.
     """
     _require_bools(strict=strict, verify=verify, trust_code=trust_code)
     restore = _core.Restore(locate(path), select, verify, trust_code, casting, strict)

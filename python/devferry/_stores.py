@@ -31,7 +31,8 @@ class Source(Protocol):
     def read(self, offset: int, nbytes: int) -> bytes:
         """Returns exactly `nbytes`, or raises."""
 
-    def confirm(self) -> None: ...
+    def change(self) -> str | None:
+        """Called after each series of reads. Gives a message if the file has been replaced."""
 
 
 class Sink(Protocol):
@@ -93,7 +94,7 @@ class _FileSource:
                 offset, nbytes = offset + len(part), nbytes - len(part)
         return b"".join(parts)
 
-    def confirm(self) -> None:
+    def change(self) -> None:
         with self._lock:
             self._file.seek(self._position)
 

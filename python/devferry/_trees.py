@@ -101,8 +101,8 @@ def _rebuild_mapping(original: Mapping[Any, Any], items: Items) -> Mapping[Any, 
         return twin
 
     # The copy of any other mapping could share its contents with the original.
-    ways = [refill] if isinstance(original, dict | collections.UserDict) else []
-    for make in (*ways, lambda: cls(plain), lambda: cls(**plain)):
+    ways: list[Callable[[], Any]] = [lambda: cls(plain), lambda: cls(**plain)]
+    for make in [refill, *ways] if isinstance(original, dict | collections.UserDict) else ways:
         with contextlib.suppress(Exception):
             rebuilt: Mapping[Any, Any] = make()
             if rebuilt is not original and rebuilt.keys() == plain.keys():

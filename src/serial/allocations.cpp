@@ -6,6 +6,7 @@
 #include "devferry/error.hpp"
 #include "layout/casting.hpp"
 #include "serial/format/leaves.hpp"
+#include "serial/packing/aliasing.hpp"
 #include "serial/packing/axis_order.hpp"
 #include "serial/packing/packer.hpp"
 
@@ -122,7 +123,9 @@ class TensorPlanner {
     const auto is_front = [&](const NewArray& array) {
       return array.layout == front.layout && is_like_front(array);
     };
-    if (form_.is_partial && !form_.maps && std::ranges::all_of(arrays, is_front)) return false;
+    const bool is_no_larger = front.layout.nbytes() <= front.layout.span().size();
+    if (form_.is_partial && !form_.maps && is_no_larger && std::ranges::all_of(arrays, is_front))
+      return false;
 
     // Unless they are converted, the elements are read as plain bytes.
     static const DType kByte("uint8");
@@ -184,7 +187,7 @@ class TensorPlanner {
   /// Gives each array a contiguous buffer, which only equal arrays share.
   void add_separate(std::vector<NewArray> arrays) const {
     std::ranges::stable_sort(arrays, {}, [&](const NewArray& array) {
-      return std::pair(array.layout.span().begin, array.layout.span().end);
+      return identity_of(leaves_[array.leaf].dtype, leaves_[array.leaf].layout);
     });
     const bool is_c = form_.arrangement == Arrangement::Contiguous;
     for (auto first = arrays.begin(), last = first; first != arrays.end(); first = last) {

@@ -148,12 +148,9 @@ Exported export_plain(Store& source_store, const std::filesystem::path& from, St
   Exported exported;
   std::vector<Output> outputs;
   std::vector<std::int64_t> sizes;
-  auto leaf = files.contents.leaves.begin();
-  std::size_t ordinal = 0;
+  LeafCursor cursor(files.contents.leaves);
   for_each_leaf(files.contents.tree, [&](const std::string& name, const Tree& /*value*/) {
-    const StoredLeaf* stored =
-        leaf != files.contents.leaves.end() && leaf->ordinal == ordinal ? &*leaf++ : nullptr;
-    ++ordinal;
+    const StoredLeaf* stored = cursor.next();
     if (stored == nullptr || stored->role != StoredLeaf::Role::Array) {
       exported.left_out.push_back(name);
       return;

@@ -7,6 +7,7 @@
 #include "runtime/placing.hpp"
 #include "serial/format/leaves.hpp"
 #include "serial/io/local_store.hpp"
+#include "serial/packing/aliasing.hpp"
 #include "serial/restore.hpp"
 
 namespace devferry {
@@ -44,21 +45,17 @@ Tree allocate_like(const Tree& like, const Selection& selection, const Placement
   for_each_leaf(like, [&](const std::string& name, const Tree& /*leaf*/) {
     selected.push_back(selection.includes(name));
   });
-  std::map<std::pair<const Memory*, std::int64_t>, std::pair<const Array*, Array>> made;
+  std::map<ArrayIdentity, Array> made;
   auto is_selected = selected.begin();
   return replace_leaves(like, [&](const Tree& leaf) -> Tree {
     const auto* array = leaf.get_if<Array>();
     if (!*is_selected++ || array == nullptr) return leaf;
-    const std::pair place(array->buffer().memory().get(), array->layout().offset());
-    if (const auto twin = made.find(place); twin != made.end()) {
-      const auto& [original, fresh] = twin->second;
-      if (original->layout() == array->layout() && original->dtype() == array->dtype())
-        return fresh;
-    }
+    ArrayIdentity identity = identity_of(*array);
+    if (const auto twin = made.find(identity); twin != made.end()) return twin->second;
     const Layout layout = array->layout().compacted(Order::Keep);
     const Array fresh(allocate(layout.nbytes(), 0, placement, &array->buffer()), array->dtype(),
                       layout);
-    made.emplace(place, std::pair(array, fresh));
+    made.emplace(std::move(identity), fresh);
     return fresh;
   });
 }

@@ -13,24 +13,13 @@
 #include "runtime/device_state.hpp"
 #include "runtime/placing.hpp"
 #include "serial/format/leaves.hpp"
+#include "serial/packing/aliasing.hpp"
 #include "serial/packing/packer.hpp"
 
 namespace devferry::detail {
 namespace {
 
 constexpr std::string_view kNotInFile = "is not in the checkpoint";
-
-/// Equal for arrays that are the same elements of the same memory.
-using Identity = std::pair<std::uintptr_t, std::vector<std::int64_t>>;
-
-Identity identity_of(const Array& array) {
-  const Position start = position_of(*array.buffer().memory());
-  const Layout& layout = array.layout();
-  std::vector<std::int64_t> numbers{start.offset + layout.offset(), layout.itemsize()};
-  numbers.insert(numbers.end(), layout.shape().begin(), layout.shape().end());
-  numbers.insert(numbers.end(), layout.strides().begin(), layout.strides().end());
-  return std::pair(reinterpret_cast<std::uintptr_t>(start.space), std::move(numbers));
-}
 
 /// Whether checksums show that two arrays have different values.
 bool are_known_to_differ(const OpenFiles& files, const StoredLeaf& a, const StoredLeaf& b) {
@@ -147,12 +136,10 @@ Tree Restore::load(const LoadOptions& options) {
        });
   run(options.progress);
 
-  std::size_t ordinal = 0;
-  std::size_t next = 0;
+  LeafCursor cursor(leaves);
   return replace_leaves(files_.contents.tree, [&](const Tree& value) {
-    const bool is_stored = next < leaves.size() && leaves[next].ordinal == ordinal;
-    ++ordinal;
-    return is_stored ? Tree(std::move(loaded[next++])) : value;
+    const StoredLeaf* stored = cursor.next();
+    return stored != nullptr ? Tree(std::move(loaded[stored - leaves.data()])) : value;
   });
 }
 
@@ -171,11 +158,9 @@ Tree::Code Restore::read_code(const StoredLeaf& leaf) const {
 
 void Restore::index_names() {
   if (!matches_.empty()) return;
-  auto stored = files_.contents.leaves.begin();
+  LeafCursor cursor(files_.contents.leaves);
   for_each_leaf(files_.contents.tree, [&](const std::string& name, const Tree& value) {
-    const bool is_stored =
-        stored != files_.contents.leaves.end() && stored->ordinal == matches_.size();
-    matches_.emplace_back(name, Match{&value, is_stored ? &*stored++ : nullptr});
+    matches_.emplace_back(name, Match{&value, cursor.next()});
   });
   by_name_.reserve(matches_.size());
   for (auto& [name, match] : matches_) by_name_.emplace(name, &match);
@@ -251,7 +236,7 @@ void Restore::add_mismatch(std::string_view name, std::string_view reason, bool 
 }
 
 void Restore::check_ties() {
-  std::map<Identity, const StoredLeaf*> filled;
+  std::map<ArrayIdentity, const StoredLeaf*> filled;
   for (const auto& [leaf, dst] : matched_) {
     if (dst.layout().size() == 0) continue;
     const StoredLeaf* first = filled.try_emplace(identity_of(dst), leaf).first->second;

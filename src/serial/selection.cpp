@@ -21,8 +21,8 @@ void for_each_match(const Names& names, std::string_view name,
 
 class Pruner {
  public:
-  Pruner(const Names& names, std::vector<StoredLeaf> leaves)
-      : names_(names), unmatched_(names), leaves_(std::move(leaves)) {}
+  Pruner(const Names& names, const std::vector<StoredLeaf>& leaves)
+      : names_(names), unmatched_(names), cursor_(leaves) {}
 
   /// Returns nothing if no part of `node` is selected.
   std::optional<Tree> prune(const Tree& node, const std::string& name, bool is_root) {
@@ -65,23 +65,17 @@ class Pruner {
 
  private:
   std::optional<Tree> prune_leaf(const Tree& leaf, bool is_selected) {
-    if (next_leaf_ < leaves_.size() && leaves_[next_leaf_].ordinal == ordinal_) {
-      if (is_selected)
-        kept_leaves_.emplace_back(std::move(leaves_[next_leaf_])).ordinal = kept_count_;
-      ++next_leaf_;
-    }
-    ++ordinal_;
+    const StoredLeaf* stored = cursor_.next();
     if (!is_selected) return std::nullopt;
+    if (stored != nullptr) kept_leaves_.emplace_back(*stored).ordinal = kept_count_;
     ++kept_count_;
     return leaf;
   }
 
   const Names& names_;
   Names unmatched_;
-  std::vector<StoredLeaf> leaves_;
+  LeafCursor cursor_;
   std::vector<StoredLeaf> kept_leaves_;
-  std::size_t next_leaf_ = 0;
-  std::size_t ordinal_ = 0;
   std::size_t kept_count_ = 0;
 };
 
@@ -103,7 +97,7 @@ bool Selection::includes(std::string_view name) const {
 
 void Selection::prune(Contents& contents) const {
   if (!names_) return;
-  Pruner pruner(*names_, std::move(contents.leaves));
+  Pruner pruner(*names_, contents.leaves);
   contents.tree = pruner.prune(contents.tree, "", true).value_or(Tree::Dict());
   contents.leaves = std::move(pruner).finish();
 }

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <limits>
@@ -15,6 +16,7 @@
 #include "serial/format/header.hpp"
 #include "serial/io/atomic_file.hpp"
 #include "serial/packing/snapshot.hpp"
+#include "support/crc32c.hpp"
 #include "support/files.hpp"
 #include "test_devices.hpp"
 
@@ -110,7 +112,7 @@ TEST_F(CheckpointTest, NamedTemporariesAreSharedOutAndReclaimed) {
   for (int i = 0; i < 3; ++i) {
     const pid_t child = fork();
     if (child == 0) {
-      const detail::AtomicFile abandoned(folder / std::to_string(i), 1, true, false);
+      const detail::AtomicFile abandoned(folder / std::to_string(i), 1, {.try_unnamed = false});
       _exit(0);
     }
     int status = -1;
@@ -119,8 +121,8 @@ TEST_F(CheckpointTest, NamedTemporariesAreSharedOutAndReclaimed) {
     EXPECT_EQ(file_count(), 1);
   }
   {
-    detail::AtomicFile first(path, 1, true, false);
-    const detail::AtomicFile second(path, 1, true, false);
+    detail::AtomicFile first(path, 1, {.try_unnamed = false});
+    const detail::AtomicFile second(path, 1, {.try_unnamed = false});
     EXPECT_EQ(file_count(), 2);
     first.write(0, byte);
     first.commit();
@@ -142,7 +144,7 @@ TEST_F(CheckpointTest, ALargeSaveReclaimsTheOldTemporariesOfOtherHosts) {
   const detail::Descriptor in_use(::open(kept[0].c_str(), O_RDONLY | O_CLOEXEC));
   ASSERT_EQ(flock(in_use.number(), LOCK_EX), 0);
 
-  const detail::AtomicFile large(path, 16 << 20, true, false);
+  const detail::AtomicFile large(path, 16 << 20, {.try_unnamed = false});
   EXPECT_FALSE(fs::exists(stale));
   for (const fs::path& other : kept) EXPECT_TRUE(fs::exists(other)) << other;
 }
@@ -153,7 +155,8 @@ TEST_F(CheckpointTest, AResealedHeaderParsesOrIsRefused) {
   const Array array = bytes_on("cpu", pattern(48, 2)).reshape({3, 16});
   const DType pixel = DType::custom("pixel", 4, {{0, 2, 2, true}});
   save(path,
-       Tree::Dict{{"a", Tree::Tuple{{array, array.index({1}), array.view(pixel).transpose()}}},
+       Tree::Dict{{"a", Tree::Tuple{{array, array.index({1}), array.view(pixel).transpose(),
+                                     array.copy(Order::Fortran)}}},
                   {7, Tree::List{0.5, Tree::Scalar{pixel, "abcd"}, Tree::Code{"code"}}}},
        {.durable = false});
   const std::string file = *detail::read_file(path);
@@ -187,6 +190,114 @@ TEST_F(CheckpointTest, KernelsNeedTrust) {
   save(path, Tree::Dict{{"step", Kernel("DV_KERNEL void step(int n) {}", "step", "void(int32)")}});
   EXPECT_THAT([&] { load(path); }, ThrowsMessage<FormatError>(HasSubstr("'step' is a kernel")));
   EXPECT_EQ(load(path, {.trust_code = true}).at("step").get<Tree::Code>().kernel().name(), "step");
+}
+
+TEST_F(CheckpointTest, LoadIntoFillsByNameAndChecksFirst) {
+  for (const std::string& spec : kDeviceSpecs) {
+    const Array weights = bytes_on("cpu", pattern(12, 1)).reshape({3, 4});
+    save(path, Tree::Dict{{"model.w", weights}, {"step", 7}}, {.durable = false});
+    const Array own = Array::zeros({4, 3}, DType("int16"), {.device = Device(spec)}).transpose();
+    const Tree target = Tree::Dict{{"model", Tree::Dict{{"w", own}, {"tied", own}}}, {"step", 0}};
+    EXPECT_THROW(load_into(path, target), TypeError);
+    EXPECT_THAT(
+        [&] { load_into(path, Tree::Dict{{"model.w", own.transpose()}, {"other", 1}}); },
+        ThrowsMessage<std::invalid_argument>(::testing::AllOf(
+            HasSubstr("shape (3, 4)"), HasSubstr("'other' is not"), HasSubstr("'step' is not"))));
+    EXPECT_EQ(values_of(own), Bytes(24));
+
+    const Array like = load(path, {.like = target}).at("model").at("tied").get<Array>();
+    EXPECT_EQ(like.layout(), own.layout());
+    EXPECT_EQ(like.device(), own.device());
+    EXPECT_EQ(values_of(own), Bytes(24));
+    EXPECT_EQ(load_into(path, target, {.casting = Casting::Safe}).at("step").get<std::int64_t>(),
+              7);
+    for (const Array& filled : {own, like})
+      EXPECT_EQ(values_of(filled), values_of(weights.astype(DType("int16"))));
+  }
+}
+
+TEST_F(CheckpointTest, ShardsCanBeSelectedConvertedAndMapped) {
+  std::array values{1.5F, -2.0F, 0.25F};
+  const Array floats = Array::wrap(std::span(values));
+  save(folder, Tree::List{floats, floats.copy(), "text"}, {.durable = false, .max_shard_size = 12});
+  EXPECT_EQ(file_count(), 3);
+  const Tree some = load(folder, {.select = {{"1"}}, .dtype = DType("float64")});
+  EXPECT_EQ(some.get<Tree::Dict>().size(), 1);
+  EXPECT_EQ(values_of(some.at(1).get<Array>()), values_of(floats.astype(DType("float64"))));
+  const Array mapped = load(folder, {.mmap = true}).at(0).get<Array>();
+  EXPECT_TRUE(mapped.buffer().readonly());
+  EXPECT_EQ(values_of(mapped), values_of(floats));
+}
+
+/// Keeps one file in a string. Its odd request size puts no cut on a block or an element.
+class StringStore final : public Store {
+ public:
+  explicit StringStore(bool is_sequential) : is_sequential_(is_sequential) {}
+
+  std::unique_ptr<Source> open(const fs::path& /*file*/) override {
+    return std::make_unique<File>(*this, bytes);
+  }
+  std::unique_ptr<Sink> create(const fs::path& /*file*/, std::int64_t nbytes,
+                               bool /*durable*/) override {
+    return std::make_unique<File>(*this, std::string(nbytes, '?'));
+  }
+
+  std::string bytes;
+
+ private:
+  class File final : public Source, public Sink {
+   public:
+    File(StringStore& store, std::string bytes) : store_(store), bytes_(std::move(bytes)) {}
+    Pace pace() const override { return {.request_bytes = 50'001, .depth = 5}; }
+    bool is_sequential() const override { return store_.is_sequential_; }
+    std::int64_t size() const override { return std::ssize(bytes_); }
+    void read(std::int64_t offset, std::span<std::byte> out) const override {
+      std::memcpy(out.data(), &bytes_.at(offset), out.size());
+    }
+    void write(std::int64_t offset, std::span<const std::byte> part) override {
+      EXPECT_EQ(offset, is_sequential() ? std::exchange(end_, offset + std::ssize(part))
+                                        : offset / 50'001 * 50'001);
+      std::memcpy(&bytes_.at(offset), part.data(), part.size());
+    }
+    void commit() override { store_.bytes = bytes_; }
+
+   private:
+    StringStore& store_;
+    std::string bytes_;
+    std::int64_t end_ = 0;
+  };
+
+  bool is_sequential_;
+};
+
+TEST_F(CheckpointTest, AStoreGetsTheBytesOfALocalFile) {
+  for (const std::string& spec : kDeviceSpecs) {
+    const Array wide = bytes_on(spec, pattern(400'000, 1)).view(DType("int64")).reshape({100, -1});
+    const Tree tree = Tree::List{wide.transpose(), bytes_on("cpu", pattern(200'003, 2)),
+                                 std::string(120'000, 'x')};
+    save(path, tree, {.durable = false});
+    for (const bool is_sequential : {false, true}) {
+      StringStore store(is_sequential);
+      save(store, "name", tree);
+      EXPECT_TRUE(store.bytes == detail::read_file(path));
+      EXPECT_TRUE(values_of(load(store, "name").at(0).get<Array>()) == values_of(wide.transpose()));
+      store.bytes.back() ^= 1;
+      EXPECT_THROW(open(store, "name").at("1").read(), FormatError);
+      EXPECT_EQ(open(store, "name", false).at("1").read().shape(), Dims{200'003});
+    }
+  }
+}
+
+TEST(Crc32c, EveryMethodAgreesAndSharesAddUp) {
+  const Bytes bytes = pattern(70'000, 5);
+  for (const std::size_t size : {0, 7, 1023, 1024, 1279, 1280, 4099, 69'999}) {
+    const std::span whole = std::as_bytes(std::span(bytes)).subspan(1, size);
+    const std::span tail = whole.subspan(size / 3);
+    EXPECT_EQ(detail::crc32c(whole, 9), detail::crc32c_portable(whole, 9));
+    EXPECT_EQ(detail::crc32c_share(detail::crc32c(whole.first(size / 3)), tail.size()) ^
+                  detail::crc32c(tail),
+              detail::crc32c(whole));
+  }
 }
 
 TEST(Snapshot, AdjacentViewsTakeOneDownloadAndNoDeviceMemory) {

@@ -1,4 +1,4 @@
-"""`devferry inspect`, `verify` and `export`. None of them uses a device or loads a stored kernel."""
+"""`devferry inspect`, `verify` and `export`. None uses a device or loads a stored kernel."""
 
 from __future__ import annotations
 

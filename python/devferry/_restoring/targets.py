@@ -1,7 +1,7 @@
 """Walks a target or a template beside the saved tree.
 
-The walk only plans: it tells the core what to fill, and returns for each node a function that builds
-the result. Those are called once everything has been checked and read.
+The walk only plans: it tells the core what to fill, and returns for each node a function that
+builds the result. Those are called once everything has been checked and read.
 """
 
 from __future__ import annotations

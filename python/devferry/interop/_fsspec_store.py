@@ -22,7 +22,16 @@ _REQUEST_BYTES = 8 << 20
 _DEPTH = 8
 _MAX_S3_PARTS = 10_000
 # The fields of `info` that tell one version of a file from another, in the common file systems.
-_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "last_modified", "created")
+_VERSION_FIELDS = (
+    "size",
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "created",
+)
 
 
 @contextlib.contextmanager
@@ -67,19 +76,18 @@ class _Source:
         with _naming("read", self._url), self._lock:
             data = self._fs.cat_file(self._path, start=offset, end=offset + nbytes)
         if len(data) != nbytes:
-            self.confirm()
+            if change := self.change():
+                raise FormatError(change)
             raise OSError(
                 f"cannot read {self._url!r}: the server gave {len(data)} bytes "
                 f"when asked for the {nbytes} from byte {offset}"
             )
         return bytes(data)
 
-    def confirm(self) -> None:
-        if self._current_version() != self._version:
-            raise FormatError(
-                f"cannot read {self._url!r}: it has been replaced since it was opened; "
-                "open it again"
-            )
+    def change(self) -> str | None:
+        if self._current_version() == self._version:
+            return None
+        return f"cannot read {self._url!r}: it has been replaced since it was opened; open it again"
 
 
 class _S3Sink:

@@ -43,7 +43,7 @@ class _Jax(Library):
 
     def has_dtype(self, dtype: np.dtype[Any]) -> bool:
         return dtype.name not in ("float128", "complex256") and (
-            dtype.kind == "b" or (dtype.kind != "m" and jax.dtypes.issubdtype(dtype, np.number))
+            dtype.kind == "b" or (dtype.kind != "m" and jax.numpy.issubdtype(dtype, np.number))
         )
 
     def choose_device(self, wanted: Device | None, saved: str | None) -> Any:

@@ -6,8 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "devferry/checkpoint.hpp"
@@ -48,6 +50,23 @@ struct Contents {
   Metadata metadata;
   /// What the Python package recorded about the tree's objects. Null if there is nothing.
   Tree notes;
+};
+
+/// Pairs the leaves of `Contents::tree` with `Contents::leaves`.
+class LeafCursor {
+ public:
+  explicit LeafCursor(const std::vector<StoredLeaf>& leaves) : rest_(leaves) {}
+
+  /// Call it for each leaf of the tree, in order. Null for a plain value.
+  const StoredLeaf* next() {
+    const bool is_stored = !rest_.empty() && rest_.front().ordinal == ordinal_;
+    ++ordinal_;
+    return is_stored ? std::exchange(rest_, rest_.subspan(1)).data() : nullptr;
+  }
+
+ private:
+  std::span<const StoredLeaf> rest_;
+  std::size_t ordinal_ = 0;
 };
 
 struct Header {

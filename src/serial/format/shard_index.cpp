@@ -9,6 +9,10 @@
 namespace devferry::detail {
 namespace {
 
+/// Marks an index of plain files as devferry's.
+constexpr std::string_view kWriterKey = "written_by";
+constexpr std::string_view kWriter = "devferry";
+
 std::string checked_file_name(std::string_view file) {
   const std::filesystem::path path(file);
   if (file.find('\0') != std::string_view::npos || path.is_absolute() ||
@@ -23,7 +27,10 @@ void read_metadata(Json metadata, ShardIndex& index) {
   metadata.for_each_member([&](std::string_view key, Json value) {
     if (key == "total_size" && value.kind() == JsonKind::Integer)
       index.total_size = value.integer();
+    if (key == kWriterKey && value.kind() == JsonKind::String)
+      index.is_own = value.string() == kWriter;
     if (key != kShardsKey) return;
+    index.is_own = true;
     value.for_each_member([&](std::string_view file, Json seal) {
       index.seals.emplace(checked_file_name(file), seal.string());
     });
@@ -73,7 +80,9 @@ ShardIndex parse_shard_index(std::string_view text) {
 
 std::string to_json(const ShardIndex& index) {
   std::string json = concat(R"({"metadata":{"total_size":)", index.total_size.value_or(0));
-  if (!index.seals.empty()) {
+  if (index.seals.empty()) {
+    put(json, ",\"", kWriterKey, "\":\"", kWriter, '"');
+  } else {
     put(json, ",\"", kShardsKey, "\":");
     put_strings(json, index.seals);
   }

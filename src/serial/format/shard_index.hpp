@@ -20,6 +20,8 @@ struct ShardIndex {
   std::optional<std::int64_t> total_size;
   /// Each file's `Header::seal`. Empty unless `save` wrote the index.
   std::map<std::string, std::string> seals;
+  /// Whether devferry wrote it, by `save` or by an export.
+  bool is_own = false;
 };
 
 /// Whether a file could be a shard index, going by its first bytes.

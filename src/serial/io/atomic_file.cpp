@@ -79,11 +79,11 @@ bool try_lock(const Descriptor& file) { return flock(file.number(), LOCK_EX | LO
 
 }  // namespace
 
-AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool durable, bool try_unnamed)
-    : path_(path), nbytes_(nbytes), is_durable_(durable) {
+AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, const Options& options)
+    : path_(path), nbytes_(nbytes), is_durable_(options.durable) {
   check_path(path);
   struct stat old{};
-  const bool replaces = stat(path.c_str(), &old) == 0;
+  bool replaces = stat(path.c_str(), &old) == 0;
   if (!replaces && (errno != ENOENT || !path.has_filename())) fail_with_errno();
   if (replaces && S_ISDIR(old.st_mode)) {
     errno = EISDIR;
@@ -92,8 +92,9 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool durable, 
   if (replaces && !S_ISREG(old.st_mode)) {
     fail<std::invalid_argument>(in_quotes(path.native()), " exists and is not a regular file");
   }
+  replaces = replaces || stat(options.predecessor.c_str(), &old) == 0;
 
-  const std::optional<fs::path> target = follow_links(path);
+  const std::optional<fs::path> target = options.follows_links ? follow_links(path) : path;
   try {
     if (!target) {
       open_in_place();
@@ -104,7 +105,7 @@ AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, bool durable, 
     folder_ = open_folder_of(*target);
     if (!folder_) fail_with_errno();
     mode_ = replaces ? old.st_mode & kPermissions : 0666;
-    create(try_unnamed);
+    create(options.try_unnamed);
     if (!temporary_name_.empty() && nbytes >= kMinBytesToSweep) {
       remove_stale("." / target->parent_path());
     }

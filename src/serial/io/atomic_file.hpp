@@ -24,10 +24,18 @@ namespace devferry::detail {
 /// written in place. It must be empty, so that a failed save can be undone by truncating it.
 class AtomicFile final : public Sink {
  public:
-  /// If `path` is a symbolic link, its target is replaced and the link is kept. Reserves `nbytes`,
-  /// so that a full disk is reported at once. A large durable file is written past the page cache.
-  AtomicFile(const std::filesystem::path& path, std::int64_t nbytes, bool durable,
-             bool try_unnamed = true);
+  struct Options {
+    bool durable = true;
+    /// Whether a symbolic link is kept, and its target replaced.
+    bool follows_links = true;
+    /// A file whose owner and mode the new one takes, if `path` does not exist.
+    std::filesystem::path predecessor = {};
+    bool try_unnamed = true;
+  };
+
+  /// Reserves `nbytes`, so that a full disk is reported at once. A large durable file is written
+  /// past the page cache.
+  AtomicFile(const std::filesystem::path& path, std::int64_t nbytes, const Options& options);
   ~AtomicFile() override;
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;

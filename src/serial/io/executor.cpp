@@ -130,7 +130,8 @@ void Meter::finish() const {
 int depth_for_cores() { return std::min(thread_count(), kMaxBusyThreads); }
 
 int affordable_depth(Pace pace, bool is_staged_on_device) {
-  const std::int64_t each = pace.request_bytes * (is_staged_on_device ? BorrowedStream::kSlots : 1);
+  const std::int64_t each = std::max<std::int64_t>(pace.request_bytes, 1) *
+                            (is_staged_on_device ? BorrowedStream::kSlots : 1);
   return static_cast<int>(
       std::clamp<std::int64_t>(kStagingBudget / each, 1, std::max(pace.depth, 1)));
 }

@@ -8,6 +8,7 @@
 
 #include "serial/format/format.hpp"
 #include "serial/format/leaves.hpp"
+#include "serial/io/local_store.hpp"
 #include "serial/io/model_folder.hpp"
 #include "serial/io/writer.hpp"
 
@@ -55,10 +56,15 @@ std::optional<bool> parse_shard_name(std::string_view name) {
 class FolderWriter {
  public:
   FolderWriter(Store& store, const fs::path& folder, bool durable)
-      : store_(store), folder_(folder), durable_(durable), hold_(store.hold_folder(folder)) {
+      : store_(&store), folder_(folder), durable_(durable), hold_(store.hold_folder(folder)) {
     for (std::string& name : store.list(folder).value_or(std::vector<std::string>())) {
       present_.insert(std::move(name));
     }
+    if (&store != &local_store()) return;
+    const auto shard = std::ranges::find_if(
+        present_, [](const std::string& name) { return parse_shard_name(name).has_value(); });
+    local_ = local_folder_store(folder / (shard != present_.end() ? *shard : kModelName));
+    store_ = local_.get();
   }
 
   void write_shards(std::span<PlannedFile> shards, const Progress& progress) {
@@ -71,11 +77,7 @@ class FolderWriter {
     }
     write_and_commit(shards, names, progress);
     // Readers prefer this file to the index, so if it exists, its removal is the real commit.
-    if (present_.contains(kModelName) && !store_.remove(folder_ / kModelName)) {
-      fail<Error>("cannot save ", in_quotes(folder_.native()), ": its older ", kModelName,
-                  " cannot be removed, and readers would prefer that to the new shards");
-    }
-    const bool had_model = present_.contains(kModelName);
+    const bool had_model = remove_rival(kModelName);
     remove_old_shards();
     if (names != usual && move_to(usual, shards, names)) return;
     // A store makes a removal durable only along with a later commit.
@@ -83,19 +85,28 @@ class FolderWriter {
   }
 
   void write_one_file(PlannedFile& file, const Progress& progress) {
-    replace_file(store_, folder_ / kModelName, file, durable_, progress);
-    if (present_.contains(kIndexName) && store_.remove(folder_ / kIndexName)) remove_old_shards();
+    replace_file(*store_, folder_ / kModelName, file, durable_, progress);
+    remove_rival(kIndexName);
+    remove_old_shards();
   }
 
  private:
+  /// Removes the file by which readers would find the old model. Returns whether there was one.
+  bool remove_rival(const char* name) const {
+    if (!present_.contains(name)) return false;
+    if (store_->remove(folder_ / name)) return true;
+    fail<Error>("cannot save ", in_quotes(folder_.native()), ": its older ", name,
+                " cannot be removed");
+  }
+
   /// The files that the index now lists. Nothing if that cannot be told.
   std::optional<Names> listed_now() const {
     try {
       const std::vector<std::string> names =
-          store_.list(folder_).value_or(std::vector<std::string>());
+          store_->list(folder_).value_or(std::vector<std::string>());
       Names listed;
       if (std::ranges::count(names, kIndexName) == 0) return listed;
-      const ShardIndex index = read_index(InputFile(store_, folder_ / kIndexName));
+      const ShardIndex index = read_index(InputFile(*store_, folder_ / kIndexName));
       for (const auto& [tensor, file] : index.weight_map) listed.insert(file);
       for (const auto& [file, seal] : index.seals) listed.insert(file);
       return listed;
@@ -114,13 +125,13 @@ class FolderWriter {
     const std::optional<Names> listed = listed_now();
     if (!listed) return;
     std::erase_if(present_, [&](const std::string& name) {
-      return is_variant(name) && !listed->contains(name) && store_.remove(folder_ / name);
+      return is_variant(name) && !listed->contains(name) && store_->remove(folder_ / name);
     });
   }
 
   void remove_old_shards() const {
     for (const std::string& name : present_) {
-      if (parse_shard_name(name).has_value()) store_.remove(folder_ / name);
+      if (parse_shard_name(name).has_value()) store_->remove(folder_ / name);
     }
   }
 
@@ -134,7 +145,7 @@ class FolderWriter {
       Meter meter(total, progress);
       for (PlannedFile& shard : shards) {
         const std::unique_ptr<Sink> sink =
-            store_.create(folder_ / names[begun++], shard.size(), durable_);
+            store_->create(folder_ / names[begun++], shard.size(), durable_);
         write_file(shard, *sink, meter);
         sink->commit();
       }
@@ -145,22 +156,26 @@ class FolderWriter {
       // A commit can take effect and still fail, as when a server's reply is lost.
       const std::optional<Names> listed = may_be_committed ? listed_now() : Names();
       for (std::size_t i = 0; listed && i < begun; ++i) {
-        if (!listed->contains(names[i])) store_.remove(folder_ / names[i]);
+        if (!listed->contains(names[i])) store_->remove(folder_ / names[i]);
       }
       throw;
     }
   }
 
-  /// Gives committed shards the names `usual`. Returns false if the store cannot link.
+  /// Gives committed shards the names `usual`. Returns false if that is not possible.
   bool move_to(const std::vector<std::string>& usual, std::span<const PlannedFile> shards,
                const std::vector<std::string>& names) const {
     for (std::size_t i = 0; i < names.size(); ++i) {
-      if (store_.link(folder_ / names[i], folder_ / usual[i])) continue;
-      while (i-- > 0) store_.remove(folder_ / usual[i]);
+      if (store_->link(folder_ / names[i], folder_ / usual[i])) continue;
+      while (i-- > 0) store_->remove(folder_ / usual[i]);
       return false;
     }
-    commit_index(shards, usual);
-    for (const std::string& name : names) store_.remove(folder_ / name);
+    try {
+      commit_index(shards, usual);
+    } catch (const fs::filesystem_error&) {
+      return false;  // The save has been committed. Both sets of names stay, so either index holds.
+    }
+    for (const std::string& name : names) store_->remove(folder_ / name);
     return true;
   }
 
@@ -176,10 +191,11 @@ class FolderWriter {
       }
     }
     PlannedFile text{.head = to_json(index)};
-    replace_file(store_, folder_ / kIndexName, text, durable_, nullptr);
+    replace_file(*store_, folder_ / kIndexName, text, durable_, nullptr);
   }
 
-  Store& store_;
+  Store* store_;
+  std::unique_ptr<Store> local_;
   const fs::path& folder_;
   const bool durable_;
   const std::shared_ptr<void> hold_;

@@ -9,6 +9,16 @@ InputFile::InputFile(std::filesystem::path path, std::unique_ptr<Source> source)
       source_(std::move(source)),
       local_(dynamic_cast<const LocalFile*>(source_.get())) {}
 
+bool InputFile::is_replaced() const {
+  if (local_ != nullptr) return local_->is_replaced();
+  try {
+    source_->confirm();
+    return false;
+  } catch (const FormatError&) {
+    return true;
+  }
+}
+
 void InputFile::read_start(std::string& start, std::int64_t nbytes) const {
   const std::int64_t known = std::ssize(start);
   nbytes = std::min(nbytes, size());

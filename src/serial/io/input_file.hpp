@@ -30,6 +30,9 @@ class InputFile {
   /// Extends `start`, which holds the first bytes of the file, to `nbytes` or the end of the file.
   void read_start(std::string& start, std::int64_t nbytes) const;
 
+  /// Whether its path now names another file, as far as its store can tell.
+  bool is_replaced() const;
+
   [[noreturn]] void refuse(std::string_view reason) const { refuse_file(path_, reason); }
 
   /// Calls `parse`, and adds the file's name to its errors.

@@ -107,6 +107,12 @@ const Descriptor& LocalFile::descriptor(Descriptor& reopened) const {
   return reopened;
 }
 
+bool LocalFile::is_replaced() const {
+  struct stat now{};
+  return stat(path_.c_str(), &now) == 0 &&
+         (now.st_dev != status_.st_dev || now.st_ino != status_.st_ino);
+}
+
 Pace LocalFile::pace() const { return disk_pace(); }
 
 void LocalFile::read(std::int64_t offset, std::span<std::byte> out) const {

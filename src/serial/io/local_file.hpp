@@ -57,6 +57,9 @@ class LocalFile final : public Source {
   /// Like `read`, but past the page cache if it can. `out` may reach beyond the end of the file.
   void read_direct(std::int64_t offset, std::span<std::byte> out) const;
 
+  /// Whether its path now names another file.
+  bool is_replaced() const;
+
   /// For each range, whether the page cache seems to hold it. Linux says that it does of any file
   /// that the process neither owns nor may write.
   std::vector<bool> find_cached(std::span<const ByteRange> ranges) const;

@@ -52,13 +52,17 @@ class HeldFolder {
 
 class LocalStore final : public Store {
  public:
+  explicit LocalStore(AtomicFile::Options options = {}) : options_(std::move(options)) {}
+
   std::unique_ptr<Source> open(const fs::path& file) override {
     check_path(file);
     return std::make_unique<LocalFile>(file);
   }
 
   std::unique_ptr<Sink> create(const fs::path& file, std::int64_t nbytes, bool durable) override {
-    return std::make_unique<AtomicFile>(file, nbytes, durable);
+    AtomicFile::Options options = options_;
+    options.durable = durable;
+    return std::make_unique<AtomicFile>(file, nbytes, options);
   }
 
   std::optional<std::vector<std::string>> list(const fs::path& path) override {
@@ -83,6 +87,9 @@ class LocalStore final : public Store {
   bool link(const fs::path& file, const fs::path& name) override {
     return ::link(file.c_str(), name.c_str()) == 0;
   }
+
+ private:
+  AtomicFile::Options options_;
 };
 
 }  // namespace
@@ -90,6 +97,11 @@ class LocalStore final : public Store {
 Store& local_store() {
   static auto& store = *new LocalStore;
   return store;
+}
+
+std::unique_ptr<Store> local_folder_store(const fs::path& predecessor) {
+  return std::make_unique<LocalStore>(
+      AtomicFile::Options{.follows_links = false, .predecessor = predecessor});
 }
 
 }  // namespace devferry::detail

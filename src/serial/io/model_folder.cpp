@@ -43,14 +43,14 @@ bool is_shard_name(std::string_view name) {
 }
 
 /// Chooses between an index and a model in one file beside it. Saving one form over the other can
-/// leave both, and then nothing tells which is current. The exception is an index from `save`,
+/// leave both, and then nothing tells which is current. The exception is an index of devferry's,
 /// which removes `model.safetensors` last: if that exists, the save failed or the file is newer.
 std::string choose(Store& store, const fs::path& folder, const std::vector<std::string>& names,
                    const std::string& index_name) {
   for (const fs::path& rival : {fs::path(index_name).stem().stem(), fs::path(kModelName)}) {
     if (!std::ranges::binary_search(names, rival.native())) continue;
     const ShardIndex index = read_index(InputFile(store, folder / index_name));
-    if (!index.seals.empty() && index_name == kIndexName) return rival;
+    if (index.is_own && index_name == kIndexName) return rival;
     const auto is_rival = [&](const auto& entry) {
       return fs::path(entry.second).lexically_normal() == rival;
     };

@@ -110,9 +110,12 @@ class ShardSet {
   /// Says how the index and the shards differ from what one `save` wrote. Empty if they do not.
   std::string find_fault(bool has_tree) {
     for (const auto& [file, seal] : index_.seals) {
-      if (files_.shards[number_of(file)].header.seal != seal || seal.empty()) {
-        return concat("its shard ", in_quotes(file), " is not the one that was saved with it");
-      }
+      const std::string& found = files_.shards[number_of(file)].header.seal;
+      if (found.empty()) return concat("its shard ", in_quotes(file), " has no checksums");
+      // A valid checksum of another value is no rewrite, so `verify=False` does not excuse it.
+      if (found != seal)
+        index_file_.refuse(
+            concat("its shard ", in_quotes(file), " is not the one that was saved with it"));
     }
     std::int64_t total = 0;
     std::size_t named = 0;
@@ -161,21 +164,21 @@ class ShardSet {
   std::vector<Leaves> leaves_;  ///< One for each shard.
 };
 
+/// A save that replaces the folder commits another index before it touches the old shards. So the
+/// shards belong together if the index is still in place once they are all open.
 OpenFiles open_shards(Store& store, InputFile file, std::string start, bool verify) {
-  // A save that replaces the folder meanwhile removes the shards, and leaves another index.
-  constexpr int kMaxAttempts = 8;
-  ShardIndex index = read_index(file, std::move(start));
-  for (int attempt = 1;; ++attempt) {
+  constexpr int kMaxAttempts = 16;
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
     try {
-      return ShardSet(store, file, index, verify).open();
-    } catch (const FormatError&) {
-      if (index.seals.empty() || attempt == kMaxAttempts) throw;
-      file = InputFile(store, file.path());
-      ShardIndex newer = read_index(file);
-      if (newer.seals == index.seals) throw;
-      index = std::move(newer);
+      const ShardIndex index = read_index(file, std::exchange(start, {}));
+      OpenFiles files = ShardSet(store, file, index, verify).open();
+      if (!file.is_replaced()) return files;
+    } catch (const std::runtime_error&) {
+      if (!file.is_replaced()) throw;
     }
+    file = InputFile(store, file.path());
   }
+  file.refuse("it keeps being replaced while its shards are opened");
 }
 
 }  // namespace

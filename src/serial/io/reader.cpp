@@ -98,7 +98,10 @@ class Reader {
     const InputFile& file = request.shard->file;
     const Box& largest = *std::ranges::max_element(
         request.boxes, {}, [](const Box& box) { return box.blocks.size(); });
-    const bool is_direct = request.is_cold && file.local() != nullptr && largest.read->dst;
+    // Most of what a sparse box reads is for other reads, which then find it in the page cache.
+    const bool is_dense = !largest.strided || 2 * largest.nbytes() > largest.span.size();
+    const bool is_direct =
+        request.is_cold && file.local() != nullptr && largest.read->dst && is_dense;
     ByteRange range = request.bytes;
     if (is_direct) {
       range = {range.begin / kDirectAlignment * kDirectAlignment,
@@ -183,11 +186,8 @@ class Reader {
 
 /// Whether the two put the same elements in the same place, as for tied weights.
 bool is_same(const Read& a, const Read& b) {
-  const auto absolute = [](const Array& array) {
-    return array.layout().shifted(position_of(*array.buffer().memory()).offset);
-  };
   return a.shard == b.shard && a.tensor == b.tensor && a.dtype == b.dtype && a.stored == b.stored &&
-         a.dst->dtype() == b.dst->dtype() && absolute(*a.dst) == absolute(*b.dst);
+         identity_of(*a.dst) == identity_of(*b.dst);
 }
 
 /// Deals the reads into rounds, so that those whose destinations overlap come one after another.

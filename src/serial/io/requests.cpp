@@ -9,8 +9,9 @@
 namespace devferry::detail {
 namespace {
 
-/// With less data than this, the requests are smaller, so that several threads have work.
-constexpr std::int64_t kFewBytes = 8 * kMiB;
+/// A small read of a local file makes smaller requests, so that several threads have work.
+constexpr std::int64_t kFewestRequests = 4;
+constexpr std::int64_t kMinRequestBytes = 512 * kKiB;
 
 /// A request to a remote store costs about as much as this fraction of a full one's data, so it
 /// reads across gaps up to that size.
@@ -44,11 +45,6 @@ Layout part_of(const Layout& layout, std::size_t axis, std::int64_t first, std::
           layout.offset() + (first * layout.strides()[axis])};
 }
 
-std::int64_t request_bytes_for(const Shard& shard) {
-  return round_up(std::max<std::int64_t>(shard.file.source().pace().request_bytes, 1),
-                  std::max(shard.header.block_bytes, kMinBlockBytes));
-}
-
 }  // namespace
 
 Box::Layouts Box::layouts() const {
@@ -61,7 +57,16 @@ Box::Layouts Box::layouts() const {
           row(read->dst->layout().itemsize(), destination_of(span.begin))};
 }
 
+std::int64_t Requests::request_bytes_for(const Shard& shard) const {
+  std::int64_t nbytes = shard.file.source().pace().request_bytes;
+  if (shard.file.local() != nullptr)
+    nbytes = std::clamp(nbytes_ / kFewestRequests, kMinRequestBytes, nbytes);
+  return round_up(std::max<std::int64_t>(nbytes, 1),
+                  std::max(shard.header.block_bytes, kMinBlockBytes));
+}
+
 Requests::Requests(std::span<const Read> reads) {
+  for (const Read& read : reads) nbytes_ += read.stored.nbytes();
   boxes_.reserve(reads.size());
   const Shard* shard = nullptr;
   std::int64_t max_bytes = 0;
@@ -69,7 +74,6 @@ Requests::Requests(std::span<const Read> reads) {
     if (read.stored.nbytes() == 0) continue;
     if (std::exchange(shard, read.shard) != read.shard) max_bytes = request_bytes_for(*shard);
     add_read(read, max_bytes);
-    nbytes_ += read.stored.nbytes();
   }
   const auto place = [](const Box& box) { return std::pair(box.read->shard, box.file_position()); };
   if (!std::ranges::is_sorted(boxes_, {}, place)) std::ranges::sort(boxes_, {}, place);
@@ -116,9 +120,8 @@ void Requests::join_boxes() {
     const Shard* shard = box.read->shard;
     const ByteRange bytes{box.file_position(), box.file_position() + box.blocks.size()};
     if (requests_.empty() || requests_.back().shard != shard) {
-      const bool is_local = shard->file.local() != nullptr;
-      max_bytes = request_bytes_for(*shard) / (is_local && nbytes_ < kFewBytes ? 8 : 1);
-      max_gap = is_local ? 0 : max_bytes / kGapsPerRequest;
+      max_bytes = request_bytes_for(*shard);
+      max_gap = shard->file.local() != nullptr ? 0 : max_bytes / kGapsPerRequest;
     } else if (FileRequest& last = requests_.back();
                bytes.begin <= last.bytes.end + max_gap &&
                bytes.end <= std::max(last.bytes.end, last.bytes.begin + max_bytes)) {

@@ -60,6 +60,7 @@ class Requests {
   const std::vector<FileRequest>& all() const { return requests_; }
 
  private:
+  std::int64_t request_bytes_for(const Shard& shard) const;
   void add_read(const Read& read, std::int64_t max_bytes);
   void add_halves(const Read& read, const Layout& from, const Layout& to, std::int64_t max_bytes);
   void join_boxes();

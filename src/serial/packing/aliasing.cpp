@@ -187,6 +187,24 @@ class Grouping {
 
 }  // namespace
 
+ArrayIdentity identity_of(const DType& dtype, const Layout& layout) {
+  std::vector<std::int64_t> numbers{layout.offset()};
+  numbers.reserve((2 * layout.rank()) + dtype.parts().size() + 3);
+  numbers.push_back(std::ssize(layout.shape()));
+  numbers.insert(numbers.end(), layout.shape().begin(), layout.shape().end());
+  numbers.insert(numbers.end(), layout.strides().begin(), layout.strides().end());
+  for (const DType::Part& part : dtype.parts()) numbers.push_back(part.swapped ? 1 : 0);
+  return {std::move(numbers), dtype.name()};
+}
+
+ArrayIdentity identity_of(const Array& array) {
+  const Position start = position_of(*array.buffer().memory());
+  ArrayIdentity identity = identity_of(array.dtype(), array.layout());
+  identity.first.front() += start.offset;
+  identity.first.push_back(reinterpret_cast<std::intptr_t>(start.space));
+  return identity;
+}
+
 std::vector<std::size_t> group_by_shared_bytes(std::span<const Array> arrays) {
   std::vector<View> views;
   views.reserve(arrays.size());

@@ -70,6 +70,13 @@ def test_shards_and_one_file_replace_each_other(source, tmp_path, capsys):
         assert_holds(folder, MODEL)
 
 
+def test_one_file_beside_an_exported_index_is_the_model(source, tmp_path):
+    """That is the state after a kill, when either is replacing the other."""
+    assert export(source, tmp_path / "out", "--max-shard-size", "90") == 0
+    safetensors.numpy.save_file({"w": ramp(2)}, tmp_path / "out" / "model.safetensors")
+    assert list(dv.load(tmp_path / "out")) == ["w"]
+
+
 def test_tensors_larger_than_what_is_held_at_once(tmp_path):
     array = noise((4099, 4507), "u4")
     dv.save(

@@ -149,6 +149,26 @@ def test_wrong_files_are_explained(tmp_path):
             dv.save(file, TREE)
 
 
+def test_exit_while_a_daemon_thread_saves():
+    code = """
+        import threading, time
+        started = threading.Event()
+        class Slow:
+            def write(self, data):
+                started.set()
+                while True:
+                    time.sleep(1e-4)
+        threading.Thread(target=dv.save, args=(Slow(), 1), daemon=True).start()
+        started.wait()
+        class Lingering:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)
+        lingering = Lingering()
+        print("done")
+    """
+    assert run_python(code) == "done"
+
+
 def test_any_file_system_of_fsspec(data, memory):
     def cancel(done, total):
         if done == total:

@@ -68,6 +68,19 @@ def test_select(path):
         dv.load(path, select=5)
 
 
+def test_select_does_not_expand_a_broadcast_view(path):
+    row = ramp(1000)
+    dv.save(path, {"row": row, "all": np.broadcast_to(row, (10**6, 1000))})
+    assert dv.load(path, select="all")["all"].buffer.nbytes == row.nbytes
+
+
+def test_ties_survive_another_view_between_them(path):
+    weights = ramp(4, dtype="f4")
+    dv.save(path, [weights, weights.view("i4"), weights])
+    first, _, last = dv.load(path, dtype="f2", framework="numpy")
+    assert first is last
+
+
 def test_select_reads_nothing_else(path):
     big = noise((64, MIB // 16))
     dv.save(path, {"big": big, "row": big[2], "kernel": dv.jit("def f(a): pass")})

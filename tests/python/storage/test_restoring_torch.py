@@ -77,7 +77,8 @@ def test_training_continues_bit_for_bit(name, has_stepped, path):
     train(*first)
     train(*second)
     assert_equal(second[0].state_dict(), first[0].state_dict())
-    assert_equal(second[1].state_dict()["state"], first[1].state_dict()["state"])
+    moments = [optimizer.state_dict()["state"] for _, optimizer, _ in (second, first)]
+    torch.testing.assert_close(*moments, rtol=0, atol=0)
     assert repr(second[2].state_dict()) == repr(first[2].state_dict())
 
 

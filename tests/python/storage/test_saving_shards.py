@@ -7,12 +7,14 @@ import subprocess
 import sys
 import threading
 
+import fsspec
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import devferry as dv
 from checkpoint_files import flip
+from devferry._command import main
 from support import assert_same, ramp
 
 INDEX = "model.safetensors.index.json"
@@ -154,9 +156,44 @@ def test_readers_and_other_savers_see_only_whole_models(folder):
         try:
             step_in(folder)
         except dv.FormatError as error:
-            # The folder can be replaced more often than a reader tries again.
-            assert "missing" in str(error) or "not the one" in str(error)
+            assert "keeps being replaced" in str(error)
     assert step_in(folder) in (129, 229)
+
+
+@pytest.mark.parametrize("way", ["export", "save"])
+def test_a_replacement_between_two_shards_mixes_nothing(way, tmp_path, monkeypatch):
+    url, memory = f"memory://{tmp_path}", fsspec.filesystem("memory")
+
+    def write(step):
+        if way == "save":
+            dv.save(url, {"a": ramp(3) + step, "b": ramp(3) + step}, max_shard_size=12)
+            return
+        dv.save(tmp_path / "source", {"a": ramp(3) + step, "b": ramp(3) + step})
+        assert main(["export", str(tmp_path / "source"), url, "--max-shard-size", "12"]) == 0
+
+    def info(self, path):
+        if "00002-of" in path:
+            monkeypatch.undo()
+            write(2)
+            write(3)
+        return real_info(self, path)
+
+    write(1)
+    real_info = type(memory).info
+    monkeypatch.setattr(type(memory), "info", info)
+    loaded = dv.load(url, verify=False)
+    assert (loaded["a"][0].item(), loaded["b"][0].item()) == (3, 3)
+    memory.rm(url, recursive=True)
+
+
+def test_links_are_replaced_and_modes_are_kept(folder, tmp_path):
+    (links := tmp_path / "links").mkdir()
+    for path in folder.iterdir():
+        path.chmod(0o600)
+        (links / path.name).symlink_to(path)
+    dv.save(links, tree(2), max_shard_size=100)
+    assert (step_in(folder), step_in(links)) == (1, 2)
+    assert {path.stat().st_mode & 0o777 for path in links.iterdir()} == {0o600}
 
 
 def test_any_changed_byte_of_the_index_is_noticed(folder):
@@ -181,7 +218,11 @@ def test_a_damaged_stale_or_missing_shard(folder, tmp_path):
         dv.load(folder)
     dv.save(tmp_path / "other", tree(2), max_shard_size=100)
     shutil.copy(tmp_path / "other" / NAMES[1], folder)
-    with pytest.raises(dv.FormatError, match=r"not the one that was saved.*verify=False"):
+    for verify in (True, False):
+        with pytest.raises(dv.FormatError, match="not the one that was saved"):
+            dv.load(folder, verify=verify)
+    safetensors.numpy.save_file({"layers.0": ramp(2)}, folder / NAMES[1])
+    with pytest.raises(dv.FormatError, match=r"has no checksums.*verify=False"):
         dv.load(folder)
     assert list(dv.load(folder, verify=False)) == ["embed", "layers.0", "layers.1"]
     (folder / NAMES[1]).unlink()
