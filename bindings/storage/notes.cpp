@@ -17,6 +17,13 @@ void Notes::add_leaf(std::string_view origin, bool is_array) {
 }
 
 Tree Notes::finish(const Tree& tree) && {
+  const auto is_plain = [](const Origin& origin) {
+    return origin.name == kNoOrigin || origin.name == "numpy" || origin.name == "devferry";
+  };
+  if (!has_objects_ && metadata_.empty() && counters_.empty() &&
+      std::ranges::all_of(origins_, is_plain))
+    return {};
+
   Origin usual;
   for (const Origin& origin : origins_) {
     if (origin.is_array && origin.count > usual.count) usual = origin;

@@ -30,7 +30,11 @@ class Notes {
   /// Records that a dict is a `collections.Counter`, as one of PyTorch's schedulers needs.
   void add_counter(std::string name) { counters_.emplace(std::move(name), true); }
 
-  /// Null if there is nothing to record.
+  /// Records that the tree has an object's state, whose arrays may have to be made without a
+  /// template.
+  void add_object() { has_objects_ = true; }
+
+  /// Null for a plain tree of NumPy's and devferry's arrays, which needs no notes.
   Tree finish(const Tree& tree) &&;
 
  private:
@@ -44,6 +48,7 @@ class Notes {
   std::vector<std::size_t> leaves_;  ///< An index into `origins_` for each.
   std::map<std::string, Tree> metadata_;
   std::map<std::string, Tree> counters_;
+  bool has_objects_ = false;
 };
 
 }  // namespace devferry::python

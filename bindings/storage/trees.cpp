@@ -75,6 +75,7 @@ class TreeBuilder {
       return leaf;
     }
     if (++stand_ins_ > 2 * detail::kMaxNesting) fail_nesting();
+    notes_.add_object();
     Tree built = build(stand_in);
     --stand_ins_;
     return built;
@@ -134,9 +135,8 @@ class TreeBuilder {
 
   std::optional<Tree> build_common_leaf(nb::handle object, std::string& origin) {
     PyObject* raw = object.ptr();
-    if (instance<PyArray>(object) != nullptr) return build_array(object);
-    if (PyArray_CheckExact(raw)) {
-      origin = "numpy";
+    if (PyArray_CheckExact(raw) || instance<PyArray>(object) != nullptr) {
+      origin = PyArray_CheckExact(raw) ? "numpy" : "devferry";
       return build_array(object);
     }
     if (object.is_none()) return Tree();

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any
@@ -61,6 +62,7 @@ _MODULES = {
 FRAMEWORKS = ("numpy", *_MODULES)
 
 
+@functools.cache
 def named(framework: str) -> Library:
     """Imports one of `FRAMEWORKS`."""
     if framework == "numpy":

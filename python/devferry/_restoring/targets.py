@@ -250,7 +250,7 @@ class Walk:
             self._new.want(stored, libraries.NUMPY)
             return lambda: self._made[stored.leaf].tobytes()
         # What a file says never makes a library be imported.
-        module = origin.partition(" ")[0]
+        module = origin.partition(" ")[0] or ("numpy" if stored.device in (None, "cpu") else "")
         is_usable = module in libraries.FRAMEWORKS and module in sys.modules
         library = libraries.named(module) if is_usable else libraries.OWN
         self._new.want(stored, library)

@@ -17,9 +17,10 @@ from fsspec.implementations.local import LocalFileSystem
 
 from devferry._errors import FormatError
 
-# Object stores are fastest with requests of about this size, and several of them at once.
-_REQUEST_BYTES = 8 << 20
-_DEPTH = 8
+# Object stores are fastest with several large requests at once. A client copies each a few times,
+# so the memory in use is about five times the bytes in flight.
+_REQUEST_BYTES = 6 << 20
+_BYTES_IN_FLIGHT = 36 << 20
 _MAX_S3_PARTS = 10_000
 # The fields of `info` that tell one version of a file from another, in the common file systems.
 _VERSION_FIELDS = (
@@ -60,7 +61,7 @@ class _Source:
     def __init__(self, fs: Any, path: str, url: str) -> None:
         self._fs, self._path, self._url = fs, path, url
         # Only the asynchronous file systems are made for concurrent calls.
-        self.depth = _DEPTH if fs.async_impl else 1
+        self.depth = _BYTES_IN_FLIGHT // _REQUEST_BYTES if fs.async_impl else 1
         self._lock: Any = contextlib.nullcontext() if fs.async_impl else threading.Lock()
         self._version = self._current_version()
         if self._version["size"] is None:
@@ -93,7 +94,6 @@ class _Source:
 class _S3Sink:
     """A multipart upload through s3fs, whose own files send one part at a time, in order."""
 
-    depth = _DEPTH
     is_sequential = False
 
     def __init__(self, fs: Any, path: str, url: str, nbytes: int) -> None:
@@ -101,6 +101,7 @@ class _S3Sink:
         bucket, key, _ = fs.split_path(path)
         self._names = {"Bucket": bucket, "Key": key}
         self.request_bytes = max(_REQUEST_BYTES, -(-nbytes // _MAX_S3_PARTS >> 20) << 20)
+        self.depth = max(1, _BYTES_IN_FLIGHT // self.request_bytes)
         self._only_part = b""
         self._parts: dict[int, dict[str, Any]] = {}
         self._upload = None

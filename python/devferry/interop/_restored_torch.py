@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from devferry._restoring.owners import Owner
 from devferry._restoring.saved import Saved, Stored, join
 
 
+@functools.lru_cache(maxsize=64)
 def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
     found = vars(torch).get(dtype.name)
     return found if isinstance(found, torch.dtype) and found.itemsize == dtype.itemsize else None

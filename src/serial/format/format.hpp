@@ -1,6 +1,6 @@
 #pragma once
 
-// What the writer and the reader of checkpoints agree on. docs/checkpoints.md specifies the format.
+// What the writer and the reader of checkpoints agree on. See docs/checkpoint-format.md.
 
 #include <cstddef>
 #include <cstdint>

@@ -18,7 +18,7 @@ namespace devferry::detail {
 namespace {
 
 /// How much data of a file with a `fetch` is in memory at once.
-constexpr std::int64_t kFetchedBytes = 64 * kMiB;
+constexpr std::int64_t kFetchedBytes = 32 * kMiB;
 
 ByteRange common_part(ByteRange a, ByteRange b) {
   return {std::max(a.begin, b.begin), std::min(a.end, b.end)};

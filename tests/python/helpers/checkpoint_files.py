@@ -1,4 +1,4 @@
-"""Splits and builds safetensors files without devferry, following docs/checkpoints.md."""
+"""Splits and builds safetensors files without devferry, following docs/checkpoint-format.md."""
 
 import json
 import os

@@ -14,6 +14,7 @@ import pytest
 import safetensors.numpy
 
 import devferry as dv
+from checkpoint_files import split
 from support import NESTED, assert_same, ramp
 
 Point = collections.namedtuple("Point", "x y")
@@ -189,6 +190,14 @@ def test_mappings_keep_their_attributes(path):
     dv.save(path, [{"step": 5}] * 2)
     first, second = dv.load(path, like=[Attributes(step=0), tagged])
     assert (first.step, second["step"], second.tag, tagged["step"]) == (5, 5, "mine", 0)
+
+
+def test_a_plain_tree_of_numpy_arrays_needs_no_notes(path):
+    dv.save(path, {"a": ramp(3)})
+    assert "python" not in split(path)[0]["__metadata__"]["devferry.manifest"]
+    assert type(dv.load_into(path, Holder()).state["a"]) is np.ndarray
+    dv.save(path, Holder(a=dv.to_device(ramp(3), device="cpu")))
+    assert type(dv.load_into(path, Holder()).state["a"]) is dv.Array
 
 
 def test_loading_nothing_is_reported(path):
