@@ -15,7 +15,6 @@
 #include <utility>
 
 #include "serial/format/leaves.hpp"
-#include "serial/io/direct_io.hpp"
 #include "serial/io/executor.hpp"
 #include "serial/io/local_file.hpp"
 #include "support/arithmetic.hpp"
@@ -231,6 +230,7 @@ void AtomicFile::write(std::int64_t offset, std::span<const std::byte> bytes) {
   };
   const std::span pages = bytes.first(bytes.size() / kDirectAlignment * kDirectAlignment);
   if (direct_ && is_aligned_for_direct_io(offset, pages)) {
+    const std::scoped_lock turn(gate_);
     advance(pwrite(direct_.number(), pages.data(), pages.size(), offset));
   }
   // The ordinary writes also report any failure of the direct one that was not just a refusal.

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "devferry/store.hpp"
+#include "serial/io/direct_io.hpp"
 #include "support/files.hpp"
 #include "support/function_ref.hpp"
 
@@ -73,6 +74,7 @@ class AtomicFile final : public Sink {
   Descriptor folder_;
   Descriptor file_;
   Descriptor direct_;  ///< The same file, for direct I/O. Empty if that is not used.
+  DiskGate gate_;
 };
 
 }  // namespace devferry::detail

@@ -14,8 +14,20 @@
 namespace devferry::detail {
 
 Pace disk_pace() {
-  // Eight requests fill one fast disk. Larger machines tend to have several.
+  // Eight threads fill one fast disk. Larger machines tend to have several.
   return {2 * kChunkBytes, std::clamp(thread_count(), 8, 16)};
+}
+
+void DiskGate::lock() {
+  std::unique_lock lock(mutex_);
+  opened_.wait(lock, [&] { return inside_ < disk_pace().depth / 2; });
+  ++inside_;
+}
+
+void DiskGate::unlock() {
+  const std::scoped_lock lock(mutex_);
+  --inside_;
+  opened_.notify_one();
 }
 
 bool is_aligned_for_direct_io(std::int64_t offset, std::span<const std::byte> bytes) {

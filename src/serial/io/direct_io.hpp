@@ -4,8 +4,10 @@
 // CPU time than a fast disk leaves. It is only ever an attempt: ordinary I/O does whatever is
 // refused.
 
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <span>
 
 #include "devferry/store.hpp"
@@ -22,6 +24,20 @@ inline constexpr std::int64_t kMinDirectBytes = 8 * kMiB;
 
 /// The pace that keeps a disk busy.
 Pace disk_pace();
+
+/// Lets half of the threads of `disk_pace` at the disk at once. The others copy and checksum
+/// meanwhile, so one is ready the moment a request ends. Without it, requests tend to end together,
+/// and the disk idles while all the threads copy. Use it with `std::scoped_lock`.
+class DiskGate {
+ public:
+  void lock();
+  void unlock();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable opened_;
+  int inside_ = 0;
+};
 
 bool is_aligned_for_direct_io(std::int64_t offset, std::span<const std::byte> bytes);
 

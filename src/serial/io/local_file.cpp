@@ -14,7 +14,6 @@
 
 #include "devferry/error.hpp"
 #include "serial/format/leaves.hpp"
-#include "serial/io/direct_io.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -120,13 +119,14 @@ void LocalFile::read(std::int64_t offset, std::span<std::byte> out) const {
   fill(descriptor(reopened), offset, out);
 }
 
-void LocalFile::read_direct(std::int64_t offset, std::span<std::byte> out) const {
+void LocalFile::read_direct(std::int64_t offset, std::span<std::byte> out, DiskGate& gate) const {
   Descriptor reopened;
   const Descriptor& file = descriptor(reopened);
   const std::int64_t wanted = std::min(std::ssize(out), size() - offset);
   std::int64_t done = 0;
   if (is_aligned_for_direct_io(offset, out)) {
     if (const Descriptor direct = reopen_for_direct_io(file, O_RDONLY)) {
+      const std::scoped_lock turn(gate);
       done = std::clamp<std::int64_t>(pread(direct.number(), out.data(), out.size(), offset), 0,
                                       wanted);
     }

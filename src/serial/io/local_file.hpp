@@ -16,6 +16,7 @@
 #include "devferry/buffer.hpp"
 #include "devferry/layout.hpp"
 #include "devferry/store.hpp"
+#include "serial/io/direct_io.hpp"
 #include "support/files.hpp"
 
 namespace devferry::detail {
@@ -55,7 +56,7 @@ class LocalFile final : public Source {
   void read(std::int64_t offset, std::span<std::byte> out) const override;
 
   /// Like `read`, but past the page cache if it can. `out` may reach beyond the end of the file.
-  void read_direct(std::int64_t offset, std::span<std::byte> out) const;
+  void read_direct(std::int64_t offset, std::span<std::byte> out, DiskGate& gate) const;
 
   /// Whether its path now names another file.
   bool is_replaced() const;

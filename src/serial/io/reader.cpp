@@ -109,7 +109,7 @@ class Reader {
     }
     const auto start = [&](const Scratch::Slot& slot) {
       const std::span bytes(slot.bytes, range.size());
-      is_direct ? file.local()->read_direct(range.begin, bytes)
+      is_direct ? file.local()->read_direct(range.begin, bytes, gate_)
                 : file.source().read(range.begin, bytes);
       std::vector<PreparedCopy> copies;
       for (const Box& box : request.boxes) {
@@ -182,6 +182,7 @@ class Reader {
   std::vector<Read> reads_;
   std::vector<HostRoute> routes_;  ///< One for each read.
   bool streams_ = false;
+  mutable DiskGate gate_;
 };
 
 /// Whether the two put the same elements in the same place, as for tied weights.
