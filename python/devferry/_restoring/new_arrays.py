@@ -64,6 +64,20 @@ class NewArrays:
         return made
 
 
+def _build(
+    saved: Saved, made: dict[int, Any], node: Any, name: str | None, in_state_dict: bool
+) -> Any:
+    if (items := children(node)) is not None:
+        in_state_dict = in_state_dict or saved.is_state_dict(name)
+        items = [(k, _build(saved, made, one, join(name, k), in_state_dict)) for k, one in items]
+        return saved.rebuild(node, name, items)
+    # A module's extra state must get back the types that it gave.
+    origin = saved.origin(name or "") if in_state_dict else ""
+    if not isinstance(node, Stored):
+        return revive(node, origin, None) if origin else node
+    return _core.view(made[node.leaf]).tobytes() if origin == "bytes" else made[node.leaf]
+
+
 def load_as(
     restore: _core.Restore,
     library: Library,
@@ -83,17 +97,4 @@ def load_as(
             arrays.want(stored, library)
     arrays.allocate(dtype, mmap)
     restore.run(progress)
-    made |= arrays.finish()
-
-    def build(node: Any, name: str | None, in_state_dict: bool) -> Any:
-        if (items := children(node)) is not None:
-            in_state_dict = in_state_dict or saved.is_state_dict(name)
-            items = [(key, build(child, join(name, key), in_state_dict)) for key, child in items]
-            return saved.rebuild(node, name, items)
-        # A module's extra state must get back the types that it gave.
-        origin = saved.origin(name or "") if in_state_dict else ""
-        if not isinstance(node, Stored):
-            return revive(node, origin, None) if origin else node
-        return _core.view(made[node.leaf]).tobytes() if origin == "bytes" else made[node.leaf]
-
-    return build(saved.tree, None, False)
+    return _build(saved, made | arrays.finish(), saved.tree, None, False)

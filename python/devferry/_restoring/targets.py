@@ -7,12 +7,11 @@ builds the result. Those are called once everything has been checked and read.
 from __future__ import annotations
 
 import enum
-import functools
 import importlib
 import numbers
 import sys
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,8 +23,8 @@ from devferry._restoring import libraries
 from devferry._restoring.new_arrays import NewArrays
 from devferry._restoring.owners import Owner
 from devferry._restoring.saved import Saved, Stored, children, join
+from devferry._restoring.templates import Build, Templates
 
-Build = Callable[[], Any]
 Rebuild = Callable[[_trees.Items], Any]
 
 _MAX_DEPTH = 200
@@ -41,16 +40,8 @@ def _is_common_array(node: object) -> bool:
     return isinstance(node, np.ndarray | _core.Array) or _trees.is_instance(node, "torch", "Tensor")
 
 
-def _require_range(name: str, values: Any, dtype: np.dtype[Any]) -> None:
-    """A template's narrower integer type would silently wrap larger values around."""
-    limits = np.iinfo(dtype)
-    for value in (int(np.min(values)), int(np.max(values))) if np.size(values) else ():
-        if not limits.min <= value <= limits.max:
-            raise ValueError(f"{name!r} holds {value}, which the template's {dtype} cannot")
-
-
 def _owner_of(subject: object, name: str | None, saved: Saved) -> Owner:
-    if "torch" in sys.modules:
+    if any(cls.__module__.startswith("torch.") for cls in type(subject).__mro__):
         adapter = importlib.import_module("devferry.interop._restored_torch")
         owner: Owner = adapter.owner_of(subject, name, saved)
         return owner
@@ -67,20 +58,14 @@ class Walk:
         self._saved = Saved(restore)
         self._new = NewArrays(restore, device)
         self._made: dict[int, Any] = {}
-        self._blanks: dict[tuple[Hashable, int], Build] = {}  # By the template and the stored twin.
-        self._templates: list[Any] = []  # Held so that no other object takes the `id` of one.
-        self._ties: dict[Hashable, Build] = {}
-        self._tied_names: list[tuple[str, Hashable]] = []  # Those that the file lacks.
-        self._narrowed: list[tuple[Stored, np.dtype[Any]]] = []  # Integers that may not fit.
+        self._templates = Templates(restore, self._saved, self._new, device)
         self._rebuilt: dict[tuple[int, ...], tuple[Any, ...]] = {}
         self._found = 0  # How many of the file's nodes the walk has used.
         self._depth = 0
 
     def run(self, target: object, progress: Any) -> Any:
         build = self._visit(target, None, None)
-        for name, tie in self._tied_names:
-            if tie not in self._ties:
-                self._restore.take(name)
+        self._templates.report_missing()
         self._restore.check("load" if self._is_template else "load_into")
         if self._found == 0 and self._saved.leaves:
             example = next(iter(self._saved.leaves))
@@ -91,8 +76,7 @@ class Walk:
         self._new.allocate()
         self._restore.run(progress)
         self._made = self._new.finish()
-        for stored, dtype in self._narrowed:
-            _require_range(stored.name, self._made[stored.leaf], dtype)
+        self._templates.check_ranges(self._made)
         return build()
 
     def _mismatch(self, name: str, reason: str, *, is_of_type: bool) -> Build:
@@ -266,54 +250,10 @@ class Walk:
             return self._new_array(saved, owner)
         try:
             if self._is_template or (owner is not None and not owner.fills_in_place(name)):
-                return self._visit_template(array, name, saved)
+                return self._templates.plan(array, name, checks_range=self._is_template)
             self._restore.fill(name, libraries.of(array).as_destination(array), False, None)
         except (TypeError, ValueError, BufferError) as error:
             self._restore.take(name)
             is_of_type = not isinstance(error, ValueError)
             return self._mismatch(name, f"cannot be filled: {error}", is_of_type=is_of_type)
         return lambda: array
-
-    def _visit_template(self, template: Any, name: str, saved: Any) -> Build:
-        self._templates.append(template)
-        tie = libraries.of(template).tie_of(template)
-        if saved is _ABSENT and tie is not None:
-            self._tied_names.append((name, tie))
-            return lambda: self._ties[tie]() if tie in self._ties else template
-        if not isinstance(saved, Stored):
-            return self._blank(template, name)
-        # Ties are kept only where the file has them too. A template may well repeat one array.
-        key = (id(template) if tie is None else tie, saved.twin)
-        if key in self._blanks:
-            self._restore.take(name)
-        else:
-            self._blanks[key] = self._blank(template, name)
-        if tie is not None:
-            self._ties.setdefault(tie, self._blanks[key])
-        return self._blanks[key]
-
-    def _blank(self, template: Any, name: str) -> Build:
-        """A new array like the template, with the values of the leaf `name`."""
-        saved = self._saved.leaves.get(name, _ABSENT)
-        if saved is _ABSENT:
-            self._restore.take(name)
-            return lambda: template
-        library = libraries.of(template)
-        blank = library.blank(template, self._saved.origin(name), self._device)
-        is_counter = isinstance(saved, numbers.Number) and getattr(template, "shape", None) == ()
-        self._restore.take(name)
-        for part, window in blank.parts:
-            destination = _core.view(library.as_destination(part))
-            is_integer = destination.dtype.kind in "iu"
-            if is_counter:
-                if is_integer and isinstance(saved, numbers.Integral):
-                    _require_range(name, saved, destination.dtype)
-                    saved = destination.dtype.type(saved)
-                _core.copy(destination, np.asarray(saved), casting="same_kind")
-                continue
-            self._restore.fill(name, destination, True, window)
-            may_narrow = self._is_template and is_integer and isinstance(saved, Stored)
-            if may_narrow and not np.can_cast(saved.dtype, destination.dtype):
-                self._new.want(saved, libraries.NUMPY)
-                self._narrowed.append((saved, destination.dtype))
-        return functools.cache(blank.finish)

@@ -81,9 +81,11 @@ class _Jax(Library):
         if is_jax_key(template):
             return self._blank_keys(template, origin, place)
         shape, dtype = tuple(template.shape), np.dtype(template.dtype)
+        # A fresh state often has weak types that the first step makes strong.
+        is_weak = template.weak_type and origin != "jax"
         if not isinstance(place, jax.sharding.Sharding) or len(place.device_set) == 1:
             host = _host_array(shape, dtype)
-            return Blank([(host, None)], lambda: _packed_jax.read(host, template.weak_type, place))
+            return Blank([(host, None)], lambda: _packed_jax.read(host, is_weak, place))
 
         # Each box is read once, however many devices have it.
         boxes = {
@@ -100,7 +102,7 @@ class _Jax(Library):
         def finish() -> jax.Array:
             parts = [_packed_jax.read(hosts[box], False, owner) for owner, box in boxes.items()]
             array = jax.make_array_from_single_device_arrays(shape, place, parts, dtype=dtype)
-            return _packed_jax.weakened(array) if template.weak_type else array
+            return _packed_jax.weakened(array) if is_weak else array
 
         windows = [(host, (shape, tuple(start for start, _ in box))) for box, host in hosts.items()]
         return Blank(windows, finish)

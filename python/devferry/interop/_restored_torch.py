@@ -184,5 +184,4 @@ def owner_of(subject: object, name: str | None, saved: Saved) -> Owner:
         return _Module(subject, name)
     if isinstance(subject, torch.optim.Optimizer):
         return _Optimizer(subject, name, saved)
-    is_of_torch = any(cls.__module__.startswith("torch") for cls in type(subject).__mro__)
-    return _TorchObject() if is_of_torch else Owner()
+    return _TorchObject()

@@ -61,6 +61,11 @@ def test_integers_that_the_template_cannot_hold(saved, path):
     assert dv.load(path, like=template)["tokens"] == 1_000_000_000
 
 
+def test_a_type_that_had_become_strong_stays_so(path):
+    dv.save(path, [jnp.float32(2), jnp.asarray(2.0)])
+    assert [one.weak_type for one in dv.load(path, like=[jnp.asarray(0.0)] * 2)] == [False, True]
+
+
 def test_the_tied_variables_of_nnx_stay_one(path):
     def build(seed):
         model = nnx.Sequential(*(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for _ in range(2)))

@@ -1,7 +1,9 @@
 """PyTorch's modules, optimizers and state dicts. Its own save and load are the oracle."""
 
 import copy
+import gc
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -232,6 +234,25 @@ def test_a_module_is_checked_before_it_is_written(path):
     del model[2]
     dv.load_into(path, model, strict=False, select=["0", "1"])
     assert not torch.equal(model[0].weight, before["0.weight"])
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda path: dv.load(path, framework="torch"),
+        lambda path: dv.load(path, like={"w": torch.empty(3), "holder": nn.PReLU()}),
+        lambda path: dv.load_into(path, {"w": None, "holder": nn.PReLU()}),
+    ],
+    ids=["framework", "like", "load_into"],
+)
+def test_results_are_freed_without_the_garbage_collector(load, path):
+    dv.save(path, {"w": torch.ones(3), "holder": nn.PReLU()})
+    gc.disable()
+    try:
+        reference = weakref.ref(load(path)["w"])
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_autograd_notices_the_write(path):
