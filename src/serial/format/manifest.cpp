@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <ranges>
+#include <numeric>
 #include <utility>
 
 #include "devferry/error.hpp"
@@ -65,7 +65,8 @@ void read_axis_orders(Json orders, Header& header) {
     const auto [number, axes] = entry.items<2>();
     StoredTensor& tensor = header.tensors[number.index(header.tensors.size())];
     tensor.axis_order = read_dims(axes);
-    const auto all_axes = std::views::iota(std::int64_t{0}, std::ssize(tensor.axis_order));
+    Dims all_axes(tensor.axis_order.size());
+    std::iota(all_axes.begin(), all_axes.end(), 0);
     if (!std::ranges::is_permutation(tensor.axis_order, all_axes)) {
       fail<FormatError>(tensor.axis_order, " is not an order of axes");
     }
