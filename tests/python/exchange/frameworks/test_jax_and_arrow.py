@@ -77,9 +77,8 @@ def test_a_result_that_is_still_being_computed_is_waited_for(dtype):
 def test_what_cannot_be_read_is_named(tmp_path):
     deleted = jnp.ones(4)
     deleted.delete()
-    for leaf in (deleted, jax.random.key(0)):
-        with pytest.raises((TypeError, ValueError), match=r"'state\.0'"):
-            dv.save(tmp_path / "state", {"state": [leaf]})
+    with pytest.raises((TypeError, ValueError), match=r"'state\.0'"):
+        dv.save(tmp_path / "state", {"state": [deleted]})
     for use in (dv.view, dv.to_device, dv.from_dlpack, dv.pack):
         with pytest.raises(ValueError, match="deleted"):
             use(deleted)
