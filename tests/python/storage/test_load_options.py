@@ -15,7 +15,7 @@ import safetensors.numpy
 import devferry as dv
 from checkpoint_files import evict, flip, join, split
 from devferry._command import main
-from support import NESTED, assert_same, noise, ramp, run_python
+from support import NESTED, assert_same, noise, ramp, run, run_python
 
 MIB = 1 << 20
 
@@ -235,7 +235,9 @@ def test_large_transfers_bypass_the_page_cache_on_a_local_disk(pytestconfig):
         assert cached_share(path) > 0.9
         dv.save(path, array)
         assert_same(dv.load(path), array)
-        assert cached_share(path) < 0.5
+        system = run("stat", "--file-system", "--format=%T", folder).strip()
+        is_local_disk = system in ("ext2/ext3", "xfs", "btrfs", "f2fs", "overlayfs")
+        assert (cached_share(path) < 0.5) == is_local_disk
 
 
 def test_a_file_system_without_direct_io():
