@@ -217,8 +217,8 @@ Buffer Shard::allocate(std::size_t tensor, std::int64_t nbytes, const Placement&
 }
 
 OpenFiles open_files(Store& store, const fs::path& path, bool verify) {
-  std::optional<std::vector<std::string>> names = store.list(path);
-  InputFile file(store, names ? find_in_folder(store, path, std::move(*names)) : path);
+  const std::optional<std::vector<std::string>> names = store.list(path);
+  InputFile file(store, names ? find_in_folder(store, path, *names) : path);
   std::string start = sniff(file);
   if (is_json(std::string_view(start).substr(0, kSniffBytes))) {
     return open_shards(store, std::move(file), std::move(start), verify);
