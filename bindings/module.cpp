@@ -9,7 +9,9 @@
 #include "bindings/common/python.hpp"
 #include "bindings/exchange/libraries/pyopencl.hpp"
 #include "bindings/storage/serial.hpp"
+#include "bindings/storage/trees.hpp"
 #include "devferry/error.hpp"
+#include "serial/ranks/rounds.hpp"
 #include "threads/thread_pool.hpp"
 
 namespace devferry::python {
@@ -39,6 +41,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise("OutOfMemoryError", error);
   } catch (const Error& error) {
     raise("Error", error);
+  } catch (const detail::RankFileError& error) {
+    PyErr_SetObject(PyExc_OSError,
+                    nb::make_tuple(error.code().value(), to_str(error.what())).ptr());
   } catch (const std::filesystem::filesystem_error& error) {
     errno = error.code().value();
     PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
@@ -84,6 +89,8 @@ NB_MODULE(_core, module) {
   bind_kernel(module);
   bind_packing(module);
   bind_checkpoint(module);
+  bind_saving(module);
+  bind_stages(module);
   bind_restore(module);
   bind_cuda(module);
   bind_pyopencl(module);

@@ -27,8 +27,6 @@ RATE = 1 / 256
 HOT = 100
 THREADS = (32, 4, 1)
 
-Box = tuple[range, ...]
-
 
 @dv.jit("void(float32[:, :, :], float32[:, :, :])")
 def diffuse(out, u):
@@ -57,13 +55,6 @@ def layer(axis: int, index: int) -> tuple[slice | int, ...]:
     return tuple(index if each == axis else slice(1, -1) for each in range(3))
 
 
-def within(box: Box, outer: Box) -> tuple[slice, ...]:
-    """The index that selects `box` from an array that covers `outer`."""
-    return tuple(
-        slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True)
-    )
-
-
 @dataclass
 class Face:
     """A side shared with a neighbouring block. Its buffers are pinned, so any MPI can use them."""
@@ -79,7 +70,7 @@ class Block:
     """One rank's part of the box, with a halo of one cell."""
 
     def __init__(self, comm: MPI.Cartcomm, shape: list[int], queue: dv.Queue) -> None:
-        self.comm, self.queue = comm, queue
+        self.comm, self.shape, self.queue = comm, shape, queue
         self.box = tuple(
             range(n * at // parts, n * (at + 1) // parts)
             for n, at, parts in zip(shape, comm.coords, comm.dims, strict=True)
@@ -107,6 +98,11 @@ class Block:
         z, y, x = np.ix_(*self.box)
         inside(self.field).set((3 * z + 5 * y + 7 * x) % 17)
 
+    def state(self) -> dict[str, dv.Shard]:
+        """What a checkpoint holds: this rank's cells, as a part of the whole box."""
+        corner = [extent.start for extent in self.box]
+        return {"field": dv.Shard(inside(self.field), shape=self.shape, offset=corner)}
+
     def step(self) -> None:
         """Advances one step, exchanging faces while the device updates cells that need no halo."""
         for face in self.faces:
@@ -127,60 +123,33 @@ class Block:
         self.field, self.spare = self.spare, self.field
 
 
-class Checkpoints:
-    """Saves and restores the blocks, in a folder that every rank must be able to access.
+def solve(block: Block, options: argparse.Namespace) -> int:
+    """Returns the step that it has reached."""
+    block.start()
+    if not options.checkpoints:
+        for _ in range(options.steps):
+            block.step()
+        return max(options.steps, 0)
 
-    Each rank saves its own block. Only after all have finished does rank 0 record that step in
-    `latest`, so a crash at any moment leaves a complete checkpoint.
-    """
-
-    def __init__(self, folder: Path, block: Block, shape: list[int]) -> None:
-        self.folder, self.block, self.shape = folder, block, shape
-        self.latest = folder / "latest.safetensors"
-        folder.mkdir(parents=True, exist_ok=True)
-
-    def piece(self, step: int, rank: int) -> Path:
-        return self.folder / f"step-{step}-rank-{rank}.safetensors"
-
-    def save(self, step: int) -> None:
-        comm = self.block.comm
-        dv.save(self.piece(step, comm.rank), {"field": inside(self.block.field)})
-        boxes = comm.gather([(extent.start, extent.stop) for extent in self.block.box])
-        if comm.rank == 0:
-            dv.save(self.latest, {"step": step, "shape": self.shape, "boxes": boxes})
-            kept = {self.piece(step, rank) for rank in range(comm.size)}
-            for stale in set(self.folder.glob("step-*-rank-*.safetensors")) - kept:
-                stale.unlink()
-        comm.Barrier()
-
-    def resume(self) -> int | None:
-        """Reads this rank's cells, and no others, from whichever pieces hold them."""
-        if not self.latest.exists():
-            return None
-        saved = dv.load(self.latest)
-        if saved["shape"] != self.shape:
-            sys.exit(f"{self.folder} holds a box of shape {saved['shape']}, not {self.shape}")
-        mine = self.block.box
-        for rank, bounds in enumerate(saved["boxes"]):
-            theirs = tuple(range(*pair) for pair in bounds)
-            common = tuple(
-                range(max(a.start, b.start), min(a.stop, b.stop))
-                for a, b in zip(mine, theirs, strict=True)
-            )
-            if all(common):
-                with dv.open(self.piece(saved["step"], rank)) as piece:
-                    target = inside(self.block.field)[within(common, mine)]
-                    piece["field"][within(common, theirs)].read_into(target)
-        say(f"resuming at step {saved['step']}, which {len(saved['boxes'])} ranks saved")
-        return saved["step"]
+    with dv.CheckpointManager(options.checkpoints, keep=1, group=block.comm) as checkpoints:
+        if step := checkpoints.latest() or 0:
+            dv.load_into(checkpoints.path(step), block.state())  # Reads only this rank's cells.
+            say(f"resuming at step {step}")
+        while step < options.steps:
+            block.step()
+            step += 1
+            if step % options.every == 0 or step == options.steps:
+                checkpoints.save(step, block.state())  # It is written while the solver goes on.
+    return step
 
 
-def write_result(path: Path, block: Block, shape: list[int]) -> None:
-    pieces = pkl5.Intracomm(block.comm).gather((block.box, dv.pack(inside(block.field))))
+def write_result(path: Path, block: Block) -> None:
+    box = tuple(slice(extent.start, extent.stop) for extent in block.box)
+    pieces = pkl5.Intracomm(block.comm).gather((box, dv.pack(inside(block.field))))
     if block.comm.rank == 0:
-        whole = np.empty(shape, "f4")
-        for box, packed in pieces:
-            dv.copy(whole[within(box, tuple(map(range, shape)))], packed.unpack(device="cpu"))
+        whole = np.empty(block.shape, "f4")
+        for index, packed in pieces:
+            dv.copy(whole[index], packed.unpack(device="cpu"))
         np.save(path, whole)
 
 
@@ -214,22 +183,13 @@ def main() -> None:
     block = Block(world.Create_cart(dims, reorder=False), options.shape, queue)
     say(f"{layout} ranks, the first on {queue.device}")
 
-    checkpoints = options.checkpoints and Checkpoints(options.checkpoints, block, options.shape)
-    step = checkpoints.resume() if checkpoints else None
-    if step is None:
-        step = 0
-        block.start()
-    while step < options.steps:
-        block.step()
-        step += 1
-        if checkpoints and (step % options.every == 0 or step == options.steps):
-            checkpoints.save(step)
+    step = solve(block, options)
     queue.synchronize()
 
     total = world.allreduce(inside(block.field).get().sum(dtype="f8"))
     say(f"mean temperature at step {step}: {total / math.prod(options.shape):.4f}")
     if options.output:
-        write_result(options.output, block, options.shape)
+        write_result(options.output, block)
 
 
 if __name__ == "__main__":

@@ -48,4 +48,18 @@ void without_any_gil(detail::FunctionRef<void()> work);
 /// A reference that the core may drop on any thread, with or without the GIL.
 std::shared_ptr<const void> keep_alive(nanobind::handle object);
 
+/// A reference that any thread may drop.
+class Kept {
+ public:
+  explicit Kept(nanobind::handle object) : object_(object), keep_(keep_alive(object)) {}
+
+  /// For both of these, the caller must hold the GIL.
+  nanobind::handle get() const { return object_; }
+  auto operator[](const char* method) const { return object_.attr(method); }
+
+ private:
+  nanobind::handle object_;
+  std::shared_ptr<const void> keep_;
+};
+
 }  // namespace devferry::python

@@ -20,8 +20,8 @@ struct Package {
   nb::object kernel_type;
   nb::object write_kernel;
   nb::object read_kernel;
-  /// `(object) -> (what to save, origin)`. With an origin, that is a string or an array. With
-  /// `None`, it is any tree.
+  /// `(object, is collective) -> (what to save, origin)`. With an origin, that is a string, an
+  /// array, or a tuple of shards as `(local, (shape, offset))`. With `None`, it is any tree.
   nb::object stand_in;
 };
 

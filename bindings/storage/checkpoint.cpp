@@ -16,8 +16,8 @@
 #include "bindings/storage/trees.hpp"
 #include "serial/export.hpp"
 #include "serial/format/leaves.hpp"
+#include "serial/io/assembly.hpp"
 #include "serial/io/reader.hpp"
-#include "serial/save.hpp"
 
 namespace devferry::python {
 namespace {
@@ -31,27 +31,6 @@ nb::dict to_dict(const Metadata& metadata) {
   nb::dict dict;
   for (const auto& [key, value] : metadata) dict[to_str(key)] = to_str(value);
   return dict;
-}
-
-void save_tree(nb::handle location, nb::handle tree, nb::handle metadata, bool durable,
-               nb::handle progress, nb::handle max_shard_size) {
-  SaveOptions options{.durable = durable,
-                      .progress = to_progress(progress),
-                      .max_shard_size = to_shard_size(max_shard_size)};
-  if (!metadata.is_none()) {
-    if (!nb::hasattr(metadata, "items")) {
-      fail<TypeError>("metadata must map strings to strings, not be a ", class_name(metadata));
-    }
-    for (const nb::handle item : metadata.attr("items")()) {
-      const std::string key = to_text(item[0], "a metadata key");
-      options.metadata[key] = to_text(item[1], ("metadata " + detail::in_quotes(key)).c_str());
-    }
-  }
-  const Location place(location);
-  const NotedTree noted = to_tree(tree);
-  const Tree* notes = noted.notes.get_if<Tree::Dict>() != nullptr ? &noted.notes : nullptr;
-  without_gil(
-      [&] { detail::save_with_notes(place.store(), place.path(), noted.tree, options, notes); });
 }
 
 /// Returns the numbers of tensors, files and bytes, and the names of the leaves that were left out.
@@ -111,46 +90,49 @@ nb::object read_entry_into(const PyEntry& self, nb::handle dst, nb::handle casti
   return nb::borrow(dst);
 }
 
-nb::dict describe_file(const detail::Shard& shard) {
-  const detail::Header& header = shard.header;
-  nb::list tensors;
-  for (const detail::StoredTensor& tensor : header.tensors) {
-    nb::dict facts;
-    facts["name"] = to_str(tensor.name);
-    facts["dtype"] = to_str(tensor.type->safetensors_code);
-    facts["shape"] = to_tuple(tensor.shape);
-    facts["is_sub_byte"] = tensor.type->dtype() == nullptr;
-    facts["nbytes"] = tensor.bytes.size();
-    if (!header.places.empty()) {
-      facts["device"] = to_str(header.places[tensor.place].device);
-      facts["kind"] = to_str(header.places[tensor.place].kind);
-    }
-    tensors.append(facts);
+nb::list describe_files(const detail::OpenFiles& source) {
+  nb::list files;
+  for (const auto& shard : without_gil([&] { return source.all_files(); })) {
+    nb::dict file;
+    file["path"] = to_str(shard->file.path().native());
+    file["nbytes"] = shard->file.size();
+    file["checksums"] = shard->header.block_bytes > 0;
+    file["tensors"] = shard->header.tensors.size();
+    files.append(file);
   }
-  nb::dict file;
-  file["path"] = to_str(shard.file.path().native());
-  file["nbytes"] = shard.file.size();
-  file["checksums"] = header.block_bytes > 0;
-  file["tensors"] = tensors;
-  return file;
+  return files;
+}
+
+nb::dict describe_tensor(const detail::ShardFile& shard, std::size_t number) {
+  const detail::StoredTensor& tensor = shard.header.tensors[number];
+  nb::dict facts;
+  facts["name"] = to_str(tensor.name);
+  facts["dtype"] = to_str(tensor.type->safetensors_code);
+  facts["shape"] = to_tuple(tensor.shape);
+  facts["is_sub_byte"] = tensor.type->dtype() == nullptr;
+  if (!shard.header.places.empty()) {
+    facts["device"] = to_str(shard.header.places[tensor.place].device);
+    facts["kind"] = to_str(shard.header.places[tensor.place].kind);
+  }
+  if (shard.assembly) facts["shards"] = shard.assembly->box_count(number);
+  return facts;
 }
 
 /// Returns the files, the metadata, the tree with `None` in place of each array or kernel, and a
 /// list that describes those arrays and kernels in order.
 nb::tuple describe(const detail::OpenFiles& source) {
   constexpr std::array kRoles{"array", "kernel"};
-  nb::list files;
-  for (const detail::Shard& shard : source.shards) files.append(describe_file(shard));
   nb::list leaves;
   StoredTypes types;
   for (const detail::StoredLeaf& leaf : source.contents.leaves) {
     leaves.append(nb::make_tuple(leaf.ordinal, kRoles.at(static_cast<std::size_t>(leaf.role)),
-                                 leaf.shard, leaf.tensor, types.of(leaf.dtype).numpy,
-                                 to_tuple(leaf.layout.shape()), to_tuple(leaf.layout.strides()),
-                                 leaf.layout.offset()));
+                                 nb::make_tuple(leaf.shard, leaf.tensor),
+                                 describe_tensor(*source.shards[leaf.shard], leaf.tensor),
+                                 types.of(leaf.dtype).numpy, to_tuple(leaf.layout.shape()),
+                                 to_tuple(leaf.layout.strides()), leaf.layout.offset()));
   }
-  return nb::make_tuple(files, to_dict(source.contents.metadata), from_tree(source.contents.tree),
-                        leaves);
+  return nb::make_tuple(describe_files(source), to_dict(source.contents.metadata),
+                        from_tree(source.contents.tree), leaves);
 }
 
 void bind_lazy_reading(nb::module_& module) {
@@ -207,8 +189,6 @@ void warn_of_placement(const std::string& text, int stack_level) {
 }
 
 void bind_checkpoint(nb::module_& module) {
-  module.def("save", save_tree, required("location"), required("tree"), required("metadata"),
-             nb::arg("durable"), required("progress"), required("max_shard_size"));
   module.def("export_checkpoint", export_checkpoint, required("source"), required("destination"),
              required("select"), required("dtype"), required("max_shard_size"), nb::arg("verify"),
              required("progress"));
@@ -220,9 +200,7 @@ void bind_checkpoint(nb::module_& module) {
         const Progress report = to_progress(progress);
         const detail::OpenFiles source = open_files_at(location);
         without_gil([&] { detail::verify(source, report); });
-        nb::list files;
-        for (const detail::Shard& shard : source.shards) files.append(describe_file(shard));
-        return files;
+        return describe_files(source);
       },
       required("location"), required("progress"));
   module.def("parse_dtype", [](nb::handle spec) { return ElementType::parse(spec).numpy; });

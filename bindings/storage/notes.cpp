@@ -16,7 +16,7 @@ void Notes::add_leaf(std::string_view origin, bool is_array) {
   leaves_.push_back(known - origins_.begin());
 }
 
-Tree Notes::finish(const Tree& tree) && {
+Tree Notes::finish(const Tree& tree, bool is_collective) && {
   const auto is_plain = [](const Origin& origin) {
     return origin.name == kNoOrigin || origin.name == "numpy" || origin.name == "devferry";
   };
@@ -26,7 +26,7 @@ Tree Notes::finish(const Tree& tree) && {
 
   Origin usual;
   for (const Origin& origin : origins_) {
-    if (origin.is_array && origin.count > usual.count) usual = origin;
+    if (!is_collective && origin.is_array && origin.count > usual.count) usual = origin;
   }
   const auto is_unusual = [&](const Origin& origin) {
     return origin.name != (origin.is_array ? usual.name : kNoOrigin);

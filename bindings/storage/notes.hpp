@@ -34,8 +34,9 @@ class Notes {
   /// template.
   void add_object() { has_objects_ = true; }
 
-  /// Null for a plain tree of NumPy's and devferry's arrays, which needs no notes.
-  Tree finish(const Tree& tree) &&;
+  /// Null for a plain tree of NumPy's and devferry's arrays, which needs no notes. The notes of a
+  /// collective save name every origin, so that those of all ranks can be merged.
+  Tree finish(const Tree& tree, bool is_collective) &&;
 
  private:
   struct Origin {

@@ -11,10 +11,10 @@ Progress to_progress(nb::handle callback) {
     fail<TypeError>("progress must be a callable that takes (done, total), not ",
                     class_name(callback));
   }
-  return [callback](std::int64_t done, std::int64_t total) {
+  return [kept = Kept(callback)](std::int64_t done, std::int64_t total) {
     const GilHeld gil;
     if (PyErr_CheckSignals() < 0) throw nb::python_error();
-    if (!callback.is_none()) callback(done, total);
+    if (!kept.get().is_none()) kept.get()(done, total);
   };
 }
 

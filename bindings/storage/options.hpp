@@ -12,8 +12,7 @@
 
 namespace devferry::python {
 
-/// Wraps `callback`, which may be `None`, and checks for Ctrl-C at each report. The caller keeps
-/// `callback` alive.
+/// Wraps `callback`, which may be `None`, and checks for Ctrl-C at each report.
 Progress to_progress(nb::handle callback);
 
 // For these, `None` gives nothing.

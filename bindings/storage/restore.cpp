@@ -61,7 +61,7 @@ class PyRestore {
               .try_emplace({leaf.shard, leaf.tensor, detail::identity_of(leaf.dtype, leaf.layout)},
                            i)
               .first->second;
-      const detail::Header& header = files.shards[leaf.shard].header;
+      const detail::Header& header = files.shards[leaf.shard]->header;
       leaves.append(nb::make_tuple(
           leaf.ordinal, leaf.role == StoredLeaf::Role::Code, types_.of(leaf.dtype).numpy,
           to_tuple(leaf.layout.shape()),
@@ -101,7 +101,7 @@ class PyRestore {
     const Placement placement = ambient_placement();
     Warnings warnings;
     Buffer buffer = without_gil([&] {
-      return restore_->files().shards[allocation.shard].allocate(
+      return restore_->files().shards[allocation.shard]->allocate(
           allocation.tensor, allocation.nbytes(), placement, warnings.collector());
     });
     warnings.issue(1);
@@ -130,7 +130,7 @@ class PyRestore {
   void run(nb::handle progress) {
     const Progress report = to_progress(progress);
     // The libraries are told first, because a failure may come after some writes.
-    for (const Buffer& buffer : written_) {
+    for (const Buffer& buffer : std::exchange(written_, {})) {
       detail::check_present(buffer);
       detail::note_write(buffer);
     }

@@ -9,6 +9,8 @@
 namespace devferry::python {
 
 void bind_checkpoint(nb::module_& module);
+void bind_saving(nb::module_& module);
+void bind_stages(nb::module_& module);
 void bind_restore(nb::module_& module);
 void bind_packing(nb::module_& module);
 

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "bindings/common/arguments.hpp"
+#include "serial/io/input_file.hpp"
 #include "serial/io/local_store.hpp"
+#include "serial/save.hpp"
 
 namespace devferry::python {
 namespace {
@@ -28,19 +30,6 @@ Pace pace_of(nb::handle file) {
   return {to_integer(file.attr("request_bytes"), "request_bytes"),
           nb::cast<int>(file.attr("depth"))};
 }
-
-/// A reference that any thread may drop.
-class Kept {
- public:
-  explicit Kept(nb::handle object) : object_(object), keep_(keep_alive(object)) {}
-
-  /// The caller must hold the GIL.
-  auto operator[](const char* method) const { return object_.attr(method); }
-
- private:
-  nb::handle object_;
-  std::shared_ptr<const void> keep_;
-};
 
 // Both classes pass copies of the bytes, because Python code could keep a view of the staging
 // memory for longer than that lives.
@@ -120,7 +109,7 @@ class PySink final : public Sink {
   bool is_committed_ = false;
 };
 
-class PyStore final : public Store {
+class PyStore final : public detail::SharedStore {
  public:
   explicit PyStore(nb::handle store) : store_(store) {}
 
@@ -160,6 +149,11 @@ class PyStore final : public Store {
     return nb::cast<bool>(store_["remove"](from_path(file)));
   }
 
+  void remove_folder(const fs::path& folder) override {
+    const GilHeld gil;
+    store_["remove_folder"](from_path(folder));
+  }
+
  private:
   Kept store_;
 };
@@ -167,9 +161,9 @@ class PyStore final : public Store {
 }  // namespace
 
 Location::Location(nb::handle pair) : path_(to_path(pair[1])) {
-  if (const nb::object store = pair[0]; !store.is_none()) store_ = std::make_unique<PyStore>(store);
+  const nb::object store = pair[0];
+  store_ =
+      store.is_none() ? detail::borrowed(detail::local_store()) : std::make_shared<PyStore>(store);
 }
-
-Store& Location::store() const { return store_ ? *store_ : detail::local_store(); }
 
 }  // namespace devferry::python

@@ -16,11 +16,12 @@ class Location {
   /// `pair` holds a store, or `None` for the local one, and a path.
   explicit Location(nb::handle pair);
 
-  Store& store() const;
+  Store& store() const { return *store_; }
+  const std::shared_ptr<Store>& shared_store() const { return store_; }
   const std::filesystem::path& path() const { return path_; }
 
  private:
-  std::unique_ptr<Store> store_;
+  std::shared_ptr<Store> store_;
   std::filesystem::path path_;
 };
 

@@ -28,9 +28,11 @@ Tree to_integer_leaf(nb::handle integer) {
 
 class TreeBuilder {
  public:
+  explicit TreeBuilder(bool is_collective) : is_collective_(is_collective) {}
+
   NotedTree build_root(nb::handle object) && {
     Tree tree = build(object);
-    Tree notes = std::move(notes_).finish(tree);
+    Tree notes = std::move(notes_).finish(tree, is_collective_);
     return {std::move(tree), std::move(notes)};
   }
 
@@ -61,17 +63,19 @@ class TreeBuilder {
     nb::object stand_in;
     Tree leaf = with_path_in_errors([&]() -> Tree {
       if (std::optional<Tree> common = build_common_leaf(object, origin)) return *std::move(common);
-      const nb::object answer = package().stand_in(object);
+      const nb::object answer = package().stand_in(object, is_collective_);
       if (answer[1].is_none()) {
         stand_in = answer[0];
         return {};
       }
       origin = to_text(answer[1], "an origin");
       if (PyUnicode_Check(answer[0].ptr())) return to_text(answer[0], "a string");
+      if (PyTuple_CheckExact(answer[0].ptr())) return build_shards(answer[0]);
       return build_foreign_array(answer[0]);
     });
     if (!stand_in) {
-      notes_.add_leaf(origin, leaf.get_if<Array>() != nullptr);
+      notes_.add_leaf(origin,
+                      leaf.get_if<Array>() != nullptr || leaf.get_if<Tree::Shards>() != nullptr);
       return leaf;
     }
     if (++stand_ins_ > 2 * detail::kMaxNesting) fail_nesting();
@@ -86,7 +90,7 @@ class TreeBuilder {
     const nb::object metadata = find_attribute(dict, "_metadata");
     if (!metadata || !PyDict_Check(metadata.ptr()) || is_in_metadata_) return;
     try {
-      TreeBuilder builder;
+      TreeBuilder builder(false);
       builder.is_in_metadata_ = true;
       Tree values = builder.build(metadata);
       detail::for_each_leaf(Tree::List{Tree::List{values}},
@@ -153,12 +157,22 @@ class TreeBuilder {
       const nb::bytes code(package().write_kernel(object));
       return Tree::Code{std::string(code.c_str(), code.size())};
     }
-    if (!is_tensor(object)) return std::nullopt;
+    if (!is_tensor(object) || is_instance_of(object, "torch.distributed.tensor", "DTensor"))
+      return std::nullopt;
     origin = "torch";
     return build_array(object);
   }
 
-  Tree build_foreign_array(nb::handle object) {
+  Tree::Shards build_shards(nb::handle boxes) {
+    Tree::Shards shards;
+    for (const nb::handle box : boxes) {
+      shards.push_back({build_foreign_array(box[0]), to_dims(box[1][0], "a shape"),
+                        to_dims(box[1][1], "an offset")});
+    }
+    return shards;
+  }
+
+  Array build_foreign_array(nb::handle object) {
     if (PyArray_Check(object.ptr()) && nb::hasattr(object, "_mask")) {
       fail<TypeError>("a masked array would lose its mask; save its data and mask as two leaves");
     }
@@ -239,6 +253,7 @@ class TreeBuilder {
 
   std::string path() const { return path_.empty() ? "the tree" : in_quotes(dotted_name()); }
 
+  const bool is_collective_;
   Notes notes_;
   bool is_in_metadata_ = false;
   int stand_ins_ = 0;              ///< How many are being built, one inside the other.
@@ -322,7 +337,9 @@ class CollectorPaused {
 
 }  // namespace
 
-NotedTree to_tree(nb::handle object) { return TreeBuilder().build_root(object); }
+NotedTree to_tree(nb::handle object, bool is_collective) {
+  return TreeBuilder(is_collective).build_root(object);
+}
 
 nb::object from_tree(const Tree& tree) {
   const CollectorPaused paused;

@@ -17,7 +17,7 @@ struct NotedTree {
 
 /// Arrays are viewed, not copied. Throws `TypeError`, with its dotted name, for an unsupported
 /// leaf.
-NotedTree to_tree(nb::handle object);
+NotedTree to_tree(nb::handle object, bool is_collective);
 
 nb::object from_tree(const Tree& tree);
 

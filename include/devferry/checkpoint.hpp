@@ -35,6 +35,16 @@ using Metadata = std::map<std::string, std::string>;
 /// thread: at the start, about every 64 MiB, and at the end. It may throw to cancel the operation.
 using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
 
+/// The processes that save one checkpoint together.
+struct Group {
+  int rank = 0;
+  int size = 1;
+  /// Sends this rank's bytes to all, and returns every rank's, in order. Their lengths differ. A
+  /// background save calls it on its own thread, so it must use a communicator that the program
+  /// does not, such as one from `MPI_Comm_dup`. A group of one needs none.
+  std::function<std::vector<std::string>(const std::string&)> all_gather = nullptr;
+};
+
 struct SaveOptions {
   /// Keys may not start with "devferry.".
   Metadata metadata = {};
@@ -44,6 +54,10 @@ struct SaveOptions {
   /// Makes the path a folder in Hugging Face's layout: an index, and numbered files that each hold
   /// at most this many bytes of data, or one larger array. It is replaced whole or not at all.
   std::optional<std::int64_t> max_shard_size = std::nullopt;
+  /// Makes the save collective, and the path a folder with a file for each rank. The checkpoint is
+  /// the union of the ranks' trees, with each `Shard` put in its place. What several ranks have is
+  /// written once. A failure on one rank throws on all.
+  std::optional<Group> group = std::nullopt;
 };
 
 struct LoadOptions {
@@ -90,16 +104,17 @@ void save(const std::filesystem::path& path, const Tree& tree, const SaveOptions
 void save(Store& store, const std::filesystem::path& path, const Tree& tree,
           const SaveOptions& options = {});
 
-/// Reads a file that `save` wrote. Also reads any other safetensors file, a shard index, or the
-/// folder that holds an index; these give a dict keyed by tensor name.
+/// Reads a file or folder that `save` wrote, with shards put together as whole arrays. Also reads
+/// any other safetensors file, a shard index, or the folder that holds an index; these give a dict
+/// keyed by tensor name.
 Tree load(const std::filesystem::path& path, const LoadOptions& options = {});
 Tree load(Store& store, const std::filesystem::path& path, const LoadOptions& options = {});
 
 /// Fills the arrays of `target` by dotted name, and returns `target` with the file's other leaves.
 /// Names, shapes and types are checked before anything is written: one `std::invalid_argument`
 /// lists every mismatch, and is a `TypeError` if only types differ. The file may lack an array that
-/// is the same memory as one that it has. Damaged bytes are never written, but a failure may leave
-/// the target partly filled.
+/// is the same memory as one that it has. A `Shard` reads only its box. Damaged bytes are never
+/// written, but a failure may leave the target partly filled.
 Tree load_into(const std::filesystem::path& path, const Tree& target,
                const LoadIntoOptions& options = {});
 Tree load_into(Store& store, const std::filesystem::path& path, const Tree& target,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "devferry/array.hpp"
+#include "devferry/background.hpp"
 #include "devferry/buffer.hpp"
 #include "devferry/casting.hpp"
 #include "devferry/checkpoint.hpp"

@@ -65,7 +65,8 @@ class Sink {
   virtual void commit() = 0;
 };
 
-/// A place that keeps files by name. Only sharded models need more than `open` and `create`.
+/// A place that keeps files by name. Only checkpoints in folders need more than `open` and
+/// `create`.
 class Store {
  public:
   virtual ~Store() = default;
@@ -88,6 +89,9 @@ class Store {
 
   /// Returns whether the file is gone.
   virtual bool remove(const std::filesystem::path& /*file*/) { return false; }
+
+  /// Removes a folder if it is empty.
+  virtual void remove_folder(const std::filesystem::path& /*folder*/) {}
 
   /// Gives a file a second name without copying it. Returns false if the store cannot.
   virtual bool link(const std::filesystem::path& /*file*/, const std::filesystem::path& /*name*/) {

@@ -18,6 +18,14 @@
 
 namespace devferry {
 
+/// One process's box of a larger array: `local` holds the elements from index `offset` on, in an
+/// array of `shape`. It may be empty.
+struct Shard {
+  Array local;
+  Dims shape;
+  Dims offset;
+};
+
 /// The contents of a checkpoint: one value, or a container of further trees. A value is a
 /// `std::nullptr_t`, `bool`, `std::int64_t`, `double`, `std::complex<double>`, `std::string` (in
 /// UTF-8), `Array`, or one of the nested types below.
@@ -51,6 +59,9 @@ class Tree {
     Kernel kernel() const;
   };
 
+  /// The boxes that this process has of one array. A `Shard` becomes a list of one.
+  using Shards = std::vector<Shard>;
+
   Tree(std::nullptr_t = nullptr) : value_(nullptr) {}
   template <std::integral T>
   Tree(T value) : value_(from_integer(value)) {}
@@ -61,6 +72,9 @@ class Tree {
   Tree(BigInteger value) : value_(std::move(value)) {}
   Tree(Scalar value) : value_(std::move(value)) {}
   Tree(Array value) : value_(std::make_shared<const Array>(std::move(value))) {}
+  Tree(Shard value) : value_(Shards{std::move(value)}) {}
+  template <std::same_as<Shards> T>  // A template, so that `{}` never means this.
+  Tree(T value) : value_(std::move(value)) {}
   Tree(Code value) : value_(std::move(value)) {}
   Tree(const Kernel& value) : value_(Code{value.serialize()}) {}
   Tree(List value) : value_(std::move(value)) {}
@@ -92,9 +106,9 @@ class Tree {
 
  private:
   // An array is boxed because it is several times the size of anything else.
-  using Value =
-      std::variant<std::nullptr_t, bool, std::int64_t, double, std::complex<double>, std::string,
-                   BigInteger, Scalar, std::shared_ptr<const Array>, Code, List, Tuple, Dict>;
+  using Value = std::variant<std::nullptr_t, bool, std::int64_t, double, std::complex<double>,
+                             std::string, BigInteger, Scalar, std::shared_ptr<const Array>, Code,
+                             List, Tuple, Dict, Shards>;
 
   template <class T>
   static Value from_integer(T value) {

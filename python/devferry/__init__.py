@@ -5,6 +5,7 @@ Memory       to_device, empty, zeros, view, from_dlpack, Array, Buffer
 Copies       copy, explain, plan, Plan, copy_ptr_to_host, copy_host_to_ptr
 Kernels      jit, vectorize, Kernel, lang
 Storage      pack, save, load, load_into, open; arrays and kernels also pickle
+Long jobs    save_async, Shard, CheckpointManager
 
 A call with no `queue=` argument is complete when it returns. A call with one enqueues its work,
 and host results are valid after `queue.synchronize()`. Some calls block even with a queue: `load`,
@@ -14,7 +15,7 @@ and on CUDA and SYCL any copy that has steps on the host.
 import sys as _sys
 
 from devferry import _wiring, lang
-from devferry._checkpoints import load, load_into, open, save
+from devferry._checkpoints import load, load_into, open
 from devferry._core import (
     Array,
     Buffer,
@@ -48,11 +49,14 @@ from devferry._jit import jit
 from devferry._kernel import Kernel
 from devferry._packing import Packed, pack
 from devferry._placement import using
+from devferry._saving import CheckpointManager, save, save_async
+from devferry._shards import Shard
 from devferry._vectorize import vectorize
 
 __all__ = [
     "Array",
     "Buffer",
+    "CheckpointManager",
     "CompileError",
     "Device",
     "DeviceError",
@@ -66,6 +70,7 @@ __all__ = [
     "Plan",
     "Pool",
     "Queue",
+    "Shard",
     "copy",
     "copy_host_to_ptr",
     "copy_ptr_to_host",
@@ -81,6 +86,7 @@ __all__ = [
     "pack",
     "plan",
     "save",
+    "save_async",
     "set_default",
     "to_device",
     "using",

@@ -1,4 +1,4 @@
-"""`save`, `load`, `load_into` and `open`."""
+"""`load`, `load_into` and `open`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from devferry import _core, _stored_kernels, _trees
 from devferry._kernel import Kernel, Storable
 from devferry._placement import using
 from devferry._restoring import libraries, new_arrays, targets
-from devferry._stores import locate, parse_size
+from devferry._saving import save as save
+from devferry._stores import locate
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -21,28 +22,6 @@ def _require_bools(**flags: object) -> None:
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
-
-
-def save(
-    path: _Path,
-    tree: object,
-    *,
-    metadata: Mapping[str, str] | None = None,
-    durable: bool = True,
-    progress: _Progress | None = None,
-    max_shard_size: int | str | None = None,
-) -> None:
-    """Write a tree as a safetensors file with checksums.
-
-    A tree is made of mappings, lists, tuples, dataclasses, JAX's nodes, and objects that have
-    `state_dict()` and `load_state_dict()`. Leaves are arrays, kernels, None, bools, numbers,
-    strings, paths, enums and dtypes.
-
-    `path` may also be a URL or a binary file. A path or URL is replaced atomically. With
-    `max_shard_size`, such as "5GB", it is a folder in Hugging Face's layout. `durable=False` does
-    not wait for the data to reach the disk. `progress(done, total)` is called with byte counts.
-    """
-    _core.save(locate(path), tree, metadata, bool(durable), progress, parse_size(max_shard_size))
 
 
 def load(
@@ -62,6 +41,8 @@ def load(
     kind: str | None = None,
 ) -> Any:
     """Read what `save` wrote. Other safetensors files and sharded models load as a dict by name.
+
+    What ranks saved as shards comes back as whole arrays, unless `like` has shards.
 
     `framework` gives that library's arrays. `like` gives new arrays in a template's containers,
     with its array types, dtypes and devices. `select` reads only the given dotted names and what
@@ -120,7 +101,7 @@ def load_into(
     Returns a tree of the target's structure, with its own arrays and objects and the file's other
     leaves. Take those, such as a step count, from the result: the target's containers do not
     change. An object's `load_state_dict` gets all that was saved for it, so a fresh optimizer
-    works. So does a None in the target.
+    works. So does a None in the target. A `Shard` or a `DTensor` reads only its own box.
 
     Names, shapes and dtypes are checked before anything is written, and one error lists every
     mismatch. `strict=False` skips the names that only one side has. `casting` is that of `copy`,

@@ -15,6 +15,8 @@ import re
 import stat
 import sys
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 from devferry._errors import FormatError
@@ -58,6 +60,8 @@ class Store(Protocol):
     def make_folder(self, path: str) -> None: ...
 
     def remove(self, path: str) -> bool: ...
+
+    def remove_folder(self, path: str) -> None: ...
 
 
 class _FileSource:
@@ -155,10 +159,15 @@ class _FileStore:
         return None
 
     def make_folder(self, path: str) -> None:
-        raise ValueError("shards go into a folder, so max_shard_size needs a path or a URL")
+        raise ValueError(
+            "shards go into a folder, so with a group or max_shard_size, save needs a path or a URL"
+        )
 
     def remove(self, path: str) -> bool:
         return False
+
+    def remove_folder(self, path: str) -> None:
+        return None
 
 
 def _remote(where: Any) -> tuple[Store | None, str]:
@@ -191,6 +200,19 @@ def locate(where: Any) -> tuple[Store | None, Any]:
         "a checkpoint's path comes first, and must be a str, an os.PathLike or a binary file, "
         f"not {type(where).__name__}"
     )
+
+
+def path_below(folder: Any) -> Callable[[str], Any]:
+    """Gives the places in a folder, in a form that `locate` takes and that keeps its options."""
+    if isinstance(folder, str) and _URL.match(folder):
+        return lambda name: f"{folder.removesuffix('/')}/{name}"
+    if not hasattr(folder, "fs") and isinstance(folder, str | bytes | os.PathLike):
+        return Path(os.fsdecode(folder)).absolute().joinpath
+    if hasattr(folder, "joinpath"):
+        return lambda name: folder / name
+    if not hasattr(folder, "fs") or hasattr(folder, "read"):
+        raise TypeError(f"a folder must be a path or a URL, not {type(folder).__name__}")
+    return lambda name: type(folder)(folder.fs, f"{folder.path.removesuffix('/')}/{name}")
 
 
 def parse_size(size: Any) -> Any:

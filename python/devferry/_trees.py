@@ -12,6 +12,7 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from devferry import _core
+from devferry._shards import SeveralBoxes, Shard, boxes_of_jax_array
 
 Items = list[tuple[Any, Any]]
 
@@ -48,6 +50,10 @@ def is_instance(subject: object, module: str, name: str) -> bool:
     """False if the module has not been imported, or is only a mock."""
     cls = getattr(sys.modules.get(module), name, None)
     return isinstance(cls, type) and isinstance(subject, cls)
+
+
+def is_dtensor(subject: object) -> bool:
+    return is_instance(subject, "torch.distributed.tensor", "DTensor")
 
 
 def key_text(key: Any) -> str:
@@ -241,16 +247,38 @@ def is_jax_key(subject: Any) -> bool:
     return bool(jax.dtypes.issubdtype(subject.dtype, jax.dtypes.prng_key))
 
 
-def stand_in(subject: Any) -> tuple[Any, str | None]:
+def _stand_in_for_jax(array: Any, is_collective: bool) -> tuple[Any, str]:
+    if not is_jax_key(array):
+        origin = "jax weak" if array.weak_type else "jax"
+    else:
+        random = sys.modules["jax"].random
+        array, origin = random.key_data(array), f"jax key {random.key_impl(array)}"
+    if array.is_fully_addressable and (not is_collective or array.is_fully_replicated):
+        return array, origin
+    return boxes_of_jax_array(array), origin
+
+
+def _stand_in_for_shard(shard: Shard) -> tuple[Any, str]:
+    is_tensor = is_instance(shard.local, "torch", "Tensor") and not is_dtensor(shard.local)
+    local, origin = (shard.local, "torch") if is_tensor else stand_in(shard.local, False)
+    if origin is None or isinstance(local, tuple | str):
+        raise TypeError(f"a shard's local part cannot be a {type(shard.local).__name__}")
+    return ((local, (shard.shape, shard.offset)),), origin
+
+
+def stand_in(subject: Any, is_collective: bool) -> tuple[Any, str | None]:
     """What `save` stores for an object that it does not know itself.
 
-    Returns a tree and None, or else a string or an array, and the origin to record for it.
+    Returns a tree and None, or else a string, an array or `Boxes`, and the origin to record for it.
     """
     if is_instance(subject, "jax", "Array"):
-        if not is_jax_key(subject):
-            return subject, "jax weak" if subject.weak_type else "jax"
-        random = sys.modules["jax"].random
-        return random.key_data(subject), f"jax key {random.key_impl(subject)}"
+        return _stand_in_for_jax(subject, is_collective)
+    if isinstance(subject, Shard):
+        return _stand_in_for_shard(subject)
+    if isinstance(subject, SeveralBoxes):
+        return subject.boxes, ""
+    if is_dtensor(subject):
+        return importlib.import_module("devferry.interop._dtensor").boxes_of(subject), "torch"
     if isinstance(subject, np.ndarray | bytes):
         return subject, "bytes" if isinstance(subject, bytes) else "numpy"
     if isinstance(subject, enum.Enum):

@@ -34,7 +34,8 @@ class TensorPlanner {
       : leaves_(files.contents.leaves),
         form_(form),
         first_(leaves_[members.front()]),
-        tensor_(files.shards[first_.shard].header.tensors[first_.tensor]),
+        tensor_(files.shards[first_.shard]->header.tensors[first_.tensor]),
+        maps_(form.maps && !files.shards[first_.shard]->assembly),
         members_(members),
         visit_(visit) {}
 
@@ -66,7 +67,7 @@ class TensorPlanner {
  private:
   /// Whether the tensor is one array that is read as it is. Most are, so they take a shortcut.
   bool is_plain() const {
-    return members_.size() == 1 && !form_.floats && !form_.maps && tensor_.axis_order.empty() &&
+    return members_.size() == 1 && !form_.floats && !maps_ && tensor_.axis_order.empty() &&
            form_.arrangement < Arrangement::AsSavedRegular &&
            first_.layout.nbytes() == tensor_.bytes.size() && first_.layout.is_contiguous();
   }
@@ -124,7 +125,7 @@ class TensorPlanner {
       return array.layout == front.layout && is_like_front(array);
     };
     const bool is_no_larger = front.layout.nbytes() <= front.layout.span().size();
-    if (form_.is_partial && !form_.maps && is_no_larger && std::ranges::all_of(arrays, is_front))
+    if (form_.is_partial && !maps_ && is_no_larger && std::ranges::all_of(arrays, is_front))
       return false;
 
     // Unless they are converted, the elements are read as plain bytes.
@@ -180,8 +181,8 @@ class TensorPlanner {
     const auto is_aligned = [&](const NewArray& array) {
       return (tensor_.bytes.begin + start) % array.layout.itemsize() == 0;
     };
-    return form_.maps && (form_.arrangement < Arrangement::AsSavedRegular ||
-                          std::ranges::all_of(arrays, is_aligned));
+    return maps_ && (form_.arrangement < Arrangement::AsSavedRegular ||
+                     std::ranges::all_of(arrays, is_aligned));
   }
 
   /// Gives each array a contiguous buffer, which only equal arrays share.
@@ -215,6 +216,7 @@ class TensorPlanner {
   const ArrayForm& form_;
   const StoredLeaf& first_;
   const StoredTensor& tensor_;
+  const bool maps_;  ///< False for a tensor that is not in one place.
   std::span<const std::size_t> members_;
   FunctionRef<void(Allocation)> visit_;
   /// The tensor as the file has it, and as it was in memory. Set only if those differ and matter.

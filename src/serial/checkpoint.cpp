@@ -23,26 +23,26 @@ class OpenCheckpoint {
       const StoredLeaf& leaf = leaves[i];
       if (leaf.role == StoredLeaf::Role::Code) continue;
       if (!by_name.emplace(leaf.name, i).second) {
-        files.shards[leaf.shard].file.refuse("two arrays are named " + in_quotes(leaf.name));
+        files.shards[leaf.shard]->file.refuse("two arrays are named " + in_quotes(leaf.name));
       }
       names.push_back(leaf.name);
     }
-    shards_ = std::make_shared<const std::vector<Shard>>(std::move(files.shards));
+    shards_ = std::move(files.shards);
   }
 
   /// The file that holds a leaf. It stays open for as long as the result is held.
-  std::shared_ptr<const Shard> shard_of(std::size_t leaf) {
+  std::shared_ptr<const ShardFile> shard_of(std::size_t leaf) {
     const std::scoped_lock lock(mutex_);
-    if (!shards_) {
+    if (shards_.empty()) {
       fail<std::invalid_argument>("cannot read ", in_quotes(leaves[leaf].name),
                                   ": its checkpoint has been closed");
     }
-    return {shards_, &(*shards_)[leaves[leaf].shard]};
+    return shards_[leaves[leaf].shard];
   }
 
   void close() {
     // Closing a source may run the program's own code, so it happens after the lock is released.
-    std::shared_ptr<const std::vector<Shard>> closing;
+    ShardFiles closing;
     const std::scoped_lock lock(mutex_);
     closing.swap(shards_);
   }
@@ -54,7 +54,7 @@ class OpenCheckpoint {
 
  private:
   Mutex mutex_;
-  std::shared_ptr<const std::vector<Shard>> shards_;
+  ShardFiles shards_;
 };
 
 }  // namespace detail
@@ -72,7 +72,7 @@ Array Checkpoint::Entry::read(const DType& dtype, const Placement& placement,
                               const Progress& progress) const {
   detail::require_cast(dtype, dtype_, Casting::Unsafe,
                        "read of " + detail::in_quotes(file_->leaves[leaf_].name));
-  const std::shared_ptr<const detail::Shard> shard = file_->shard_of(leaf_);
+  const std::shared_ptr<const detail::ShardFile> shard = file_->shard_of(leaf_);
   const std::size_t tensor = file_->leaves[leaf_].tensor;
   const Layout layout = layout_.compacted(Order::C, dtype.itemsize());
   Array fresh(shard->allocate(tensor, layout.nbytes(), placement, warn), dtype, layout);
@@ -96,7 +96,7 @@ void Checkpoint::Entry::read_into(const Array& dst, Casting casting,
   if (dst.buffer().readonly()) {
     fail<std::invalid_argument>("read_into: the destination is read-only");
   }
-  const std::shared_ptr<const detail::Shard> shard = file_->shard_of(leaf_);
+  const std::shared_ptr<const detail::ShardFile> shard = file_->shard_of(leaf_);
   detail::read_all({{shard.get(), leaf.tensor, dtype_, layout_, dst}}, progress);
 }
 

@@ -58,7 +58,7 @@ Output plan_output(const OpenFiles& files, const StoredLeaf& leaf, std::string n
   DType dtype = converted_type(leaf, options.dtype).native();
   const StandardType* type = find_tensor_type(dtype);
   Dims shape = leaf.layout.shape();
-  if (const StoredTensor& stored = files.shards[leaf.shard].header.tensors[leaf.tensor];
+  if (const StoredTensor& stored = files.shards[leaf.shard]->header.tensors[leaf.tensor];
       stored.type->dtype() == nullptr) {
     type = stored.type;
     shape = stored.shape;
@@ -92,7 +92,7 @@ Array fetch(const OpenFiles& files, std::span<const Output> outputs,
       const Array dst(buffer, output.dtype, Layout::compact(box.shape(), item).shifted(offset));
       offset += dst.layout().nbytes();
       reads.push_back(
-          {&files.shards[leaf.shard], leaf.tensor, leaf.dtype, std::move(box), dst, true});
+          {files.shards[leaf.shard].get(), leaf.tensor, leaf.dtype, std::move(box), dst, true});
     });
   }
   read_all(std::move(reads), nullptr);
@@ -117,13 +117,13 @@ PlannedFile plan_one_file(const OpenFiles& files, std::span<Output> outputs) {
 
 /// An export leaves things out, so it must not take the place of its source.
 void refuse_overwriting(const OpenFiles& files, const std::filesystem::path& to, bool is_file) {
-  for (const Shard& shard : files.shards) {
-    const std::filesystem::path& path = shard.file.path();
+  for (const std::shared_ptr<const ShardFile>& shard : files.all_files()) {
+    const std::filesystem::path& path = shard->file.path();
     const std::string name = path.filename();
     if (!is_file && name != kModelName && !name.starts_with("model-0")) continue;
     const std::filesystem::path rival = is_file ? to : to / name;
     std::error_code missing;
-    if (shard.file.local() != nullptr ? equivalent(path, rival, missing) : path == rival) {
+    if (shard->file.local() != nullptr ? equivalent(path, rival, missing) : path == rival) {
       fail<std::invalid_argument>("the export would replace its source, ",
                                   in_quotes(path.native()));
     }

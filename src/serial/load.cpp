@@ -21,8 +21,15 @@ Tree fill_target(Restore& restore, const Tree& target, std::string_view operatio
   for_each_leaf(target, [&](const std::string& name, const Tree& leaf) {
     const auto* array = leaf.get_if<Array>();
     if (array != nullptr) restore.fill(name, *array, false);
-    const Restore::Match* match =
-        matches.emplace_back(array != nullptr ? nullptr : restore.take(name));
+    const auto* shards = leaf.get_if<Tree::Shards>();
+    if (shards != nullptr) {
+      check_shards(*shards, name);
+      restore.take(name);
+      for (const auto& [local, shape, offset] : *shards)
+        restore.fill(name, local, false, Window{shape, offset});
+    }
+    const bool is_filled = array != nullptr || shards != nullptr;
+    const Restore::Match* match = matches.emplace_back(is_filled ? nullptr : restore.take(name));
     if (match != nullptr && match->stored != nullptr &&
         match->stored->role == StoredLeaf::Role::Array) {
       restore.add_mismatch(name, "is an array in the checkpoint, but not in the target", true);
@@ -47,16 +54,16 @@ Tree allocate_like(const Tree& like, const Selection& selection, const Placement
   });
   std::map<ArrayIdentity, Array> made;
   auto is_selected = selected.begin();
-  return replace_leaves(like, [&](const Tree& leaf) -> Tree {
-    const auto* array = leaf.get_if<Array>();
-    if (!*is_selected++ || array == nullptr) return leaf;
-    ArrayIdentity identity = identity_of(*array);
+  const auto allocate_one = [&](const Array& array) {
+    ArrayIdentity identity = identity_of(array);
     if (const auto twin = made.find(identity); twin != made.end()) return twin->second;
-    const Layout layout = array->layout().compacted(Order::Keep);
-    const Array fresh(allocate(layout.nbytes(), 0, placement, &array->buffer()), array->dtype(),
-                      layout);
+    const Layout layout = array.layout().compacted(Order::Keep);
+    Array fresh(allocate(layout.nbytes(), 0, placement, &array.buffer()), array.dtype(), layout);
     made.emplace(std::move(identity), fresh);
     return fresh;
+  };
+  return replace_leaves(like, [&](const Tree& leaf) {
+    return *is_selected++ ? replace_arrays(leaf, allocate_one) : leaf;
   });
 }
 

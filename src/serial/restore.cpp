@@ -24,7 +24,7 @@ constexpr std::string_view kNotInFile = "is not in the checkpoint";
 /// Whether checksums show that two arrays have different values.
 bool are_known_to_differ(const OpenFiles& files, const StoredLeaf& a, const StoredLeaf& b) {
   const auto checksums_of = [&](const StoredLeaf& leaf) -> std::string_view {
-    const Header& header = files.shards[leaf.shard].header;
+    const Header& header = files.shards[leaf.shard]->header;
     const StoredTensor& tensor = header.tensors[leaf.tensor];
     if (header.block_bytes == 0 || !leaf.layout.is_contiguous() ||
         leaf.layout.nbytes() != tensor.bytes.size())
@@ -70,10 +70,11 @@ void Restore::plan(std::vector<std::size_t> leaves, ArrayForm form,
   if (form.maps && form.floats) {
     fail<std::invalid_argument>("load: mmap=True gives the file's own bytes, so it takes no dtype");
   }
-  for (const Shard& shard : files_.shards) {
-    if (!form.maps || shard.file.local() != nullptr) continue;
+  for (const std::shared_ptr<const ShardFile>& shard :
+       form.maps ? files_.all_files() : ShardFiles()) {
+    if (shard->file.local() != nullptr) continue;
     fail<std::invalid_argument>("load: mmap=True needs the path of a local file, not ",
-                                in_quotes(shard.file.path().native()));
+                                in_quotes(shard->file.path().native()));
   }
   const auto is_array = [](const StoredLeaf& leaf) { return leaf.role == StoredLeaf::Role::Array; };
   form.is_partial = !selection_.is_everything() ||
@@ -86,12 +87,13 @@ void Restore::fill(const Allocation& allocation, const Buffer& buffer) {
   if (buffer.memory()->is_imported && buffer.device().state().is_cpu()) {
     hostcopy::prefer_huge_pages(address_of(buffer), buffer.nbytes());
   }
-  reads_.push_back({&files_.shards[allocation.shard], allocation.tensor, allocation.stored_dtype,
-                    allocation.stored, Array(buffer, allocation.dtype, allocation.filled), true});
+  reads_.push_back({files_.shards[allocation.shard].get(), allocation.tensor,
+                    allocation.stored_dtype, allocation.stored,
+                    Array(buffer, allocation.dtype, allocation.filled), true});
 }
 
 Buffer Restore::map(const Allocation& allocation, bool copy_on_write) {
-  const Shard& shard = files_.shards[allocation.shard];
+  const ShardFile& shard = *files_.shards[allocation.shard];
   std::optional<Buffer>& mapping = mappings_[allocation.shard];
   if (!mapping) mapping = shard.file.local()->map(copy_on_write);
   if (shard.header.block_bytes > 0) {
@@ -127,7 +129,7 @@ Tree Restore::load(const LoadOptions& options) {
   plan(std::move(arrays), {.floats = options.dtype, .maps = options.mmap},
        [&](Allocation allocation) {
          const Buffer buffer = allocation.is_mapped ? map(allocation, false)
-                                                    : files_.shards[allocation.shard].allocate(
+                                                    : files_.shards[allocation.shard]->allocate(
                                                           allocation.tensor, allocation.nbytes(),
                                                           placement, warn_once);
          if (!allocation.is_mapped) fill(allocation, buffer);
@@ -144,7 +146,7 @@ Tree Restore::load(const LoadOptions& options) {
 }
 
 Tree::Code Restore::read_code(const StoredLeaf& leaf) const {
-  const Shard& shard = files_.shards[leaf.shard];
+  const ShardFile& shard = *files_.shards[leaf.shard];
   if (!options_.trust_code) {
     shard.file.refuse(
         concat(in_quotes(leaf.name), " is a kernel, which can run any code; ",
@@ -224,8 +226,8 @@ bool Restore::fill(std::string_view name, const Array& dst, bool is_fresh,
   if (is_fresh && dst.device().state().is_cpu()) {
     hostcopy::prefer_huge_pages(address_of(dst.buffer()), dst.buffer().nbytes());
   }
-  reads_.push_back(
-      {&files_.shards[leaf->shard], leaf->tensor, leaf->dtype, std::move(stored), dst, is_fresh});
+  reads_.push_back({files_.shards[leaf->shard].get(), leaf->tensor, leaf->dtype, std::move(stored),
+                    dst, is_fresh});
   return true;
 }
 
@@ -268,6 +270,9 @@ void Restore::check(std::string_view operation) {
   throw std::invalid_argument(text);
 }
 
-void Restore::run(const Progress& progress) { read_all(std::exchange(reads_, {}), progress); }
+void Restore::run(const Progress& progress) {
+  matched_.clear();
+  read_all(std::exchange(reads_, {}), progress);
+}
 
 }  // namespace devferry::detail

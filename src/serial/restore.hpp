@@ -82,7 +82,7 @@ class Restore {
   /// Throws one error, which starts with `operation`, for all mismatches.
   void check(std::string_view operation);
 
-  /// Makes the reads.
+  /// Makes the reads that have been added since the last call.
   void run(const Progress& progress);
 
  private:

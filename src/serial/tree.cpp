@@ -59,7 +59,7 @@ void Tree::fail_type() const {
   static constexpr std::array<std::string_view, std::variant_size_v<Value>> kNames{
       "null",     "a bool",        "an integer", "a double", "a complex number",
       "a string", "a big integer", "a scalar",   "an array", "code",
-      "a list",   "a tuple",       "a dict"};
+      "a list",   "a tuple",       "a dict",     "shards"};
   fail<TypeError>("this tree holds ", kNames.at(value_.index()), ", not the type asked for");
 }
 

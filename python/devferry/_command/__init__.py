@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.set_defaults(gather=lambda given: files.inspect(given.file), show=files.show_contents)
     verify = add("verify", "read a whole checkpoint and check it against its checksums")
     verify.set_defaults(gather=lambda given: files.verify(given.file), show=files.show_verdict)
-    readable = "the path or URL of a safetensors file, a shard index or its folder"
+    readable = "the path or URL of a safetensors file, a shard index, or a folder of shards"
     for command in (inspect, verify):
         command.add_argument("file", metavar="FILE", help=readable)
 

@@ -24,7 +24,7 @@ def _summary(files: list[Report]) -> Report:
     return {
         "nbytes": sum(file["nbytes"] for file in files),
         "checksums": bool(files) and all(file["checksums"] for file in files),
-        "files": [file | {"tensors": len(file["tensors"])} for file in files],
+        "files": files,
     }
 
 
@@ -77,25 +77,24 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 
-def _describe_leaf(leaf: _StoredLeaf, files: list[Report], users: Counter[Any]) -> Report:
-    _, role, file, index, dtype, shape, strides, offset = leaf
-    tensor = files[file]["tensors"][index]
+def _describe_leaf(leaf: _StoredLeaf, users: Counter[Any]) -> Report:
+    _, role, where, tensor, dtype, shape, strides, offset = leaf
     facts = {"type": "array", "nbytes": math.prod(shape) * dtype.itemsize}
     if role == "kernel":
         return facts | {"type": "kernel"}
     if tensor["is_sub_byte"]:
         return facts | {"dtype": tensor["dtype"], "shape": tensor["shape"]}
     facts |= {"dtype": str(dtype), "shape": shape}
-    facts |= {key: tensor[key] for key in ("device", "kind") if key in tensor}
-    if users[file, index] > 1:
+    facts |= {key: tensor[key] for key in ("device", "kind", "shards") if key in tensor}
+    if users[where] > 1:
         facts |= {"shares": tensor["name"], "strides": strides, "offset": offset}
     return facts
 
 
 def inspect(path: str) -> Report:
     files, metadata, tree, leaves = _core.describe_checkpoint(locate(path))
-    users = Counter((file, tensor) for _, _, file, tensor, *_ in leaves)
-    stored = {leaf[0]: _describe_leaf(leaf, files, users) for leaf in leaves}
+    users = Counter(where for _, _, where, *_ in leaves)
+    stored = {leaf[0]: _describe_leaf(leaf, users) for leaf in leaves}
     ordinals = itertools.count()
 
     def nodes(keys: tuple[str, ...], value: object) -> Iterator[Report]:
@@ -121,7 +120,7 @@ def _cells(node: Report) -> tuple[str, ...]:
     place = node.get("device", "")
     if node.get("kind", "device") != "device":
         place += f" {node['kind']}"
-    note = ""
+    note = f"in {counted(node['shards'], 'shard')}" if "shards" in node else ""
     if node.get("shares", node["name"]) != node["name"]:
         note = f"view of {node['shares']} from byte {node['offset']}, strides {node['strides']}"
     return node["dtype"], str(node["shape"]), size_text(node["nbytes"]), place, note

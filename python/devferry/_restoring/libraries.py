@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from devferry import _core
 from devferry._core import Array, Buffer, Device
-from devferry._restoring.library import Blank, Dims, Library, whole
+from devferry._restoring.library import Blank, Library, Parts, whole
+from devferry._shards import Dims, Shard
 from devferry._trees import is_instance
 
 
@@ -54,7 +56,38 @@ class _Other(Library):
         return whole(sys.modules[module].empty_like(template))
 
 
-NUMPY, OWN, _OTHER = Library(), _Own(), _Other()
+class _Shards(Library):
+    """A `Shard` is its local array, which any library may have made, seen through a window."""
+
+    def blank(self, template: Any, origin: str, device: Device | None) -> Blank:
+        inner = of(template.local).blank(template.local, origin, device)
+        return Blank(
+            self._within(template, inner.parts),
+            lambda: Shard(inner.finish(), shape=template.shape, offset=template.offset),
+        )
+
+    def parts_of(self, array: Any) -> Parts:
+        return self._within(array, of(array.local).parts_of(array.local))
+
+    def as_destination(self, array: Any) -> Any:
+        return of(array).as_destination(array)
+
+    def tie_of(self, template: Any) -> Hashable | None:
+        tie = of(template.local).tie_of(template.local)
+        return None if tie is None else (tie, template.shape, template.offset)
+
+    @staticmethod
+    def _within(shard: Shard, parts: Parts) -> Parts:
+        def moved(inner: Dims) -> Dims:
+            return tuple(a + b for a, b in zip(shard.offset, inner, strict=True))
+
+        return [
+            (part, (shard.shape, shard.offset if window is None else moved(window[1])))
+            for part, window in parts
+        ]
+
+
+NUMPY, OWN, _OTHER, _SHARDS = Library(), _Own(), _Other(), _Shards()
 _MODULES = {
     "torch": "devferry.interop._restored_torch",
     "jax": "devferry.interop._restored_jax",
@@ -76,6 +109,8 @@ def of(template: object) -> Library:
         return NUMPY
     if isinstance(template, Array | Buffer):
         return OWN
+    if isinstance(template, Shard):
+        return _SHARDS
     if is_instance(template, "torch", "Tensor"):
         return named("torch")
     is_jax = any(is_instance(template, "jax", name) for name in ("Array", "ShapeDtypeStruct"))

@@ -9,8 +9,10 @@ import numpy as np
 
 from devferry import _core
 from devferry._core import Buffer, Device
+from devferry._shards import Dims, Window
 
-Dims = tuple[int, ...]
+# Each piece of memory to fill. If it is only a box of its array, it comes with its window.
+Parts = Sequence[tuple[Any, Window | None]]
 
 # From this size, devferry's memory is all on huge pages, and so fills faster than NumPy's.
 _MIN_HUGE_BYTES = 4 << 20
@@ -19,9 +21,7 @@ _MIN_HUGE_BYTES = 4 << 20
 class Blank(NamedTuple):
     """A new array like a template, before it is read."""
 
-    # Each piece of memory to fill. If it is only a box of the array, it comes with the array's
-    # shape and its own offset.
-    parts: Sequence[tuple[Any, tuple[Dims, Dims] | None]]
+    parts: Parts
     finish: Callable[[], Any]
 
 
@@ -69,8 +69,12 @@ class Library:
         self.choose_device(device, None)
         return whole(np.empty_like(template, subok=not isinstance(template, np.memmap)))
 
+    def parts_of(self, array: Any) -> Parts:
+        """The memory of an existing array."""
+        return [(array, None)]
+
     def as_destination(self, array: Any) -> Any:
-        """The array in a form that the core can write."""
+        """One of the parts, in a form that the core can write."""
         return array
 
     def tie_of(self, template: Any) -> Hashable | None:

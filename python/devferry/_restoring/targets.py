@@ -227,7 +227,7 @@ class Walk:
     def _new_array(self, stored: Stored, owner: Owner, *, as_bytes: bool = False) -> Build:
         """An array that the target has no memory for, of the library that it was saved from."""
         if (blank := owner.blank_for(stored, self._device)) is not None:
-            self._restore.fill(stored.name, blank, True, None)
+            self._fill(stored.name, blank, is_fresh=True)
             return lambda: blank
         origin = "bytes" if as_bytes else owner.origin_for(self._saved.origin(stored.name))
         if origin == "bytes":
@@ -240,6 +240,13 @@ class Walk:
         self._new.want(stored, library)
         return lambda: library.convert(self._made[stored.leaf], origin)
 
+    def _fill(self, name: str, array: Any, *, is_fresh: bool) -> None:
+        library = libraries.of(array)
+        if not (parts := library.parts_of(array)):
+            self._restore.take(name)
+        for part, window in parts:
+            self._restore.fill(name, library.as_destination(part), is_fresh, window)
+
     def _visit_array(self, array: Any, name: str, owner: Owner | None) -> Build:
         if not self._restore.includes(name):
             return lambda: array
@@ -251,7 +258,7 @@ class Walk:
         try:
             if self._is_template or (owner is not None and not owner.fills_in_place(name)):
                 return self._templates.plan(array, name, checks_range=self._is_template)
-            self._restore.fill(name, libraries.of(array).as_destination(array), False, None)
+            self._fill(name, array, is_fresh=False)
         except (TypeError, ValueError, BufferError) as error:
             self._restore.take(name)
             is_of_type = not isinstance(error, ValueError)

@@ -211,6 +211,12 @@ class _Store:
             return isinstance(error, FileNotFoundError)
         return True
 
+    def remove_folder(self, url: str) -> None:
+        # Some file systems would remove what is in it too. In S3, an empty folder is already gone.
+        with contextlib.suppress(Exception):
+            if self.names_in(url) == []:
+                self._fs.rmdir(self._path(url))
+
 
 def locate(where: Any) -> tuple[_Store | None, str]:
     """`where` is a URL, or has a file system and a path as its `fs` and `path`."""

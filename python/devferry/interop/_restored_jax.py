@@ -13,7 +13,8 @@ import numpy as np
 
 from devferry import _core
 from devferry._core import Buffer, Device
-from devferry._restoring.library import Blank, Dims, Library
+from devferry._restoring.library import Blank, Library
+from devferry._shards import Dims
 from devferry._trees import is_jax_key
 from devferry.interop import _packed_jax
 

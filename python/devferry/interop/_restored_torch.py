@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -12,13 +13,15 @@ import torch
 
 from devferry._core import Arrangement, Buffer, Device
 from devferry._errors import PlacementWarning
-from devferry._restoring.library import Blank, Dims, Library, whole
+from devferry._restoring.library import Blank, Library, Parts
 from devferry._restoring.owners import Owner
 from devferry._restoring.saved import Saved, Stored, join
+from devferry._shards import Dims
+from devferry._trees import is_dtensor
 
 
 @functools.lru_cache(maxsize=64)
-def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
     found = vars(torch).get(dtype.name)
     return found if isinstance(found, torch.dtype) and found.itemsize == dtype.itemsize else None
 
@@ -28,13 +31,24 @@ def _has_device(spec: str) -> bool:
     return backend == "cpu" or (backend == "cuda" and int(number or 0) < torch.cuda.device_count())
 
 
+def _dtensors() -> Any:
+    return importlib.import_module("devferry.interop._dtensor")
+
+
+def _empty_like(template: Any, device: Any, dtype: torch.dtype | None = None) -> Any:
+    if is_dtensor(template):
+        return _dtensors().with_local(template, _empty_like(template._local_tensor, device, dtype))
+    tensor = torch.empty_like(template.detach(), dtype=dtype, device=device)
+    return tensor.resolve_conj().resolve_neg()
+
+
 class _Torch(Library):
     name = "PyTorch"
     arrangement = Arrangement.AS_SAVED_REGULAR
     copies_on_write = True
 
     def has_dtype(self, dtype: np.dtype[Any]) -> bool:
-        return _torch_dtype(dtype) is not None
+        return torch_dtype(dtype) is not None
 
     def choose_device(self, wanted: Device | None, saved: str | None) -> str:
         if wanted is not None:
@@ -57,20 +71,25 @@ class _Torch(Library):
     def view(
         self, memory: Any, device: Any, dtype: Any, shape: Dims, strides: Dims, offset: int
     ) -> torch.Tensor:
-        tensor = torch.empty(0, dtype=_torch_dtype(dtype), device=memory.device)
+        tensor = torch.empty(0, dtype=torch_dtype(dtype), device=memory.device)
         steps = [stride // dtype.itemsize for stride in strides]
         return tensor.set_(memory.untyped_storage(), offset // dtype.itemsize, shape, steps)
 
     def device_like(self, template: torch.Tensor, wanted: Device | None) -> Any:
+        if template.is_meta and wanted is None and is_dtensor(template):
+            return template.device_mesh.device_type  # type: ignore[attr-defined]
         is_open = wanted is not None or template.is_meta
         return self.choose_device(wanted, None) if is_open else template.device
 
     def blank(self, template: Any, origin: str, device: Device | None) -> Blank:
-        place = self.device_like(template, device)
-        tensor = torch.empty_like(template.detach(), device=place).resolve_conj().resolve_neg()
+        tensor = _empty_like(template, self.device_like(template, device))
         if isinstance(template, torch.nn.Parameter):
-            return whole(torch.nn.Parameter(tensor, template.requires_grad))
-        return whole(tensor.requires_grad_(template.requires_grad))
+            tensor = torch.nn.Parameter(tensor, template.requires_grad)
+        tensor.requires_grad_(template.requires_grad)
+        return Blank(self.parts_of(tensor), lambda: tensor)
+
+    def parts_of(self, array: Any) -> Parts:
+        return _dtensors().boxes_of(array) if is_dtensor(array) else super().parts_of(array)
 
     def as_destination(self, array: Any) -> Any:
         if array.is_meta:
@@ -79,6 +98,8 @@ class _Torch(Library):
         return array.detach().view(torch.uint8) if is_packed else array
 
     def tie_of(self, template: Any) -> Hashable:
+        if is_dtensor(template):
+            return self.tie_of(template._local_tensor), template._spec
         if template.layout != torch.strided or template.is_nested:
             return id(template)
         place = (template.untyped_storage()._cdata, template.storage_offset())
@@ -164,10 +185,10 @@ class _Optimizer(Owner):
                     theirs, ours = stored.shape, tuple(parameter.shape)
                     yield stored.name, f"has shape {theirs}, but its parameter has {ours}"
 
-    def blank_for(self, stored: Stored, device: Device | None) -> torch.Tensor | None:
+    def blank_for(self, stored: Stored, device: Device | None) -> Any:
         """Fused optimizers assume, unchecked, that each moment has its parameter's strides."""
         parameter = self._parameters.get(stored.name.rpartition(".")[0])
-        dtype = _torch_dtype(stored.dtype)
+        dtype = torch_dtype(stored.dtype)
         if parameter is None or dtype is None:
             return None
         if stored.shape == ():
@@ -175,8 +196,7 @@ class _Optimizer(Owner):
             return torch.empty((), dtype=dtype, device="cpu")
         if stored.shape != parameter.shape:
             return None
-        place = LIBRARY.device_like(parameter, device)
-        return torch.empty_like(parameter.detach(), dtype=dtype, device=place)
+        return _empty_like(parameter, LIBRARY.device_like(parameter, device), dtype)
 
 
 def owner_of(subject: object, name: str | None, saved: Saved) -> Owner:

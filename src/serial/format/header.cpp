@@ -9,6 +9,7 @@
 #include "serial/format/leaves.hpp"
 #include "serial/format/manifest.hpp"
 #include "serial/format/parsing.hpp"
+#include "serial/format/tree_reader.hpp"
 
 namespace devferry::detail {
 namespace {

@@ -31,6 +31,19 @@ struct Leaves {
   std::set<std::string> taken_names;
 };
 
+Array array_to_store(const Tree& leaf, const std::string& name) {
+  if (const auto* code = leaf.get_if<Tree::Code>())
+    return Array(Buffer::wrap(std::as_bytes(std::span(code->bytes))));
+  const auto* shards = leaf.get_if<Tree::Shards>();
+  if (shards == nullptr) return leaf.get<Array>();
+  check_shards(*shards, name);
+  for (const Shard& shard : *shards) {
+    if (shard.local.shape() == shard.shape) return shard.local;
+  }
+  fail<invalid_argument>("cannot save ", in_quotes(name), ": it is only part of an array; ",
+                         "save it from all ranks together, with group=");
+}
+
 Leaves collect_leaves(const Tree& tree) {
   Leaves leaves;
   std::vector<std::string> other_names;
@@ -55,10 +68,7 @@ Leaves collect_leaves(const Tree& tree) {
 
   leaves.arrays.reserve(leaves.nodes.size());
   for (const Tree* leaf : leaves.nodes) {
-    const auto* code = leaf->get_if<Tree::Code>();
-    leaves.arrays.push_back(code != nullptr
-                                ? Array(Buffer::wrap(std::as_bytes(std::span(code->bytes))))
-                                : leaf->get<Array>());
+    leaves.arrays.push_back(array_to_store(*leaf, leaves.names[leaves.arrays.size()]));
   }
   return leaves;
 }
@@ -193,11 +203,8 @@ std::string write_manifest(const Tree& tree, const Extras& extras, const Packing
     ++array;
   });
   tensors.put_axis_orders(json);
-  for (const auto& [field, values] : {std::pair("python", extras.notes), {"whole", extras.whole}}) {
-    if (values == nullptr) continue;
-    put(json, ",\"", field, "\":");
-    writer.put_tree(*values, [&](const Tree& /*leaf*/) { json += "null"; });
-  }
+  if (extras.notes != nullptr) writer.put_values("python", *extras.notes);
+  if (extras.whole != nullptr) writer.put_values("whole", *extras.whole);
   json += R"(,"dtypes":)";
   writer.put_dtypes();
   return json += '}';
@@ -205,11 +212,8 @@ std::string write_manifest(const Tree& tree, const Extras& extras, const Packing
 
 /// Appends each entry, followed by a comma.
 void put_metadata(std::string& json, const Metadata& metadata) {
+  check_metadata(metadata);
   for (const auto& [key, value] : metadata) {
-    if (key.starts_with(kReservedPrefix)) {
-      fail<invalid_argument>("the metadata key ", in_quotes(key), " is reserved, as is any that ",
-                             "starts with '", kReservedPrefix, "'");
-    }
     append_json_string(json, key);
     json += ':';
     append_json_string(json, value);
@@ -253,6 +257,14 @@ void finish_head(PlannedFile& file) {
 }
 
 }  // namespace
+
+void check_metadata(const Metadata& metadata) {
+  for (const auto& [key, value] : metadata) {
+    if (!key.starts_with(kReservedPrefix)) continue;
+    fail<invalid_argument>("the metadata key ", in_quotes(key), " is reserved, as is any that ",
+                           "starts with '", kReservedPrefix, "'");
+  }
+}
 
 PlannedFile plan_file(const Tree& tree, const Metadata& metadata, const Extras& extras) {
   const Leaves leaves = collect_leaves(tree);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "devferry/checkpoint.hpp"
+#include "serial/format/format.hpp"
 
 namespace devferry::detail {
 
@@ -43,6 +44,9 @@ struct PlannedFile {
   std::function<Array(ByteRange)> fetch = nullptr;
 
   std::int64_t size() const { return std::ssize(head) + data_bytes; }
+
+  /// The `Header::seal` of a file with checksums, once it has been written.
+  std::string seal() const { return head.substr(kChecksumAt, kChecksumDigits); }
 };
 
 /// The optional trees of a manifest. See `Contents::notes` and `Header::whole_tree`.
@@ -50,6 +54,9 @@ struct Extras {
   const Tree* notes = nullptr;
   const Tree* whole = nullptr;
 };
+
+/// Throws `std::invalid_argument` for a reserved key.
+void check_metadata(const Metadata& metadata);
 
 /// Throws `std::invalid_argument` for anything that the format cannot store.
 PlannedFile plan_file(const Tree& tree, const Metadata& metadata, const Extras& extras = {});

@@ -123,4 +123,16 @@ inline void close_with(std::string& json, char bracket) {
   json += bracket;
 }
 
+/// Appends pairs of strings as an object.
+void put_strings(std::string& json, const auto& pairs) {
+  json += '{';
+  for (const auto& [key, value] : pairs) {
+    append_json_string(json, key);
+    json += ':';
+    append_json_string(json, value);
+    json += ',';
+  }
+  close_with(json, '}');
+}
+
 }  // namespace devferry::detail

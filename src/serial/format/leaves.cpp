@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "devferry/error.hpp"
+#include "serial/format/split.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -81,6 +82,20 @@ const Tree::List* items_of(const Tree& tree) {
   return tuple != nullptr ? &tuple->items : tree.get_if<Tree::List>();
 }
 
+void check_shards(const Tree::Shards& shards, std::string_view name) {
+  for (const auto& [local, shape, offset] : shards) {
+    try {
+      check_box(shape, {0, offset, local.shape()});
+    } catch (const std::invalid_argument& error) {
+      fail<std::invalid_argument>(in_quotes(name), ": ", error.what());
+    }
+    if (shape != shards.front().shape || local.dtype() != shards.front().local.dtype()) {
+      fail<std::invalid_argument>("the shards of ", in_quotes(name),
+                                  " disagree on its shape or dtype");
+    }
+  }
+}
+
 std::string key_text(const Tree& key) {
   if (const auto* text = key.get_if<std::string>()) return *text;
   if (const auto* number = key.get_if<std::int64_t>()) return std::to_string(*number);
@@ -107,6 +122,16 @@ Tree replace_leaves(const Tree& tree, FunctionRef<Tree(const Tree&)> replace) {
   for (const Tree& item : *items) replaced.push_back(replace_leaves(item, replace));
   if (tree.get_if<Tree::Tuple>() != nullptr) return Tree::Tuple{std::move(replaced)};
   return replaced;
+}
+
+Tree replace_arrays(const Tree& tree, FunctionRef<Array(const Array&)> replace) {
+  return replace_leaves(tree, [&](const Tree& leaf) -> Tree {
+    if (const auto* array = leaf.get_if<Array>()) return replace(*array);
+    if (leaf.get_if<Tree::Shards>() == nullptr) return leaf;
+    Tree::Shards shards = leaf.get<Tree::Shards>();
+    for (Shard& shard : shards) shard.local = replace(shard.local);
+    return shards;
+  });
 }
 
 std::optional<std::string_view> find_repeat(std::span<const std::string_view> names) {

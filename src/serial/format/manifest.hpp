@@ -7,7 +7,6 @@
 #include <string_view>
 
 #include "serial/format/header.hpp"
-#include "serial/format/json.hpp"
 
 namespace devferry::detail {
 
@@ -17,7 +16,5 @@ void read_manifest(std::string_view text, Header& header);
 
 /// A leaf that covers the whole of a tensor. Its name is left empty.
 StoredLeaf whole_tensor(const Header& header, std::size_t tensor, std::size_t ordinal);
-
-Dims read_dims(Json list);
 
 }  // namespace devferry::detail

@@ -37,17 +37,6 @@ void read_metadata(Json metadata, ShardIndex& index) {
   });
 }
 
-void put_strings(std::string& json, const auto& pairs) {
-  json += '{';
-  for (const auto& [key, value] : pairs) {
-    append_json_string(json, key);
-    json += ':';
-    append_json_string(json, value);
-    json += ',';
-  }
-  close_with(json, '}');
-}
-
 }  // namespace
 
 bool is_json(std::string_view start) {

@@ -44,6 +44,11 @@ void TreeWriter::put_tree(const Tree& tree, FunctionRef<void(const Tree&)> put_s
   }
 }
 
+void TreeWriter::put_values(std::string_view field, const Tree& tree) {
+  put(json_, ",\"", field, "\":");
+  put_tree(tree, [&](const Tree& /*leaf*/) { json_ += "null"; });
+}
+
 std::size_t TreeWriter::number_of(const DType& dtype) {
   for (auto [known, end] = numbers_.equal_range(dtype.name()); known != end; ++known) {
     if (dtypes_[known->second] == dtype) return known->second;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -17,6 +18,9 @@ class TreeWriter {
 
   /// `put_stored` appends the node of each array and kernel.
   void put_tree(const Tree& tree, FunctionRef<void(const Tree&)> put_stored);
+
+  /// Appends a comma, and a field that holds the tree with null for each array and kernel.
+  void put_values(std::string_view field, const Tree& tree);
 
   std::size_t number_of(const DType& dtype);
 

@@ -65,18 +65,17 @@ std::string temporary_name(int slot) {
                 kTemporarySuffix);
 }
 
-/// Whether `temporary_name` could return `name`, on any host.
-bool is_temporary_name(std::string_view name) {
-  if (!name.starts_with(kTemporaryPrefix) || !name.ends_with(kTemporarySuffix)) return false;
-  name.remove_prefix(kTemporaryPrefix.size());
-  name.remove_suffix(kTemporarySuffix.size());
-  return name.find_first_not_of("0123456789-") == std::string_view::npos;
-}
-
 /// On a file system without locks this always fails, so no file there is ever considered abandoned.
 bool try_lock(const Descriptor& file) { return flock(file.number(), LOCK_EX | LOCK_NB) == 0; }
 
 }  // namespace
+
+bool is_temporary_name(std::string_view name) {
+  if (!name.starts_with(kTemporaryPrefix) || !name.ends_with(kTemporarySuffix)) return false;
+  name.remove_prefix(kTemporaryPrefix.size());
+  name.remove_suffix(kTemporarySuffix.size());
+  return name.find_first_not_of("0123456789abcdef-") == std::string_view::npos;
+}
 
 AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, const Options& options)
     : path_(path), nbytes_(nbytes), is_durable_(options.durable) {

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "devferry/store.hpp"
 #include "serial/io/direct_io.hpp"
@@ -12,6 +13,9 @@
 #include "support/function_ref.hpp"
 
 namespace devferry::detail {
+
+/// Whether a save, on any host or to any store, could have given a file this temporary name.
+bool is_temporary_name(std::string_view name);
 
 /// A new file that replaces `path` on `commit`, and otherwise leaves no trace.
 ///

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <exception>
 #include <set>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "serial/format/format.hpp"
 #include "serial/format/leaves.hpp"
+#include "serial/format/sharded_manifest.hpp"
 #include "serial/io/local_store.hpp"
 #include "serial/io/model_folder.hpp"
 #include "serial/io/writer.hpp"
@@ -21,17 +23,12 @@ using Names = std::set<std::string>;
 constexpr std::string_view kPrefix = "model-";
 constexpr std::string_view kSuffix = ".safetensors";
 
-std::string five_digits(std::size_t number) {
-  const std::string digits = std::to_string(number);
-  return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
-}
-
 /// Variant 0 is `model-00001-of-00002.safetensors`, and 1 is `model-00001-of-00002.1.safetensors`.
 std::vector<std::string> shard_names(std::size_t count, int variant) {
   std::vector<std::string> names;
   names.reserve(count);
   for (std::size_t i = 1; i <= count; ++i) {
-    names.push_back(concat(kPrefix, five_digits(i), "-of-", five_digits(count),
+    names.push_back(concat(kPrefix, with_digits(i, 5), "-of-", with_digits(count, 5),
                            variant > 0 ? concat('.', variant) : "", kSuffix));
   }
   return names;
@@ -39,18 +36,12 @@ std::vector<std::string> shard_names(std::size_t count, int variant) {
 
 /// Whether `name` has the form of `shard_names`, and if so, whether it is a variant other than 0.
 std::optional<bool> parse_shard_name(std::string_view name) {
-  const auto take = [&](std::string_view text) {
-    if (!name.starts_with(text)) return false;
-    name.remove_prefix(text.size());
-    return true;
-  };
-  const auto take_digits = [&](std::size_t least) {
-    const std::string_view digits = name.substr(0, name.find_first_not_of("0123456789"));
-    return digits.size() >= least && take(digits);
-  };
-  if (!take(kPrefix) || !take_digits(5) || !take("-of-") || !take_digits(5)) return std::nullopt;
-  if (name == kSuffix) return false;
-  return take(".") && take_digits(1) && name == kSuffix ? std::optional(true) : std::nullopt;
+  NameScanner rest(name);
+  if (!rest.take(kPrefix) || !rest.take_digits(5) || !rest.take("-of-") || !rest.take_digits(5))
+    return std::nullopt;
+  if (rest.is(kSuffix)) return false;
+  return rest.take(".") && rest.take_digits(1) && rest.is(kSuffix) ? std::optional(true)
+                                                                   : std::nullopt;
 }
 
 class FolderWriter {
@@ -59,6 +50,11 @@ class FolderWriter {
       : store_(&store), folder_(folder), durable_(durable), hold_(store.hold_folder(folder)) {
     for (std::string& name : store.list(folder).value_or(std::vector<std::string>())) {
       present_.insert(std::move(name));
+    }
+    if (present_.contains(kManifestName)) {
+      fail<std::invalid_argument>("cannot save ", in_quotes(folder.native()),
+                                  ": it holds a checkpoint of ranks, which readers would prefer; ",
+                                  "choose another folder");
     }
     if (&store != &local_store()) return;
     const auto shard = std::ranges::find_if(
@@ -184,8 +180,7 @@ class FolderWriter {
     ShardIndex index{.weight_map = {}, .total_size = 0, .seals = {}};
     for (std::size_t i = 0; i < shards.size(); ++i) {
       *index.total_size += shards[i].data_bytes;
-      if (shards[i].block_bytes > 0)
-        index.seals[names[i]] = shards[i].head.substr(kChecksumAt, kChecksumDigits);
+      if (shards[i].block_bytes > 0) index.seals[names[i]] = shards[i].seal();
       for (const PlannedTensor& tensor : shards[i].tensors) {
         if (tensor.is_named_by_leaf) index.weight_map.emplace_back(tensor.name, names[i]);
       }

@@ -27,4 +27,18 @@ void InputFile::read_start(std::string& start, std::int64_t nbytes) const {
   source_->read(known, std::as_writable_bytes(std::span(start)).subspan(known));
 }
 
+SiblingFiles::SiblingFiles(Store& store, const InputFile& sibling)
+    : store_(&store), folder_(sibling.path().parent_path()) {
+  if (auto* shared = dynamic_cast<SharedStore*>(&store)) kept_store_ = shared->shared_from_this();
+  if (sibling.local() == nullptr) return;
+  local_folder_ = std::make_shared<const Descriptor>(open_folder_of(sibling.path()));
+  if (!*local_folder_) fail_on_file("cannot open the folder of", sibling.path());
+}
+
+InputFile SiblingFiles::open(const std::string& name) const {
+  const std::filesystem::path path = folder_ / name;
+  if (!local_folder_) return {*store_, path};
+  return {path, std::make_unique<LocalFile>(path, local_folder_, name)};
+}
+
 }  // namespace devferry::detail

@@ -51,4 +51,25 @@ class InputFile {
   const LocalFile* local_;
 };
 
+/// A store that open checkpoints may keep, in order to open further files later. It must be owned
+/// by a `std::shared_ptr`.
+class SharedStore : public Store, public std::enable_shared_from_this<SharedStore> {};
+
+/// Opens the files in the folder of another, as a set that may be large.
+class SiblingFiles {
+ public:
+  SiblingFiles(Store& store, const InputFile& sibling);
+
+  /// Whether `open` still works once the caller's store is gone.
+  bool outlives_store() const { return local_folder_ || kept_store_; }
+
+  InputFile open(const std::string& name) const;
+
+ private:
+  Store* store_;
+  std::shared_ptr<Store> kept_store_;
+  std::filesystem::path folder_;
+  std::shared_ptr<const Descriptor> local_folder_;  ///< Null unless the files are local.
+};
+
 }  // namespace devferry::detail

@@ -84,6 +84,8 @@ class LocalStore final : public Store {
     return unlink(file.c_str()) == 0 || errno == ENOENT;
   }
 
+  void remove_folder(const fs::path& folder) override { rmdir(folder.c_str()); }
+
   bool link(const fs::path& file, const fs::path& name) override {
     return ::link(file.c_str(), name.c_str()) == 0;
   }
@@ -93,6 +95,15 @@ class LocalStore final : public Store {
 };
 
 }  // namespace
+
+void make_folders(const fs::path& folder) {
+  check_path(folder);
+  std::error_code missing;
+  if (folder.empty() || fs::exists(folder, missing)) return;
+  make_folders(folder.parent_path());
+  if (mkdir(folder.c_str(), 0777) != 0 && errno != EEXIST) fail_on_file("cannot create", folder);
+  sync_folder(open_folder_of(folder), ".");
+}
 
 Store& local_store() {
   static auto& store = *new LocalStore;

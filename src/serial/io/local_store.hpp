@@ -12,4 +12,7 @@ Store& local_store();
 /// another folder, as in Hugging Face's cache.
 std::unique_ptr<Store> local_folder_store(const std::filesystem::path& predecessor);
 
+/// Creates a local folder and any that lead to it, so that they survive a power failure.
+void make_folders(const std::filesystem::path& folder);
+
 }  // namespace devferry::detail

@@ -1,15 +1,19 @@
 #include "serial/io/model_folder.hpp"
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 #include "serial/format/format.hpp"
 #include "serial/format/leaves.hpp"
+#include "serial/format/sharded_manifest.hpp"
 
 namespace devferry::detail {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::size_t kTokenDigits = 12;
 
 template <class... Pieces>
 [[noreturn]] void refuse_folder(const fs::path& folder, const Pieces&... reason) {
@@ -70,14 +74,39 @@ ShardIndex read_index(const InputFile& file, std::string start) {
   return file.parsing([&] { return parse_shard_index(start); });
 }
 
+std::string with_digits(std::uint64_t number, std::size_t least) {
+  const std::string digits = std::to_string(number);
+  return std::string(least - std::min(digits.size(), least), '0') + digits;
+}
+
+std::string new_rank_file_name(std::size_t rank, std::size_t ranks) {
+  std::random_device random;
+  std::string token(kTokenDigits / 2, '\0');
+  for (char& byte : token) byte = static_cast<char>(random());
+  return concat("rank-", with_digits(rank, 5), "-of-", with_digits(ranks, 5), '.', to_hex(token),
+                ".safetensors");
+}
+
+bool is_rank_file_name(std::string_view name) {
+  NameScanner rest(name);
+  return rest.take("rank-") && rest.take_digits(5) && rest.take("-of-") && rest.take_digits(5) &&
+         rest.take(".") && rest.take_digits(kTokenDigits, "0123456789abcdef") &&
+         rest.is(".safetensors");
+}
+
 fs::path find_in_folder(Store& store, const fs::path& folder, std::vector<std::string> names) {
   std::ranges::sort(names);
+  if (std::ranges::binary_search(names, kManifestName)) return folder / kManifestName;
   std::string suffix = ".safetensors.index.json";
   std::vector<std::string> found = candidates(names, suffix);
   if (found.size() == 1) return folder / choose(store, folder, names, found.front());
   if (found.empty()) {
     suffix = ".safetensors";
     found = candidates(names, suffix);
+    if (std::ranges::any_of(found, is_rank_file_name)) {
+      refuse_folder(folder, "files of ranks but no ", kManifestName,
+                    ", so its save did not finish");
+    }
     if (const auto shard = std::ranges::find_if(found, is_shard_name); shard != found.end()) {
       refuse_folder(folder, "the shard ", in_quotes(*shard), " but no *.safetensors.index.json; ",
                     "fetch the index, or name the one file that you mean");

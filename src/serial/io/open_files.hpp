@@ -1,44 +1,29 @@
 #pragma once
 
-// The open files that a checkpoint is read from: a single file, or the shards of a model.
+// The open files that a checkpoint is read from: a single file, the shards of a model, or the files
+// of several ranks.
 
-#include <cstddef>
-#include <cstdint>
 #include <filesystem>
-#include <functional>
-#include <span>
-#include <string>
+#include <memory>
 #include <vector>
 
-#include "serial/format/header.hpp"
-#include "serial/io/input_file.hpp"
+#include "serial/io/shard_file.hpp"
 
 namespace devferry::detail {
 
-struct Shard {
-  InputFile file;
-  /// `header.contents` has been moved to the `OpenFiles`. `header.block_bytes` is 0 if the file is
-  /// not to be verified.
-  Header header;
-
-  /// Widens the range `wanted` of a tensor to whole blocks, which have to be read in order to
-  /// verify it.
-  ByteRange whole_blocks(std::size_t tensor, ByteRange wanted) const;
-
-  /// Verifies whole blocks of a tensor, starting at its byte `begin`, if the file has checksums.
-  void verify(std::size_t tensor, std::int64_t begin, std::span<const std::byte> bytes) const;
-
-  /// A buffer for a tensor's data, placed as it was saved unless `placement` says otherwise.
-  Buffer allocate(std::size_t tensor, std::int64_t nbytes, const Placement& placement,
-                  const std::function<void(const std::string&)>& warn) const;
-};
+using ShardFiles = std::vector<std::shared_ptr<const ShardFile>>;
 
 struct OpenFiles {
-  std::vector<Shard> shards;
+  /// What `StoredLeaf::shard` refers to. If the first has an assembly, the rest are among its
+  /// files.
+  ShardFiles shards;
   Contents contents;
+
+  /// Every real file of the checkpoint. Opens those that have not been needed yet.
+  ShardFiles all_files() const;
 };
 
-/// `path` is a safetensors file, a shard index, or a folder that contains either.
+/// `path` is a safetensors file, a shard index, a manifest, or a folder that contains one of these.
 OpenFiles open_files(Store& store, const std::filesystem::path& path, bool verify);
 
 }  // namespace devferry::detail

@@ -9,6 +9,7 @@
 #include "array/route.hpp"
 #include "hostcopy/hostcopy.hpp"
 #include "layout/casting.hpp"
+#include "serial/io/assembly.hpp"
 #include "serial/io/direct_io.hpp"
 #include "serial/io/executor.hpp"
 #include "serial/io/requests.hpp"
@@ -132,7 +133,7 @@ class Reader {
   /// destination if no damaged byte could then stay there.
   void place_in_steps(const Box& box, const std::byte* blocks, Scratch& scratch) const {
     const Read& read = *box.read;
-    const Shard& shard = *read.shard;
+    const ShardFile& shard = *read.shard;
     const HostRoute& route = route_of(box);
     const bool may_go_straight = route.buffer != nullptr && !route.conversion &&
                                  (read.is_fresh || shard.header.block_bytes == 0);
@@ -226,12 +227,28 @@ std::vector<std::vector<Read>> deal_into_rounds(std::vector<Read> reads) {
   return rounds;
 }
 
+/// Replaces each read of an assembled array by reads of its boxes. The reads are of one checkpoint.
+std::vector<Read> from_real_files(std::vector<Read> reads) {
+  std::vector<const Read*> assembled;
+  for (const Read& read : reads) {
+    if (read.shard->assembly) assembled.push_back(&read);
+  }
+  if (assembled.empty()) return reads;
+  std::vector<Read> real;
+  assembled.front()->shard->assembly->cut_up(assembled, real);
+  for (Read& read : reads) {
+    if (!read.shard->assembly) real.push_back(std::move(read));
+  }
+  return real;
+}
+
 }  // namespace
 
 void read_all(std::vector<Read> reads, const Progress& progress) {
   std::vector<std::vector<Read>> rounds = deal_into_rounds(std::move(reads));
   std::int64_t total = 0;
-  for (const std::vector<Read>& round : rounds) {
+  for (std::vector<Read>& round : rounds) {
+    round = from_real_files(std::move(round));
     for (const Read& read : round) total = checked_add(total, read.stored.nbytes());
   }
   Meter meter(total, progress);
@@ -242,10 +259,10 @@ void read_all(std::vector<Read> reads, const Progress& progress) {
 void verify(const OpenFiles& files, const Progress& progress) {
   const DType byte("uint8");
   std::vector<Read> reads;
-  for (const Shard& shard : files.shards) {
-    for (std::size_t i = 0; i < shard.header.tensors.size(); ++i) {
+  for (const std::shared_ptr<const ShardFile>& shard : files.all_files()) {
+    for (std::size_t i = 0; i < shard->header.tensors.size(); ++i) {
       reads.push_back(
-          {&shard, i, byte, Layout::compact({shard.header.tensors[i].bytes.size()}, 1)});
+          {shard.get(), i, byte, Layout::compact({shard->header.tensors[i].bytes.size()}, 1)});
     }
   }
   read_all(std::move(reads), progress);

@@ -16,7 +16,7 @@ namespace devferry::detail {
 
 /// Elements of a stored tensor, and where they go.
 struct Read {
-  const Shard* shard = nullptr;
+  const ShardFile* shard = nullptr;
   std::size_t tensor = 0;
   DType dtype;
   Layout stored;  ///< Relative to the tensor's bytes.

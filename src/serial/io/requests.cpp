@@ -57,7 +57,7 @@ Box::Layouts Box::layouts() const {
           row(read->dst->layout().itemsize(), destination_of(span.begin))};
 }
 
-std::int64_t Requests::request_bytes_for(const Shard& shard) const {
+std::int64_t Requests::request_bytes_for(const ShardFile& shard) const {
   std::int64_t nbytes = shard.file.source().pace().request_bytes;
   if (shard.file.local() != nullptr)
     nbytes = std::clamp(nbytes_ / kFewestRequests, kMinRequestBytes, nbytes);
@@ -68,7 +68,7 @@ std::int64_t Requests::request_bytes_for(const Shard& shard) const {
 Requests::Requests(std::span<const Read> reads) {
   for (const Read& read : reads) nbytes_ += read.stored.nbytes();
   boxes_.reserve(reads.size());
-  const Shard* shard = nullptr;
+  const ShardFile* shard = nullptr;
   std::int64_t max_bytes = 0;
   for (const Read& read : reads) {
     if (read.stored.nbytes() == 0) continue;
@@ -117,7 +117,7 @@ void Requests::join_boxes() {
   std::int64_t max_bytes = 0;
   std::int64_t max_gap = 0;
   for (const Box& box : boxes_) {
-    const Shard* shard = box.read->shard;
+    const ShardFile* shard = box.read->shard;
     const ByteRange bytes{box.file_position(), box.file_position() + box.blocks.size()};
     if (requests_.empty() || requests_.back().shard != shard) {
       max_bytes = request_bytes_for(*shard);

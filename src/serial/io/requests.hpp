@@ -42,7 +42,7 @@ struct Box {
 };
 
 struct FileRequest {
-  const Shard* shard = nullptr;
+  const ShardFile* shard = nullptr;
   ByteRange bytes;  ///< In the file.
   std::span<const Box> boxes;
   /// Whether it has to wait for the storage. False if the page cache seems to hold it.
@@ -60,7 +60,7 @@ class Requests {
   const std::vector<FileRequest>& all() const { return requests_; }
 
  private:
-  std::int64_t request_bytes_for(const Shard& shard) const;
+  std::int64_t request_bytes_for(const ShardFile& shard) const;
   void add_read(const Read& read, std::int64_t max_bytes);
   void add_halves(const Read& read, const Layout& from, const Layout& to, std::int64_t max_bytes);
   void join_boxes();

@@ -11,6 +11,7 @@
 #include "array/route.hpp"
 #include "devferry/error.hpp"
 #include "serial/format/format.hpp"
+#include "serial/packing/packer.hpp"
 #include "serial/packing/transfers.hpp"
 #include "support/crc32c.hpp"
 
@@ -75,6 +76,12 @@ class Writer {
       run(last_of_head, Pass::SealAndWrite);
       run({0, last_of_head.begin}, Pass::Write);
     }
+  }
+
+  /// Writes nothing, and returns the checksum of each block.
+  std::vector<std::uint32_t> checksum() && {
+    run({0, plan_.size()}, Pass::ChecksumOnly);
+    return std::move(checksums_);
   }
 
  private:
@@ -212,7 +219,37 @@ class Writer {
   std::vector<std::uint32_t> checksums_;  ///< One for each block.
 };
 
+class NoSink final : public Sink {
+ public:
+  Pace pace() const override { return {kChunkBytes}; }
+  void write(std::int64_t /*offset*/, std::span<const std::byte> /*bytes*/) override {}
+  void commit() override {}
+};
+
 }  // namespace
+
+std::vector<std::uint32_t> checksums_of(std::span<const Array> arrays) {
+  PlannedFile plan{.head = "", .block_bytes = kMaxBlockBytes};
+  for (const Array& array : arrays) {
+    const ByteRange bytes{plan.data_bytes, plan.data_bytes + array.layout().nbytes()};
+    plan.tensors.push_back({"", "", {}, bytes, true, plan.block_count});
+    plan.extents.push_back(
+        {bytes, plan_packing({&array, 1}, PackedForm::Portable).storages.front().bytes});
+    plan.data_bytes = bytes.end;
+    plan.block_count += ceil_div(bytes.size(), plan.block_bytes);
+  }
+  NoSink sink;
+  const Progress silent;
+  Meter meter(0, silent);
+  const std::vector<std::uint32_t> blocks = Writer(plan, sink, meter).checksum();
+  std::vector<std::uint32_t> checksums;
+  checksums.reserve(arrays.size());
+  for (const PlannedTensor& tensor : plan.tensors) {
+    checksums.push_back(crc32c(std::as_bytes(std::span(blocks).subspan(
+        tensor.first_block, ceil_div(tensor.bytes.size(), plan.block_bytes)))));
+  }
+  return checksums;
+}
 
 void write_file(PlannedFile& plan, Sink& sink, Meter& meter) {
   Writer(plan, sink, meter).write();

@@ -42,6 +42,8 @@ def sample_objects(folder):
         yield {
             "Array": array,
             "Buffer": array.buffer,
+            "CheckpointManager": dv.CheckpointManager(folder),
+            "Shard": dv.Shard(array, shape=2, offset=1),
             "Device": array.device,
             "Event": dv.Queue("cpu").record(),
             "Packed": dv.pack(array),

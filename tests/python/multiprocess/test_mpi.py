@@ -1,40 +1,19 @@
 """Real MPI ranks. What they check is in `mpi_ranks.py`."""
 
 import functools
-import itertools
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 import devferry as dv
-from processes import PATIENCE, assert_loopback_only, family, started, wait_until
+from mpi_jobs import finish, launch
+from processes import PATIENCE, assert_loopback_only, family, wait_until
 from support import HELPERS, ROOT, assert_same
 
 RANKS = HELPERS / "mpi_ranks.py"
 SOLVER = ROOT / "examples" / "heat_mpi.py"
 SHAPE = (7, 9, 11)
-
-# MPICH's default launcher and transports listen on every interface. The ones chosen here open no
-# port.
-MPIEXEC = Path(sys.executable).with_name("mpiexec.gforker")
-ONE_MACHINE = {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm"}
-
-
-def launch(ranks, script, *arguments):
-    """With `-m mpi4py`, an exception on one rank ends them all."""
-    command = [MPIEXEC, "-n", ranks, sys.executable, "-m", "mpi4py", script, *arguments]
-    return started(*command, env=ONE_MACHINE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-
-
-def finish(ranks, script, *arguments):
-    with launch(ranks, script, *arguments) as job:
-        printed, _ = job.communicate(timeout=PATIENCE)
-    assert job.returncode == 0, printed
-    return printed
 
 
 @pytest.fixture(scope="module")
@@ -82,13 +61,14 @@ def test_the_solver_matches_numpy_on_a_grid_of_ranks(tmp_path):
     printed = finish(4, *solver_options(tmp_path, "cpu", 6))
     assert "1 x 2 x 2 ranks" in printed
     assert_same(np.load(tmp_path / "final.npy"), reference(6))
-    assert len(list(tmp_path.glob("step-*"))) == 4  # Only the last checkpoint is kept.
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000006"]
+    assert_same(dv.load(tmp_path / "step-00000006")["field"], reference(6))
 
 
 @pytest.mark.parametrize(("spec", "before", "after"), [("cpu", 2, 3), ("opencl:0", 2, 1)])
 def test_the_solver_restarts_on_other_ranks_after_one_is_killed(spec, before, after, tmp_path):
     with launch(before, *solver_options(tmp_path, spec, 10**9)) as job:
-        wait_until(lambda: (tmp_path / "latest.safetensors").exists() or job.poll() is not None)
+        wait_until(lambda: dv.CheckpointManager(tmp_path).latest() or job.poll() is not None)
         assert job.poll() is None, job.stdout.read()
         assert_loopback_only(job.pid)
         members = family(job.pid)
@@ -96,14 +76,11 @@ def test_the_solver_restarts_on_other_ranks_after_one_is_killed(spec, before, af
         job.communicate(timeout=PATIENCE)
     wait_until(lambda: not any(map(is_alive, members)))
 
-    # A rank that dies during a later checkpoint leaves partial files. A restart must ignore them.
-    step = dv.load(tmp_path / "latest.safetensors")["step"]
-    for later, rank in itertools.product((step + 4, step + 8), range(before - 1)):
-        (tmp_path / f"step-{later}-rank-{rank}.safetensors").write_bytes(b"unfinished")
-
+    step = dv.CheckpointManager(tmp_path).latest()
     printed = finish(after, *solver_options(tmp_path, spec, step + 5))
-    assert f"resuming at step {step}, which {before} ranks saved" in printed
+    assert f"resuming at step {step}\n" in printed
     assert_same(np.load(tmp_path / "final.npy"), reference(step + 5))
+    assert [path.name for path in tmp_path.glob("step-*")] == [f"step-{step + 5:08}"]
 
 
 def is_alive(process):

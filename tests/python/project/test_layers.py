@@ -21,6 +21,8 @@ CORE = [
     "serial/packing",
     "serial/format",
     "serial/io",
+    "serial/ranks",
+    "serial/background",
     "serial",
 ]
 BINDINGS = [
@@ -51,7 +53,7 @@ PUBLIC_HEADERS = {
     "exchange": ["dlpack"],
     "kernel": ["kernel"],
     "serial/format": ["checkpoint", "store", "tree"],
-    "serial": ["devferry"],
+    "serial": ["background", "devferry"],
 }
 LAYER_OF_HEADER = {
     f"devferry/{name}.hpp": layer for layer, names in PUBLIC_HEADERS.items() for name in names

@@ -16,12 +16,16 @@ from public_surface import sample_objects
 from support import ROOT
 
 PLACEMENT = "device=None, queue=None, allocator=None, kind=None"
+SAVE = (
+    "(path, tree, *, metadata=None, durable=True, progress=None, max_shard_size=None, group=None)"
+)
 NAME = None  # Marks a name that is never called, or is called only inside a kernel.
 
 MODULES = {
     "devferry": {
         "Array": f"(shape, dtype, *, buffer=None, offset=0, strides=None, order='C', {PLACEMENT})",
         "Buffer": f"(nbytes, *, alignment=0, {PLACEMENT})",
+        "CheckpointManager": "(folder, *, keep=None, group=None)",
         "CompileError": NAME,
         "Device": "(spec)",
         "DeviceError": NAME,
@@ -35,6 +39,7 @@ MODULES = {
         "Plan": NAME,
         "Pool": "(device=None, *, kind='device', limit=None)",
         "Queue": "(device=None)",
+        "Shard": "(local, *, shape, offset)",
         "copy": "(dst, src, *, casting='equiv', queue=None)",
         "copy_host_to_ptr": "(data, ptr, *, device, queue=None)",
         "copy_ptr_to_host": "(ptr, out, *, device, queue=None)",
@@ -52,7 +57,8 @@ MODULES = {
         "open": "(path, *, verify=True)",
         "pack": "(obj)",
         "plan": "(pairs, *, casting='equiv')",
-        "save": "(path, tree, *, metadata=None, durable=True, progress=None, max_shard_size=None)",
+        "save": SAVE,
+        "save_async": SAVE,
         "set_default": f"(*, {PLACEMENT})",
         "to_device": f"(x, *, dtype=None, order='K', {PLACEMENT})",
         "using": f"(*, {PLACEMENT})",
@@ -60,9 +66,13 @@ MODULES = {
         "view": "(x)",
         "zeros": f"(shape, dtype=None, *, {PLACEMENT})",
     },
-    "devferry.interop": {"dask": NAME, "pyopencl": NAME},
+    "devferry.interop": {"dask": NAME, "pyopencl": NAME, "torch": NAME},
     "devferry.interop.dask": {"DevicePlugin": "(device=None, *, pool=True, limit=None)"},
     "devferry.interop.pyopencl": {"enable_pickling": "()", "export": "(array)"},
+    "devferry.interop.torch": {
+        "StorageReader": "(path, *, trust_code=False)",
+        "StorageWriter": "(path)",
+    },
     "devferry.lang": {
         **dict.fromkeys(["atomic", "local", "shared", "syncthreads", "grid", "gridsize"], NAME),
         **dict.fromkeys(["blockDim", "blockIdx", "gridDim", "threadIdx"], NAME),
@@ -102,6 +112,14 @@ MEMBERS = {
         "to_device": f"(data, *, {PLACEMENT})",
         "tobytes": "()",
     },
+    "CheckpointManager": {
+        "latest": "()",
+        "path": "(step)",
+        "save": "(step, tree)",
+        "steps": "()",
+        "wait": "()",
+    },
+    "Shard": attributes("local offset shape"),
     "Device": attributes("backend kinds name") | {"trim": "()"},
     "Event": {"done": NAME, "synchronize": "()"},
     "Packed": {"nbytes": NAME, "unpack": f"(*, {PLACEMENT})"},
@@ -129,9 +147,10 @@ MEMBERS = {
 # The names declared directly in `namespace devferry`.
 HEADERS = {
     "array.hpp": "Array to_device",
+    "background.hpp": "CheckpointManager ManagerOptions PendingSave save_async",
     "buffer.hpp": "Buffer",
     "casting.hpp": "Casting",
-    "checkpoint.hpp": "Checkpoint LoadIntoOptions LoadOptions Metadata Progress SaveOptions "
+    "checkpoint.hpp": "Checkpoint Group LoadIntoOptions LoadOptions Metadata Progress SaveOptions "
     "load load_into open save",
     "copy.hpp": "clone copy copy_host_to_ptr copy_ptr_to_host explain fill",
     "devferry.hpp": "",
@@ -148,7 +167,7 @@ HEADERS = {
     "pool.hpp": "Pool PoolOptions",
     "queue.hpp": "Event Queue",
     "store.hpp": "Pace Sink Source Store",
-    "tree.hpp": "Tree",
+    "tree.hpp": "Shard Tree",
 }
 
 

@@ -1,0 +1,80 @@
+"""The future of a background save, and the wait for all of them at exit."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import importlib
+import os
+import threading
+
+from devferry import _core
+from devferry._errors import Error
+
+_watchers: set[threading.Thread] = set()
+_is_exiting = False
+
+
+class SaveFuture(concurrent.futures.Future[None]):
+    """Tells the core when its failure has been asked for, so that exit need not report it."""
+
+    def __init__(self, job: _core.SaveJob) -> None:
+        super().__init__()
+        self._job = job
+        self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self._job.is_ours() and not self.done():
+            raise Error("this save goes on in the process that this one was forked from")
+        failure = super().exception(timeout)
+        self._job.mark_seen()
+        return failure
+
+    def _settle(self) -> None:
+        """Waits until the future is done, without asking for its failure."""
+        if self._job.is_ours():
+            super().exception()
+
+    def _follow(self) -> None:
+        try:
+            self._job.wait()
+        except BaseException as error:
+            # Without this frame, nothing keeps a dropped future, and its failure shows at once.
+            self.set_exception(error.with_traceback(getattr(error.__traceback__, "tb_next", None)))
+        else:
+            self.set_result(None)
+        _watchers.discard(threading.current_thread())
+
+
+def future_of(job: _core.SaveJob) -> SaveFuture:
+    """The job runs without Python. A thread only waits for it, to complete the future."""
+    future = SaveFuture(job)
+    if _is_exiting:
+        future._follow()
+        return future
+    watcher = threading.Thread(target=future._follow, name="devferry-future", daemon=True)
+    _watchers.add(watcher)
+    watcher.start()
+    return future
+
+
+def _finish_at_exit() -> None:
+    global _is_exiting
+    _is_exiting = True
+    for watcher in _watchers.copy():
+        if watcher.is_alive():
+            watcher.join()
+    _core.finish_saves()
+
+
+os.register_at_fork(after_in_child=_watchers.clear)
+try:
+    # Unlike `atexit`, this also runs in a worker of `multiprocessing`. It runs before the hook of
+    # `concurrent.futures.thread`, whose pools a storage client may still need.
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+except RuntimeError:
+    _is_exiting = True
