@@ -1,6 +1,7 @@
 // Saves, whether blocking, in the background or by a manager. `_saving.py` drives them.
 
 #include <cerrno>
+#include <csignal>
 #include <utility>
 #include <vector>
 
@@ -130,6 +131,15 @@ void abandon_save(nb::handle link, nb::handle error, bool in_background) {
   });
 }
 
+/// Like `signal.signal` for `SIGINT`, but keeps any native handler that stands before Python's. An
+/// OpenCL driver's LLVM has one, and without it ignores a launcher's later `SIGQUIT`.
+void set_interrupt_handler(nb::handle handler) {
+  struct sigaction native{};
+  sigaction(SIGINT, nullptr, &native);
+  nb::module_::import_("signal").attr("signal")(SIGINT, handler);
+  sigaction(SIGINT, &native, nullptr);
+}
+
 void bind_step_folder(nb::module_& module) {
   using detail::StepFolder;
   nb::class_<StepFolder>(module, "StepFolder")
@@ -187,6 +197,7 @@ void bind_saving(nb::module_& module) {
     detail::check_box(to_dims(shape, "shape"),
                       {0, to_dims(offset, "offset"), to_dims(extents, "a shard's shape")});
   });
+  module.def("set_interrupt_handler", set_interrupt_handler);
   module.def("abandon_save", abandon_save);
   module.def("wait_for_saves", [] { without_gil(detail::wait_for_saves); });
   module.def("finish_saves", [] { without_gil(detail::finish_saves); });

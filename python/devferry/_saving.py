@@ -39,12 +39,12 @@ class _Ranks:
 
     def __enter__(self) -> Self:
         if self._defers:
-            signal.signal(signal.SIGINT, self._note_interruption)
+            _core.set_interrupt_handler(self._note_interruption)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if self._defers:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            _core.set_interrupt_handler(signal.default_int_handler)
         if kind is not KeyboardInterrupt:
             self._check_interruption()
 

@@ -15,6 +15,7 @@
 #include "runtime/registry.hpp"
 #include "serial/format/leaves.hpp"
 #include "serial/io/scratch.hpp"
+#include "serial/packing/axis_order.hpp"
 #include "serial/packing/packer.hpp"
 #include "serial/packing/transfers.hpp"
 #include "support/fork.hpp"
@@ -118,6 +119,17 @@ Device device_to_pin_for(const Packing& packing) {
   return largest != nullptr ? largest->bytes.device() : cpu_device();
 }
 
+/// A copy's layout, with the order of axes that a file would record for `original`. That order
+/// includes axes of extent 1, to which a copy may have given any stride.
+Layout in_order_of(const Layout& original, const Layout& copy) {
+  if (std::ranges::count(copy.shape(), 1) == 0) return copy;
+  const Layout ordered = compact_with_order(copy.shape(), copy.itemsize(), axis_order_of(original));
+  for (std::size_t axis = 0; axis < copy.rank(); ++axis) {
+    if (copy.shape()[axis] > 1 && copy.strides()[axis] != ordered.strides()[axis]) return copy;
+  }
+  return ordered.shifted(copy.offset());
+}
+
 }  // namespace
 
 Tree snapshot_of(const Tree& tree) {
@@ -147,9 +159,11 @@ Tree snapshot_of(const Tree& tree) {
   download(pieces);
 
   auto view = packing.views.begin();
-  return replace_arrays(tree, [&](const Array& /*original*/) {
+  return replace_arrays(tree, [&](const Array& original) {
     const auto& [storage, dtype, layout] = *view++;
-    return Array(copies[storage], dtype, layout);
+    return Array(
+        copies[storage], dtype,
+        packing.storages[storage].is_span ? layout : in_order_of(original.layout(), layout));
   });
 }
 

@@ -12,6 +12,7 @@ import devferry as dv
 from devferry._command import main
 from s3_server import Proxy, client_environment, s3_server
 from support import assert_same, noise, ramp, run_python
+from thread_ranks import cut, on_ranks, save_cut, try_save
 
 MIB = 1 << 20
 # The second array straddles parts, at an offset that is no multiple of a block.
@@ -221,3 +222,29 @@ def test_memory_stays_bounded(url):
         print(peak() - before)
     """
     assert int(run_python(code, url)) < 256
+
+
+def test_a_manager_of_several_ranks(bucket, fs):
+    def work(group):
+        with dv.CheckpointManager(f"s3://{bucket}/run", keep=2, group=group) as manager:
+            for step in (1, 2, 3):
+                manager.save(step, {"b": cut(LARGE["b"][step:], group.rank, 2, axis=1)})
+        return manager.steps()
+
+    fs.pipe(f"{bucket}/run/step-00000009/rank-00000-of-00001.0123456789ab.safetensors", b"litter")
+    assert on_ranks(2, work) == [[2, 3]] * 2
+    assert len(fs.find(bucket)) == 6
+    assert_holds(dv.CheckpointManager(f"s3://{bucket}/run").path(3), {"b": LARGE["b"][3:]})
+
+
+@pytest.mark.parametrize("refused", ["rank-00001", "devferry.sharded.json"])
+def test_ranks_keep_the_old_checkpoint_if_a_file_cannot_be_sent(refused, bucket, fs, proxy):
+    url = f"s3://{bucket}/run"
+    save_cut(url, 2, w=ramp(6))
+    proxy.fault = lambda request: (
+        "drop" if request.command == "PUT" and refused in request.path else None
+    )
+    errors = try_save(url, [{"w": cut(ramp(8), rank, 2)} for rank in range(2)])
+    assert [isinstance(error, OSError) for error in errors] == [True, True]
+    assert len(fs.find(bucket)) == 3
+    assert_holds(url, {"w": ramp(6)})

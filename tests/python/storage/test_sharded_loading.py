@@ -55,7 +55,10 @@ def test_any_split_loads_as_any_other(tmp_path_factory, data, shape, dtype):
     entry = dv.open(folder)["w"]
     for _ in range(4):
         index = data.draw(basic_indices(shape, allow_newaxis=True))
-        assert_same(entry[index].read(), np.asarray(whole[index], dtype))
+        is_array = isinstance(whole[index], np.ndarray)  # A scalar need not keep its bits.
+        assert_same(
+            entry[index].read(), whole[index] if is_array else whole[(*np.index_exp[index], ...)]
+        )
 
 
 def test_a_field_of_sharded_records(tmp_path):
