@@ -211,7 +211,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="on the disk to measure")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--part", choices=parts, action="append")
-    options, _ = parser.parse_known_args()
+    options = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     for name in options.part or parts:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:

@@ -43,8 +43,10 @@ void bind_stages(nb::module_& module) {
     const Location place(location);
     without_gil([&] { detail::prepare_folder(place.store(), place.path()); });
   });
-  module.def("write_share", write_share);
-  module.def("commit_shares", commit_shares);
+  module.def("write_share", write_share, required("location"), required("tree"), nb::arg("rank"),
+             nb::arg("size"));
+  module.def("commit_shares", commit_shares, required("location"), required("written"),
+             required("tree"), required("notes"));
   module.def("snapshot_arrays", [](const nb::list& arrays) {
     const Tree tree = to_tree(arrays, false).tree;
     return from_tree(without_gil([&] { return detail::snapshot_of(tree); }));

@@ -45,6 +45,7 @@ void HostBatch::add(const CopyPlan& plan, std::byte* dst, const std::byte* src) 
   } else {
     copy.plan = static_cast<std::uint32_t>(plans_.size());
     plans_.push_back(plan);
+    if (plan.is_linear() && dst != nullptr && src != nullptr) linear_bytes_ += plan.run;
   }
   const std::int64_t cost = cost_of(plan);
   if (cost >= kLargeCopy) {
@@ -66,12 +67,14 @@ std::int64_t HostBatch::threads() const {
   return wanted <= 1 ? 1 : std::min<std::int64_t>(wanted, thread_count());
 }
 
-inline void HostBatch::run(const Copy& copy, std::byte* staging) const {
+inline void HostBatch::run(const Copy& copy, std::byte* staging, Copier linear) const {
   const auto base = reinterpret_cast<std::uintptr_t>(staging);
   auto* dst = reinterpret_cast<std::byte*>(copy.dst + (copy.writes_staging ? base : 0));
   const auto* src = reinterpret_cast<std::byte*>(copy.src + (copy.reads_staging ? base : 0));
   if (copy.nbytes > 0) {
     std::memcpy(dst, src, copy.nbytes);
+  } else if (plans_[copy.plan].is_linear()) {
+    linear(plans_[copy.plan], dst, src);
   } else {
     hostcopy::run(plans_[copy.plan], dst, src);
   }
@@ -79,9 +82,13 @@ inline void HostBatch::run(const Copy& copy, std::byte* staging) const {
 
 void HostBatch::run(std::byte* staging) const {
   const std::int64_t thread_total = threads();
-  for (const Copy& copy : large_) run(copy, staging);
+  const bool streams = linear_bytes_ > 0 && hostcopy::outgrows_cache(linear_bytes_);
+  const Copier plain = hostcopy::run;
+  const Copier for_small = streams ? hostcopy::stream_piece : plain;
+  for (const Copy& copy : large_)
+    run(copy, staging, streams ? hostcopy::stream_large_piece : plain);
   if (thread_total == 1) {
-    for (const Copy& copy : small_) run(copy, staging);
+    for (const Copy& copy : small_) run(copy, staging, for_small);
     return;
   }
 
@@ -100,7 +107,7 @@ void HostBatch::run(std::byte* staging) const {
          task = first + shares[share].taken++) {
       const std::size_t end = task + 1 < tasks ? task_ends_[task] : small_.size();
       for (std::size_t i = task > 0 ? task_ends_[task - 1] : 0; i < end; ++i)
-        run(small_[i], staging);
+        run(small_[i], staging, for_small);
     }
   };
   parallel_for(thread_total, [&](std::int64_t thread) {

@@ -33,7 +33,10 @@ class HostBatch {
     bool reads_staging = false;
   };
 
-  void run(const Copy& copy, std::byte* staging) const;
+  using Copier = void (*)(const CopyPlan&, std::byte*, const std::byte*);
+
+  /// `linear` does the copy if it is one run, too long for `Copy::nbytes`.
+  void run(const Copy& copy, std::byte* staging, Copier linear) const;
 
   std::vector<CopyPlan> plans_;
   std::vector<Copy> small_;
@@ -43,6 +46,9 @@ class HostBatch {
   std::vector<std::size_t> task_ends_;
   std::int64_t total_cost_ = 0;  ///< Of those tasks.
   std::int64_t last_task_cost_ = 0;
+  /// Of the linear copies that do not go through staging. If those together outgrow the cache, each
+  /// bypasses it, as one copy of that size would.
+  std::int64_t linear_bytes_ = 0;
 };
 
 }  // namespace devferry::detail

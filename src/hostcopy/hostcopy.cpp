@@ -201,6 +201,14 @@ void stream_piece(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
   run_long(plan, dst + plan.dst_offset, src + plan.src_offset, machine);
 }
 
+void stream_large_piece(const CopyPlan& plan, std::byte* dst, const std::byte* src) {
+  Machine machine = this_machine();
+  machine.min_stream_bytes = 0;
+  run(plan, dst, src, machine);
+}
+
+bool outgrows_cache(std::int64_t nbytes) { return is_large({.run = nbytes}, this_machine()); }
+
 std::string describe(const CopyPlan& plan) { return describe(plan, this_machine()); }
 
 std::string describe(const CopyPlan& plan, const Machine& machine) {

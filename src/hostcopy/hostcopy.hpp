@@ -19,6 +19,12 @@ void run(const CopyPlan& plan, std::byte* dst, const std::byte* src);
 /// the caller divides among its own threads. It uses streaming stores, and only the calling thread.
 void stream_piece(const CopyPlan& plan, std::byte* dst, const std::byte* src);
 
+/// Like `stream_piece`, for a piece that is worth dividing among the threads.
+void stream_large_piece(const CopyPlan& plan, std::byte* dst, const std::byte* src);
+
+/// Whether a contiguous copy of that size is too large for the cache.
+bool outgrows_cache(std::int64_t nbytes);
+
 /// Describes how `run` would copy the plan, such as "tiled transpose, avx2, 2 threads".
 std::string describe(const CopyPlan& plan);
 

@@ -130,7 +130,7 @@ def test_snapshots_reuse_their_memory(tmp_path):
         print((psutil.Process().memory_info().rss - before) >> 20)
     """
     faults, growth = map(
-        int, run_python(code, tmp_path / "a", env={"DEVFERRY_THREADS": "1"}).split()
+        int, run_python(code, tmp_path / "a", env={"DEVFERRY_NUM_THREADS": "1"}).split()
     )
     assert faults < 16  # Fresh memory would take 32 at the least.
     assert growth < 100
