@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from harness import MIB, Contender, figure, import_torch, print_table, race
-from storage import evict, remove, warm
+from storage import RAW, Raw, evict, remove, warm
 
 import devferry as dv
 from devferry import _core
@@ -125,7 +125,10 @@ def be_rank(
         name: distribute_tensor(tensor, mesh, [Shard(axis or 0)], src_data_rank=None)
         for name, tensor in tensors(64).items()
     }
-    steps = [(SAVES, remove)] if axis is None else [(LOADS, evict), (LOADS, warm)]
+    steps = [(LOADS, evict), (LOADS, warm)]
+    if axis is None:
+        raw = Raw(folder / RAW) if rank == 0 else None
+        steps = [(SAVES | {RAW: lambda *_: raw and raw.transfer("write_raw")}, remove)]
     for ways, prepare in steps:
         times = median_times(ways, state, folder, prepare, rounds)
         if rank == 0:
@@ -147,10 +150,10 @@ def time_ranks(folder: Path, rounds: int) -> None:
         torch.multiprocessing.spawn(be_rank, (size, axis, folder, rounds, results), size)
         while not results.empty():
             case, times = results.get()
-            cells = [figure(1e3 * value) for value in times.values()]
+            cells = [figure(1e3 * times[name] if name in times else None) for name in [*SAVES, RAW]]
             ratios = [figure(times[DCP] / times[name]) for name in ("devferry", "plug-in")]
             rows.append([f"{label}, {case}", *cells, *ratios])
-    header = ["", *SAVES, "speed-up", "of the plug-in"]
+    header = ["", *SAVES, RAW, "speed-up", "of the plug-in"]
     print_table("64 DTensors, 512 MiB in all, on gloo ranks, in ms", header, rows)
 
 

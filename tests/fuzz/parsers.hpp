@@ -14,6 +14,7 @@
 #include "kernel/signature.hpp"
 #include "serial/format/header.hpp"
 #include "serial/format/shard_index.hpp"
+#include "serial/format/sharded_manifest.hpp"
 #include "support/crc32c.hpp"
 
 namespace devferry::testing {
@@ -66,6 +67,15 @@ inline bool parse_kernel(std::string_view input) {
 inline bool parse_checkpoint(std::string_view input) {
   using namespace detail;
   try {
+    if (is_json(input) && is_sharded_manifest(input)) {
+      const ShardedManifest manifest = parse_sharded_manifest(input, false);
+      for (const Split& split : manifest.splits) {
+        std::int64_t covered = 0;
+        for (std::size_t i = 0; i < split.size(); ++i) covered += split[i].size();
+        require(covered == Layout::compact(split.shape(), 1).size(), "boxes make up their array");
+      }
+      return true;
+    }
     if (is_json(input)) return !parse_shard_index(input).weight_map.empty();
     if (input.size() < kLengthBytes) return head_length(input, std::ssize(input)) > 0;
 
