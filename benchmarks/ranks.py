@@ -102,7 +102,7 @@ def median_times(
     times: dict[str, list[float]] = {name: [] for name in ways}
     for _, (name, way) in itertools.product(range(rounds), ways.items()):
         if dist.get_rank() == 0:
-            prepare(folder / name)
+            prepare(folder / ("raw" if name == RAW else name))
         for tensor in state.values() if ways is LOADS else ():
             tensor.to_local().zero_()
         dist.barrier()
@@ -127,7 +127,7 @@ def be_rank(
     }
     steps = [(LOADS, evict), (LOADS, warm)]
     if axis is None:
-        raw = Raw(folder / RAW) if rank == 0 else None
+        raw = Raw(folder / "raw") if rank == 0 else None
         steps = [(SAVES | {RAW: lambda *_: raw and raw.transfer("write_raw")}, remove)]
     for ways, prepare in steps:
         times = median_times(ways, state, folder, prepare, rounds)

@@ -205,7 +205,8 @@ def test_a_forked_child_neither_waits_for_a_save_nor_disturbs_it(tmp_path):
         import warnings
         warnings.simplefilter("ignore", DeprecationWarning)
         folder, array, go = sys.argv[1], np.arange(1 << 20), threading.Event()
-        futures = [dv.save_async(f"{folder}/{n}", array, progress=lambda *_: go.wait()) for n in "ab"]
+        hold = lambda *_: go.wait()
+        futures = [dv.save_async(f"{folder}/{n}", array, progress=hold) for n in "ab"]
         if os.fork() == 0:
             try:
                 futures[0].result()

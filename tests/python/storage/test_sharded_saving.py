@@ -296,7 +296,8 @@ def test_a_jax_array_is_saved_from_its_devices_and_loads_in_another_sharding(tmp
         like = dict.fromkeys(tree, placed(None, "a")) | {"keys": keys}
         loaded = dv.load(folder, like=like)
         assert (loaded.pop("keys") == keys).all()
-        print([a.sharding == like["all"].sharding and np.array_equal(a, whole) for a in loaded.values()])
+        assert all(a.sharding == like["all"].sharding for a in loaded.values())
+        print([np.array_equal(a, whole) for a in loaded.values()])
     """
     env = {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": str(HELPERS)}
     assert run_python(code, tmp_path, env=env) == "[True, True, True]"
