@@ -166,10 +166,10 @@ def best_ms(work: Callable[[], object], rounds: int) -> float:
     return 1e3 * min(once() for _ in range(rounds))
 
 
-def simulate(folder: Path, ranks: int, rounds: int, *, is_worst: bool) -> list[str]:
+def simulate(folder: Path, ranks: int, rounds: int, case: str) -> list[str]:
     """One process writes every rank's real file. Each rank has one row of each of 1,000 arrays."""
     tails = list(itertools.product(range(1, 11), repeat=3))
-    tails = tails if is_worst else tails[:10] * 100
+    tails = tails if case == "1,000 shapes" else tails[:10] * 100
 
     def state(rank: int) -> State:
         return {
@@ -181,27 +181,31 @@ def simulate(folder: Path, ranks: int, rounds: int, *, is_worst: bool) -> list[s
 
     place = None, folder
     _core.prepare_folder(place)
-    shares = [_core.write_share(place, state(rank), rank, ranks) for rank in range(ranks)]
+    own = [{f"rng{rank}": np.zeros(8)} if "key" in case else {} for rank in range(ranks)]
+    shares = [
+        _core.write_share(place, state(rank) | own[rank], rank, ranks) for rank in range(ranks)
+    ]
     target = state(ranks - 1)
+    tree = dict.fromkeys(itertools.chain(target, *own))
     for shard in target.values():
         shard.local.fill(0)
     times = [
-        best_ms(lambda: _core.commit_shares(place, shares, dict.fromkeys(target), None), rounds),
+        best_ms(lambda: _core.commit_shares(place, shares, tree, None), rounds),
         best_ms(lambda: dv.open(folder), rounds),
-        best_ms(lambda: dv.load_into(folder, target), rounds),
+        best_ms(lambda: dv.load_into(folder, target, strict=False), rounds),
     ]
     if any((shard.local != (ranks - 1) % 256).any() for shard in target.values()):
         raise RuntimeError("the load gave a wrong result")
     manifest = (folder / "devferry.sharded.json").stat().st_size
     remove(folder)
-    label = f"{ranks} ranks, {len(set(tails))} shapes"
+    label = f"{ranks} ranks, {case}"
     return [label, *map(figure, times), figure(manifest / MIB)]
 
 
 def time_scaling(folder: Path, rounds: int) -> None:
     rows = [
-        simulate(folder / "simulated", ranks, rounds, is_worst=is_worst)
-        for is_worst in (False, True)
+        simulate(folder / "simulated", ranks, rounds, case)
+        for case in ("10 shapes", "10 shapes and a key each", "1,000 shapes")
         for ranks in (64, 256, 1024)
     ]
     header = ["", "plan and commit", "open", "open and load one rank's part", "manifest, MiB"]

@@ -183,7 +183,10 @@ void bind_restore(nb::module_& module) {
              self.core().add_mismatch(to_text(name, "a key"), to_text(reason, "a reason"),
                                       is_of_type);
            })
-      .def("check", [](PyRestore& self, const char* operation) { self.core().check(operation); })
+      .def("check",
+           [](PyRestore& self, const char* operation) {
+             without_gil([&] { self.core().check(operation); });
+           })
       .def("run", &PyRestore::run, required("progress"));
 }
 

@@ -164,6 +164,12 @@ void bind_step_folder(nb::module_& module) {
                  [&] { return self.save(number, save.tree, std::move(save.request.notes)); })};
            })
       .def("wait", [](StepFolder& self) { with_kept_failure([&] { self.wait(); }); })
+      .def("latest",
+           [](StepFolder& self) {
+             const std::optional<std::int64_t> step =
+                 with_kept_failure([&] { return self.latest(); });
+             return step ? nb::cast(*step) : nb::none();
+           })
       .def("steps", [](StepFolder& self) {
         nb::list steps;
         for (const std::int64_t step : with_kept_failure([&] { return self.steps(); }))

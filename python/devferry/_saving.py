@@ -187,7 +187,7 @@ class CheckpointManager:
 
     def latest(self) -> int | None:
         """The highest committed step, or None."""
-        return max(self.steps(), default=None)
+        return self._steps.latest()
 
     def path(self, step: int) -> Any:
         """What to pass to `load`, `load_into` or `open`. The step need not exist."""

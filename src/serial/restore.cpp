@@ -13,6 +13,7 @@
 #include "runtime/device_state.hpp"
 #include "runtime/placing.hpp"
 #include "serial/format/leaves.hpp"
+#include "serial/io/assembly.hpp"
 #include "serial/packing/aliasing.hpp"
 #include "serial/packing/packer.hpp"
 
@@ -23,19 +24,11 @@ constexpr std::string_view kNotInFile = "is not in the checkpoint";
 
 /// Whether checksums show that two arrays have different values.
 bool are_known_to_differ(const OpenFiles& files, const StoredLeaf& a, const StoredLeaf& b) {
-  const auto checksums_of = [&](const StoredLeaf& leaf) -> std::string_view {
-    const Header& header = files.shards[leaf.shard]->header;
-    const StoredTensor& tensor = header.tensors[leaf.tensor];
-    if (header.block_bytes == 0 || !leaf.layout.is_contiguous() ||
-        leaf.layout.nbytes() != tensor.bytes.size())
-      return {};
-    return std::string_view(header.checksums)
-        .substr(tensor.first_block * kChecksumDigits,
-                ceil_div(tensor.bytes.size(), header.block_bytes) * kChecksumDigits);
-  };
-  const std::string_view first = checksums_of(a);
-  const std::string_view second = checksums_of(b);
-  return a.dtype == b.dtype && first.size() == second.size() && first != second;
+  const ShardFile& first = *files.shards[a.shard];
+  const ShardFile& second = *files.shards[b.shard];
+  if (first.assembly && second.assembly)
+    return a.tensor != b.tensor && first.assembly->are_known_to_differ(a.tensor, b.tensor);
+  return differ_by_checksums(first, a, second, b);
 }
 
 /// Nothing if `casting` allows it.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,14 +27,18 @@ class StepFolder {
   std::shared_ptr<SaveJob> save(std::int64_t step, const Tree& tree, Tree notes);
   void wait();
   std::vector<std::int64_t> steps();
+  std::optional<std::int64_t> latest();
 
  private:
+  class Housekeeping;
+
   std::shared_ptr<SaveJob> newest();
   void throw_any_failure();
 
   const std::shared_ptr<Store> store_;
   const std::filesystem::path folder_;
   const ManagerOptions options_;
+  const std::shared_ptr<Housekeeping> housekeeping_;
   Mutex mutex_;
   std::shared_ptr<SaveJob> newest_;
 };

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -25,17 +26,43 @@ def _chunk(runs: _Runs, count: int, index: int) -> _Runs:
     return [run for run in piece if run]
 
 
+class _Cut(NamedTuple):
+    """A rank gets piece `number` of `pieces`, from each of the equal `stripes` of an axis."""
+
+    axis: int
+    stripes: int
+    pieces: int
+    number: int
+
+
+def _in_true_order(cuts: list[_Cut]) -> list[_Cut]:
+    """FSDP cuts what tensor parallelism has cut before, but comes first in the mesh.
+
+    It marks that by giving the earlier cuts' pieces as its stripes. With uneven sizes, only the
+    true order gives the right rows.
+    """
+    ordered: list[_Cut] = []
+    for cut in reversed(cuts):
+        products = list(itertools.accumulate((c.pieces for c in ordered), operator.mul, initial=1))
+        if cut.stripes not in products:
+            return cuts
+        ordered.insert(products.index(cut.stripes), cut._replace(stripes=1))
+    return ordered
+
+
 @functools.lru_cache(maxsize=1024)
-def _runs_of(shape: Dims, cuts: tuple[tuple[int, int, int, int], ...]) -> list[_Runs]:
-    """Each cut is an axis, a number of stripes to cut one by one, a count and an index."""
-    axes = [[range(extent)] if extent else [] for extent in shape]
-    for axis, stripes, count, index in cuts:
-        pieces = (_chunk(_chunk(axes[axis], stripes, i), count, index) for i in range(stripes))
-        axes[axis] = [run for piece in pieces for run in piece]
+def _runs_of(shape: Dims, cuts: tuple[_Cut, ...]) -> list[_Runs]:
+    axes = []
+    for axis, extent in enumerate(shape):
+        runs = [range(extent)] if extent else []
+        for _, stripes, pieces, number in _in_true_order([c for c in cuts if c.axis == axis]):
+            own = [_chunk(_chunk(runs, stripes, i), pieces, number) for i in range(stripes)]
+            runs = [run for piece in own for run in piece]
+        axes.append(runs)
     return axes
 
 
-def _cuts_of(tensor: DTensor, coordinate: Any) -> tuple[tuple[int, int, int, int], ...]:
+def _cuts_of(tensor: DTensor, coordinate: Any) -> tuple[_Cut, ...]:
     placements: Any = tensor.placements
     order = [i for i, placement in enumerate(placements) if not placement.is_replicate()]
     if any(not hasattr(placements[i], "dim") or placements[i].is_partial() for i in order):
@@ -47,7 +74,12 @@ def _cuts_of(tensor: DTensor, coordinate: Any) -> tuple[tuple[int, int, int, int
         order = [i for entry in tensor._spec.shard_order for i in entry.mesh_dims]
     mesh = tensor.device_mesh
     return tuple(
-        (placements[i].dim, getattr(placements[i], "split_factor", 1), mesh.size(i), coordinate[i])
+        _Cut(
+            placements[i].dim,
+            getattr(placements[i], "split_factor", 1),
+            mesh.size(i),
+            coordinate[i],
+        )
         for i in order
     )
 

@@ -150,7 +150,8 @@ class _RenamingSink:
 
     def __init__(self, fs: Any, path: str, url: str) -> None:
         self._fs, self._path, self._url = fs, path, url
-        name = f".devferry-{secrets.token_hex(8)}.tmp"
+        # By this form, a collective save knows the files that a killed one left.
+        name = f".devferry-{secrets.token_hex(8)}-{posixpath.basename(path)[:40]}.tmp"
         self._temporary = posixpath.join(posixpath.dirname(path), name)
         with _naming("save", url):
             if fs.isdir(path):

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from devferry._errors import Error
+
 
 class _Link:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
+        self._fault = ""
         # `new_group` would need the ranks outside the group too, and `destroy_process_group` would
         # end its result under a save in flight.
         store = dist.PrefixStore("devferry", group.get_group_store())  # type: ignore[attr-defined]
@@ -21,7 +24,15 @@ class _Link:
         )
 
     def _sum(self, tensor: torch.Tensor) -> None:
-        self._gloo.allreduce([tensor]).wait()
+        if self._gloo is not None:
+            try:
+                self._gloo.allreduce([tensor]).wait()
+                return
+            except RuntimeError as error:
+                self._fault = str(error)
+        # Only its neighbours notice a lost rank. Closing their connections passes the news on.
+        self._gloo = None
+        raise Error(f"the save has lost its connection to another rank: {self._fault}")
 
     def all_gather(self, message: bytes) -> list[bytes]:
         # Gloo gathers only equal lengths. Each rank fills its own part of zeros that are summed.

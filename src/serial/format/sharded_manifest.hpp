@@ -20,6 +20,10 @@ namespace devferry::detail {
 
 inline constexpr const char* kManifestName = "devferry.sharded.json";
 
+/// Readers open up to this many files at once, so that a later save cannot take them away. Beyond
+/// that, every rank opening every file would swamp a shared file system.
+inline constexpr std::size_t kMaxOpenedAtOnce = 32;
+
 struct RankFile {
   std::string name;
   std::string seal;  ///< Its `Header::seal`.

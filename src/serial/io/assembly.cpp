@@ -186,6 +186,22 @@ const StoredLeaf& Assembly::leaf_of_box(const SplitArray& array, const SplitBox&
   return leaf;
 }
 
+bool Assembly::are_known_to_differ(std::size_t a, std::size_t b) const {
+  for (std::size_t i = 0; i < std::min(box_count(a), box_count(b)); ++i) {
+    const SplitBox first = splits_[arrays_[a].split][i];
+    const SplitBox second = splits_[arrays_[b].split][i];
+    if (!std::ranges::equal(first.offset, second.offset) ||
+        !std::ranges::equal(first.extents, second.extents))
+      continue;
+    if (i == 0) open({first.holder, second.holder});
+    if (opened(first.holder) && opened(second.holder) &&
+        differ_by_checksums(*file(first.holder), leaf_of_box(arrays_[a], first),
+                            *file(second.holder), leaf_of_box(arrays_[b], second)))
+      return true;
+  }
+  return false;
+}
+
 void Assembly::cut_up(std::span<const Read* const> reads, std::vector<Read>& out) const {
   struct Touched {
     const Read* read;

@@ -49,6 +49,10 @@ class Assembly {
   /// The leaf of that name in an open file. Throws `FormatError` if there is none.
   const StoredLeaf& leaf_in(std::size_t file, std::string_view name) const;
 
+  /// Whether checksums show that two tensors of `header` have different values. It compares the
+  /// boxes that both have, and opens no files for that but those of the first.
+  bool are_known_to_differ(std::size_t a, std::size_t b) const;
+
   /// Appends to `out` the reads of real files that do the work of `reads`. Each of those must read
   /// a basic index of an array, or all of it as one row.
   void cut_up(std::span<const Read* const> reads, std::vector<Read>& out) const;

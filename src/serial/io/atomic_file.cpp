@@ -65,16 +65,39 @@ std::string temporary_name(int slot) {
                 kTemporarySuffix);
 }
 
-/// On a file system without locks this always fails, so no file there is ever considered abandoned.
-bool try_lock(const Descriptor& file) { return flock(file.number(), LOCK_EX | LOCK_NB) == 0; }
-
-}  // namespace
-
+/// Whether `temporary_name` could return `name`, on any host.
 bool is_temporary_name(std::string_view name) {
   if (!name.starts_with(kTemporaryPrefix) || !name.ends_with(kTemporarySuffix)) return false;
   name.remove_prefix(kTemporaryPrefix.size());
   name.remove_suffix(kTemporarySuffix.size());
-  return name.find_first_not_of("0123456789abcdef-") == std::string_view::npos;
+  return name.find_first_not_of("0123456789-") == std::string_view::npos;
+}
+
+/// On a file system without locks this always fails, so no file there is ever considered abandoned.
+bool try_lock(const Descriptor& file) { return flock(file.number(), LOCK_EX | LOCK_NB) == 0; }
+
+bool is_name_of(const Descriptor& folder, const char* name, const Descriptor& file) {
+  struct stat named{};
+  struct stat opened{};
+  return fstatat(folder.number(), name, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
+         fstat(file.number(), &opened) == 0 && S_ISREG(named.st_mode) &&
+         named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
+}
+
+bool remove_if_abandoned(const Descriptor& folder, const char* name) {
+  constexpr int kFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
+  // NFS can lock only a file that is open for writing, which the file's mode may forbid.
+  Descriptor other(openat(folder.number(), name, O_WRONLY | kFlags));
+  if (!other) other = Descriptor(openat(folder.number(), name, O_RDONLY | kFlags));
+  return other && try_lock(other) && is_name_of(folder, name, other) &&
+         unlinkat(folder.number(), name, 0) == 0;
+}
+
+}  // namespace
+
+void remove_if_abandoned(const fs::path& file) {
+  const std::string name = file.filename();
+  if (is_temporary_name(name)) remove_if_abandoned(open_folder_of(file), name.c_str());
 }
 
 AtomicFile::AtomicFile(const fs::path& path, std::int64_t nbytes, const Options& options)
@@ -161,7 +184,8 @@ void AtomicFile::create(bool try_unnamed) {
         Descriptor(openat(folder_.number(), name, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode_));
     if (!file_) return false;
     // Until the file is locked, another save may consider it abandoned and remove it.
-    const bool lost = (!try_lock(file_) && errno == EWOULDBLOCK) || !refers_to(name, file_);
+    const bool lost =
+        (!try_lock(file_) && errno == EWOULDBLOCK) || !is_name_of(folder_, name, file_);
     errno = EEXIST;
     return !lost;
   });
@@ -175,25 +199,8 @@ void AtomicFile::claim_name(FunctionRef<bool(const char*)> try_name) {
       return;
     }
     if (errno != EEXIST) fail_with_errno();
-    if (!remove_if_abandoned(name.c_str())) ++slot;
+    if (!remove_if_abandoned(folder_, name.c_str())) ++slot;
   }
-}
-
-bool AtomicFile::refers_to(const char* name, const Descriptor& file) const {
-  struct stat named{};
-  struct stat opened{};
-  return fstatat(folder_.number(), name, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
-         fstat(file.number(), &opened) == 0 && S_ISREG(named.st_mode) &&
-         named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
-}
-
-bool AtomicFile::remove_if_abandoned(const char* name) const {
-  constexpr int kFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
-  // NFS can lock only a file that is open for writing, which the file's mode may forbid.
-  Descriptor other(openat(folder_.number(), name, O_WRONLY | kFlags));
-  if (!other) other = Descriptor(openat(folder_.number(), name, O_RDONLY | kFlags));
-  return other && try_lock(other) && refers_to(name, other) &&
-         unlinkat(folder_.number(), name, 0) == 0;
 }
 
 void AtomicFile::remove_stale(const fs::path& folder) const {
@@ -209,7 +216,7 @@ void AtomicFile::remove_stale(const fs::path& folder) const {
     if (is_temporary_name(name) &&
         fstatat(folder_.number(), name.c_str(), &other, AT_SYMLINK_NOFOLLOW) == 0 &&
         S_ISREG(other.st_mode) && other.st_mtime < fresh.st_mtime - kStaleSeconds) {
-      remove_if_abandoned(name.c_str());
+      remove_if_abandoned(folder_, name.c_str());
     }
   }
 }
@@ -259,7 +266,7 @@ void AtomicFile::commit() {
       return linkat(AT_FDCWD, proc_path.c_str(), folder_.number(), name, AT_SYMLINK_FOLLOW) == 0;
     });
   }
-  if (!refers_to(temporary_name_.c_str(), file_)) {
+  if (!is_name_of(folder_, temporary_name_.c_str(), file_)) {
     errno = ESTALE;
     fail_with_errno();
   }
@@ -277,7 +284,7 @@ void AtomicFile::discard() noexcept {
   if (is_in_place_) {
     [[maybe_unused]] const int emptied = ftruncate(file_.number(), 0);
   }
-  if (!temporary_name_.empty() && refers_to(temporary_name_.c_str(), file_)) {
+  if (!temporary_name_.empty() && is_name_of(folder_, temporary_name_.c_str(), file_)) {
     unlinkat(folder_.number(), temporary_name_.c_str(), 0);
   }
 }

@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <span>
 #include <string>
-#include <string_view>
 
 #include "devferry/store.hpp"
 #include "serial/io/direct_io.hpp"
@@ -13,9 +12,6 @@
 #include "support/function_ref.hpp"
 
 namespace devferry::detail {
-
-/// Whether a save, on any host or to any store, could have given a file this temporary name.
-bool is_temporary_name(std::string_view name);
 
 /// A new file that replaces `path` on `commit`, and otherwise leaves no trace.
 ///
@@ -61,8 +57,6 @@ class AtomicFile final : public Sink {
   void prepare_for_data();
   void create(bool try_unnamed);
   void claim_name(FunctionRef<bool(const char*)> try_name);
-  bool refers_to(const char* name, const Descriptor& file) const;
-  bool remove_if_abandoned(const char* name) const;
   void remove_stale(const std::filesystem::path& folder) const;
   void discard() noexcept;
   [[noreturn]] void fail_with_errno() const;
@@ -80,5 +74,8 @@ class AtomicFile final : public Sink {
   Descriptor direct_;  ///< The same file, for direct I/O. Empty if that is not used.
   DiskGate gate_;
 };
+
+/// Removes `file` if it is the temporary file of an `AtomicFile` whose process has ended.
+void remove_if_abandoned(const std::filesystem::path& file);
 
 }  // namespace devferry::detail

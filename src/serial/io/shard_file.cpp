@@ -44,6 +44,22 @@ Buffer ShardFile::allocate(std::size_t tensor, std::int64_t nbytes, const Placem
   return std::move(restored.buffer);
 }
 
+bool differ_by_checksums(const ShardFile& file_a, const StoredLeaf& a, const ShardFile& file_b,
+                         const StoredLeaf& b) {
+  const auto checksums_of = [](const Header& header, const StoredLeaf& leaf) -> std::string_view {
+    const StoredTensor& tensor = header.tensors[leaf.tensor];
+    if (header.block_bytes == 0 || !leaf.layout.is_contiguous() ||
+        leaf.layout.nbytes() != tensor.bytes.size())
+      return {};
+    return std::string_view(header.checksums)
+        .substr(tensor.first_block * kChecksumDigits,
+                ceil_div(tensor.bytes.size(), header.block_bytes) * kChecksumDigits);
+  };
+  const std::string_view first = checksums_of(file_a.header, a);
+  const std::string_view second = checksums_of(file_b.header, b);
+  return a.dtype == b.dtype && first.size() == second.size() && first != second;
+}
+
 std::string sniff(const InputFile& file) {
   std::string start;
   file.read_start(start, file.local() != nullptr ? kSniffBytes : 256 * kKiB);

@@ -35,6 +35,10 @@ struct ShardFile {
                   const std::function<void(const std::string&)>& warn) const;
 };
 
+/// Whether checksums show that two arrays, each in a real file, have different values.
+bool differ_by_checksums(const ShardFile& file_a, const StoredLeaf& a, const ShardFile& file_b,
+                         const StoredLeaf& b);
+
 /// Reads enough to recognize a file. From a remote store, that includes most headers, which saves
 /// a round trip.
 std::string sniff(const InputFile& file);

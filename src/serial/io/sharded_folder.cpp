@@ -16,10 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Up to this many files are opened at once, so that a later save cannot take them away. Beyond
-/// that, every rank opening every file would swamp a shared file system.
-constexpr std::size_t kMaxOpenedAtOnce = 32;
-
 constexpr const char* kTorchOffsetsKey = "DCP_SHARDING_INFO";
 
 /// Stands behind the tensors of an assembly, whose bytes are elsewhere.

@@ -61,7 +61,7 @@ class CollectiveSave {
       }
       own = report_tree(tree_, notes, options_.metadata);
       if (group_.rank == 0) {
-        if (hooks.before_writing) hooks.before_writing();
+        if (hooks.before_writing) hold_ = hooks.before_writing();
         folder_.emplace(store_, path_, options_.durable).remove_litter();
       }
       return concat(bytes_of(std::hash<std::string>()(own.outline)), own.boxes);
@@ -88,7 +88,7 @@ class CollectiveSave {
     plan_ = plan_sharded(reports);
   }
 
-  /// For each array to compare, in the manifest's order: a zero if this rank lacks it, and
+  /// For each array to compare, in order: a zero if this rank lacks it, and
   /// otherwise a one and its checksum.
   std::string checksum_replicas() const {
     std::vector<Array> arrays;
@@ -100,8 +100,7 @@ class CollectiveSave {
     });
     const std::vector<std::uint32_t> checksums = checksums_of(arrays);
     std::string message;
-    for (const auto& [name, file] : plan_.manifest.whole) {
-      if (!plan_.to_compare.contains(name)) continue;
+    for (const std::string& name : plan_.to_compare) {
       const auto found = numbers.find(name);
       message += found != numbers.end() ? concat('\1', bytes_of(checksums[found->second]))
                                         : std::string(1, '\0');
@@ -111,8 +110,7 @@ class CollectiveSave {
 
   void compare_replicas(const std::vector<std::string>& messages) const {
     std::vector<std::string_view> rests(messages.begin(), messages.end());
-    for (const auto& [name, file] : plan_.manifest.whole) {
-      if (!plan_.to_compare.contains(name)) continue;
+    for (const std::string& name : plan_.to_compare) {
       std::optional<std::pair<std::size_t, std::string_view>> first;
       for (std::size_t rank = 0; rank < rests.size(); ++rank) {
         const bool has_it = rests[rank].starts_with('\1');
@@ -146,6 +144,7 @@ class CollectiveSave {
   const SaveOptions& options_;
   const Group& group_;
 
+  std::shared_ptr<void> hold_;
   std::optional<PendingFolder> folder_;
   std::vector<std::string> summaries_;
   std::unordered_map<std::string_view, std::size_t> first_with_hash_;

@@ -3,6 +3,7 @@
 #include <exception>
 #include <filesystem>
 #include <functional>
+#include <memory>
 
 #include "devferry/checkpoint.hpp"
 
@@ -10,7 +11,8 @@ namespace devferry::detail {
 
 /// Work for the rank that commits. A failure of either is that of the save, on all ranks.
 struct CommitHooks {
-  std::function<void()> before_writing = nullptr;
+  /// Its result is kept until the save ends.
+  std::function<std::shared_ptr<void>()> before_writing = nullptr;
   std::function<void()> after_commit = nullptr;
 };
 

@@ -8,6 +8,7 @@
 
 #include "serial/format/leaves.hpp"
 #include "serial/io/atomic_file.hpp"
+#include "serial/io/local_store.hpp"
 #include "serial/io/model_folder.hpp"
 #include "serial/io/sharded_folder.hpp"
 #include "serial/io/writer.hpp"
@@ -28,12 +29,24 @@ std::vector<std::string> names_in(Store& store, const fs::path& folder) {
   return store.list(folder).value_or(std::vector<std::string>());
 }
 
-/// Removes the files of ranks that are not in `kept`, and temporary ones.
+/// Whether `name` is that of a rank's file or a manifest on its way to a URL. The Python package
+/// writes those as ".devferry-", 16 digits, a dash, their own name and ".tmp".
+bool is_unfinished_upload(std::string_view name) {
+  NameScanner rest(name);
+  return rest.take(".devferry-") && rest.take_digits(16, "0123456789abcdef") && rest.take("-") &&
+         (rest.take("rank-") || rest.take(kManifestName)) && name.ends_with(".tmp");
+}
+
+/// Removes the files of ranks that are not in `kept`, and what killed saves had begun to write.
 void remove_others(Store& store, const fs::path& folder, const std::vector<std::string>& names,
                    const Names& kept) {
   for (const std::string& name : names) {
-    if ((is_rank_file_name(name) || is_temporary_name(name)) && !kept.contains(name))
+    if (kept.contains(name)) continue;
+    if (is_rank_file_name(name) || is_unfinished_upload(name)) {
       store.remove(folder / name);
+    } else if (&store == &local_store()) {
+      remove_if_abandoned(folder / name);
+    }
   }
 }
 

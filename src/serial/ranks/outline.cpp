@@ -53,8 +53,7 @@ class Reporter {
   void put_stored(const Tree& leaf) {
     if (const auto* array = leaf.get_if<Array>()) {
       leaf_of_array_.push_back(count_);
-      put_start("array", array->dtype(), array->shape());
-      put(report_.outline, leaf_of_array_[groups_[leaf_of_array_.size() - 1]], "]}");
+      put_leaf("array", *array, array->shape(), leaf_of_array_[groups_[leaf_of_array_.size() - 1]]);
     } else if (const auto* shards = leaf.get_if<Tree::Shards>(); shards == nullptr) {
       report_.outline += R"({"kernel":null})";
     } else if (shards->empty()) {
@@ -66,10 +65,16 @@ class Reporter {
     ++count_;
   }
 
-  void put_start(std::string_view tag, const DType& dtype, const Dims& shape) {
-    put(report_.outline, "{\"", tag, "\":[", writer_.number_of(stored_type(dtype)), ',');
-    put_dims(report_.outline, shape);
-    report_.outline += ',';
+  void put_leaf(std::string_view tag, const Array& local, const Dims& shape,
+                std::optional<std::size_t> leader) {
+    std::string& json = report_.outline;
+    const SavedPlacement place = saved_placement(local.buffer());
+    put(json, "{\"", tag, "\":[", writer_.number_of(stored_type(local.dtype())), ',');
+    put_dims(json, shape);
+    put(json, ',', leader ? concat(*leader) : "null", ",\"", place.device, "\",\"", place.kind,
+        "\",");
+    put_dims(json, axis_order_of(local.layout()));
+    json += "]}";
   }
 
   void put_shards(const Tree::Shards& shards) {
@@ -82,14 +87,9 @@ class Reporter {
       ArrayIdentity& identity = identities.emplace_back(identity_of(local));
       identity.second += concat(shape, offset);
     }
-    const Shard& first = shards.front();
-    const SavedPlacement place = saved_placement(first.local.buffer());
-    put_start("shards", first.local.dtype(), first.shape);
-    put(report_.outline,
-        identities.empty() ? "null" : concat(twins_.try_emplace(identities, count_).first->second),
-        ",\"", place.device, "\",\"", place.kind, "\",");
-    put_dims(report_.outline, identities.empty() ? Dims() : axis_order_of(first.local.layout()));
-    report_.outline += "]}";
+    std::optional<std::size_t> leader;
+    if (!identities.empty()) leader = twins_.try_emplace(identities, count_).first->second;
+    put_leaf("shards", shards.front().local, shards.front().shape, leader);
   }
 
   RankReport report_;
@@ -104,12 +104,8 @@ OutlinedLeaf read_leaf(std::string_view tag, Json body, const TreeReader& reader
                        std::size_t index) {
   using Kind = OutlinedLeaf::Kind;
   if (tag == "kernel") return {Kind::Kernel, DType("uint8"), {}, index};
-  if (tag == "array") {
-    const auto [dtype, shape, leader] = body.items<3>();
-    return {Kind::Array, reader.dtype(dtype), read_dims(shape), leader.index(index + 1)};
-  }
   const auto [dtype, shape, leader, device, kind, order] = body.items<6>();
-  return {Kind::Shards,
+  return {tag == "array" ? Kind::Array : Kind::Shards,
           reader.dtype(dtype),
           read_dims(shape),
           leader.kind() == JsonKind::Null ? std::nullopt : std::optional(leader.index(index + 1)),

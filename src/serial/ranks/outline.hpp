@@ -27,7 +27,7 @@ struct OutlinedLeaf {
   /// shares memory with. For shards, the first that is the same memory, or nothing if all are
   /// empty.
   std::optional<std::size_t> leader = std::nullopt;
-  SavedPlacement place = {};  ///< These two are set only for shards.
+  SavedPlacement place = {};
   Dims axis_order = {};
   std::string name = {};
 };

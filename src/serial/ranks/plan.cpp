@@ -44,6 +44,7 @@ struct Claims {
   std::vector<std::size_t> holders = {};  ///< Of anything else, in order.
   /// The `OutlinedLeaf::leader`, as an index into all claims.
   std::optional<std::size_t> leader = std::nullopt;
+  bool shares_memory = false;  ///< With another leaf, on any rank.
   /// Once decided: the rank that writes a whole leaf, or the shards' index in the manifest.
   std::optional<std::size_t> number = std::nullopt;
 };
@@ -110,6 +111,7 @@ class Planner {
     }
     if (!leaf.leader) return;
     const std::size_t leader = parsed.claims[*leaf.leader];
+    if (leader != known->second) claims.shares_memory = claims_[leader].shares_memory = true;
     if (!claims.leader) claims.leaf = &leaf;  // Empty shards say nothing about the order of axes.
     // Shards are tied only if they are on every rank.
     if (claims.leader.value_or(leader) == leader) {
@@ -157,8 +159,12 @@ class Planner {
       return;
     }
     claims.number = manifest.arrays.size();
+    add_split_array(leaf, std::move(split));
+  }
+
+  void add_split_array(const OutlinedLeaf& leaf, Split split) {
     const std::size_t number = splits_.try_emplace(std::move(split), splits_.size()).first->second;
-    manifest.arrays.push_back({leaf.name, number, leaf.dtype, leaf.place, leaf.axis_order});
+    plan_.manifest.arrays.push_back({leaf.name, number, leaf.dtype, leaf.place, leaf.axis_order});
   }
 
   Split without_replicas(const Split& boxes, std::int64_t itemsize) {
@@ -198,7 +204,14 @@ class Planner {
           choose(std::span(claims.holders).first(may_differ(leaf.name) ? 1 : claims.holders.size()),
                  is_array ? Layout::compact(leaf.shape, leaf.dtype.itemsize()).nbytes() : 0);
     }
-    plan_.manifest.whole.emplace_back(leaf.name, *claims.number);
+    if (is_array && !claims.shares_memory && loads_.size() > kMaxOpenedAtOnce) {
+      // Listed as one box, it is known from the manifest, and only its readers open its file.
+      Split split(leaf.shape);
+      split.add({*claims.number, Dims(leaf.shape.size()), leaf.shape});
+      add_split_array(leaf, std::move(split));
+    } else {
+      plan_.manifest.whole.emplace_back(leaf.name, *claims.number);
+    }
     // Equal values may have different padding, and equal kernels different cached binaries.
     if (is_array && claims.holders.size() > 1 && !may_differ(leaf.name) &&
         !leaf.dtype.has_padding() && !long_double_precision(leaf.dtype)) {
@@ -249,14 +262,18 @@ Tree share_of(const Tree& tree, std::size_t rank, const ShardedManifest& manifes
       if (split[box].holder == rank) own_offsets[i].insert(concat(split[box].offset));
     }
   }
-  std::unordered_map<std::string_view, std::size_t> numbers(manifest.whole.begin(),
-                                                            manifest.whole.end());
-  for (const SplitArray& array : manifest.arrays) numbers.emplace(array.name, array.split);
+  std::unordered_map<std::string_view, const std::set<std::string>*> offsets_by_name;
+  for (const SplitArray& array : manifest.arrays)
+    offsets_by_name.emplace(array.name, &own_offsets[array.split]);
+  std::set<std::string_view> own_whole;
+  for (const auto& [name, file] : manifest.whole) {
+    if (file == rank) own_whole.insert(name);
+  }
   return share_where(tree, [&](const std::string& name, const Shard* shard) {
-    const auto found = numbers.find(name);
-    if (found == numbers.end()) return false;  // A tie.
-    return shard != nullptr ? own_offsets[found->second].contains(concat(shard->offset))
-                            : found->second == rank;
+    const auto found = offsets_by_name.find(name);
+    if (found == offsets_by_name.end()) return own_whole.contains(name);
+    return shard != nullptr ? found->second->contains(concat(shard->offset))
+                            : !found->second->empty();
   });
 }
 

@@ -4,10 +4,10 @@
 // comes to the same plan. Its time and memory grow with the number of shards.
 
 #include <cstddef>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_set>
 
 #include "serial/format/sharded_manifest.hpp"
 
@@ -23,7 +23,7 @@ struct ShardedPlan {
   /// Its `files` are empty. The number of a file is that of its rank.
   ShardedManifest manifest;
   /// The whole arrays that several ranks have, and whose values must therefore be the same.
-  std::unordered_set<std::string> to_compare;
+  std::set<std::string> to_compare;
 };
 
 /// Throws `std::invalid_argument` unless the reports, one for each rank, make up one tree.

@@ -29,6 +29,8 @@ std::atomic<std::optional<Failure> (*)(const std::exception_ptr&)> foreign_descr
       throw OutOfMemoryError(text);
     case Failure::Kind::File:
       throw RankFileError(text, static_cast<unsigned char>(message[message.size() - 2]));
+    case Failure::Kind::Skipped:
+      throw SkippedSave(text);
     default:
       throw Error(text);
   }
@@ -51,6 +53,8 @@ Failure describe_failure(const std::exception_ptr& thrown) {
     return {Kind::Type, error.what()};
   } catch (const std::invalid_argument& error) {
     return {Kind::Value, error.what()};
+  } catch (const SkippedSave& error) {
+    return {Kind::Skipped, error.what()};
   } catch (const OutOfMemoryError& error) {
     return {Kind::Memory, error.what()};
   } catch (const std::filesystem::filesystem_error& error) {

@@ -11,13 +11,14 @@
 #include <vector>
 
 #include "devferry/checkpoint.hpp"
+#include "devferry/error.hpp"
 #include "support/function_ref.hpp"
 
 namespace devferry::detail {
 
 /// An exception, in a form that another process can throw again.
 struct Failure {
-  enum class Kind : std::uint8_t { Other, Value, Type, Memory, File };
+  enum class Kind : std::uint8_t { Other, Value, Type, Memory, File, Skipped };
 
   Kind kind = Kind::Other;
   std::string message;
@@ -28,6 +29,12 @@ Failure describe_failure(const std::exception_ptr& thrown);
 
 /// Sets a function that describes the embedding program's exceptions, and no others.
 void set_failure_describer(std::optional<Failure> (*describer)(const std::exception_ptr&));
+
+/// A rank left a save out, because its call raised the failure of an earlier one.
+class SkippedSave : public Error {
+ public:
+  using Error::Error;
+};
 
 /// A failure of the file system on another rank.
 class RankFileError : public std::filesystem::filesystem_error {

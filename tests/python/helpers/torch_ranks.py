@@ -5,6 +5,7 @@ import collections
 import hashlib
 import itertools
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import devferry as dv
 import rank_faults
 from devferry.interop.torch import StorageReader, StorageWriter
+from processes import wait_until
 
 # Optimizers import this on first use, which takes seconds.
 import torch._dynamo  # isort: skip
@@ -163,6 +165,29 @@ def every_placement(folder):
 
 def kill_during_step_2(*arguments):
     return rank_faults.kill_during_step_2(dist.group.WORLD, *arguments)
+
+
+def survive_rank_2(folder):
+    error = kill_during_step_2(f"{folder}/run", 2, "in the write")
+    Path(folder, f"raised-{dist.get_rank()}").touch()
+    wait_until(lambda: len(list(Path(folder).glob("raised-*"))) == dist.get_world_size() - 1)
+    return error
+
+
+def uneven_rows_in_two_dimensions(folder):
+    grid = init_device_mesh("cpu", (3, 2), mesh_dim_names=("data", "tensor"))
+    wholes = {str(rows): torch.arange(rows * 2.0).reshape(rows, 2) for rows in (1, 7, 9, 13, 50257)}
+    model = torch.nn.ParameterDict(
+        {
+            name: distribute_tensor(whole, grid["tensor"], [Shard(0)])
+            for name, whole in wholes.items()
+        }
+    )
+    holder = torch.nn.Sequential(model)
+    fully_shard(holder, mesh=grid["data"])
+    dv.save(folder, model, group=dist.group.WORLD)
+    loaded = dv.load(folder, framework="torch")
+    return all(torch.equal(loaded[name], whole) for name, whole in wholes.items())
 
 
 def save_step(*arguments):

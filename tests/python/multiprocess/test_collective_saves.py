@@ -49,6 +49,14 @@ def test_failures_interruptions_and_other_collectives_under_mpi(tmp_path):
         check_step(tmp_path / name, step)
 
 
+def test_fsdp2_over_tensor_parallelism_with_uneven_rows(on_gloo, tmp_path):
+    assert on_gloo(6, "uneven_rows_in_two_dimensions", tmp_path) == [True] * 6
+
+
+def test_every_survivor_hears_of_a_killed_rank_while_the_others_live_on(on_gloo, tmp_path):
+    assert on_gloo(6, "survive_rank_2", tmp_path) == ["Error", "Error", None, *["Error"] * 3]
+
+
 def check_after_a_kill(folder, victim, stage):
     # Once rank 0 has heard from all, it commits, unless the launcher ends it first.
     possible = (
@@ -71,7 +79,7 @@ def check_after_a_kill(folder, victim, stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_rank_that_is_killed_under_gloo(on_gloo, stage, victim, tmp_path):
     outcomes = on_gloo(2, "kill_during_step_2", tmp_path, victim, stage)
-    assert (outcomes[victim], outcomes[1 - victim]) == (None, "RuntimeError")
+    assert (outcomes[victim], outcomes[1 - victim]) == (None, "Error")
     check_after_a_kill(tmp_path, victim, stage)
 
 

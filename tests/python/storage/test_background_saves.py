@@ -22,6 +22,8 @@ from support import assert_same, noise, ramp, run_python
 from thread_ranks import cut, on_ranks
 from write_restoring_fixtures import training_state
 
+PRELUDE = "import os, sys, threading, time\nimport numpy as np\nimport devferry as dv\n"
+
 
 class Gate:
     """A `progress` that holds a save back until it is opened."""
@@ -46,8 +48,7 @@ def gate():
 
 def outcome(code, *arguments):
     """The exit status, and all that the program printed."""
-    prelude = "import os, sys, threading, time\nimport numpy as np\nimport devferry as dv\n"
-    command = sys.executable, "-c", prelude + textwrap.dedent(code), *arguments
+    command = sys.executable, "-c", PRELUDE + textwrap.dedent(code), *arguments
     with started(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         printed, _ = process.communicate(timeout=PATIENCE)
     return process.returncode, printed
@@ -316,7 +317,9 @@ def test_ranks_stay_in_step_if_only_one_has_asked_for_a_failure(tmp_path):
         future = manager.save(1, {"a": group.rank})
         if group.rank == 0:
             future.exception()
-        with pytest.raises(ValueError, match="differs between ranks"):
+        with pytest.raises(
+            (dv.Error, ValueError)[group.rank], match=("skipped this step", "differs")[group.rank]
+        ):
             manager.save(2, {}).result()
         manager.save(3, {"w": cut(ramp(4), group.rank, 2)}).result()
         return manager.steps()
@@ -333,3 +336,44 @@ def test_a_manager_explains_wrong_arguments(tmp_path):
             dv.CheckpointManager(tmp_path).save(step, {})
     with pytest.raises(TypeError, match="a path or a URL"):
         dv.CheckpointManager(io.BytesIO())
+
+
+def test_ranks_that_never_ask_their_futures_recover_from_one_failure(tmp_path):
+    def work(group):
+        raised = []
+        with dv.CheckpointManager(tmp_path, group=group) as manager:
+            for step in range(1, 7):
+                try:
+                    manager.save(step, {"a": object() if (step, group.rank) == (2, 1) else step})
+                except TypeError:
+                    raised.append(step)
+        return raised, manager.steps()
+
+    assert on_ranks(2, work) == [([3], [1, 4, 5, 6]), ([2], [1, 4, 5, 6])]
+
+
+def test_a_step_that_is_a_link_to_another_run_is_never_deleted(tmp_path):
+    first, second = (dv.CheckpointManager(tmp_path / name, keep=1) for name in "ab")
+    first.save(1, {"a": ramp(3)}).result()
+    (tmp_path / "b").mkdir()
+    second.path(1).symlink_to(first.path(1))
+    second.save(2, {}).result()
+    assert_same(dv.load(first.path(1))["a"], ramp(3))
+
+
+def test_an_orphan_that_was_forked_during_a_save_does_not_hold_the_folder(tmp_path):
+    code = """
+        import signal
+        began = threading.Event()
+        hold = lambda *_: (began.set(), time.sleep(300))
+        dv.save_async(sys.argv[1], np.ones(3), max_shard_size=100, progress=hold)
+        began.wait()
+        if os.fork() == 0:
+            print("forked", flush=True)
+            sys.stdin.read()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    command = sys.executable, "-c", PRELUDE + textwrap.dedent(code), tmp_path
+    with started(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert (parent.stdout.readline(), parent.wait()) == ("forked\n", -signal.SIGKILL)
+        dv.save_async(tmp_path, {"a": 1}, max_shard_size=100).result(PATIENCE)

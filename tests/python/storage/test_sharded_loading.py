@@ -131,6 +131,31 @@ def test_a_large_job_opens_only_the_files_that_it_needs(tmp_path):
         dv.open(tmp_path)
 
 
+def test_a_large_job_does_not_open_the_files_of_other_ranks_own_arrays(tmp_path):
+    base = np.asfortranarray(WHOLE)
+    common = {"replica": base.copy("F"), "base": base, "view": base[1:], "none": ramp(0, 2)}
+    save_trees(tmp_path, [common | {f"rng{rank}": ramp(3) + rank} for rank in range(40)])
+    loaded = dv.load(tmp_path, framework="numpy")
+    for name, array in (common | {"rng39": ramp(3) + 39}).items():
+        assert_same(loaded[name], array)
+    assert np.shares_memory(loaded["base"], loaded["view"])
+    assert loaded["replica"].flags.f_contiguous
+    rank_files(tmp_path)[9].write_bytes(b"")
+    assert_same(dv.load(tmp_path, select="rng8")["rng8"], ramp(3) + 8)
+    with pytest.raises(ValueError, match="differs between ranks 0 and 39"):
+        save_trees(tmp_path, [{"a": WHOLE + (rank == 39)} for rank in range(40)])
+
+
+def test_a_tied_target_refuses_sharded_arrays_that_differ(tmp_path):
+    other, tied = WHOLE.copy(), np.zeros_like(WHOLE)
+    save_cut(tmp_path, 2, a=WHOLE, b=other)
+    assert_same(dv.load_into(tmp_path, {"a": tied, "b": tied})["b"], WHOLE)
+    other[-1] = 0
+    save_cut(tmp_path, 2, a=WHOLE, b=other)
+    with pytest.raises(ValueError, match="has other values in the checkpoint"):
+        dv.load_into(tmp_path, {"a": tied, "b": tied})
+
+
 def test_a_url_of_many_files_is_read_after_it_was_opened(tmp_path):
     whole, url = ramp(40, 3), f"memory://{tmp_path.name}"
     save_cut(url, 40, w=whole)

@@ -2,10 +2,12 @@
 
 import collections
 import errno
+import fcntl
 import io
 import json
 import os
 
+import fsspec
 import jax
 import numpy as np
 import pytest
@@ -301,3 +303,16 @@ def test_a_jax_array_is_saved_from_its_devices_and_loads_in_another_sharding(tmp
     """
     env = {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": str(HELPERS)}
     assert run_python(code, tmp_path, env=env) == "[True, True, True]"
+
+
+def test_another_save_into_the_folder_keeps_its_temporary_file(tmp_path):
+    with open(tmp_path / ".devferry-1-0.tmp", "w") as in_use:
+        fcntl.flock(in_use, fcntl.LOCK_EX)
+        save_cut(tmp_path, 2, w=WHOLE)
+    assert os.path.exists(in_use.name)
+
+    url, fs = f"memory://{tmp_path.name}", fsspec.filesystem("memory")
+    fs.pipe(f"{url}/.devferry-0123456789abcdef-rank-00000-of-00002.0123456789ab.safeten.tmp", b"")
+    dv.save(f"{url}/extra", WHOLE, progress=lambda *_: save_cut(url, 2, w=WHOLE))
+    assert len(fs.ls(url)) == 4
+    fs.rm(url, recursive=True)
