@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import importlib
 import os
+import sys
 import threading
 
 from devferry import _core
@@ -64,10 +65,14 @@ def future_of(job: _core.SaveJob) -> SaveFuture:
 def _finish_at_exit() -> None:
     global _is_exiting
     _is_exiting = True
-    for watcher in _watchers.copy():
-        if watcher.is_alive():
-            watcher.join()
-    _core.finish_saves()
+    try:
+        for watcher in _watchers.copy():
+            if watcher.is_alive():
+                watcher.join()
+        _core.finish_saves()
+    except KeyboardInterrupt:
+        print("devferry: interrupted at exit, so saves in flight may be lost", file=sys.stderr)
+        raise
 
 
 os.register_at_fork(after_in_child=_watchers.clear)

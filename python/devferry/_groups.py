@@ -27,7 +27,7 @@ class Alone:
 
 def link_to(group: object, *, in_background: bool) -> Link:
     """The first call for a group is collective."""
-    if is_instance(group, "mpi4py.MPI", "Intracomm"):
+    if is_instance(group, "mpi4py.MPI", "Intracomm") and group:
         link: Link = importlib.import_module("devferry.interop._mpi_link").link_to(
             group, in_background
         )

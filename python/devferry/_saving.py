@@ -165,7 +165,7 @@ class CheckpointManager:
         self._newest: SaveFuture | None = None
 
     def save(self, step: int, tree: object) -> Future[None]:
-        """Wait for the save before, then save as `save_async` does.
+        """Wait for the save before, then take a snapshot and save it in the background.
 
         Once the step is durable, lower ones beyond `keep` are deleted.
         """

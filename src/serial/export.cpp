@@ -29,11 +29,14 @@ struct Output {
   PlannedTensor tensor;
 };
 
-/// Whether the tree has a container at the dotted name.
-bool is_branch(const Tree& node, std::string_view name) {
+/// Whether the tree has a container at the dotted name. Below the root, the start of a dotted key
+/// counts too, such as the "module" that a wrapper adds to a state dict. At the root it does not,
+/// since the keys of a plain file are the very names that its readers expect.
+bool is_branch(const Tree& node, std::string_view name, bool is_root = true) {
   const auto leads_there = [&](const std::string& key, const Tree& child) {
     if (name == key) return items_of(child) != nullptr || child.get_if<Tree::Dict>() != nullptr;
-    return name.starts_with(key + '.') && is_branch(child, name.substr(key.size() + 1));
+    if (!is_root && key.starts_with(concat(name, '.'))) return true;
+    return name.starts_with(key + '.') && is_branch(child, name.substr(key.size() + 1), false);
   };
   if (const auto* dict = node.get_if<Tree::Dict>()) {
     return std::ranges::any_of(

@@ -19,6 +19,10 @@ class Owner:
         """The library of an array that the object does not have yet."""
         return saved_origin
 
+    def key_for(self, name: str, saved_key: Any) -> Any:
+        """The key of an item that the object does not have yet."""
+        return saved_key
+
     def fills_in_place(self, name: str) -> bool:
         """Whether the object's own array can be read into.
 

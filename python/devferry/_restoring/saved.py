@@ -11,6 +11,9 @@ import numpy as np
 from devferry import _core
 from devferry._trees import key_text
 
+# The origin of an array that holds what PyTorch pickled, for want of a plainer form.
+PICKLED = "pickled by torch"
+
 
 class Stored(NamedTuple):
     """An array or a kernel in the file."""

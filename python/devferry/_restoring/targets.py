@@ -22,7 +22,7 @@ from devferry._kernel import Storable
 from devferry._restoring import libraries
 from devferry._restoring.new_arrays import NewArrays
 from devferry._restoring.owners import Owner
-from devferry._restoring.saved import Saved, Stored, children, join
+from devferry._restoring.saved import PICKLED, Saved, Stored, children, join
 from devferry._restoring.templates import Build, Templates
 
 Rebuild = Callable[[_trees.Items], Any]
@@ -87,6 +87,10 @@ class Walk:
         """Restores a node in the form that it has now. `owner` is the object whose state it is."""
         if owner is not None and name is not None and owner.is_free_form(name):
             return self._adopt(node, name, Owner())
+        if name is not None and name in self._saved.leaves and self._saved.origin(name) == PICKLED:
+            self._restore.take(name)
+            reason = "was pickled by torch.distributed.checkpoint; load it through StorageReader"
+            return self._mismatch(name, reason, is_of_type=True)
         if _is_common_array(node):
             return self._visit_array(node, name or "", owner)
         if name in self._saved.containers and (node is None or isinstance(node, enum.Enum)):
@@ -191,7 +195,8 @@ class Walk:
         own_items = {join(name, key): (key, child) for key, child in parts.items} if parts else {}
         items = []
         for saved_key, _ in saved_items:
-            key, child = own_items.pop(join(name, saved_key), (saved_key, _ABSENT))
+            where = join(name, saved_key)
+            key, child = own_items.pop(where, (owner.key_for(where, saved_key), _ABSENT))
             items.append((key, self._adopt(child, join(name, key), owner)))
         if isinstance(saved, dict):
             items += [

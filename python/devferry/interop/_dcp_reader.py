@@ -23,9 +23,8 @@ from torch.utils.dlpack import from_dlpack
 
 from devferry import _core, _trees
 from devferry._errors import FormatError
-from devferry._restoring.saved import Saved, Stored, children, join
+from devferry._restoring.saved import PICKLED, Saved, Stored, children, join
 from devferry._stores import locate
-from devferry.interop._dcp_writer import PICKLED
 from devferry.interop._restored_torch import LIBRARY, torch_dtype
 
 

@@ -8,11 +8,13 @@ import io
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint._traverse import set_element, traverse_state_dict
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.staging import AsyncStager, BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
@@ -20,12 +22,10 @@ from torch.futures import Future
 from torch.utils.dlpack import from_dlpack
 
 from devferry import _core
+from devferry._restoring.saved import PICKLED
 from devferry._shards import SeveralBoxes, Window
 from devferry._stores import locate
 from devferry.interop import _dtensor
-
-# The origin of an array that holds what PyTorch pickled, for want of a plainer form.
-PICKLED = "pickled by torch"
 
 
 class _Share(NamedTuple):
@@ -41,16 +41,24 @@ def _is_plain(value: object) -> bool:
         return all(map(_is_plain, value))
     if type(value) is str:
         return not any("\ud800" <= letter <= "\udfff" for letter in value)
+    if isinstance(value, np.number | np.bool_):
+        return True
     return type(value) in (type(None), bool, int, float, complex)
 
 
-def _unpickled(data: bytes) -> Any:
-    """A planner may give any bytes. Those that hold no plain value come back as they are."""
-    try:
-        value = torch.load(io.BytesIO(data), weights_only=True)
-    except Exception:
-        return data
-    return value if _is_plain(value) else data
+def _value_of(item: WriteItem, planner: SavePlanner) -> Any:
+    """The plain value behind an item that is no tensor, or else the bytes that stand for it."""
+    # Another planner may give any bytes, and expects them back as they are.
+    if isinstance(planner, DefaultSavePlanner) and all(
+        getattr(type(planner), method) is getattr(DefaultSavePlanner, method)
+        for method in ("resolve_data", "transform_object")
+    ):
+        value = planner.lookup_object(item.index)
+        if _is_plain(value):
+            return value
+    data = planner.resolve_data(item)
+    assert isinstance(data, io.BytesIO)
+    return data.getvalue()
 
 
 def _collect(plan: SavePlan, planner: SavePlanner) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -59,12 +67,12 @@ def _collect(plan: SavePlan, planner: SavePlanner) -> tuple[dict[str, Any], dict
     values: dict[str, Any] = {}
     boxes: dict[str, list[tuple[Any, Window]]] = {}
     for item in plan.items:
-        name, data = item.index.fqn, planner.resolve_data(item)
-        if isinstance(data, io.BytesIO):
-            value = _unpickled(data.getvalue())
+        name = item.index.fqn
+        if item.tensor_data is None:
+            value = _value_of(item, planner)
             (arrays if isinstance(value, bytes) else values)[name] = value
             continue
-        assert item.tensor_data is not None
+        data: Any = planner.resolve_data(item)
         shape, chunk = tuple(item.tensor_data.size), item.tensor_data.chunk
         if data.shape == shape or 0 in shape:
             arrays[name] = data if data.shape == shape else data.new_empty(shape)

@@ -101,7 +101,13 @@ class _Jax(Library):
         }
 
         def finish() -> jax.Array:
-            parts = [_packed_jax.read(hosts[box], False, owner) for owner, box in boxes.items()]
+            parts = [
+                jax.device_put(
+                    _packed_jax.read(hosts[box], False, owner),
+                    jax.sharding.SingleDeviceSharding(owner, memory_kind=place.memory_kind),
+                )
+                for owner, box in boxes.items()
+            ]
             array = jax.make_array_from_single_device_arrays(shape, place, parts, dtype=dtype)
             return _packed_jax.weakened(array) if is_weak else array
 

@@ -147,6 +147,7 @@ class _Optimizer(Owner):
         self._optimizer, self._saved = optimizer, saved
         self._faults: list[tuple[str, str]] = []
         self._parameters: dict[str, torch.Tensor] = {}  # By the dotted name of their state.
+        self._keys: dict[str, Any] = {}  # By the same names.
         where = join(name, "param_groups")
         groups = saved.containers.get(where)
         if not isinstance(groups, list):
@@ -163,11 +164,16 @@ class _Optimizer(Owner):
             return
         for group, own in zip(groups, optimizer.param_groups, strict=True):
             for key, parameter in zip(group["params"], own["params"], strict=True):
+                self._keys[join(join(name, "state"), key)] = key
                 if not torch.nn.parameter.is_lazy(parameter):
                     self._parameters[join(join(name, "state"), key)] = parameter
 
     def origin_for(self, saved_origin: str) -> str:
         return saved_origin if saved_origin == "bytes" else "torch"
+
+    def key_for(self, name: str, saved_key: Any) -> Any:
+        """`torch.distributed.checkpoint` turns keys into strings, which match no parameter."""
+        return self._keys.get(name, saved_key)
 
     def fills_in_place(self, name: str) -> bool:
         return name.rpartition(".")[0] in self._parameters

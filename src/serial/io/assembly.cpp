@@ -134,9 +134,12 @@ std::shared_ptr<const Assembly::Opened> Assembly::opened(std::size_t file) const
 }
 
 void Assembly::open(std::vector<std::size_t> files) const {
-  std::ranges::sort(files);
-  files.erase(std::ranges::unique(files).begin(), files.end());
-  std::erase_if(files, [&](std::size_t file) { return opened(file) != nullptr; });
+  std::vector<bool> is_wanted(files_.size());
+  std::erase_if(files, [&](std::size_t file) {
+    if (is_wanted[file]) return true;
+    is_wanted[file] = true;
+    return opened(file) != nullptr;
+  });
   const Progress silent;
   Meter meter(0, silent);
   run_requests(files.size(), depth_, meter, [&](std::size_t index, Scratch& /*scratch*/) {

@@ -12,6 +12,7 @@
 #include "serial/format/sharded_manifest.hpp"
 #include "serial/io/local_store.hpp"
 #include "serial/io/model_folder.hpp"
+#include "serial/io/sharded_folder.hpp"
 #include "serial/io/writer.hpp"
 
 namespace devferry::detail {
@@ -51,10 +52,10 @@ class FolderWriter {
     for (std::string& name : store.list(folder).value_or(std::vector<std::string>())) {
       present_.insert(std::move(name));
     }
-    if (present_.contains(kManifestName)) {
+    if (present_.contains(kManifestName) ||
+        has_only_torch_shards({present_.begin(), present_.end()})) {
       fail<std::invalid_argument>("cannot save ", in_quotes(folder.native()),
-                                  ": it holds a checkpoint of ranks, which readers would prefer; ",
-                                  "choose another folder");
+                                  ": it holds a checkpoint of ranks; ", "choose another folder");
     }
     if (&store != &local_store()) return;
     const auto shard = std::ranges::find_if(

@@ -96,7 +96,12 @@ bool is_rank_file_name(std::string_view name) {
 
 fs::path find_in_folder(Store& store, const fs::path& folder, std::vector<std::string> names) {
   std::ranges::sort(names);
-  if (std::ranges::binary_search(names, kManifestName)) return folder / kManifestName;
+  const bool has_torch_metadata = std::ranges::binary_search(names, kTorchMetadataName);
+  if (std::ranges::binary_search(names, kManifestName)) {
+    if (!has_torch_metadata) return folder / kManifestName;
+    refuse_folder(folder, "both ", kManifestName, " and PyTorch's ", kTorchMetadataName,
+                  ", which may be newer; name the former if you mean it");
+  }
   std::string suffix = ".safetensors.index.json";
   std::vector<std::string> found = candidates(names, suffix);
   if (found.size() == 1) return folder / choose(store, folder, names, found.front());
@@ -112,7 +117,13 @@ fs::path find_in_folder(Store& store, const fs::path& folder, std::vector<std::s
                     "fetch the index, or name the one file that you mean");
     }
   }
-  if (found.empty()) refuse_folder(folder, "no *.safetensors.index.json or *.safetensors file");
+  if (found.empty()) {
+    const auto is_step = [](const std::string& name) { return name.starts_with("step-"); };
+    const char* hint = std::ranges::any_of(names, is_step) ? "; name one of its steps" : "";
+    if (has_torch_metadata)
+      hint = "; it is in the format that only torch.distributed.checkpoint reads";
+    refuse_folder(folder, "no *.safetensors.index.json or *.safetensors file", hint);
+  }
   if (found.size() > 1) {
     refuse_folder(folder, found.size(), " files named *", suffix, "; name the one that you mean");
   }

@@ -13,6 +13,8 @@ namespace devferry::detail {
 
 inline constexpr const char* kModelName = "model.safetensors";
 inline constexpr const char* kIndexName = "model.safetensors.index.json";
+/// Marks a folder in the format of `torch.distributed.checkpoint`'s own writer.
+inline constexpr const char* kTorchMetadataName = ".metadata";
 
 /// Matches a file's name piece by piece.
 class NameScanner {

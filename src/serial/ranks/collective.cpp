@@ -1,28 +1,23 @@
 #include "serial/ranks/collective.hpp"
 
-#include <algorithm>
 #include <optional>
 #include <stdexcept>
 #include <unordered_map>
 #include <utility>
 
+#include "serial/format/format.hpp"
 #include "serial/format/leaves.hpp"
-#include "serial/io/writer.hpp"
 #include "serial/ranks/folder.hpp"
-#include "serial/ranks/merging.hpp"
 #include "serial/ranks/outline.hpp"
 #include "serial/ranks/plan.hpp"
+#include "serial/ranks/replicas.hpp"
 #include "serial/ranks/rounds.hpp"
+#include "support/text.hpp"
 
 namespace devferry::detail {
 namespace {
 
 constexpr std::size_t kHashBytes = sizeof(std::size_t);
-
-template <class Number>
-std::string_view bytes_of(const Number& number) {
-  return {reinterpret_cast<const char*>(&number), sizeof number};
-}
 
 /// One rank's part in a save. Rank 0 also holds the folder and commits.
 class CollectiveSave {
@@ -35,13 +30,11 @@ class CollectiveSave {
     exchange_reports(notes, hooks);
     const std::vector<std::string> checksums = run_round(group_, [&] {
       plan();
-      return checksum_replicas();
+      return checksum_replicas(tree_, plan_.to_compare);
     });
     const std::vector<std::string> files = run_round(group_, [&] {
-      compare_replicas(checksums);
-      const RankFile file =
-          write_rank_file(store_, path_, share_of(tree_, group_.rank, plan_.manifest), options_);
-      return file.seal + file.name;
+      compare_replicas(checksums, plan_.to_compare);
+      return write();
     });
     run_round(group_, [&] {
       if (folder_) commit(files, hooks);
@@ -64,7 +57,8 @@ class CollectiveSave {
         if (hooks.before_writing) hold_ = hooks.before_writing();
         folder_.emplace(store_, path_, options_.durable).remove_litter();
       }
-      return concat(bytes_of(std::hash<std::string>()(own.outline)), own.boxes);
+      const std::size_t hash = std::hash<std::string>()(own.outline);
+      return std::string(reinterpret_cast<const char*>(&hash), kHashBytes) + own.boxes;
     });
     for (std::size_t rank = 0; rank < summaries_.size(); ++rank)
       first_with_hash_.try_emplace(hash_of(rank), rank);
@@ -88,39 +82,18 @@ class CollectiveSave {
     plan_ = plan_sharded(reports);
   }
 
-  /// For each array to compare, in order: a zero if this rank lacks it, and
-  /// otherwise a one and its checksum.
-  std::string checksum_replicas() const {
-    std::vector<Array> arrays;
-    std::unordered_map<std::string, std::size_t> numbers;
-    for_each_leaf(tree_, [&](const std::string& name, const Tree& leaf) {
-      if (leaf.get_if<Array>() == nullptr || !plan_.to_compare.contains(name)) return;
-      numbers.emplace(name, arrays.size());
-      arrays.push_back(leaf.get<Array>());
-    });
-    const std::vector<std::uint32_t> checksums = checksums_of(arrays);
-    std::string message;
-    for (const std::string& name : plan_.to_compare) {
-      const auto found = numbers.find(name);
-      message += found != numbers.end() ? concat('\1', bytes_of(checksums[found->second]))
-                                        : std::string(1, '\0');
-    }
-    return message;
-  }
-
-  void compare_replicas(const std::vector<std::string>& messages) const {
-    std::vector<std::string_view> rests(messages.begin(), messages.end());
-    for (const std::string& name : plan_.to_compare) {
-      std::optional<std::pair<std::size_t, std::string_view>> first;
-      for (std::size_t rank = 0; rank < rests.size(); ++rank) {
-        const bool has_it = rests[rank].starts_with('\1');
-        const std::string_view entry =
-            rests[rank].substr(0, has_it ? 1 + sizeof(std::uint32_t) : 1);
-        rests[rank].remove_prefix(entry.size());
-        if (!has_it) continue;
-        if (!first) first.emplace(rank, entry);
-        if (entry != first->second) refuse_differing(name, first->first, rank);
-      }
+  /// Returns the file's seal and name.
+  std::string write() const {
+    try {
+      const RankFile file =
+          write_rank_file(store_, path_, share_of(tree_, group_.rank, plan_.manifest), options_);
+      return file.seal + file.name;
+    } catch (const std::filesystem::filesystem_error& error) {
+      if (folder_ || error.code() != std::errc::no_such_file_or_directory) throw;
+      throw RankFileError(
+          concat("rank ", group_.rank, " finds no folder ", in_quotes(path_.native()),
+                 "; all ranks must name the same folder, on storage that they share"),
+          error.code().value());
     }
   }
 

@@ -70,7 +70,7 @@ PendingFolder::PendingFolder(Store& store, fs::path folder, bool durable)
       durable_(durable),
       hold_(store.hold_folder(folder_)) {
   const std::vector<std::string> present = names_in(store_, folder_);
-  for (const char* rival : {kModelName, kIndexName}) {
+  for (const char* rival : {kModelName, kIndexName, kTorchMetadataName}) {
     if (std::ranges::count(present, rival) == 0) continue;
     fail<std::invalid_argument>(
         "cannot save ", in_quotes(folder_.native()), ": it holds ", rival,

@@ -9,7 +9,6 @@
 #include <unordered_map>
 #include <utility>
 
-#include "serial/format/format.hpp"
 #include "serial/format/leaves.hpp"
 #include "serial/ranks/merging.hpp"
 #include "serial/ranks/outline.hpp"
@@ -27,7 +26,7 @@ constexpr std::int64_t kMinSpreadBytes = 64 * kKiB;
 /// the model's.
 bool may_differ(std::string_view name) {
   const std::string_view key = name.substr(name.rfind('.') + 1);
-  return key == "running_mean" || key == "running_var";
+  return key == "running_mean" || key == "running_var" || key == "num_batches_tracked";
 }
 
 std::string describe(const OutlinedLeaf& leaf) {
@@ -151,7 +150,9 @@ class Planner {
                                    is_tied ? 0 : leaf.dtype.itemsize());
     const auto name_rank = [](std::size_t rank) { return concat("rank ", rank); };
     if (const auto fault = find_hole_or_overlap(split, name_rank)) {
-      fail<std::invalid_argument>("cannot save ", in_quotes(leaf.name), ": its shards ", *fault);
+      fail<std::invalid_argument>(
+          "cannot save ", in_quotes(leaf.name), ": its shards ", *fault,
+          loads_.size() == 1 ? "; if other processes have the rest, pass their group" : "");
     }
     ShardedManifest& manifest = plan_.manifest;
     if (is_tied) {
@@ -212,11 +213,9 @@ class Planner {
     } else {
       plan_.manifest.whole.emplace_back(leaf.name, *claims.number);
     }
-    // Equal values may have different padding, and equal kernels different cached binaries.
-    if (is_array && claims.holders.size() > 1 && !may_differ(leaf.name) &&
-        !leaf.dtype.has_padding() && !long_double_precision(leaf.dtype)) {
+    // Equal kernels may have different cached binaries.
+    if (is_array && claims.holders.size() > 1 && !may_differ(leaf.name))
       plan_.to_compare.insert(leaf.name);
-    }
   }
 
   std::deque<Parsed> outlines_;  ///< The distinct ones.

@@ -36,7 +36,7 @@ class SkippedSave : public Error {
   using Error::Error;
 };
 
-/// A failure of the file system on another rank.
+/// A failure of the file system, with a message that names the rank.
 class RankFileError : public std::filesystem::filesystem_error {
  public:
   RankFileError(const std::string& message, int error_number)

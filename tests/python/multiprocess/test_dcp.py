@@ -3,6 +3,7 @@
 import argparse
 import shutil
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -82,6 +83,8 @@ def test_a_pickle_that_could_run_code_needs_trust(tmp_path):
         target := dict.fromkeys(state), storage_reader=StorageReader(tmp_path, trust_code=True)
     )
     assert target == state
+    with pytest.raises(TypeError, match="load it through StorageReader"):
+        dv.load_into(tmp_path, dict.fromkeys(state))
 
 
 def test_the_reader_takes_any_checkpoint_converts_and_verifies(tmp_path):
@@ -138,3 +141,34 @@ def test_a_missing_or_extra_file_of_that_writer_is_found(fault, written_by_torch
         path.unlink()
     with pytest.raises(dv.FormatError, match=f"shards of '.*' {fault}"):
         dv.load(tmp_path)
+
+
+def test_a_folder_is_never_given_a_second_format_that_hides_the_first(written_by_torch, tmp_path):
+    assert main(["export", str(written_by_torch), str(written_by_torch)]) == 2
+    state = {"w": torch.ones(2)}
+    dcp.save(state, checkpoint_id=tmp_path / "theirs")
+    with pytest.raises(dcp.CheckpointException, match="choose another folder"):
+        dcp.save(state, storage_writer=StorageWriter(tmp_path / "theirs"))
+    with pytest.raises(dv.FormatError, match=r"only torch\.distributed\.checkpoint reads"):
+        dv.load(tmp_path / "theirs")
+    dcp.save(state, storage_writer=StorageWriter(tmp_path / "ours"))
+    dcp.save(state, checkpoint_id=tmp_path / "ours")
+    with pytest.raises(dv.FormatError, match="may be newer"):
+        dv.load(tmp_path / "ours")
+
+
+def test_load_into_gives_a_fresh_optimizer_the_state_that_the_plug_in_wrote(tmp_path):
+    def build():
+        model = torch.nn.Linear(2, 2)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    run = build()
+    run["model"](torch.ones(2)).sum().backward()
+    run["optimizer"].step()
+    run["optimizer"].param_groups[0]["lr"] = np.cos(1)
+    dcp.save(run, storage_writer=StorageWriter(tmp_path))
+    fresh = dv.load_into(tmp_path, build())
+    assert_equal(
+        fresh["optimizer"].state[fresh["model"].weight], run["optimizer"].state[run["model"].weight]
+    )
+    assert fresh["optimizer"].param_groups[0]["lr"] == np.cos(1)

@@ -247,6 +247,12 @@ def test_the_command_inspects_verifies_and_exports(tmp_path, capsys):
     assert main(["verify", str(folder)]) == 1
 
 
+def test_an_export_drops_the_prefix_of_a_wrapper(tmp_path):
+    save_trees(tmp_path / "ranks", [{"model": {"module.head.w": WHOLE}}])
+    assert main(["export", str(tmp_path / "ranks"), str(tmp_path), "--select", "model.module"]) == 0
+    assert list(dv.open(tmp_path)) == ["head.w"]
+
+
 def test_an_export_takes_far_less_memory_than_the_array(tmp_path):
     whole = np.broadcast_to(ramp(1 << 14), (1 << 12, 1 << 14))  # 256 MiB
     save_trees(

@@ -15,7 +15,7 @@ import safetensors.numpy
 import torch
 
 import devferry as dv
-from support import HELPERS, assert_same, noise, ramp, run_python
+from support import HELPERS, PADDED, assert_same, noise, ramp, run_python
 from thread_ranks import cut, on_ranks, rank_files, save_cut, save_trees, shard_of, try_save
 
 WHOLE = ramp(6, 4)
@@ -170,6 +170,19 @@ def test_replicas_may_differ_in_layout_and_byte_order(tmp_path):
     assert_same(dv.load(tmp_path)["w"], whole)
 
 
+@pytest.mark.parametrize("dtype", [PADDED, np.dtype("longdouble"), np.dtype("clongdouble")])
+def test_replicas_are_compared_by_value_and_not_by_padding(dtype, tmp_path):
+    first, second = (noise((3, 2), dtype, seed) for seed in (1, 2))
+    for array in (first, second):
+        array[...] = 1
+        if dtype.names is None and np.finfo(dtype).nmant == 63:
+            array.view("u1").reshape(-1, 16)[:, 10:] = array is first
+    save_trees(tmp_path, [{"a": first}, {"a": second}])
+    second[-1, -1] = 2
+    with pytest.raises(ValueError, match="differs between ranks"):
+        save_trees(tmp_path, [{"a": first}, {"a": second}])
+
+
 def test_the_statistics_of_a_batch_norm_are_the_first_ranks(tmp_path):
     norms = [torch.nn.BatchNorm1d(1 << 15) for _ in range(2)]
     for rank, norm in enumerate(norms):
@@ -212,8 +225,9 @@ def test_an_error_on_one_rank_raises_on_all_and_the_next_save_works(
     assert len(rank_files(tmp_path)) == 2
 
 
-def test_ranks_that_share_no_folder_commit_nothing(tmp_path):
-    (tmp_path / "1").mkdir()
+@pytest.mark.parametrize("existing", ["0", "1"])
+def test_ranks_that_share_no_folder_commit_nothing(existing, tmp_path):
+    (tmp_path / existing).mkdir()
     for error in on_ranks(
         2, lambda g: dv.save(tmp_path / str(g.rank), {"w": cut(WHOLE, g.rank, 2)}, group=g)
     ):
@@ -295,7 +309,8 @@ def test_a_jax_array_is_saved_from_its_devices_and_loads_in_another_sharding(tmp
         tree = {"grid": placed("a", "b"), "rows": placed("a"), "all": placed(), "keys": keys}
         save_trees(folder, [tree])
         assert len(safetensors.numpy.load_file(rank_files(folder)[0])) == 4 + 2 + 1 + 2
-        like = dict.fromkeys(tree, placed(None, "a")) | {"keys": keys}
+        offloaded = NamedSharding(mesh, P(None, "a"), memory_kind="pinned_host")
+        like = dict.fromkeys(tree, jax.device_put(whole, offloaded)) | {"keys": keys}
         loaded = dv.load(folder, like=like)
         assert (loaded.pop("keys") == keys).all()
         assert all(a.sharding == like["all"].sharding for a in loaded.values())
