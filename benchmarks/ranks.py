@@ -42,16 +42,17 @@ def tensors(count: int) -> State:
 def time_held(folder: Path, rounds: int) -> None:
     rows = []
     for count in (1, 64, 1024):
-        best = held_by(tensors(count), folder, rounds)
-        copy, ours = best["dv.copy"], best["save_async"]
+        times = held_by(tensors(count), folder, rounds)
+        copy, ours = times["dv.copy"], times["save_async"]
         rows.append(
-            [str(count), *(figure(1e3 * value) for value in best.values()), figure(ours / copy)]
+            [str(count), *(figure(1e3 * value) for value in times.values()), figure(ours / copy)]
         )
     title = "The caller is held for 512 MiB of tensors, in ms, from the second save on"
-    print_table(title, ["tensors", *best, "save_async / dv.copy"], rows)
+    print_table(title, ["tensors", *times, "save_async / dv.copy"], rows)
 
 
 def held_by(state: State, folder: Path, rounds: int) -> dict[str, float]:
+    """Medians, since the best would reward a lucky turn on a machine that shares its memory."""
     source, target = np.ones(NBYTES, "u1"), np.zeros(NBYTES, "u1")
     last, futures = next(reversed(state)), []
 
@@ -75,7 +76,8 @@ def held_by(state: State, folder: Path, rounds: int) -> dict[str, float]:
         "plug-in": background(through(StorageWriter), StorageReader),
         "dcp.async_save": background(through(dcp.FileSystemWriter), dcp.FileSystemReader),
     }
-    return race(contenders, rounds=rounds)
+    _, *turns = (race(contenders, rounds=1) for _ in range(1 + rounds))
+    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
 
 
 SAVES: dict[str, Callable[[State, Path], object]] = {
