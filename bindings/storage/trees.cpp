@@ -157,8 +157,11 @@ class TreeBuilder {
       const nb::bytes code(package().write_kernel(object));
       return Tree::Code{std::string(code.c_str(), code.size())};
     }
-    if (!is_tensor(object) || is_instance_of(object, "torch.distributed.tensor", "DTensor"))
-      return std::nullopt;
+    if (!object.type().is(plain_tensor_type_)) {
+      if (!is_tensor(object) || is_instance_of(object, "torch.distributed.tensor", "DTensor"))
+        return std::nullopt;
+      plain_tensor_type_ = nb::borrow(object.type());
+    }
     origin = "torch";
     return build_array(object);
   }
@@ -255,6 +258,8 @@ class TreeBuilder {
 
   const bool is_collective_;
   Notes notes_;
+  nb::object
+      plain_tensor_type_;  ///< That of the last tensor, which the next one is likely to have.
   bool is_in_metadata_ = false;
   int stand_ins_ = 0;              ///< How many are being built, one inside the other.
   std::vector<const Tree*> path_;  ///< The keys from the root to the current node.

@@ -5,8 +5,10 @@ from __future__ import annotations
 import concurrent.futures
 import importlib
 import os
+import queue
 import sys
 import threading
+from collections.abc import Callable
 
 from devferry import _core
 from devferry._errors import Error
@@ -47,18 +49,32 @@ class SaveFuture(concurrent.futures.Future[None]):
             self.set_exception(error.with_traceback(getattr(error.__traceback__, "tb_next", None)))
         else:
             self.set_result(None)
-        _watchers.discard(threading.current_thread())
 
 
-def future_of(job: _core.SaveJob) -> SaveFuture:
+def _watch(handed_over: queue.SimpleQueue[SaveFuture | None]) -> None:
+    if (future := handed_over.get()) is not None:
+        future._follow()
+    _watchers.discard(threading.current_thread())
+
+
+def start_watched(start: Callable[[], _core.SaveJob]) -> SaveFuture:
     """The job runs without Python. A thread only waits for it, to complete the future."""
-    future = SaveFuture(job)
+    future = None
     if _is_exiting:
+        future = SaveFuture(start())
         future._follow()
         return future
-    watcher = threading.Thread(target=future._follow, name="devferry-future", daemon=True)
-    _watchers.add(watcher)
-    watcher.start()
+    # The thread starts first, since it would later have to wait for a core beside the job's.
+    handed_over: queue.SimpleQueue[SaveFuture | None] = queue.SimpleQueue()
+    watcher = threading.Thread(
+        target=_watch, args=[handed_over], name="devferry-future", daemon=True
+    )
+    try:
+        _watchers.add(watcher)
+        watcher.start()
+        future = SaveFuture(start())
+    finally:
+        handed_over.put(future)
     return future
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from devferry import _core
-from devferry._futures import SaveFuture, future_of
+from devferry._futures import SaveFuture, start_watched
 from devferry._groups import Alone, Link, link_to
 from devferry._stores import locate, parse_size, path_below
 
@@ -145,7 +145,7 @@ def save_async(
     """
     with _ranks_of(group, in_background=True) as ranks:
         prepared = ranks.prepare(path, tree, metadata, durable, progress, max_shard_size)
-        return future_of(prepared.start())
+        return start_watched(prepared.start)
 
 
 class CheckpointManager:
@@ -172,7 +172,8 @@ class CheckpointManager:
         with _Ranks(self._link, in_background=True) as ranks:
             with ranks.telling_of_failure():
                 path = self.path(step)
-            self._newest = future_of(self._steps.save(step, ranks.prepare(path, tree)))
+            prepared = ranks.prepare(path, tree)
+            self._newest = start_watched(lambda: self._steps.save(step, prepared))
             return self._newest
 
     def wait(self) -> None:
