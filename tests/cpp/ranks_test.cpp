@@ -133,11 +133,11 @@ TEST_F(RanksTest, AManagerKeepsTheLastSteps) {
   EXPECT_EQ(CheckpointManager(folder / "none").latest(), std::nullopt);
 }
 
-TEST(Split, FindsExactlyTheBoxesThatCountingFinds) {
+TEST(BoxSplit, FindsExactlyTheBoxesThatCountingFinds) {
   std::mt19937 random(1);
   int whole = 0;
   for (int trial = 0; trial < 20'000; ++trial) {
-    detail::Split split(Dims{2, 3});
+    detail::BoxSplit split(Dims{2, 3});
     std::array<int, 6> counts{};
     for (auto left = random() % 5; left > 0; --left) {
       const auto below = [&](std::int64_t limit) {

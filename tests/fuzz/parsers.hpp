@@ -69,7 +69,7 @@ inline bool parse_checkpoint(std::string_view input) {
   try {
     if (is_json(input) && is_sharded_manifest(input)) {
       const ShardedManifest manifest = parse_sharded_manifest(input, false);
-      for (const Split& split : manifest.splits) {
+      for (const BoxSplit& split : manifest.splits) {
         std::int64_t covered = 0;
         for (std::size_t i = 0; i < split.size(); ++i) covered += split[i].size();
         require(covered == Layout::compact(split.shape(), 1).size(), "boxes make up their array");

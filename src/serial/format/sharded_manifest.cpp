@@ -35,9 +35,9 @@ RankFile read_file(Json json) {
   return {std::string(name.string()), std::string(seal.string())};
 }
 
-Split read_split(Json json, const std::vector<RankFile>& files) {
+BoxSplit read_split(Json json, const std::vector<RankFile>& files) {
   const auto [shape, boxes] = json.items<2>();
-  Split split(read_dims(shape));
+  BoxSplit split(read_dims(shape));
   boxes.for_each_item([&](Json box) {
     const auto [file, offset, extents] = box.items<3>();
     split.add({file.index(files.size()), read_dims(offset), read_dims(extents)});
@@ -49,7 +49,7 @@ Split read_split(Json json, const std::vector<RankFile>& files) {
   return split;
 }
 
-SplitArray read_array(Json json, const TreeReader& reader, const std::vector<Split>& splits) {
+SplitArray read_array(Json json, const TreeReader& reader, const std::vector<BoxSplit>& splits) {
   const auto [name, split, dtype, device, kind, order] = json.items<6>();
   SplitArray array{std::string(name.string()),
                    split.index(splits.size()),
@@ -89,7 +89,7 @@ ShardedManifest read_fields(Json root) {
   return manifest;
 }
 
-void put_split(std::string& json, const Split& split) {
+void put_split(std::string& json, const BoxSplit& split) {
   json += '[';
   put_dims(json, split.shape());
   json += ",[";
@@ -165,7 +165,7 @@ std::string to_json(const ShardedManifest& manifest) {
   for (const auto& [name, seal] : manifest.files) put(json, "[\"", name, "\",\"", seal, "\"],");
   close_with(json, ']');
   json += R"(,"splits":[)";
-  for (const Split& split : manifest.splits) put_split(json, split);
+  for (const BoxSplit& split : manifest.splits) put_split(json, split);
   close_with(json, ']');
   TreeWriter writer(json);
   json += R"(,"arrays":[)";

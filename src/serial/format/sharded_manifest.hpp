@@ -45,7 +45,7 @@ struct ShardedManifest {
   std::vector<RankFile> files;
   /// Each makes up its array, and its holders are indices into `files`. Arrays that are cut alike
   /// share one, which keeps the manifest of a large job small.
-  std::vector<Split> splits;
+  std::vector<BoxSplit> splits;
   std::vector<SplitArray> arrays;
   /// Further names of `arrays`.
   std::vector<NumberedName> ties;

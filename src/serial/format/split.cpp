@@ -23,7 +23,7 @@ constexpr std::uint64_t kPrime = (std::uint64_t{1} << 61) - 1;
 class Weights {
  public:
   /// Whether the parts of the boxes that lie between `begin` and `end` make up that region.
-  bool is_made_up(const Split& split, const Dims& begin, const Dims& end) const {
+  bool is_made_up(const BoxSplit& split, const Dims& begin, const Dims& end) const {
     std::uint64_t total = 0;
     for (std::size_t i = 0; i < split.size(); ++i) {
       const SplitBox box = split[i];
@@ -80,15 +80,15 @@ std::int64_t SplitBox::size() const {
   return std::reduce(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies());
 }
 
-Split::Split(const Dims& shape) : shape_(Layout::compact(shape, 1).shape()) {}
+BoxSplit::BoxSplit(const Dims& shape) : shape_(Layout::compact(shape, 1).shape()) {}
 
-SplitBox Split::operator[](std::size_t index) const {
+SplitBox BoxSplit::operator[](std::size_t index) const {
   const std::span numbers = std::span(numbers_).subspan(index * stride(), stride());
   return {static_cast<std::size_t>(numbers.front()), numbers.subspan(1, shape_.size()),
           numbers.last(shape_.size())};
 }
 
-void Split::add(const SplitBox& box) {
+void BoxSplit::add(const SplitBox& box) {
   check_box(shape_, box);
   if (box.size() == 0) return;
   numbers_.push_back(static_cast<std::int64_t>(box.holder));
@@ -96,7 +96,7 @@ void Split::add(const SplitBox& box) {
   numbers_.insert(numbers_.end(), box.extents.begin(), box.extents.end());
 }
 
-bool operator<(const Split& a, const Split& b) {
+bool operator<(const BoxSplit& a, const BoxSplit& b) {
   if (a.shape_ != b.shape_) return std::ranges::lexicographical_compare(a.shape_, b.shape_);
   return a.numbers_ < b.numbers_;
 }
@@ -113,7 +113,7 @@ void check_box(const Dims& shape, const SplitBox& box) {
                               " does not lie within shape ", shape);
 }
 
-std::optional<std::string> find_hole_or_overlap(const Split& split,
+std::optional<std::string> find_hole_or_overlap(const BoxSplit& split,
                                                 FunctionRef<std::string(std::size_t)> name_holder) {
   static const Weights kWeights;
   Dims begin(split.shape().size());

@@ -25,10 +25,10 @@ struct SplitBox {
 };
 
 /// The boxes of an array. They are kept as one list of numbers, because there may be millions.
-class Split {
+class BoxSplit {
  public:
   /// Throws `std::invalid_argument` unless an array could have that shape.
-  explicit Split(const Dims& shape);
+  explicit BoxSplit(const Dims& shape);
 
   const Dims& shape() const { return shape_; }
   std::size_t size() const { return numbers_.size() / stride(); }
@@ -39,7 +39,7 @@ class Split {
   /// Ignores an empty box. Throws as `check_box` does.
   void add(const SplitBox& box);
 
-  friend bool operator<(const Split& a, const Split& b);
+  friend bool operator<(const BoxSplit& a, const BoxSplit& b);
 
  private:
   std::size_t stride() const { return 1 + (2 * shape_.size()); }
@@ -54,7 +54,7 @@ void check_box(const Dims& shape, const SplitBox& box);
 
 /// Names an element that is in no box, or in two. Nothing if the boxes make up the array. The time
 /// is proportional to the number of boxes.
-std::optional<std::string> find_hole_or_overlap(const Split& split,
+std::optional<std::string> find_hole_or_overlap(const BoxSplit& split,
                                                 FunctionRef<std::string(std::size_t)> name_holder);
 
 }  // namespace devferry::detail

@@ -98,7 +98,7 @@ class Sampling {
 
 }  // namespace
 
-Assembly::Assembly(std::vector<Split> splits, std::vector<SplitArray> arrays,
+Assembly::Assembly(std::vector<BoxSplit> splits, std::vector<SplitArray> arrays,
                    std::size_t file_count, Opener opener, int depth)
     : splits_(std::move(splits)),
       arrays_(std::move(arrays)),
@@ -217,7 +217,7 @@ void Assembly::cut_up(std::span<const Read* const> reads, std::vector<Read>& out
     if (read->stored.nbytes() == 0) continue;
     Touched& touched =
         all.emplace_back(Touched{read, Sampling(*read, whole_array(read->tensor).layout)});
-    const Split& split = splits_[arrays_[read->tensor].split];
+    const BoxSplit& split = splits_[arrays_[read->tensor].split];
     for (std::size_t i = 0; i < split.size(); ++i) {
       if (touched.sampling.touches(split[i]))
         files.push_back(touched.boxes.emplace_back(split[i]).holder);

@@ -25,7 +25,7 @@ class Assembly {
   using Opener = std::function<ShardFile(std::size_t file)>;
 
   /// Files are opened when they are first needed, `depth` at a time.
-  Assembly(std::vector<Split> splits, std::vector<SplitArray> arrays, std::size_t file_count,
+  Assembly(std::vector<BoxSplit> splits, std::vector<SplitArray> arrays, std::size_t file_count,
            Opener opener, int depth);
 
   /// The header of a file that had each array as a tensor.
@@ -66,7 +66,7 @@ class Assembly {
   std::shared_ptr<const Opened> opened(std::size_t file) const;
   const StoredLeaf& leaf_of_box(const SplitArray& array, const SplitBox& box) const;
 
-  const std::vector<Split> splits_;
+  const std::vector<BoxSplit> splits_;
   const std::vector<SplitArray> arrays_;
   const Opener opener_;
   const int depth_;

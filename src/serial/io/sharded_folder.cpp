@@ -140,7 +140,7 @@ class TorchShards {
     }
   }
 
-  Split split_of(std::string_view name, const std::vector<Placed>& boxes) const {
+  BoxSplit split_of(std::string_view name, const std::vector<Placed>& boxes) const {
     const StoredLeaf& first = *boxes.front().leaf;
     Dims shape(first.layout.rank());
     for (const auto& [file, leaf, offset] : boxes) {
@@ -153,7 +153,7 @@ class TorchShards {
         if (extent > 0) shape[axis] = std::max(shape[axis], checked_add(offset[axis], extent));
       }
     }
-    Split split(Layout::compact(shape, first.dtype.itemsize()).shape());
+    BoxSplit split(Layout::compact(shape, first.dtype.itemsize()).shape());
     for (const auto& [file, leaf, offset] : boxes) split.add({file, offset, leaf->layout.shape()});
     const auto name_file = [&](std::size_t file) {
       return in_quotes(files_[file].file.path().filename().native());

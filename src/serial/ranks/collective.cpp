@@ -43,8 +43,8 @@ class CollectiveSave {
   }
 
  private:
-  /// Each rank sends the hash of its outline and its boxes. Then the
-  /// first rank with each hash sends its outline.
+  /// Each rank sends the hash of its outline and its boxes. Then the first rank with each hash
+  /// sends its outline.
   void exchange_reports(const Tree& notes, const CommitHooks& hooks) {
     RankReport own;
     summaries_ = run_round(group_, [&] {

@@ -144,7 +144,7 @@ Outline parse_outline(std::string_view text) {
   return outline;
 }
 
-void BoxCursor::add_next(std::size_t rank, Split& split) {
+void BoxCursor::add_next(std::size_t rank, BoxSplit& split) {
   for (std::int64_t left = take(1).front(); left > 0; --left) {
     const Dims offset = take(split.shape().size());
     split.add({rank, offset, take(offset.size())});

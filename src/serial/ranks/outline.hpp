@@ -55,7 +55,7 @@ class BoxCursor {
   explicit BoxCursor(std::string_view boxes) : rest_(boxes) {}
 
   /// Adds the boxes of the rank's next leaf of shards to `split`.
-  void add_next(std::size_t rank, Split& split);
+  void add_next(std::size_t rank, BoxSplit& split);
 
  private:
   Dims take(std::size_t count);

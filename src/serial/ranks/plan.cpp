@@ -39,7 +39,7 @@ std::string describe(const OutlinedLeaf& leaf) {
 struct Claims {
   const OutlinedLeaf* leaf;  ///< As `first_rank` has it.
   std::size_t first_rank;
-  Split boxes;                            ///< Of shards, replicas included.
+  BoxSplit boxes;                         ///< Of shards, replicas included.
   std::vector<std::size_t> holders = {};  ///< Of anything else, in order.
   /// The `OutlinedLeaf::leader`, as an index into all claims.
   std::optional<std::size_t> leader = std::nullopt;
@@ -73,7 +73,7 @@ class Planner {
     for (Claims& claims : claims_) {
       if (claims.leaf->kind != Kind::Shards) place_whole(claims);
     }
-    plan_.manifest.splits.assign(splits_.size(), Split(Dims()));
+    plan_.manifest.splits.assign(splits_.size(), BoxSplit(Dims()));
     while (!splits_.empty()) {
       auto entry = splits_.extract(splits_.begin());
       plan_.manifest.splits[entry.mapped()] = std::move(entry.key());
@@ -99,7 +99,7 @@ class Planner {
 
   void add_claim(const OutlinedLeaf& leaf, Parsed& parsed) {
     const auto [known, is_new] = claim_numbers_.try_emplace(leaf.name, claims_.size());
-    if (is_new) claims_.push_back({&leaf, parsed.first_rank, Split(leaf.shape)});
+    if (is_new) claims_.push_back({&leaf, parsed.first_rank, BoxSplit(leaf.shape)});
     parsed.claims.push_back(known->second);
     Claims& claims = claims_[known->second];
     if (leaf.kind != claims.leaf->kind || leaf.shape != claims.leaf->shape ||
@@ -146,8 +146,8 @@ class Planner {
     const OutlinedLeaf& leaf = *claims.leaf;
     const Claims& leader = claims.leader ? claims_[*claims.leader] : claims;
     const bool is_tied = leader.number.has_value();
-    Split split = without_replicas(std::exchange(claims.boxes, Split(Dims())),
-                                   is_tied ? 0 : leaf.dtype.itemsize());
+    BoxSplit split = without_replicas(std::exchange(claims.boxes, BoxSplit(Dims())),
+                                      is_tied ? 0 : leaf.dtype.itemsize());
     const auto name_rank = [](std::size_t rank) { return concat("rank ", rank); };
     if (const auto fault = find_hole_or_overlap(split, name_rank)) {
       fail<std::invalid_argument>(
@@ -163,12 +163,12 @@ class Planner {
     add_split_array(leaf, std::move(split));
   }
 
-  void add_split_array(const OutlinedLeaf& leaf, Split split) {
+  void add_split_array(const OutlinedLeaf& leaf, BoxSplit split) {
     const std::size_t number = splits_.try_emplace(std::move(split), splits_.size()).first->second;
     plan_.manifest.arrays.push_back({leaf.name, number, leaf.dtype, leaf.place, leaf.axis_order});
   }
 
-  Split without_replicas(const Split& boxes, std::int64_t itemsize) {
+  BoxSplit without_replicas(const BoxSplit& boxes, std::int64_t itemsize) {
     const auto is_before = [&](std::size_t a, std::size_t b) {
       const SplitBox first = boxes[a];
       const SplitBox second = boxes[b];
@@ -180,7 +180,7 @@ class Planner {
     std::iota(order.begin(), order.end(), 0);
     if (!std::ranges::is_sorted(order, is_before)) std::ranges::stable_sort(order, is_before);
 
-    Split split(boxes.shape());
+    BoxSplit split(boxes.shape());
     std::vector<std::size_t> holders;
     for (std::size_t i = 0; i < order.size(); ++i) {
       SplitBox box = boxes[order[i]];
@@ -207,7 +207,7 @@ class Planner {
     }
     if (is_array && !claims.shares_memory && loads_.size() > kMaxOpenedAtOnce) {
       // Listed as one box, it is known from the manifest, and only its readers open its file.
-      Split split(leaf.shape);
+      BoxSplit split(leaf.shape);
       split.add({*claims.number, Dims(leaf.shape.size()), leaf.shape});
       add_split_array(leaf, std::move(split));
     } else {
@@ -223,7 +223,7 @@ class Planner {
   std::vector<Claims> claims_;
   std::unordered_map<std::string_view, std::size_t> claim_numbers_;
   std::vector<std::int64_t> loads_;  ///< The bytes that each rank has been given so far.
-  std::map<Split, std::size_t> splits_;
+  std::map<BoxSplit, std::size_t> splits_;
   ShardedPlan plan_;
 };
 
@@ -256,7 +256,7 @@ ShardedPlan plan_sharded(std::span<const ReportView> reports) { return Planner(r
 Tree share_of(const Tree& tree, std::size_t rank, const ShardedManifest& manifest) {
   std::vector<std::set<std::string>> own_offsets(manifest.splits.size());
   for (std::size_t i = 0; i < manifest.splits.size(); ++i) {
-    const Split& split = manifest.splits[i];
+    const BoxSplit& split = manifest.splits[i];
     for (std::size_t box = 0; box < split.size(); ++box) {
       if (split[box].holder == rank) own_offsets[i].insert(concat(split[box].offset));
     }
