@@ -304,7 +304,8 @@ def test_a_jax_array_is_saved_from_its_devices_and_loads_in_another_sharding(tmp
         from pathlib import Path
         mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
         whole, folder = np.arange(48, dtype="f4").reshape(8, 6), Path(sys.argv[1])
-        placed = lambda *spec: jax.device_put(whole, NamedSharding(mesh, P(*spec)))
+        # JAX may share an array's memory, and what shares memory is stored once.
+        placed = lambda *spec: jax.device_put(whole.copy(), NamedSharding(mesh, P(*spec)))
         keys = jax.device_put(jax.random.split(jax.random.key(1), 4), NamedSharding(mesh, P("a")))
         tree = {"grid": placed("a", "b"), "rows": placed("a"), "all": placed(), "keys": keys}
         save_trees(folder, [tree])
