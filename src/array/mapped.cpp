@@ -19,10 +19,11 @@ struct Mapping {
   bool writable = false;
 
   /// Bytes that are mapped for writing may not be mapped again, even to access other elements that
-  /// lie between them.
+  /// lie between them. Two mappings for reading may not start at the same byte: a driver knows a
+  /// mapping only by its address, and PoCL has crashed when two threads had the same one.
   bool excludes(const Mapping& other) const {
-    return handle != nullptr && handle == other.handle && (writable || other.writable) &&
-           range.intersects(other.range);
+    return handle != nullptr && handle == other.handle && range.intersects(other.range) &&
+           (writable || other.writable || range.begin == other.range.begin);
   }
 };
 
