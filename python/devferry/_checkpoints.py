@@ -9,7 +9,7 @@ from devferry import _core, _stored_kernels, _trees
 from devferry._kernel import Kernel, Storable
 from devferry._placement import using
 from devferry._restoring import libraries, new_arrays, targets
-from devferry._saving import save as save
+from devferry._saving import save as save  # Stored pickles know it by this module.
 from devferry._stores import locate
 
 if TYPE_CHECKING:

@@ -288,7 +288,7 @@ _Progress: TypeAlias = Callable[[int, int], object]
 _Dims: TypeAlias = tuple[int, ...]
 # Its size, padding, alignment, device and kind.
 _StoredBuffer: TypeAlias = tuple[int, int, int, str, str]
-# Its place among all leaves, role, file, tensor, dtype, shape, strides and offset.
+# Its place among all leaves, role, (file, tensor), tensor facts, dtype, shape, strides, offset.
 _StoredLeaf: TypeAlias = tuple[
     int, str, tuple[int, int], dict[str, Any], np.dtype[Any], _Dims, _Dims, int
 ]
