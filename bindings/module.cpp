@@ -88,6 +88,7 @@ NB_MODULE(_core, module) {
   bind_plan(module);
   bind_kernel(module);
   bind_packing(module);
+  bind_sharing(module);
   bind_checkpoint(module);
   bind_saving(module);
   bind_stages(module);

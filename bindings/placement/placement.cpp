@@ -194,13 +194,16 @@ void bind_pool(nb::module_& module) {
       nb::class_<PyPool>(module, "Pool", "Keeps freed blocks for reuse. Pass it as `allocator=`."))
       .def(
           "__init__",
-          [](PyPool* self, nb::handle device, nb::handle kind, nb::handle limit) {
+          [](PyPool* self, nb::handle device, nb::handle kind, nb::handle limit, bool shareable) {
             PoolOptions options{parse_memory_kind(to_text(kind, "kind"))};
             if (!limit.is_none()) options.limit = to_integer(limit, "limit");
+            options.shareable = shareable;
             new (self) PyPool{std::make_shared<Pool>(device_or_default(device), options)};
           },
           optional("device"), nb::kw_only(), required("kind") = "device", optional("limit"),
-          "`limit` caps the sum of active and held bytes.")
+          nb::arg("shareable") = false,
+          "`limit` caps the sum of active and held bytes. `share` leaves the arrays of a "
+          "`shareable` pool where they are.")
       .def(
           "__call__",
           [](const PyPool& self, nb::handle nbytes) {

@@ -24,12 +24,7 @@ nb::tuple pack_arrays(const nb::list& objects) {
                                   checked(PyUnicode_InternFromString(buffer.place.device.c_str())),
                                   checked(PyUnicode_InternFromString(buffer.place.kind.c_str()))));
   }
-  nb::list views;
-  for (const detail::PackedView& view : snapshot.views) {
-    views.append(nb::make_tuple(view.storage, to_tuple(view.layout.shape()),
-                                to_tuple(view.layout.strides()), view.layout.offset()));
-  }
-  return nb::make_tuple(wrap(snapshot.payload), buffers, views);
+  return nb::make_tuple(wrap(snapshot.payload), buffers, to_list(snapshot.views));
 }
 
 /// Returns a new buffer for each of `stored`, as an instance of the matching item of `classes`. A
@@ -77,6 +72,15 @@ nb::tuple plan_frame(nb::handle object) {
 }
 
 }  // namespace
+
+nb::list to_list(const std::vector<detail::PackedView>& views) {
+  nb::list list;
+  for (const detail::PackedView& view : views) {
+    list.append(nb::make_tuple(view.storage, to_tuple(view.layout.shape()),
+                               to_tuple(view.layout.strides()), view.layout.offset()));
+  }
+  return list;
+}
 
 void bind_packing(nb::module_& module) {
   module.def("pack_arrays", pack_arrays);

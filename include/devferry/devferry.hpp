@@ -16,5 +16,6 @@
 #include "devferry/plan.hpp"
 #include "devferry/pool.hpp"
 #include "devferry/queue.hpp"
+#include "devferry/sharing.hpp"
 #include "devferry/store.hpp"
 #include "devferry/tree.hpp"

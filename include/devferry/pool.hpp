@@ -13,6 +13,9 @@ struct PoolOptions {
   MemoryKind kind = MemoryKind::Device;
   /// An upper limit on `active_bytes()` plus `held_bytes()`.
   std::optional<std::int64_t> limit = std::nullopt;
+  /// `share` leaves its buffers where they are. A block stays active until every process has let go
+  /// of it. The constructor throws `DeviceError` if the device cannot share memory of `kind`.
+  bool shareable = false;
 };
 
 /// An allocator that keeps freed blocks for reuse. Thread-safe; its buffers may outlive it.

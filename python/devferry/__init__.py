@@ -5,6 +5,7 @@ Memory       to_device, empty, zeros, view, from_dlpack, Array, Buffer
 Copies       copy, explain, plan, Plan, copy_ptr_to_host, copy_host_to_ptr
 Kernels      jit, vectorize, Kernel, lang
 Storage      pack, save, load, load_into, open; arrays and kernels also pickle
+Processes    share, Shared
 Long jobs    save_async, Shard, CheckpointManager
 
 A call with no `queue=` argument is complete when it returns. A call with one enqueues its work,
@@ -51,6 +52,7 @@ from devferry._packing import Packed, pack
 from devferry._placement import using
 from devferry._saving import CheckpointManager, save, save_async
 from devferry._shards import Shard
+from devferry._sharing import Shared, share
 from devferry._vectorize import vectorize
 
 __all__ = [
@@ -71,6 +73,7 @@ __all__ = [
     "Pool",
     "Queue",
     "Shard",
+    "Shared",
     "copy",
     "copy_host_to_ptr",
     "copy_ptr_to_host",
@@ -88,6 +91,7 @@ __all__ = [
     "save",
     "save_async",
     "set_default",
+    "share",
     "to_device",
     "using",
     "vectorize",

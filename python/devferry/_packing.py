@@ -21,7 +21,7 @@ import io
 import itertools
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -41,7 +41,9 @@ _LIBRARIES = {
     "jax": ("Array", "devferry.interop._packed_jax"),
 }
 
-_Home = tuple[str, str]
+Home = tuple[str, str]
+# A subclass or home or None, a dtype or None, a buffer's index, shape, strides and offset.
+Leaf = tuple[Any, Any, int, tuple[int, ...], tuple[int, ...], int]
 
 
 def _is_imported(library: str) -> bool:
@@ -49,7 +51,7 @@ def _is_imported(library: str) -> bool:
     return isinstance(getattr(sys.modules.get(library), _LIBRARIES[library][0], None), type)
 
 
-def _adapter(library: str) -> Any:
+def adapter_of(library: str) -> Any:
     return importlib.import_module(_LIBRARIES[library][1])
 
 
@@ -58,18 +60,20 @@ def leaf(index: int) -> NoReturn:
     raise FormatError("this is only part of a Packed; load all of it, and call its unpack")
 
 
-class _Pickler(pickle.Pickler):
-    """Writes the skeleton, and collects the arrays and buffers in `leaves`."""
+class SkeletonPickler(pickle.Pickler):
+    """Writes the skeleton, and collects the arrays and buffers in `leaves`.
 
-    def __init__(self, file: io.BytesIO, frames: list[memoryview]) -> None:
-        super().__init__(
-            file, _PROTOCOL, buffer_callback=lambda frame: frames.append(_frozen(frame.raw()))
-        )
+    Without a list for `frames`, other objects' buffers stay in the skeleton.
+    """
+
+    def __init__(self, file: io.BytesIO, frames: list[memoryview] | None = None) -> None:
+        keep = None if frames is None else lambda frame: frames.append(_frozen(frame.raw()))
+        super().__init__(file, _PROTOCOL, buffer_callback=keep)
         self.leaves: list[Array | Buffer] = []
-        self.homes: dict[int, _Home] = {}  # Keyed by a leaf's `id`.
-        self._adapters = {name: _adapter(name) for name in _LIBRARIES if _is_imported(name)}
+        self.homes: dict[int, Home] = {}  # Keyed by a leaf's `id`.
+        self._adapters = {name: adapter_of(name) for name in _LIBRARIES if _is_imported(name)}
 
-    def _reduce_foreign(self, subject: object) -> Any:
+    def reduce_foreign(self, subject: object) -> Any:
         for library, adapter in self._adapters.items():
             if isinstance(subject, adapter.ARRAY_TYPE) and (parts := adapter.reduce(subject)):
                 view, device, reduced = parts
@@ -80,15 +84,25 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, subject: Any) -> Any:
         cls = type(subject)
         if not issubclass(cls, (Array, Buffer)):
-            return self._reduce_foreign(subject)
+            return self.reduce_foreign(subject)
         base: Any = Array if issubclass(cls, Array) else Buffer
         if cls.__reduce__ is not base.__reduce__ or cls.__reduce_ex__ is not base.__reduce_ex__:
             return NotImplemented
         self.leaves.append(subject)
         return leaf, (len(self.leaves) - 1,), None if cls is base else _pickling.get_state(subject)
 
+    def leaf_types(self) -> list[tuple[Any, Any]]:
+        """The first two fields of each `Leaf`."""
+        types = []
+        for subject in self.leaves:
+            cls = None if type(subject) in (Array, Buffer) else type(subject)
+            is_array = isinstance(subject, Array)
+            dtype = _stored_arrays.stored_dtype(subject.dtype) if is_array else None
+            types.append((self.homes.get(id(subject), cls), dtype))
+        return types
 
-class _WaitingPickler(_Pickler):
+
+class WaitingPickler(SkeletonPickler):
     """Also waits for queued writes to the host memory that `pickle` reads by itself."""
 
     def persistent_id(self, subject: object) -> None:
@@ -124,6 +138,46 @@ def _part_of(whole: Buffer, cls: type[Buffer], offset: int, nbytes: int) -> Buff
     return part
 
 
+class Leaves:
+    """Makes the arrays and buffers of a table, and the object around them."""
+
+    def __init__(self, table: list[Leaf], buffer_sizes: Sequence[int]) -> None:
+        self._table = table
+        # The class that each buffer needs. None if only other libraries' arrays lie in it.
+        self.classes: list[type[Buffer] | None] = [None] * len(buffer_sizes)
+        # A `Buffer` leaf that covers a whole buffer is restored as that buffer itself, so that it
+        # is again the `.buffer` of its views.
+        self._wholes: dict[int, int] = {}
+        for index, (subclass, dtype, buffer, shape, _, _) in enumerate(table):
+            if dtype is None and shape == (buffer_sizes[buffer],) and buffer not in self._wholes:
+                self._wholes[buffer] = index
+                self.classes[buffer] = subclass or Buffer
+            elif self.classes[buffer] is None and not isinstance(subclass, tuple):
+                self.classes[buffer] = Buffer
+
+    def unpickler(
+        self,
+        skeleton: bytes,
+        buffers: Sequence[Buffer],
+        foreign: Mapping[tuple[Home, int], Buffer],
+        frames: Iterable[memoryview] = (),
+    ) -> pickle.Unpickler:
+        """`foreign` has the memory of other libraries' arrays, by their home and buffer."""
+        unpickler = _Unpickler(io.BytesIO(skeleton), buffers=frames)
+        unpickler.leaves = []
+        for index, (subclass, dtype, buffer, shape, strides, offset) in enumerate(self._table):
+            made: Array | Buffer = buffers[buffer]
+            if isinstance(subclass, tuple):
+                memory = foreign[subclass, buffer]
+                made = _core.restore_array(None, memory, dtype, shape, strides, offset)
+            elif dtype is not None:
+                made = _core.restore_array(subclass, buffers[buffer], dtype, shape, strides, offset)
+            elif self._wholes.get(buffer) != index:
+                made = _part_of(buffers[buffer], subclass or Buffer, offset, *shape)
+            unpickler.leaves.append(made)
+        return unpickler
+
+
 class Packed:
     """A snapshot of an object in host memory, as `pack` gives it. It pickles without a device."""
 
@@ -153,54 +207,31 @@ class Packed:
     ) -> Any:
         """A new copy of the object, placed as loading a pickle would place it."""
         stored, leaves = pickle.loads(self._table)
-        # A `Buffer` leaf that covers a whole stored buffer is restored as that buffer itself, so
-        # that it is again the `.buffer` of its views.
-        classes: list[type[Buffer] | None] = [None] * len(stored)
-        wholes: dict[int, int] = {}
-        for index, (subclass, dtype, buffer, shape, _, _) in enumerate(leaves):
-            nbytes, padding = stored[buffer][:2]
-            if dtype is None and shape == (padding + nbytes,) and buffer not in wholes:
-                wholes[buffer] = index
-                classes[buffer] = subclass or Buffer
-            elif classes[buffer] is None and not isinstance(subclass, tuple):
-                classes[buffer] = Buffer
+        maker = Leaves(leaves, [nbytes + padding for nbytes, padding, *_ in stored])
         buffers = _core.unpack_buffers(
             self._frames[0],
             stored,
-            classes,
+            maker.classes,
             device=device,
             queue=queue,
             allocator=allocator,
             kind=kind,
         )
         foreign = self._unpack_foreign_buffers(stored, leaves, buffers) if self._version > 1 else {}
-
-        unpickler = _Unpickler(
-            io.BytesIO(self._skeleton), buffers=map(_private_copy, self._frames[1:])
-        )
-        unpickler.leaves = []
-        for index, (subclass, dtype, buffer, shape, strides, offset) in enumerate(leaves):
-            made: Array | Buffer = buffers[buffer]
-            if isinstance(subclass, tuple):
-                memory = foreign[subclass, buffer]
-                made = _core.restore_array(None, memory, dtype, shape, strides, offset)
-            elif dtype is not None:
-                made = _core.restore_array(subclass, buffers[buffer], dtype, shape, strides, offset)
-            elif wholes.get(buffer) != index:
-                made = _part_of(buffers[buffer], subclass or Buffer, offset, *shape)
-            unpickler.leaves.append(made)
+        frames = map(_private_copy, self._frames[1:])
+        unpickler = maker.unpickler(self._skeleton, buffers, foreign, frames)
         # Objects with pickle hooks of their own take their placement from this block.
         with using(device=device, queue=queue, allocator=allocator, kind=kind):
             return unpickler.load()
 
     def _unpack_foreign_buffers(
         self, stored: list[Any], leaves: list[Any], own: list[Buffer | None]
-    ) -> dict[tuple[_Home, int], Buffer]:
+    ) -> dict[tuple[Home, int], Buffer]:
         """Memory for other libraries' arrays, by their home and stored buffer.
 
         The caller's placement is ignored, since a library can use only the devices that it knows.
         """
-        widest: dict[tuple[_Home, int], tuple[int, int]] = {}  # An item size, and its offset.
+        widest: dict[tuple[Home, int], tuple[int, int]] = {}  # An item size, and its offset.
         for home, dtype, buffer, _, _, offset in leaves:
             if isinstance(home, tuple):
                 found = (_core.parse_dtype(dtype).itemsize, offset)
@@ -210,10 +241,10 @@ class Packed:
         buffers = {}
         for (home, index), (itemsize, offset) in widest.items():
             library, device = home
-            memory = None if own[index] is None else _adapter(library).share(own[index], device)
+            memory = None if own[index] is None else adapter_of(library).share(own[index], device)
             if memory is None:
                 nbytes, padding = stored[index][:2]
-                memory = _adapter(library).allocate(padding + nbytes, -offset % itemsize, device)
+                memory = adapter_of(library).allocate(padding + nbytes, -offset % itemsize, device)
                 data = self._frames[0][starts[index] : starts[index + 1]]
                 _core.copy(_core.view(memory)[padding:], data)
             buffers[home, index] = memory
@@ -253,15 +284,10 @@ def pack(obj: object) -> Packed:
     """
     skeleton = io.BytesIO()
     frames: list[memoryview] = []
-    pickler = (_Pickler if _core.is_all_readable() else _WaitingPickler)(skeleton, frames)
+    pickler = (SkeletonPickler if _core.is_all_readable() else WaitingPickler)(skeleton, frames)
     pickler.dump(obj)
     payload, stored, views = _core.pack_arrays(pickler.leaves)
-
-    leaves = []
-    for subject, view in zip(pickler.leaves, views, strict=True):
-        subclass = None if type(subject) in (Array, Buffer) else type(subject)
-        dtype = _stored_arrays.stored_dtype(subject.dtype) if isinstance(subject, Array) else None
-        leaves.append((pickler.homes.get(id(subject), subclass), dtype, *view))
+    leaves = [(*kind, *view) for kind, view in zip(pickler.leaf_types(), views, strict=True)]
     table = pickle.dumps((stored, leaves), _PROTOCOL)
     version = _pickling.FOREIGN_VERSION if pickler.homes else _pickling.VERSION
     frames.insert(0, np.asarray(payload).data.toreadonly())

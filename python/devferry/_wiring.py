@@ -18,6 +18,7 @@ from devferry import (
     _kernel,
     _native_functions,
     _packing,
+    _sharing,
     _stored_arrays,
     _stored_kernels,
     _trees,
@@ -41,6 +42,7 @@ def connect(package: ModuleType) -> None:
     _stored_arrays.install_hooks()
     _stored_kernels.install_hooks()
     _packing.install_hooks()
+    _sharing.install_hooks()
     _readers.install()
     _native_functions.install_hooks(package)
     _dask_hooks.install()

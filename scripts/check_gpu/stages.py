@@ -52,7 +52,15 @@ def _other_peers() -> Suite:
 
 
 _PEER_FILES = _files("programs", "torch", "cupy", "jax", "libraries", "clients")
-_DRIVER_FILES = sorted({str(each) for each in CUDA_TESTS.glob("test_cuda_*.py")} - {*_PEER_FILES})
+_SHARING_FILES = [*_files("sharing"), f"{CONFORMANCE}/exchange/test_sharing.py"]
+_DRIVER_FILES = sorted(
+    {str(each) for each in CUDA_TESTS.glob("test_cuda_*.py")} - {*_PEER_FILES, *_SHARING_FILES}
+)
+_OTHER_CONFORMANCE = [
+    CONFORMANCE,
+    f"--ignore={CONFORMANCE}/copies",
+    f"--ignore={_SHARING_FILES[1]}",
+]
 
 # Asking for more managed memory than is free can hang a GPU. One test asks for a petabyte, and only
 # the check that it tests keeps that request from the driver.
@@ -86,6 +94,12 @@ STAGES = {
             _cupy("CuPy async pool", "async_pool"),
         ),
     ),
+    "sharing": Stage(
+        "memory that is shared between processes, some of which are killed",
+        30,
+        60,
+        _tests(Suite("sharing", _SHARING_FILES, workers=min(WORKERS, 4))),
+    ),
     "copies": Stage(
         "the conformance tests of copies, which cover every copy kernel",
         30,
@@ -117,7 +131,7 @@ STAGES = {
         _tests(
             Suite(
                 "conformance",
-                [CONFORMANCE, f"--ignore={CONFORMANCE}/copies", *_SAFE],
+                [*_OTHER_CONFORMANCE, *_SAFE],
                 workers=WORKERS,
             )
         ),

@@ -3,10 +3,22 @@
 #include <algorithm>
 
 #include "layout/casting.hpp"
+#include "runtime/mirrors.hpp"
 #include "runtime/ordering.hpp"
 #include "runtime/shared_ranges.hpp"
 
 namespace devferry::detail {
+namespace {
+
+/// The view's addresses, as `Position` counts them.
+std::optional<ByteRange> compared_range_of(const HostView& view) {
+  const std::optional<ByteRange> range = addresses_of(view);
+  if (!range) return std::nullopt;
+  const std::int64_t shift = mirror_at(view.first).shift;
+  return ByteRange{range->begin + shift, range->end + shift};
+}
+
+}  // namespace
 
 std::optional<ByteRange> addresses_of(const HostView& view) {
   const auto first = reinterpret_cast<std::intptr_t>(view.first);
@@ -31,8 +43,8 @@ std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& 
   if (casting > Casting::Equiv) plan.conversion = find_conversion(*dst.dtype, *src.dtype, casting);
   if (!plan.conversion && *dst.dtype != *src.dtype) return std::nullopt;
 
-  const std::optional<ByteRange> written = addresses_of(dst);
-  const std::optional<ByteRange> read = addresses_of(src);
+  const std::optional<ByteRange> written = compared_range_of(dst);
+  const std::optional<ByteRange> read = compared_range_of(src);
   const auto is_free = [](const Footprint& bytes) {
     return is_ready(bytes) && !(is_host_memory_listed && may_be_shared_on_host(bytes.range));
   };

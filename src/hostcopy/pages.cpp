@@ -73,6 +73,12 @@ void prefer_huge_pages(std::byte* address, std::int64_t nbytes) {
   madvise(address + padding_before, static_cast<std::size_t>(length), MADV_HUGEPAGE);
 }
 
+void prefault(std::byte* address, std::int64_t nbytes) {
+  // MADV_POPULATE_WRITE, which older headers lack. Before Linux 5.14 the pages fault as usual.
+  constexpr int kPopulateWrite = 23;
+  madvise(address, static_cast<std::size_t>(nbytes), kPopulateWrite);
+}
+
 // The futex call makes the kernel do an atomic `word |= 0`. If the page is not writable, the call
 // fails with `EFAULT`, where a direct write would raise a signal.
 bool is_writable(void* address) {

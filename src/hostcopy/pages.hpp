@@ -21,6 +21,9 @@ HostBlock allocate_host(std::int64_t nbytes);
 /// been touched yet.
 void prefer_huge_pages(std::byte* address, std::int64_t nbytes);
 
+/// Maps whole pages for writing in one call, which is faster than a fault for each.
+void prefault(std::byte* address, std::int64_t nbytes);
+
 /// Whether the process may write to the page that holds `address`. This changes no value, but
 /// counts as a write: it makes the page of a mapped file dirty.
 bool is_writable(void* address);

@@ -9,13 +9,13 @@
 //
 // Binaries are stored outside the index, so that a damaged binary only has to be compiled again.
 
-#include <cstring>
 #include <mutex>
 #include <stdexcept>
 
 #include "devferry/error.hpp"
 #include "kernel/kernel_state.hpp"
 #include "support/crc32c.hpp"
+#include "support/fields.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -24,43 +24,7 @@ namespace {
 constexpr std::string_view kMagic = "DVKERNEL";
 constexpr std::uint64_t kVersion = 1;
 
-void put_number(std::string& bytes, std::uint64_t number) {
-  bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
-}
-
-void put_string(std::string& bytes, std::string_view text) {
-  put_number(bytes, text.size());
-  bytes += text;
-}
-
-class Reader {
- public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
-
-  std::string_view take(std::uint64_t count) {
-    if (count > rest_.size()) fail<FormatError>("a stored kernel is truncated or damaged");
-    const std::string_view taken = rest_.substr(0, count);
-    rest_.remove_prefix(count);
-    return taken;
-  }
-
-  std::uint64_t number() {
-    std::uint64_t value = 0;
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
-    return value;
-  }
-
-  std::string string() { return std::string(take(number())); }
-
-  void expect_end() const {
-    if (!rest_.empty()) fail<FormatError>("a stored kernel has ", rest_.size(), " bytes too many");
-  }
-
- private:
-  std::string_view rest_;
-};
-
-std::string read_index(Reader& reader) {
+std::string read_index(FieldReader& reader) {
   if (reader.take(kMagic.size()) != kMagic)
     fail<FormatError>("these bytes are not a stored kernel");
   if (const std::uint64_t version = reader.number(); version != kVersion) {
@@ -74,7 +38,7 @@ std::string read_index(Reader& reader) {
   return index;
 }
 
-Specialization read_specialization(Reader& index, Reader& payloads) {
+Specialization read_specialization(FieldReader& index, FieldReader& payloads) {
   std::string name = index.string();
   Signature signature = Signature::parse(index.string());
   Specialization specialization{index.string(), std::move(name), std::move(signature)};
@@ -131,9 +95,9 @@ std::string KernelState::write_stored_form(bool with_binaries) {
 }
 
 std::shared_ptr<KernelState> KernelState::deserialize(std::string_view bytes) {
-  Reader payloads(bytes);
+  FieldReader payloads(bytes, "a stored kernel");
   const std::string index_bytes = read_index(payloads);
-  Reader index(index_bytes);
+  FieldReader index(index_bytes, "a stored kernel");
   try {
     std::string name = index.string();
     Kernel::Options options{.language = index.string(), .boundscheck = index.number() != 0};

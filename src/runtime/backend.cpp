@@ -25,6 +25,11 @@ std::shared_ptr<std::byte> Context::map(Stream& /*stream*/, Location /*start*/,
   fail<DeviceError>("the ", info().backend, " back end cannot map memory");
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): overriders keep the pages.
+Region Context::use_host_memory(HostPages /*pages*/) {
+  fail<DeviceError>("the ", info().backend, " back end cannot use host memory in place");
+}
+
 std::string Context::compile(const std::string& /*source*/,
                              std::span<const std::string> /*options*/) {
   fail<CompileError>("the ", info().backend, " back end has no compiler");

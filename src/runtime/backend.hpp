@@ -19,6 +19,7 @@
 #include "devferry/device.hpp"
 #include "devferry/error.hpp"
 #include "runtime/dialect.hpp"
+#include "support/files.hpp"
 
 namespace devferry::detail {
 
@@ -58,6 +59,8 @@ struct Region {
   std::shared_ptr<const void> keeper = nullptr;
   /// Other libraries' use of the block. The core sets this. On `cpu` it is usually null.
   std::shared_ptr<Sharers> sharers = nullptr;
+  /// The core sets this too. See `Mirror::shift`.
+  std::int64_t mirror_shift = 0;
 };
 
 /// A copy of `depth` slices of `height` rows of `width` bytes. If there are several rows, each row
@@ -256,6 +259,36 @@ struct AdoptedRegion {
   MemoryKind kind = MemoryKind::Device;
 };
 
+/// Names one piece of hardware, the same in every process.
+using DeviceIdentity = std::array<char, 16>;
+
+/// A device's own memory, in allocations that other processes can map.
+class ExportableMemory {
+ public:
+  virtual ~ExportableMemory() = default;
+
+  virtual DeviceIdentity identity() = 0;
+
+  /// The size of an allocation is a multiple of this.
+  virtual std::int64_t granularity() = 0;
+
+  /// The memory lives until every copy of this descriptor, and every mapping, is gone.
+  virtual Descriptor allocate(std::int64_t nbytes) = 0;
+
+  /// Gives a whole allocation, from any process, a device address until the result is released.
+  virtual std::shared_ptr<std::byte> map(int descriptor, std::int64_t nbytes, bool readonly) = 0;
+};
+
+/// Whole pages of host memory, for a device to use as memory of `kind`.
+struct HostPages {
+  std::byte* start = nullptr;
+  std::int64_t nbytes = 0;
+  MemoryKind kind = MemoryKind::Device;
+  bool readonly = false;
+  /// Keeps them valid. It may be released on any thread.
+  std::shared_ptr<const void> keeper = nullptr;
+};
+
 /// One device in one vendor context. Creating one is cheap, because the vendor's context may be
 /// created on first use. Streams, regions and programs keep alive the parts of the context that
 /// they need.
@@ -292,6 +325,13 @@ class Context {
   /// if `info().shares_host_memory`. `stream` belongs to this context and is idle.
   virtual std::shared_ptr<std::byte> map(Stream& stream, Location start, std::int64_t nbytes,
                                          bool writable);
+
+  /// A region that is `pages` themselves, and not a copy. Called only if
+  /// `info().shares_host_memory`.
+  virtual Region use_host_memory(HostPages pages);
+
+  /// Null unless the device's own memory can be shared between processes.
+  virtual ExportableMemory* exportable_memory() { return nullptr; }
 
   /// How DLPack describes this context's memory and streams. The default rules cover only
   /// host-accessible memory.

@@ -1,14 +1,9 @@
 #include "runtime/block_cache.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <vector>
 
-#include "devferry/error.hpp"
-#include "runtime/interruption.hpp"
 #include "runtime/sharers.hpp"
-#include "support/arithmetic.hpp"
-#include "support/text.hpp"
 
 namespace devferry::detail {
 
@@ -19,15 +14,7 @@ class BlockCache::Block {
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
 
-  ~Block() {
-    if (!region.sharers) return;
-    if (!region.sharers->close()) region.sharers->retire_streams();
-    // A driver's free may wait for the whole device, but does not promise to.
-    run_unlocked([this] {
-      region.sharers->finish();
-      region.keeper = nullptr;
-    });
-  }
+  ~Block() { release_after_sharers(region); }
 
   Region region;
   const std::int64_t size;
@@ -53,19 +40,15 @@ Region BlockCache::lend(const Request& request) {
   return lent;
 }
 
-/// Rounds `nbytes` up to a size class. There are eight classes per power of two, so at most an
-/// eighth is wasted. Rounding never makes a request exceed a limit that it would otherwise fit.
-std::int64_t BlockCache::block_size(std::int64_t nbytes) const {
-  constexpr std::int64_t kSmallestStep = 256;
+/// Rounding never makes a request exceed a limit that it would otherwise fit.
+std::int64_t BlockCache::block_size(std::int64_t nbytes) {
   const std::int64_t cap = std::min(context_->info().max_allocation, limits_.held);
   if (nbytes >= cap) return nbytes;
-  const auto eighth =
-      static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(nbytes)) / 8);
-  const std::int64_t size = std::min(round_up(nbytes, std::max(eighth, kSmallestStep)), cap);
+  const std::int64_t size = std::min(size_class(nbytes), cap);
   return has_room(size) ? size : nbytes;
 }
 
-bool BlockCache::has_room(std::int64_t nbytes) const {
+bool BlockCache::has_room(std::int64_t nbytes) {
   const std::optional<std::int64_t>& limit = limits_.active_and_held;
   return !limit || nbytes <= *limit - active_bytes();
 }
@@ -124,8 +107,7 @@ std::shared_ptr<BlockCache::Block> BlockCache::allocate(std::int64_t size) {
     const std::scoped_lock lock(mutex_);
     const std::optional<std::int64_t>& limit = limits_.active_and_held;
     if (limit && size > *limit - active_bytes_ - held_bytes_) {
-      fail<OutOfMemoryError>("cannot allocate ", size, " bytes: the pool on ", spec_, " has ",
-                             active_bytes_, " in use and a limit of ", *limit);
+      fail_pool_limit(size, spec_, active_bytes_, *limit);
     }
     active_bytes_ += size;
   }
@@ -176,12 +158,12 @@ void BlockCache::trim() {
   held_bytes_ = 0;
 }
 
-std::int64_t BlockCache::active_bytes() const {
+std::int64_t BlockCache::active_bytes() {
   const std::scoped_lock lock(mutex_);
   return active_bytes_;
 }
 
-std::int64_t BlockCache::held_bytes() const {
+std::int64_t BlockCache::held_bytes() {
   const std::scoped_lock lock(mutex_);
   return held_bytes_;
 }

@@ -9,6 +9,7 @@
 #include "runtime/block_cache.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
+#include "runtime/mirrors.hpp"
 #include "runtime/ordering.hpp"
 #include "runtime/placing.hpp"
 #include "runtime/registry.hpp"
@@ -31,8 +32,8 @@ void check_kind(const Device& device, MemoryKind kind) {
 
 namespace {
 
-Region allocate_with_remedies(const Device& device, BlockCache::Request request, MemoryKind kind,
-                              BlockCache* pool) {
+Region allocate_with_remedies(const Device& device, BlockSource::Request request, MemoryKind kind,
+                              BlockSource* pool) {
   check_kind(device, kind);
   DeviceState& state = device.state();
   Context& context = state.context();
@@ -55,7 +56,7 @@ Region allocate_with_remedies(const Device& device, BlockCache::Request request,
   // pending work was holding. One of those may fit, so retry before trimming again.
   const std::array<FunctionRef<void()>, 6> remedies{trim_pool, trim_device, finish_queues,
                                                     trim_pool, trim_device, stop_rounding};
-  BlockCache* cache = pool != nullptr ? pool : state.cache(kind);
+  BlockSource* cache = pool != nullptr ? pool : state.cache(kind);
   for (const auto* remedy = remedies.begin();; ++remedy) {
     try {
       return cache != nullptr ? cache->lend(request) : context.allocate(nbytes, kind);
@@ -69,7 +70,7 @@ Region allocate_with_remedies(const Device& device, BlockCache::Request request,
 }  // namespace
 
 Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind,
-                       BlockCache* pool) {
+                       BlockSource* pool) {
   return allocate_with_remedies(device, {nbytes}, kind, pool);
 }
 
@@ -97,6 +98,12 @@ Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes
 
 void make_read_only(const Buffer& imported) { imported.memory()->readonly = true; }
 
+Buffer without_readonly_mark(const Buffer& buffer) {
+  Buffer twin = sub_buffer(buffer, 0, buffer.nbytes());
+  twin.memory()->readonly = false;
+  return twin;
+}
+
 void inherit_saved_placement(const Buffer& twin, const Buffer& original) {
   twin.memory()->displaced_from = original.memory()->displaced_from;
 }
@@ -119,7 +126,10 @@ Buffer adopt_region(const Device& device, AdoptedRegion adopted, std::int64_t nb
     adopted.region.sharers = std::make_shared<Sharers>(device.state().context().common_streams());
     adopted.region.sharers->expose(Exposure::Raw);
   }
+  const Mirror mirror = mirror_at(adopted.region.start.address);
+  adopted.region.mirror_shift = mirror.shift;
   Buffer buffer = own_region(device, std::move(adopted.region), nbytes, adopted.kind);
+  buffer.memory()->readonly = mirror.readonly;
   buffer.memory()->is_imported = true;
   return buffer;
 }

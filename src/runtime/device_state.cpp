@@ -6,6 +6,7 @@
 
 #include "devferry/error.hpp"
 #include "hostcopy/pages.hpp"
+#include "runtime/shareable/arena.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -72,6 +73,7 @@ void DeviceState::trim() {
   for (const std::shared_ptr<BlockCache>& cache : caches_) {
     if (cache) cache->trim();
   }
+  Arena::trim_for(*this);
   std::vector<std::unique_ptr<BorrowedStream>> idle;  // Destroyed after the lock is released.
   const std::scoped_lock lock(idle_streams_mutex_);
   if (is_usable()) idle.swap(idle_streams_);

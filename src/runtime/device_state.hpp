@@ -73,7 +73,7 @@ class DeviceState {
   BlockCache* cache(MemoryKind kind) const { return caches_.at(static_cast<int>(kind)).get(); }
   std::shared_ptr<BlockCache> make_cache(MemoryKind kind, BlockCache::Limits limits) const;
 
-  /// Frees the blocks that the caches hold, and the idle streams with their staging.
+  /// Frees the blocks that are kept for reuse, and the idle streams with their staging.
   void trim();
 
   /// An idle stream. Give it back once it is idle again, or drop it if it has failed.

@@ -10,7 +10,7 @@
 
 namespace devferry::detail {
 
-class BlockCache;
+class BlockSource;
 class Exporter;
 
 /// The device and memory kind that data was saved from. They are stored as names, because this
@@ -43,7 +43,7 @@ struct Memory {
 
 /// Where memory starts, in a form that can be compared between buffers. `space` identifies an
 /// address space. It is null for all memory that has an address, so that separate imports of the
-/// same bytes are recognised. For other memory it is the handle.
+/// same bytes are recognised, even through two mappings. For other memory it is the handle.
 struct Position {
   const void* space = nullptr;
   std::int64_t offset = 0;
@@ -52,7 +52,7 @@ struct Position {
 inline Position position_of(const Memory& memory) {
   const Location& start = memory.region.start;
   if (start.address == nullptr) return {start.handle, start.offset};
-  return {nullptr, reinterpret_cast<std::intptr_t>(start.address)};
+  return {nullptr, reinterpret_cast<std::intptr_t>(start.address) + memory.region.mirror_shift};
 }
 
 /// Like `Buffer::pointer`, for code that keeps the address within devferry.
@@ -62,7 +62,7 @@ inline std::byte* address_of(const Buffer& buffer) { return buffer.memory()->reg
 /// kind that the device lacks. If memory runs out, it frees the held blocks and waits for pending
 /// work, and retries after each step. Then it throws `OutOfMemoryError`.
 Region allocate_region(const Device& device, std::int64_t nbytes, MemoryKind kind,
-                       BlockCache* pool = nullptr);
+                       BlockSource* pool = nullptr);
 
 /// A buffer over the first `nbytes` of a region from `allocate_region`.
 Buffer own_region(const Device& device, Region region, std::int64_t nbytes, MemoryKind kind);
@@ -81,6 +81,9 @@ Buffer sub_buffer(const Buffer& parent, std::int64_t offset, std::int64_t nbytes
 
 /// Marks `imported` as read-only. It must be new and not yet shared.
 void make_read_only(const Buffer& imported);
+
+/// The same bytes, for a library that has no read-only arrays and so refuses to import one.
+Buffer without_readonly_mark(const Buffer& buffer);
 
 /// Gives `twin`, a new copy of `original`, the placement that `original` was displaced from, if
 /// any, so that both are saved with it.

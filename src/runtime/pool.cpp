@@ -7,6 +7,7 @@
 #include "runtime/device_state.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/queue_state.hpp"
+#include "runtime/shareable/arena.hpp"
 #include "support/text.hpp"
 
 namespace devferry {
@@ -15,7 +16,7 @@ class Pool::Blocks {
  public:
   Device device;
   MemoryKind kind;
-  std::shared_ptr<detail::BlockCache> cache;
+  std::shared_ptr<detail::BlockSource> cache;
 };
 
 Pool::Pool(const Device& device, const PoolOptions& options) {
@@ -23,9 +24,14 @@ Pool::Pool(const Device& device, const PoolOptions& options) {
   if (options.limit && *options.limit < 0) {
     detail::fail<std::invalid_argument>("Pool: limit ", *options.limit, " is negative");
   }
-  blocks_ = std::make_shared<Blocks>(
-      Blocks{device, options.kind,
-             device.state().make_cache(options.kind, {.active_and_held = options.limit})});
+  std::shared_ptr<detail::BlockSource> cache;
+  if (options.shareable) {
+    cache = std::make_shared<detail::Arena>(
+        device, options.kind, detail::Arena::Limits{.active_and_held = options.limit});
+  } else {
+    cache = device.state().make_cache(options.kind, {.active_and_held = options.limit});
+  }
+  blocks_ = std::make_shared<Blocks>(Blocks{device, options.kind, std::move(cache)});
 }
 
 Buffer Pool::allocate(std::int64_t nbytes) {

@@ -125,6 +125,12 @@ const Device& cpu_device() {
   return cpu;
 }
 
+const std::vector<Device>& devices_of(std::string_view backend) {
+  const Device first(backend);
+  const std::vector<Entry*> all = entries();
+  return (*std::ranges::find(all, first.backend(), &Entry::name))->devices();
+}
+
 Device first_gpu_or_cpu() {
   for (Entry* entry : entries()) {
     for (const Device& device : entry->devices()) {

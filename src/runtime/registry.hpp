@@ -18,6 +18,9 @@ void register_backend(Backend backend);
 /// The `cpu` device, without a lookup by name.
 const Device& cpu_device();
 
+/// The devices of one back end. Throws `DeviceError` with the reason if it has none.
+const std::vector<Device>& devices_of(std::string_view backend);
+
 /// The first usable GPU, else `cpu`. Opens drivers until it finds one.
 Device first_gpu_or_cpu();
 

@@ -184,4 +184,14 @@ void Sharers::retire(const std::shared_ptr<Stream>& stream) noexcept {
   if (!is_on_loan() || streams_.size() > kMaxStreams) std::erase(streams_, stream);
 }
 
+void release_after_sharers(Region& region) noexcept {
+  if (!region.sharers) return;
+  if (!region.sharers->close()) region.sharers->retire_streams();
+  // A driver's free may wait for the whole device, but does not promise to.
+  run_unlocked([&] {
+    region.sharers->finish();
+    region.keeper = nullptr;
+  });
+}
+
 }  // namespace devferry::detail

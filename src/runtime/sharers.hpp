@@ -116,4 +116,7 @@ class Sharers {
   Fences inherited_;
 };
 
+/// If `region` has sharers, waits for their work and then releases its keeper.
+void release_after_sharers(Region& region) noexcept;
+
 }  // namespace devferry::detail

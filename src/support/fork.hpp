@@ -22,6 +22,16 @@ class Mutex {
   std::mutex mutex_;
 };
 
+/// Functions to run around every `fork`, in the order in which they were added. No other thread
+/// holds a `Mutex` meanwhile. They must not throw.
+struct ForkHooks {
+  void (*before)() = [] {};
+  void (*in_parent)() = [] {};
+  void (*in_child)() = [] {};
+};
+
+void add_fork_hooks(const ForkHooks& hooks);
+
 /// Call the first when a background job is posted, and the second once the job has run.
 void begin_background_job();
 void end_background_job();

@@ -17,8 +17,8 @@
 #include <thread>
 #include <vector>
 
+#include "support/machine_limits.hpp"
 #include "support/text.hpp"
-#include "threads/cpu_quota.hpp"
 #include "threads/signals_blocked.hpp"
 
 namespace devferry::detail {

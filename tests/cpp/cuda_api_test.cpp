@@ -35,6 +35,18 @@ template <>
 struct Declared<const CUDA_MEMCPY3D> {
   using Type = const Copy3D;
 };
+template <>
+struct Declared<CUuuid> {
+  using Type = Uuid;
+};
+template <>
+struct Declared<const CUmemAllocationProp> {
+  using Type = const AllocationProperties;
+};
+template <>
+struct Declared<const CUmemAccessDesc> {
+  using Type = const AccessRule;
+};
 
 template <class Official, class Ours>
 constexpr bool kMatches = std::is_same_v<typename Declared<Official>::Type, Ours>;
@@ -86,6 +98,26 @@ TEST(CudaApi, StructuresHaveTheOfficialLayout) {
   CHECK_FIELD(src.slice_rows, srcHeight);
   CHECK_FIELD(dst.slice_rows, dstHeight);
   CHECK_FIELD(depth, Depth);
+}
+
+TEST(CudaApi, AllocationPropertiesHaveTheOfficialLayout) {
+  using Ours = AllocationProperties;
+  using Official = CUmemAllocationProp;
+  EXPECT_EQ(sizeof(Ours), sizeof(Official));
+  CHECK_FIELD(type, type);
+  CHECK_FIELD(handle_types, requestedHandleTypes);
+  CHECK_FIELD(location.type, location.type);
+  CHECK_FIELD(location.ordinal, location.id);
+  CHECK_FIELD(flags, allocFlags);
+  EXPECT_EQ(sizeof(Uuid), sizeof(CUuuid));
+}
+
+TEST(CudaApi, AccessRulesHaveTheOfficialLayout) {
+  using Ours = AccessRule;
+  using Official = CUmemAccessDesc;
+  EXPECT_EQ(sizeof(Ours), sizeof(Official));
+  CHECK_FIELD(location, location);
+  CHECK_FIELD(flags, flags);
 }
 
 TEST(CudaBinary, KeepsItsEncoding) {

@@ -25,7 +25,7 @@ list(JOIN published ",\n" PUBLISHED)
 file(CONFIGURE OUTPUT generated/published.inc CONTENT "@PUBLISHED@\n" @ONLY)
 
 add_library(cuda SHARED capture.cpp copies.cpp devices.cpp driver.cpp entry_points.cpp grid.cpp
-                        memory.cpp modules.cpp pointers.cpp streams.cpp)
+                        memory.cpp modules.cpp pointers.cpp streams.cpp virtual_memory.cpp)
 set_target_properties(cuda PROPERTIES SOVERSION 1)
 # A fortified `longjmp` refuses to switch stacks, and the fibers in grid.cpp need it to.
 set_source_files_properties(grid.cpp PROPERTIES COMPILE_OPTIONS -U_FORTIFY_SOURCE)

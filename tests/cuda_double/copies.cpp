@@ -75,7 +75,14 @@ bool blocks_the_host(const Side& dst, const Side& src, std::size_t bytes) {
   return src.block == nullptr && bytes > kStagedBytes;
 }
 
+void check_access(const Side& side, int wanted) {
+  require(side.block == nullptr || (side.block->access() & wanted) != 0, CUDA_ERROR_INVALID_VALUE,
+          "the mapping does not allow this access");
+}
+
 void check_copy(const Side& dst, const Side& src, const Box& box) {
+  check_access(dst, PROT_WRITE);
+  check_access(src, PROT_READ);
   check_bounds(dst, box);
   check_bounds(src, box);
   require(!overlap(dst, src, box), CUDA_ERROR_INVALID_VALUE, "source and destination overlap");
@@ -142,6 +149,7 @@ void submit_fill(const Side& side, unsigned char value, std::size_t size,
                  const std::shared_ptr<Stream>& stream) {
   require(side.block != nullptr && side.block->is_reachable_from(*stream->context),
           CUDA_ERROR_INVALID_VALUE, "not memory of this context");
+  check_access(side, PROT_WRITE);
   check_bounds(side, {size});
   submit(stream, {side.block}, [side, value, size] {
     side.expose({size}, true);

@@ -27,11 +27,6 @@ thread_local ContextStack current_contexts;
 
 int device_count() { return static_cast<int>(std::min<std::int64_t>(setting("DEVICES", 2), 2)); }
 
-Context& primary_context(CUdevice device) {
-  require(device >= 0 && device < device_count(), CUDA_ERROR_INVALID_DEVICE, "no such device");
-  return immortal<Devices>().contexts.at(device);
-}
-
 std::int64_t attribute_of(const Context& device, CUdevice_attribute attribute) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
@@ -55,6 +50,8 @@ std::int64_t attribute_of(const Context& device, CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return 1;
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+      return setting("EXPORTABLE", 1);
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
       return setting("CONCURRENT_MANAGED", 1);
     default:
@@ -63,6 +60,11 @@ std::int64_t attribute_of(const Context& device, CUdevice_attribute attribute) {
 }
 
 }  // namespace
+
+Context& primary_context(CUdevice device) {
+  require(device >= 0 && device < device_count(), CUDA_ERROR_INVALID_DEVICE, "no such device");
+  return immortal<Devices>().contexts.at(device);
+}
 
 Context& context_of(CUcontext handle) {
   for (Context& context : immortal<Devices>().contexts) {
@@ -99,7 +101,7 @@ CUresult cuDeviceGetName(char* name, int capacity, CUdevice device) {
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
   return enter(__func__, [&] {
     std::snprintf(uuid->bytes, sizeof uuid->bytes, "CUDA double %03d",
-                  primary_context(device).ordinal);
+                  serial_number(primary_context(device)));
   });
 }
 

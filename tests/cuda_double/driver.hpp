@@ -64,6 +64,8 @@ CUresult enter(const char* name, const std::function<void()>& body);
 /// The calling thread's context. Refuses the call if there is none, or if it has faulted.
 Context& current_context();
 
+Context& primary_context(CUdevice device);
+
 /// The retained context behind a handle.
 Context& context_of(CUcontext handle);
 
@@ -74,6 +76,11 @@ void check_fault(const Context& context);
 std::int64_t setting(const char* name, std::int64_t fallback);
 
 inline int driver_version() { return static_cast<int>(setting("VERSION", 13000)); }
+
+/// Names a device in all processes, whatever its ordinal is in each.
+inline int serial_number(const Context& device) {
+  return device.ordinal + static_cast<int>(setting("FIRST_DEVICE", 0));
+}
 
 /// A statistic that tests read with `cudaDoubleCount`.
 std::int64_t& counter(const std::string& name);

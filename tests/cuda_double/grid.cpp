@@ -149,6 +149,10 @@ void on_signal(int signal, siginfo_t* info, void* /*registers*/) {
   if (block == nullptr || !block->is_reachable_from(*s.context)) {
     abandon_launch(CUDA_ERROR_ILLEGAL_ADDRESS, "an access outside this device's memory");
   }
+  if ((block->access() & PROT_WRITE) == 0 &&
+      std::count(s.exposed.begin(), s.exposed.begin() + s.exposed_count, block) > 0) {
+    abandon_launch(CUDA_ERROR_ILLEGAL_ADDRESS, "a write to a read-only mapping");
+  }
   if (s.exposed_count == s.exposed.size()) {
     abandon_launch(CUDA_ERROR_LAUNCH_FAILED, "more allocations than the double can track");
   }

@@ -23,18 +23,9 @@ constexpr std::byte kGarbageByte{0xCD};
 /// zeroed memory, without touching all of a huge block.
 constexpr std::size_t kGarbageBytes = std::size_t{1} << 20;
 
-std::size_t device_capacity() { return setting("MEMORY", std::int64_t{8} << 30); }
-
 std::size_t page_size() { return static_cast<std::size_t>(getpagesize()); }
 
 std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
-
-std::byte* admit(const std::shared_ptr<Allocation>& allocation) {
-  if (allocation->kind() == Kind::Device) allocation->owner().bytes_in_use += allocation->size();
-  ++counter("live_allocations");
-  immortal<Allocations>().emplace(allocation->start(), allocation);
-  return allocation->start();
-}
 
 std::byte* allocate(Kind kind, std::size_t size, Origin origin = Origin::Allocated) {
   Context& context = current_context();
@@ -51,18 +42,13 @@ void retire(Allocation& allocation) {
   allocation.set_state(State::Freed);
 }
 
-void forget(const std::shared_ptr<Allocation>& allocation) {
-  retire(*allocation);
-  immortal<Allocations>().erase(allocation->start());
-}
-
 std::shared_ptr<Allocation> to_be_freed(const void* start, bool pinned) {
   auto allocation = find_allocation(start);
   require(allocation != nullptr && allocation->start() == start, CUDA_ERROR_INVALID_VALUE,
           "not the start of a live allocation");
-  require(
-      (allocation->kind() == Kind::Pinned) == pinned && allocation->origin() != Origin::Registered,
-      CUDA_ERROR_INVALID_VALUE, "freed with the function for another kind of memory");
+  require((allocation->kind() == Kind::Pinned) == pinned &&
+              allocation->origin() != Origin::Registered && allocation->origin() != Origin::Mapped,
+          CUDA_ERROR_INVALID_VALUE, "freed with the function for another kind of memory");
   return allocation;
 }
 
@@ -115,21 +101,25 @@ Allocation::Allocation(Context& owner, Kind kind, std::size_t size, Origin origi
   expose(pages_, page_bytes_, false);
 }
 
-Allocation::Allocation(Context& owner, std::byte* start, std::size_t size)
+Allocation::Allocation(Context& owner, Origin origin, std::byte* start, std::size_t size)
     : owner_(&owner),
-      kind_(Kind::Pinned),
-      origin_(Origin::Registered),
+      kind_(origin == Origin::Mapped ? Kind::Device : Kind::Pinned),
+      origin_(origin),
       size_(size),
       page_bytes_(size),
       pages_(start),
       start_(start),
-      hidden_(false) {}
+      hidden_(origin == Origin::Mapped),
+      access_(origin == Origin::Mapped ? PROT_NONE : PROT_READ | PROT_WRITE) {}
 
 Allocation::~Allocation() {
-  if (origin_ != Origin::Registered) munmap(pages_ - page_size(), page_bytes_ + (2 * page_size()));
+  if (origin_ == Origin::Registered || origin_ == Origin::Mapped) return;
+  munmap(pages_ - page_size(), page_bytes_ + (2 * page_size()));
 }
 
 bool Allocation::is_reachable_from(const Context& context) const {
+  // Enabling peer access does not cover mappings.
+  if (origin_ == Origin::Mapped) return owner_ == &context && access_ != PROT_NONE;
   return kind_ != Kind::Device || owner_ == &context ||
          std::ranges::count(context.peers, owner_) > 0;
 }
@@ -139,7 +129,7 @@ void Allocation::expose(const std::byte* first, std::size_t count, bool exposed)
   const auto offset = static_cast<std::size_t>(first - pages_);
   const std::size_t begin = first == start_ ? 0 : offset / page_size() * page_size();
   mprotect(pages_ + begin, round_up(offset + count, page_size()) - begin,
-           exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+           exposed ? access_ : PROT_NONE);
 }
 
 bool Allocation::has_intact_margins() const {
@@ -156,6 +146,20 @@ std::shared_ptr<Allocation> find_allocation(const void* address) {
   const auto& candidate = std::prev(after)->second;
   return byte < candidate->start() + candidate->size() ? candidate : nullptr;
 }
+
+std::byte* admit(const std::shared_ptr<Allocation>& allocation) {
+  if (allocation->kind() == Kind::Device) allocation->owner().bytes_in_use += allocation->size();
+  ++counter("live_allocations");
+  immortal<Allocations>().emplace(allocation->start(), allocation);
+  return allocation->start();
+}
+
+void forget(const std::shared_ptr<Allocation>& allocation) {
+  retire(*allocation);
+  immortal<Allocations>().erase(allocation->start());
+}
+
+std::size_t device_capacity() { return setting("MEMORY", std::int64_t{8} << 30); }
 
 void free_memory_of(const Context& context) {
   std::erase_if(immortal<Allocations>(), [&](const auto& entry) {
@@ -226,7 +230,7 @@ CUresult cuMemHostRegister_v2(void* address, size_t size, unsigned int flags) {
     auto* start = static_cast<std::byte*>(address);
     if (overlaps_an_allocation(start, size))
       throw Outcome{CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED};
-    admit(std::make_shared<Allocation>(context, start, size));
+    admit(std::make_shared<Allocation>(context, Origin::Registered, start, size));
   });
 }
 

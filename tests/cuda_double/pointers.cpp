@@ -22,8 +22,9 @@ void query(CUpointer_attribute attribute, void* output, CUdeviceptr address) {
   const auto type =
       known && block->kind() == Kind::Pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
   switch (attribute) {
-    case CU_POINTER_ATTRIBUTE_CONTEXT:  // Stream-ordered memory belongs to a device's pool instead.
-      store<const void*>(output, known && block->origin() != Allocation::Origin::StreamOrdered
+    case CU_POINTER_ATTRIBUTE_CONTEXT:  // Stream-ordered and mapped memory belong to a device.
+      store<const void*>(output, known && block->origin() != Allocation::Origin::StreamOrdered &&
+                                         block->origin() != Allocation::Origin::Mapped
                                      ? &block->owner()
                                      : nullptr);
       break;

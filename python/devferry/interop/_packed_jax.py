@@ -1,4 +1,4 @@
-"""JAX's arrays in a `Packed`. Imported only once JAX has been, or to unpack one of its arrays.
+"""JAX's arrays in a `Packed` or `Shared`. Imported only once JAX has been, or to load one.
 
 A skeleton stores an array as the permanent call `rebuild(2, "jax array", its leaf, weak_type)`. As
 from JAX's own pickles, it comes back on the default device, uncommitted and unsharded.
@@ -36,6 +36,11 @@ def allocate(nbytes: int, padding: int, device: str) -> Buffer:
 
 def share(buffer: Buffer, device: str) -> None:
     """Always None: JAX's arrays are immutable, but the holder of `buffer` could change it."""
+
+
+def adopt(buffer: Buffer, device: str) -> Buffer:
+    """For a buffer that has been opened from a `Shared`. `read` uses host memory in place."""
+    return buffer
 
 
 def weakened(array: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""PyTorch's tensors in a `Packed`. Imported only once PyTorch has been, or to unpack a tensor.
+"""PyTorch's tensors in a `Packed` or `Shared`. Imported only once PyTorch has been, or to load one.
 
 A skeleton stores a tensor as the permanent call
 
@@ -18,6 +18,7 @@ from torch.utils.dlpack import from_dlpack
 
 from devferry import _core, _pickling
 from devferry._core import Array, Buffer
+from devferry._errors import DeviceError
 
 ARRAY_TYPE = torch.Tensor
 
@@ -78,6 +79,17 @@ def share(buffer: Buffer, device: str) -> Buffer | None:
     return Buffer(from_dlpack(buffer))
 
 
+def adopt(buffer: Buffer, device: str) -> Buffer:
+    """Like `share`, for a buffer that has been opened from a `Shared` and must stay where it is."""
+    place = device if device == "cpu" else str(buffer.device)
+    # PyTorch has no read-only tensors. The mapping enforces that instead.
+    writable = _core.without_readonly_mark(buffer) if buffer.readonly else buffer
+    memory = share(writable, place) if buffer.nbytes > 0 else allocate(0, 0, place)
+    if memory is None:
+        raise DeviceError(f"PyTorch cannot use shared memory of {buffer.device}; use pack")
+    return memory
+
+
 def read(
     leaf: Array,
     dtype_name: str,
@@ -86,7 +98,7 @@ def read(
     is_conj: bool,
     is_neg: bool,
 ) -> torch.Tensor:
-    """`leaf` lies in a buffer from `allocate` or `share`."""
+    """`leaf` lies in a buffer from `allocate`, `share` or `adopt`."""
     dtype, itemsize = getattr(torch, dtype_name), leaf.dtype.itemsize
     whole: Any = leaf.buffer.owner
     offset = whole.storage_offset() + leaf.offset

@@ -80,6 +80,12 @@ class CpuContext final : public Context {
     return {{.start = {.address = address}, .host_accessible = true}};
   }
 
+  Region use_host_memory(HostPages pages) override {
+    return {.start = {.address = pages.start},
+            .host_accessible = true,
+            .keeper = std::move(pages.keeper)};
+  }
+
   std::unique_ptr<Stream> create_stream() override { return std::make_unique<CpuStream>(); }
 
   bool can_compile() override { return has_compiler(); }

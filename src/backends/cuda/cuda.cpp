@@ -12,6 +12,7 @@
 #include "backends/cuda/compiler.hpp"
 #include "backends/cuda/dialect.hpp"
 #include "backends/cuda/dlpack.hpp"
+#include "backends/cuda/exportable.hpp"
 #include "backends/cuda/gpu.hpp"
 #include "backends/cuda/memory.hpp"
 #include "backends/cuda/program.hpp"
@@ -131,6 +132,8 @@ class CudaContext final : public Context {
     return true;
   }
 
+  ExportableMemory* exportable_memory() override { return exportable_memory_.get(); }
+
   const DlpackRules& dlpack_rules() const override { return cuda::dlpack_rules(); }
 
   bool can_compile() override { return compiler().has_value(); }
@@ -165,6 +168,7 @@ class CudaContext final : public Context {
   CacheSetting cache_setting_;
   DeviceInfo info_;
   std::int64_t max_pitch_;
+  std::unique_ptr<ExportableMemory> exportable_memory_ = make_exportable_memory(gpu_);
   // A fence in the legacy stream also comes after the blocking streams and the per-thread ones.
   CommonStreams common_streams_ = {wrap_stream(gpu_, legacy_handle(), nullptr), every_stream(gpu_)};
 

@@ -70,12 +70,12 @@ class Gpu {
   /// Releases `handle` by calling the given driver function. It is meant for destructors: it does
   /// nothing in a forked child, and it ignores failures, which mean that the context is broken or
   /// already destroyed.
-  template <class Handle>
-  void release(int (*DriverApi::*function)(Handle), Handle handle) noexcept {
+  template <class... Handle>
+  void release(int (*DriverApi::*function)(Handle...), Handle... handle) noexcept {
     if (generation_ != fork_generation()) return;
     if (driver().cuCtxPushCurrent_v2(context_.load()) != kSuccess) return;
     const RelaxedCapture relaxed;
-    (driver().*function)(handle);
+    (driver().*function)(handle...);
     CUctx_st* popped = nullptr;
     driver().cuCtxPopCurrent_v2(&popped);
   }

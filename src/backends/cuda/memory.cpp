@@ -81,7 +81,9 @@ Region describe(const Gpu& gpu, std::byte* address, MemoryKind kind) {
           gpu.attribute(kConcurrentManagedAccess) != 0};
 }
 
-[[noreturn]] void report_exhaustion(const Gpu& gpu, std::int64_t nbytes, MemoryKind kind) {
+}  // namespace
+
+void report_exhaustion(const Gpu& gpu, std::int64_t nbytes, MemoryKind kind) {
   std::string state;
   std::size_t available = 0;
   std::size_t total = 0;
@@ -92,8 +94,6 @@ Region describe(const Gpu& gpu, std::byte* address, MemoryKind kind) {
                          " bytes of kind '", to_string(kind), "'", state,
                          "; drop buffers, or trim pools and other libraries' caches");
 }
-
-}  // namespace
 
 Region allocate(Gpu& gpu, std::int64_t nbytes, MemoryKind kind) {
   const Gpu::BesideCapture current(gpu);

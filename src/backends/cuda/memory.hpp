@@ -8,6 +8,9 @@
 
 namespace devferry::detail::cuda {
 
+/// Throws the `OutOfMemoryError` for a failed allocation. The context must be current.
+[[noreturn]] void report_exhaustion(const Gpu& gpu, std::int64_t nbytes, MemoryKind kind);
+
 /// The implementations of `Context::allocate` and `Context::adopt`.
 Region allocate(Gpu& gpu, std::int64_t nbytes, MemoryKind kind);
 AdoptedRegion adopt(Gpu& gpu, std::byte* address, std::int64_t nbytes);

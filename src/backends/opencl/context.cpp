@@ -121,32 +121,49 @@ Region OpenClContext::allocate(std::int64_t nbytes, MemoryKind kind) {
 std::shared_ptr<_cl_mem> OpenClContext::create_buffer(Flags flags, std::int64_t nbytes,
                                                       void* host) {
   Status status = kSuccess;
-  MemId buffer = api().clCreateBuffer(context().get(), kMemReadWrite | flags,
-                                      static_cast<Size>(nbytes), host, &status);
+  MemId buffer =
+      api().clCreateBuffer(context().get(), flags, static_cast<Size>(nbytes), host, &status);
   check(status == kOutOfResources ? kAllocationFailure : status, "clCreateBuffer");
   return own(buffer, api().clReleaseMemObject);
 }
 
+std::shared_ptr<_cl_mem> OpenClContext::create_buffer_over(HostPages pages) {
+  const std::shared_ptr<_cl_mem> buffer = create_buffer(
+      kMemUseHostPtr | (pages.readonly ? kMemReadOnly : kMemReadWrite), pages.nbytes, pages.start);
+  // The driver may use the pages for a while after our last reference is gone.
+  auto kept = std::make_unique<HostPages>(std::move(pages));
+  const auto let_go = [](MemId, void* owned) { delete static_cast<HostPages*>(owned); };
+  check(api().clSetMemObjectDestructorCallback(buffer.get(), let_go, kept.get()),
+        "clSetMemObjectDestructorCallback");
+  std::ignore = kept.release();
+  return buffer;
+}
+
 Region OpenClContext::allocate_device(std::int64_t nbytes) {
   if (!info_.shares_host_memory || nbytes < kMinBytesForHugePages) {
-    const std::shared_ptr<_cl_mem> buffer = create_buffer(0, nbytes, nullptr);
+    const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemReadWrite, nbytes, nullptr);
     if (!info_.shares_host_memory && nbytes >= kMinBytesToCommit)
       allocation_stream().commit(buffer.get());
     return {.start = {.handle = buffer.get(), .residence = Residence::Device}, .keeper = buffer};
   }
-  auto pages = std::make_unique<hostcopy::HostBlock>(hostcopy::allocate_host(nbytes));
-  const bool zeroed = pages->zeroed;
-  const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, pages->bytes.get());
-  // The driver may use the pages for a while after our last reference is gone.
-  const auto free_pages = [](MemId, void* block) {
-    delete static_cast<hostcopy::HostBlock*>(block);
-  };
-  check(api().clSetMemObjectDestructorCallback(buffer.get(), free_pages, pages.get()),
-        "clSetMemObjectDestructorCallback");
-  std::ignore = pages.release();
+  const hostcopy::HostBlock block = hostcopy::allocate_host(nbytes);
+  const std::shared_ptr<_cl_mem> buffer =
+      create_buffer_over({.start = block.bytes.get(), .nbytes = nbytes, .keeper = block.bytes});
   return {.start = {.handle = buffer.get(), .residence = Residence::Device},
-          .zeroed = zeroed,
+          .zeroed = block.zeroed,
           .keeper = buffer};
+}
+
+// The region has the pages' address beside its handle, so that it is known to be the same memory as
+// any other view of them.
+Region OpenClContext::use_host_memory(HostPages pages) {
+  const bool is_device_kind = pages.kind == MemoryKind::Device;
+  std::byte* const address = pages.start;
+  const std::shared_ptr<_cl_mem> buffer = create_buffer_over(std::move(pages));
+  return {
+      .start = {buffer.get(), 0, address, is_device_kind ? Residence::Device : Residence::Shared},
+      .host_accessible = !is_device_kind,
+      .keeper = buffer};
 }
 
 Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {
@@ -159,7 +176,8 @@ Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {
     if (is_driver_usable()) api().clSVMFree(owner.get(), allocated);
   });
   if (info_.shares_host_memory) hostcopy::prefer_huge_pages(address, nbytes);
-  const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, address);
+  const std::shared_ptr<_cl_mem> buffer =
+      create_buffer(kMemReadWrite | kMemUseHostPtr, nbytes, address);
   // The host may access coarse-grained SVM only while it is mapped, which an export cannot
   // guarantee.
   return {.start = {buffer.get(), 0, address, residence},
@@ -169,7 +187,8 @@ Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {
 
 // OpenCL pins memory by keeping a buffer mapped. Kernels may not use a buffer while it is mapped.
 Region OpenClContext::allocate_pinned(std::int64_t nbytes) {
-  const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemAllocHostPtr, nbytes, nullptr);
+  const std::shared_ptr<_cl_mem> buffer =
+      create_buffer(kMemReadWrite | kMemAllocHostPtr, nbytes, nullptr);
   const std::shared_ptr<std::byte> mapped =
       allocation_stream().map({.handle = buffer.get()}, nbytes, true);
   return {.start = {.address = mapped.get(), .residence = Residence::Pinned},
@@ -220,7 +239,8 @@ std::optional<AdoptedRegion> OpenClContext::find_by_address(std::byte* address,
 
 AdoptedRegion OpenClContext::adopt_svm(std::byte* address, std::int64_t nbytes) {
   if (std::optional<AdoptedRegion> ours = find_by_address(address, nbytes)) return *std::move(ours);
-  const std::shared_ptr<_cl_mem> buffer = create_buffer(kMemUseHostPtr, nbytes, address);
+  const std::shared_ptr<_cl_mem> buffer =
+      create_buffer(kMemReadWrite | kMemUseHostPtr, nbytes, address);
   return {{.start = {buffer.get(), 0, address, Residence::Shared}, .keeper = buffer},
           MemoryKind::Shared};
 }

@@ -39,6 +39,7 @@ class OpenClContext final : public Context {
   bool accepts(const Transfer& transfer) const override;
   std::shared_ptr<std::byte> map(Stream& stream, Location start, std::int64_t nbytes,
                                  bool writable) override;
+  Region use_host_memory(HostPages pages) override;
   const DlpackRules& dlpack_rules() const override { return opencl::dlpack_rules(); }
   bool can_compile() override { return has_compiler_; }
   std::string binary_key() override;
@@ -56,6 +57,7 @@ class OpenClContext final : public Context {
   std::optional<AdoptedRegion> find_by_address(std::byte* address, std::int64_t nbytes);
   OpenClStream& allocation_stream();
   std::shared_ptr<_cl_mem> create_buffer(Flags flags, std::int64_t nbytes, void* host);
+  std::shared_ptr<_cl_mem> create_buffer_over(HostPages pages);
   Region allocate_device(std::int64_t nbytes);
   Region allocate_svm(std::int64_t nbytes, Residence residence);
   Region allocate_pinned(std::int64_t nbytes);

@@ -145,6 +145,12 @@ std::shared_ptr<std::byte> SyclContext::map(Stream& /*stream*/, Location start,
   return {std::shared_ptr<void>(), start.address};
 }
 
+Region SyclContext::use_host_memory(HostPages pages) {
+  Region region = region_at(pages.start, pages.kind);
+  region.keeper = std::move(pages.keeper);
+  return region;
+}
+
 std::string SyclContext::compile(const std::string& source, std::span<const std::string> options) {
   return pack_source(source, options);
 }

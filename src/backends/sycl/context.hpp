@@ -35,6 +35,7 @@ class SyclContext final : public Context {
   bool accepts(const Transfer& /*transfer*/) const override { return false; }
   std::shared_ptr<std::byte> map(Stream& stream, Location start, std::int64_t nbytes,
                                  bool writable) override;
+  Region use_host_memory(HostPages pages) override;
   const DlpackRules& dlpack_rules() const override { return sycl::dlpack_rules(); }
   bool can_compile() override { return info_.dialect != nullptr; }
   std::string compile(const std::string& source, std::span<const std::string> options) override;

@@ -12,14 +12,12 @@
 
 namespace devferry::detail {
 
-Snapshot take_snapshot(std::span<const Array> arrays) {
-  Packing packing = plan_packing(arrays, PackedForm::Faithful);
+std::vector<StoredBuffer> describe_storages(std::span<const Array> arrays, Packing& packing) {
   std::vector<StoredBuffer> buffers;
-  std::int64_t total = 0;
+  buffers.reserve(packing.storages.size());
   for (const Storage& storage : packing.storages) {
     buffers.push_back({.nbytes = storage.bytes.layout().nbytes(),
                        .place = saved_placement(storage.bytes.buffer())});
-    total = checked_add(total, buffers.back().nbytes);
   }
 
   std::vector<AlignmentPadding> paddings(buffers.size());
@@ -35,6 +33,14 @@ Snapshot take_snapshot(std::span<const Array> arrays) {
       buffer.alignment = std::max(buffer.alignment, arrays[i].buffer().alignment());
     }
   }
+  return buffers;
+}
+
+Snapshot take_snapshot(std::span<const Array> arrays) {
+  Packing packing = plan_packing(arrays, PackedForm::Faithful);
+  std::vector<StoredBuffer> buffers = describe_storages(arrays, packing);
+  std::int64_t total = 0;
+  for (const StoredBuffer& buffer : buffers) total = checked_add(total, buffer.nbytes);
 
   Buffer payload = allocate_buffer(cpu_device(), total, MemoryKind::Device);
   std::vector<Piece> pieces;

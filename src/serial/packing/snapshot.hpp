@@ -30,6 +30,9 @@ struct Snapshot {
   std::vector<PackedView> views;  ///< Their offsets include the alignment padding.
 };
 
+/// Describes a buffer for each storage of `packing`, and moves its views past any padding.
+std::vector<StoredBuffer> describe_storages(std::span<const Array> arrays, Packing& packing);
+
 /// Copies the arrays once pending writes to them have finished.
 Snapshot take_snapshot(std::span<const Array> arrays);
 

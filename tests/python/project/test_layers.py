@@ -23,6 +23,7 @@ CORE = [
     "serial/io",
     "serial/ranks",
     "serial/background",
+    "serial/sharing",
     "serial",
 ]
 BINDINGS = [
@@ -41,6 +42,7 @@ BACK_ENDS = sorted(
 PARTS_OF_A_LAYER = [
     "hostcopy/convert",
     "hostcopy/simd",
+    "runtime/shareable",
     "bindings/exchange/libraries",
     "bindings/exchange/protocols",
 ]
@@ -53,6 +55,7 @@ PUBLIC_HEADERS = {
     "exchange": ["dlpack"],
     "kernel": ["kernel"],
     "serial/format": ["checkpoint", "store", "tree"],
+    "serial/sharing": ["sharing"],
     "serial": ["background", "devferry"],
 }
 LAYER_OF_HEADER = {

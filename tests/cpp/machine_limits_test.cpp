@@ -1,4 +1,4 @@
-#include "threads/cpu_quota.hpp"
+#include "support/machine_limits.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "threads/cpu_quota.hpp"
+#include "support/machine_limits.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "support/arithmetic.hpp"
 #include "support/files.hpp"
 
 namespace devferry::detail {
@@ -24,8 +25,8 @@ std::vector<std::string> split(const std::string& text, char separator) {
   return pieces;
 }
 
-bool lists_cpu(const std::string& controllers) {
-  return std::ranges::count(split(controllers, ','), "cpu") > 0;
+bool lists(const std::string& controllers, std::string_view controller) {
+  return std::ranges::count(split(controllers, ','), controller) > 0;
 }
 
 /// Decodes the octal escapes in `mountinfo`, which writes a space as `\040`.
@@ -40,10 +41,11 @@ std::string unescape(std::string text) {
 }
 
 /// The process's cgroup, parsed from lines of `number:controllers:path`. Empty if it has none.
-fs::path own_group(const std::string& memberships, Version version) {
+fs::path own_group(const std::string& memberships, Version version, std::string_view controller) {
   for (const std::string& line : split(memberships, '\n')) {
     const std::vector<std::string> fields = split(line, ':');
-    if (fields.size() >= 3 && (version == Version::Two ? fields[0] == "0" : lists_cpu(fields[1]))) {
+    if (fields.size() >= 3 &&
+        (version == Version::Two ? fields[0] == "0" : lists(fields[1], controller))) {
       return line.substr(fields[0].size() + fields[1].size() + 2);
     }
   }
@@ -62,9 +64,33 @@ std::optional<std::int64_t> quota_of(const fs::path& group, Version version) {
   return ((time - 1) / period) + 1;
 }
 
-}  // namespace
+/// The number after `key` in a file of such pairs, or else the file's first number.
+std::optional<std::int64_t> number_in(const std::string& text, const std::string& key = {}) {
+  const std::size_t line = ('\n' + text).find('\n' + key);
+  if (line == std::string::npos) return std::nullopt;
+  std::istringstream rest(text.substr(line + key.size()));
+  std::int64_t number = 0;
+  return rest >> number ? std::optional(number) : std::nullopt;
+}
 
-std::optional<std::int64_t> cpu_quota(const fs::path& root) {
+/// The bytes left under the group's limit, or nullopt if it has none.
+std::optional<std::int64_t> room_in(const fs::path& group, Version version) {
+  const bool is_two = version == Version::Two;
+  const auto limit = number_in(text_of(group / (is_two ? "memory.max" : "memory.limit_in_bytes")));
+  const auto used =
+      number_in(text_of(group / (is_two ? "memory.current" : "memory.usage_in_bytes")));
+  if (!limit || !used) return std::nullopt;
+  const std::string statistics = text_of(group / "memory.stat");
+  const std::string prefix = is_two ? "" : "total_";
+  const std::int64_t cached = number_in(statistics, prefix + "active_file ").value_or(0) +
+                              number_in(statistics, prefix + "inactive_file ").value_or(0);
+  return *limit - std::max<std::int64_t>(*used - cached, 0);
+}
+
+/// The least that `measure` gives for the process's group and its ancestors.
+std::optional<std::int64_t> least_among_groups(
+    const fs::path& root, std::string_view controller,
+    std::optional<std::int64_t> (*measure)(const fs::path&, Version)) {
   const std::string memberships = text_of(root / "proc/self/cgroup");
   std::optional<std::int64_t> least;
   for (const std::string& line : split(text_of(root / "proc/self/mountinfo"), '\n')) {
@@ -73,23 +99,39 @@ std::optional<std::int64_t> cpu_quota(const fs::path& root) {
     const std::vector<std::string> fields = split(line, ' ');
     const auto dash = std::ranges::find(fields, "-");
     if (dash - fields.begin() < 5 || fields.end() - dash < 4) continue;
-    if (dash[1] != "cgroup2" && (dash[1] != "cgroup" || !lists_cpu(dash[3]))) continue;
+    if (dash[1] != "cgroup2" && (dash[1] != "cgroup" || !lists(dash[3], controller))) continue;
     const Version version = dash[1] == "cgroup2" ? Version::Two : Version::One;
 
     // A container sees only part of the hierarchy. Skip a mount that does not contain this
     // process's group.
-    const fs::path below = own_group(memberships, version).lexically_relative(unescape(fields[3]));
+    const fs::path below =
+        own_group(memberships, version, controller).lexically_relative(unescape(fields[3]));
     if (below.empty() || std::ranges::count(below, "..") > 0) continue;
     fs::path group = root;
     const auto descend = [&](const fs::path& step) {
       group /= step;
-      const std::optional<std::int64_t> quota = quota_of(group, version);
-      if (quota && (!least || *quota < *least)) least = quota;
+      const std::optional<std::int64_t> found = measure(group, version);
+      if (found && (!least || *found < *least)) least = found;
     };
     descend(fs::path(unescape(fields[4])).relative_path());
     std::ranges::for_each(below, descend);
   }
   return least;
+}
+
+}  // namespace
+
+std::optional<std::int64_t> cpu_quota(const fs::path& root) {
+  return least_among_groups(root, "cpu", quota_of);
+}
+
+std::optional<std::int64_t> spare_memory(const fs::path& root) {
+  const std::string machine = text_of(root / "proc/meminfo");
+  const std::optional<std::int64_t> available = number_in(machine, "MemAvailable:");
+  if (!available) return std::nullopt;
+  const std::int64_t in_memory = *available * kKiB;
+  return std::min(in_memory, least_among_groups(root, "memory", room_in).value_or(in_memory)) +
+         (number_in(machine, "SwapFree:").value_or(0) * kKiB);
 }
 
 }  // namespace devferry::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+// What this process offers to others, and the thread that answers them. The thread needs no GIL, so
+// a busy sender holds nobody up. A forked child starts without offers.
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "serial/sharing/contents.hpp"
+#include "serial/sharing/protocol.hpp"
+
+namespace devferry::detail {
+
+/// A token with a new ticket for the offer `name`, which is created if need be. An offer lasts
+/// until `end_offer`, and then for as long as it has tickets.
+Token issue_ticket(std::uint64_t name, const std::shared_ptr<const Contents>& contents);
+
+enum class Tickets : bool { Keep, Cancel };
+void end_offer(std::uint64_t name, Tickets tickets) noexcept;
+
+/// If `token` is this process's, cancels its ticket and returns the contents, which are null if the
+/// offer is gone.
+std::optional<std::shared_ptr<const Contents>> claim_locally(const Token& token);
+
+}  // namespace devferry::detail
