@@ -47,8 +47,8 @@ void bind_sharing(nb::module_& module) {
              new (self) Shared(without_gil([&] { return Shared::deserialize(text); }));
            })
       .def("serialize",
-           [](const Shared& self) {
-             return to_bytes(without_gil([&] { return self.serialize(); }));
+           [](const Shared& self, bool with_ticket) {
+             return to_bytes(without_gil([&] { return self.handle().serialize(with_ticket); }));
            })
       .def("open", open_shared)
       .def("close", [](const Shared& self) { without_gil([&] { self.close(); }); })

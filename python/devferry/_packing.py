@@ -51,6 +51,7 @@ def _is_imported(library: str) -> bool:
     return isinstance(getattr(sys.modules.get(library), _LIBRARIES[library][0], None), type)
 
 
+@functools.cache
 def adapter_of(library: str) -> Any:
     return importlib.import_module(_LIBRARIES[library][1])
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from devferry import _core, _pickling
 from devferry._core import Array, Buffer
 from devferry._packing import Home, Leaves, SkeletonPickler, WaitingPickler, adapter_of
+from devferry.interop._dask_tickets import token_for_pickle
 
 
 def _numpy_array(leaf: Array) -> NDArray[Any]:
@@ -62,10 +62,9 @@ class Shared:
     """
 
     __module__ = "devferry"
-    __slots__ = ("__weakref__", "_arrays", "_name")
+    __slots__ = ("__weakref__", "_arrays")
 
     _arrays: _core.SharedArrays
-    _name: str
 
     def __init__(self, *arguments: object) -> None:
         raise TypeError("a Shared comes from devferry.share(obj)")
@@ -102,19 +101,13 @@ class Shared:
         self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _pickling.rebuild, (_pickling.VERSION, "shared", self._arrays.serialize())
+        return _pickling.rebuild, (_pickling.VERSION, "shared", token_for_pickle(self._arrays))
 
     def __copy__(self) -> Shared:
         return _wrap(self._arrays.clone())
 
     def __deepcopy__(self, memo: object) -> Shared:
         return self.__copy__()
-
-    def __dask_tokenize__(self) -> str:
-        """Dask would otherwise pickle the handle for its name, and that pickle would hold it."""
-        if not hasattr(self, "_name"):
-            self._name = uuid.uuid4().hex
-        return self._name
 
     def __repr__(self) -> str:
         return f"<devferry.Shared: {self._arrays.describe()}>"

@@ -99,18 +99,20 @@ def read(
     is_neg: bool,
 ) -> torch.Tensor:
     """`leaf` lies in a buffer from `allocate`, `share` or `adopt`."""
-    dtype, itemsize = getattr(torch, dtype_name), leaf.dtype.itemsize
+    dtype, shape = getattr(torch, dtype_name), leaf.shape
+    itemsize = dtype.itemsize
     whole: Any = leaf.buffer.owner
     offset = whole.storage_offset() + leaf.offset
     # A stride that is never used still decides the memory format of what is computed from it.
     steps = [
-        own if extent == 1 or leaf.size == 0 else stride // itemsize
-        for extent, stride, own in zip(leaf.shape, leaf.strides, strides, strict=True)
+        own if extent == 1 or 0 in shape else stride // itemsize
+        for extent, stride, own in zip(shape, leaf.strides, strides, strict=True)
     ]
     if offset % itemsize != 0:  # Only where it overlaps a tensor of another storage.
         whole, offset = from_dlpack(leaf), 0
     tensor = torch.empty(0, dtype=dtype, device=whole.device)
-    tensor.set_(whole.untyped_storage(), offset // itemsize, leaf.shape, steps)
-    torch._C._set_conj(tensor, is_conj)
-    torch._C._set_neg(tensor, is_neg)
-    return tensor.requires_grad_(requires_grad)
+    tensor.set_(whole.untyped_storage(), offset // itemsize, shape, steps)
+    if is_conj or is_neg:
+        torch._C._set_conj(tensor, is_conj)
+        torch._C._set_neg(tensor, is_neg)
+    return tensor.requires_grad_() if requires_grad else tensor

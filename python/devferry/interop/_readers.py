@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,8 @@ from devferry._pickling import FOREIGN_VERSION, VERSION, register_reader
 
 
 def _importing(module: str, function: str) -> Callable[..., Any]:
-    def read(*fields: Any) -> Any:
-        return getattr(importlib.import_module(module), function)(*fields)
-
-    return read
+    find = functools.cache(lambda: getattr(importlib.import_module(module), function))
+    return lambda *fields: find()(*fields)
 
 
 def install() -> None:

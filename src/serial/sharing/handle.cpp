@@ -29,12 +29,12 @@ std::shared_ptr<const Contents> Handle::contents() {
   return claimed;
 }
 
-std::string Handle::serialize() {
+std::string Handle::serialize(bool with_ticket) {
   const std::scoped_lock lock(mutex_);
   check_open();
   if (unclaimed_) return *unclaimed_;
   if (!offer_) offer_ = random_number();
-  return issue_ticket(*offer_, contents_).encode();
+  return issue_token(*offer_, contents_, with_ticket).encode();
 }
 
 std::shared_ptr<Handle> Handle::clone() {
@@ -65,7 +65,7 @@ void Handle::check_open() const {
 
 }  // namespace detail
 
-std::string Shared::serialize() const { return handle_->serialize(); }
+std::string Shared::serialize() const { return handle_->serialize(true); }
 
 Shared Shared::deserialize(std::string_view token) {
   Shared shared(std::make_shared<detail::Handle>(std::string(token)));

@@ -23,8 +23,9 @@ class Handle {
   /// Claims them if need be. Throws `DeviceError` if that fails, or if the handle is closed.
   std::shared_ptr<const Contents> contents();
 
-  /// An unclaimed token is passed on as it is, so that it can go through another machine.
-  std::string serialize();
+  /// An unclaimed token is passed on as it is, so that it can go through another machine. A token
+  /// without a ticket holds nothing, and is the same each time.
+  std::string serialize(bool with_ticket);
 
   /// Another handle on the same contents, which is closed separately.
   std::shared_ptr<Handle> clone();

@@ -41,12 +41,14 @@ class Offers {
     return only;
   }
 
-  Token issue(std::uint64_t name, const std::shared_ptr<const Contents>& contents) {
+  Token issue(std::uint64_t name, const std::shared_ptr<const Contents>& contents,
+              bool with_ticket) {
     const std::scoped_lock lock(mutex_);
     if (!listener_) start();
+    Token token = Token::local(address_, {name, with_ticket ? ++last_ticket_ : 0});
     Offer& offer = offers_.try_emplace(name, Offer{contents}).first->second;
-    offer.tickets.insert(++last_ticket_);
-    return Token::local(address_, {name, last_ticket_});
+    if (with_ticket) offer.tickets.insert(last_ticket_);
+    return token;
   }
 
   void end(std::uint64_t name, Tickets tickets) {
@@ -204,8 +206,9 @@ class Offers {
 
 }  // namespace
 
-Token issue_ticket(std::uint64_t name, const std::shared_ptr<const Contents>& contents) {
-  return Offers::instance().issue(name, contents);
+Token issue_token(std::uint64_t name, const std::shared_ptr<const Contents>& contents,
+                  bool with_ticket) {
+  return Offers::instance().issue(name, contents, with_ticket);
 }
 
 void end_offer(std::uint64_t name, Tickets tickets) noexcept {

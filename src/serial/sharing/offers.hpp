@@ -12,9 +12,10 @@
 
 namespace devferry::detail {
 
-/// A token with a new ticket for the offer `name`, which is created if need be. An offer lasts
+/// A token for the offer `name`, which is created if need be. An offer lasts
 /// until `end_offer`, and then for as long as it has tickets.
-Token issue_ticket(std::uint64_t name, const std::shared_ptr<const Contents>& contents);
+Token issue_token(std::uint64_t name, const std::shared_ptr<const Contents>& contents,
+                  bool with_ticket);
 
 enum class Tickets : bool { Keep, Cancel };
 void end_offer(std::uint64_t name, Tickets tickets) noexcept;

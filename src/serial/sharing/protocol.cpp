@@ -4,6 +4,8 @@
 
 #include <cerrno>
 #include <cstring>
+#include <optional>
+#include <utility>
 
 #include "support/crc32c.hpp"
 #include "support/fields.hpp"
@@ -22,8 +24,11 @@ struct Control {
 
 /// It also differs after a restart.
 const std::string& this_machine() {
-  static const std::string& id =
-      *new std::string(read_file("/proc/sys/kernel/random/boot_id").value_or(""));
+  static const std::string& id = *new std::string([] {
+    std::optional<std::string> text = read_file("/proc/sys/kernel/random/boot_id");
+    if (!text) fail_to_share("reading this machine's boot id from /proc");
+    return *std::move(text);
+  }());
   return id;
 }
 

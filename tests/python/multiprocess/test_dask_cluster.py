@@ -8,6 +8,7 @@ import runpy
 import signal
 import sys
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from distributed.comm.tcp import TCP
 
 import devferry as dv
 from devferry.interop.dask import DevicePlugin
+from other_process import eventually
 from processes import PATIENCE, assert_loopback_only, local_cluster, started, wait_until
 from support import ROOT, VIEWS, assert_placed, assert_same, noise, ramp, run, without_drivers
 
@@ -195,6 +197,39 @@ def test_a_changed_array_is_scattered_anew(client, device):
     array[3] = 7
     after = client.scatter(array)
     assert [result(each).get().tolist() for each in (before, after)] == [[0] * 4, [0, 0, 0, 7]]
+
+
+@pytest.mark.parametrize("scattered", [True, False])
+def test_workers_write_to_one_shared_array_and_nothing_holds_it_afterwards(client, scattered):
+    def fill(handle, row):
+        handle.open()[row] = row + 1
+
+    def is_let_go():
+        gc.collect()
+        client.run(gc.collect)
+        return pool.active_bytes == 0
+
+    pool = dv.Pool("cpu", shareable=True)
+    array = dv.zeros((3, 1000), "i4", allocator=pool)
+    handle = client.scatter(dv.share(array)) if scattered else dv.share(array)
+    for row, worker in enumerate(client.scheduler_info()["workers"]):
+        result(client.submit(fill, handle, row, workers=[worker]))
+    # Dask pickles a function once more, for its name.
+    result(client.submit(fill, handle, 2) if scattered else client.submit(partial(fill, handle, 2)))
+    del handle
+    if not scattered:  # The scheduler logs its latest messages, arguments included.
+        for stream in client.cluster.scheduler.stream_comms.values():
+            stream.recent_message_log.clear()
+    assert array[:, -1].get().tolist() == [1, 2, 3]
+    del array
+    assert eventually(is_let_go)
+
+
+def test_a_handle_passes_from_worker_to_worker(client):
+    first, second = client.scheduler_info()["workers"]
+    made = client.submit(lambda: dv.share(ramp(5)), workers=[first], pure=False)
+    result(client.submit(lambda handle: handle.open().fill(7), made, workers=[second]))
+    assert result(made).open().tolist() == [7] * 5
 
 
 def test_views_alias_inside_a_packed(client, device):
