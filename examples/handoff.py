@@ -1,4 +1,6 @@
-"""Sends views of a device array and a compiled stencil to a spawned worker, which resumes the work.
+"""Hands views of a device array to a spawned worker, as a pickle and in shared memory.
+
+A compiled stencil follows, whose work the worker resumes.
 
 usage: python handoff.py [ARRAY.npy] [DEVICE]
 """
@@ -51,7 +53,13 @@ def reverse_in_place(views: dict[str, AnyArray]) -> None:
     views["transposed"][...] = views["transposed"][::-1]
 
 
-def worker(views: dict[str, dv.Array]) -> Report:
+def receive(message: dict[str, dv.Array] | dv.Shared) -> dict[str, dv.Array]:
+    views: dict[str, dv.Array] = message.open() if isinstance(message, dv.Shared) else message
+    return views
+
+
+def worker(message: dict[str, dv.Array] | dv.Shared) -> Report:
+    views = receive(message)
     received = digests(views)
     reverse_in_place(views)
     return Report(str(views["whole"].device), received, digests(views))
@@ -111,13 +119,39 @@ def hand_off_simulation(pool: ProcessPoolExecutor, host: NDArray[Any], device: d
     return np.allclose(result, diffuse_in_numpy(start, 2 * STEPS), rtol=1e-5, equal_nan=True)
 
 
-def count(views: dict[str, dv.Array]) -> int:
-    return len(views)
+def count(message: dict[str, dv.Array] | dv.Shared) -> int:
+    return len(receive(message))
 
 
-def show(label: str, nbytes: int, start: float) -> None:
-    rate = nbytes / (time.perf_counter() - start) / 1e9
-    print(f"{label:<22}{nbytes:>15,} bytes {rate:8.2f} GB/s")
+def show(label: str, nbytes: int, start: float) -> float:
+    seconds = time.perf_counter() - start
+    print(f"{label:<22}{nbytes:>15,} bytes {nbytes / seconds / 1e9:8.2f} GB/s")
+    return seconds
+
+
+def hand_off_shared(
+    pool: ProcessPoolExecutor, views: dict[str, dv.Array], pickle_seconds: float
+) -> list[Report]:
+    """Returns the worker's report, and one of what this process sees before and after it."""
+    try:
+        for label in ("share, first time", "share, warm"):
+            start = time.perf_counter()
+            with dv.share(views) as handle:
+                pool.submit(count, handle).result()
+            seconds = show(label, views["whole"].nbytes, start)
+    except dv.DeviceError as error:
+        print(f"not shared: {error}")
+        return []
+    with dv.share(views) as handle:
+        print(
+            f"difference: {pickle_seconds * 1e3:.1f} ms as a pickle, {seconds * 1e3:.1f} ms shared, "
+            f"{pickle_seconds / seconds:.1f} times sooner; the handle is "
+            f"{len(pickle.dumps(handle))} bytes, and the worker's writes are seen here"
+        )
+        ours = handle.open()
+        before = digests(ours)
+        report = pool.submit(worker, handle).result()
+    return [report, Report(str(ours["whole"].device), before, digests(ours))]
 
 
 def hand_off(host: NDArray[Any], device: dv.Device | None) -> bool:
@@ -143,17 +177,17 @@ def hand_off(host: NDArray[Any], device: dv.Device | None) -> bool:
         pool.submit(count, {"warm-up": dv.zeros(1, "uint8", device=device)}).result()
         start = time.perf_counter()
         pool.submit(count, views).result()
-        show("send through a pipe", pickled, start)
-        report = pool.submit(worker, views).result()
+        seconds = show("send through a pipe", pickled, start)
+        reports = [pool.submit(worker, views).result(), *hand_off_shared(pool, views, seconds)]
         continued = hand_off_simulation(pool, host, device)
 
     expected = take_views(host.astype(views["whole"].dtype))
-    checks = {"values": report.received == digests(expected)}
+    checks = {"values": all(each.received == digests(expected) for each in reports)}
     reverse_in_place(expected)
-    checks["aliasing"] = report.after_write == digests(expected)
+    checks["aliasing"] = all(each.after_write == digests(expected) for each in reports)
     checks["stencil"] = continued
     for name, passed in checks.items():
-        print(f"{name} in the worker, on {report.device}: {'ok' if passed else 'WRONG'}")
+        print(f"{name} in the worker, on {reports[0].device}: {'ok' if passed else 'WRONG'}")
     return all(checks.values())
 
 

@@ -35,6 +35,32 @@ class CpuQuota : public ::testing::Test {
   const fs::path root = fs::temp_directory_path() / ("devferry-root-" + std::to_string(getpid()));
 };
 
+using SpareMemory = CpuQuota;
+
+TEST_F(SpareMemory, IsTheLeastOfTheMachinesAndEachGroupsPlusSwap) {
+  EXPECT_EQ(spare_memory(root), std::nullopt);
+  write("proc/meminfo", "MemFree: 1 kB\nMemAvailable:     100 kB\nSwapFree:  2 kB\n");
+  EXPECT_EQ(spare_memory(root), 102 * 1024);
+
+  join("0::/job/step\n", kUnified);
+  write("sys/fs/cgroup/job/step/memory.max", "max\n");
+  write("sys/fs/cgroup/job/step/memory.current", "7000\n");
+  EXPECT_EQ(spare_memory(root), 102 * 1024);
+  write("sys/fs/cgroup/job/memory.max", "10000\n");
+  write("sys/fs/cgroup/job/memory.current", "9000\n");
+  write("sys/fs/cgroup/job/memory.stat", "shmem 4000\ninactive_file 300\nactive_file 20\n");
+  EXPECT_EQ(spare_memory(root), 1000 + 320 + 2048);
+}
+
+TEST_F(SpareMemory, ReadsVersionOne) {
+  write("proc/meminfo", "MemAvailable: 100 kB\n");
+  join("4:memory:/\n", "31 22 0:27 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "10000\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "9000\n");
+  write("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 300\n");
+  EXPECT_EQ(spare_memory(root), 1300);
+}
+
 TEST_F(CpuQuota, RoundsUp) {
   join("0::/\n", kUnified);
   for (const auto& [text, cpus] : {std::pair{"1000 100000\n", 1},

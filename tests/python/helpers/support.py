@@ -92,6 +92,7 @@ def assert_placed(obj, device, kind):
 def assert_handoff_passed(printed):
     """`printed` is the output of examples/handoff.py."""
     assert "GB/s" in printed
+    assert "times sooner" in printed or "not shared: 'device' memory of" in printed
     assert "which compiled 0 programs" in printed
     assert [line.split()[0] for line in printed.splitlines() if line.endswith(": ok")] == [
         "values",
