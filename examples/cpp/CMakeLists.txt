@@ -11,3 +11,6 @@ target_link_libraries(resume PRIVATE devferry::devferry)
 
 add_executable(records records.cpp)
 target_link_libraries(records PRIVATE devferry::devferry)
+
+add_executable(worker worker.cpp)
+target_link_libraries(worker PRIVATE devferry::devferry)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 from devferry import _core, _pickling
 from devferry._core import Array, Buffer
-from devferry._packing import Home, Leaves, SkeletonPickler, WaitingPickler, adapter_of
+from devferry._packing import Leaves, SkeletonPickler, WaitingPickler, adapter_of
 from devferry.interop._dask_tickets import token_for_pickle
 
 
@@ -78,10 +79,11 @@ class Shared:
         skeleton, types = pickle.loads(metadata)
         table = [(*kind, *view) for kind, view in zip(types, views, strict=True)]
         leaves = Leaves(table, [buffer.nbytes for buffer in buffers])
-        foreign: dict[tuple[Home, int], Buffer] = {}
-        for home, _, index, _, _, _ in table:
-            if isinstance(home, tuple) and (home, index) not in foreign:
-                foreign[home, index] = adapter_of(home[0]).adopt(buffers[index], home[1])
+        uses = Counter((home, index) for home, _, index, *_ in table if isinstance(home, tuple))
+        foreign = {
+            (home, index): adapter_of(home[0]).adopt(buffers[index], home[1], count)
+            for (home, index), count in uses.items()
+        }
         for index, cls in enumerate(leaves.classes):
             if cls is not None and cls is not Buffer:
                 buffers[index] = _core.retype_buffer(cls, buffers[index])

@@ -38,7 +38,7 @@ def share(buffer: Buffer, device: str) -> None:
     """Always None: JAX's arrays are immutable, but the holder of `buffer` could change it."""
 
 
-def adopt(buffer: Buffer, device: str) -> Buffer:
+def adopt(buffer: Buffer, device: str, leaf_count: int) -> Buffer:
     """For a buffer that has been opened from a `Shared`. `read` uses host memory in place."""
     return buffer
 

@@ -10,7 +10,7 @@ attributes go around that call in the form that PyTorch's own pickles have.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -79,15 +79,40 @@ def share(buffer: Buffer, device: str) -> Buffer | None:
     return Buffer(from_dlpack(buffer))
 
 
-def adopt(buffer: Buffer, device: str) -> Buffer:
+def adopt(buffer: Buffer, device: str, leaf_count: int) -> Buffer:
     """Like `share`, for a buffer that has been opened from a `Shared` and must stay where it is."""
     place = device if device == "cpu" else str(buffer.device)
+    if buffer.nbytes == 0:
+        return allocate(0, 0, place)
     # PyTorch has no read-only tensors. The mapping enforces that instead.
     writable = _core.without_readonly_mark(buffer) if buffer.readonly else buffer
-    memory = share(writable, place) if buffer.nbytes > 0 else allocate(0, 0, place)
+    if leaf_count == 1 and buffer.device.backend == "cpu":
+        return writable  # It needs no storage in common with others, which saves half the time.
+    memory = share(writable, place)
     if memory is None:
         raise DeviceError(f"PyTorch cannot use shared memory of {buffer.device}; use pack")
     return memory
+
+
+def _tensor_over(leaf: Array, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:
+    whole: Any = leaf.buffer.owner
+    if whole is None:
+        whole = from_dlpack(leaf.__dlpack__())
+        if whole.dtype == dtype and whole.stride() == strides:
+            return cast(torch.Tensor, whole)
+        offset = 0
+    else:
+        offset = whole.storage_offset() + leaf.offset
+    itemsize, shape = dtype.itemsize, leaf.shape
+    # A stride that is never used still decides the memory format of what is computed from it.
+    steps = [
+        own if extent == 1 or 0 in shape else stride // itemsize
+        for extent, stride, own in zip(shape, leaf.strides, strides, strict=True)
+    ]
+    if offset % itemsize != 0:  # Only where it overlaps a tensor of another storage.
+        whole, offset = from_dlpack(leaf), 0
+    tensor = torch.empty(0, dtype=dtype, device=whole.device)
+    return tensor.set_(whole.untyped_storage(), offset // itemsize, shape, steps)
 
 
 def read(
@@ -99,19 +124,7 @@ def read(
     is_neg: bool,
 ) -> torch.Tensor:
     """`leaf` lies in a buffer from `allocate`, `share` or `adopt`."""
-    dtype, shape = getattr(torch, dtype_name), leaf.shape
-    itemsize = dtype.itemsize
-    whole: Any = leaf.buffer.owner
-    offset = whole.storage_offset() + leaf.offset
-    # A stride that is never used still decides the memory format of what is computed from it.
-    steps = [
-        own if extent == 1 or 0 in shape else stride // itemsize
-        for extent, stride, own in zip(shape, leaf.strides, strides, strict=True)
-    ]
-    if offset % itemsize != 0:  # Only where it overlaps a tensor of another storage.
-        whole, offset = from_dlpack(leaf), 0
-    tensor = torch.empty(0, dtype=dtype, device=whole.device)
-    tensor.set_(whole.untyped_storage(), offset // itemsize, shape, steps)
+    tensor = _tensor_over(leaf, getattr(torch, dtype_name), strides)
     if is_conj or is_neg:
         torch._C._set_conj(tensor, is_conj)
         torch._C._set_neg(tensor, is_neg)

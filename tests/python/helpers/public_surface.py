@@ -44,6 +44,7 @@ def sample_objects(folder):
             "Buffer": array.buffer,
             "CheckpointManager": dv.CheckpointManager(folder),
             "Shard": dv.Shard(array, shape=2, offset=1),
+            "Shared": dv.share(array),
             "Device": array.device,
             "Event": dv.Queue("cpu").record(),
             "Packed": dv.pack(array),

@@ -143,6 +143,29 @@ def test_tensors_alias_each_other_and_numpy(in_place):
     assert whole[2, 0] == (-1 if in_place else 12)
 
 
+TENSORS = {
+    "scalar": lambda: torch.tensor(3.0, requires_grad=True),
+    "mask": lambda: torch.arange(6) > 2,
+    "bfloat16": lambda: torch.arange(6).to(torch.bfloat16).reshape(2, 3).T,
+    "float8": lambda: torch.arange(6).to(torch.float8_e4m3fn),
+    "stepped": lambda: torch.arange(24).reshape(4, 6)[1:, ::2],
+    "expanded": lambda: torch.arange(3).expand(4, 3),
+    "one channel last": lambda: torch.rand(2, 1, 3, 4).to(memory_format=torch.channels_last),
+    "conjugate": lambda: torch.tensor([1 + 2j, 3j]).conj(),
+    "empty": lambda: torch.empty(0, 3),
+}
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+@pytest.mark.parametrize("name", TENSORS)
+def test_a_tensor_comes_back_as_from_pack(name, readonly):
+    tensor = TENSORS[name]()
+    opened, unpacked = dv.share(tensor).open(readonly=readonly), dv.pack(tensor).unpack()
+    assert (opened.dtype, opened.tolist()) == (tensor.dtype, tensor.tolist())
+    assert (opened.stride(), opened.is_conj()) == (unpacked.stride(), tensor.is_conj())
+    assert (opened.requires_grad, opened.is_leaf) == (tensor.requires_grad, True)
+
+
 def test_jax_arrays_come_back_over_the_shared_memory():
     handle = dv.share({"w": jnp.arange(4096.0), "key": jax.random.key(1)})
     first, second = handle.open(), handle.open()

@@ -45,6 +45,12 @@ def test_handoff_takes_unusual_arrays(host, tmp_path):
     assert_handoff_passed(run(sys.executable, HANDOFF, tmp_path / "input.npy"))
 
 
+def test_loaders_feed_a_trainer():
+    printed = run(sys.executable, ROOT / "examples" / "image_batches.py")
+    assert "40 batches from 2 loaders on cpu" in printed
+    assert "last batch: intact" in printed
+
+
 @pytest.mark.parametrize(
     "command", ["resume_torch.py", "resume_torch.py --unfused", "resume_flax.py"]
 )
@@ -115,6 +121,13 @@ def test_cpp_example_runs_on_each_target(build, targets):
     for device in targets:
         if device.backend != "delayed":  # The installed library has no test back end.
             assert run(build / "transpose", device) == f"{device}: 2 5 3 6\n"
+
+
+def test_a_cpp_worker_writes_to_its_parents_array(build):
+    if (build / "worker").exists():  # The first release had no such example.
+        assert run(build / "worker") == "the worker wrote 1 2 3 4\n"
+    else:
+        assert "worker" not in (build.parent / "CMakeLists.txt").read_text()
 
 
 def test_cpp_and_python_read_each_other_s_checkpoints(build, tmp_path):
