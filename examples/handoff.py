@@ -143,11 +143,8 @@ def hand_off_shared(
         print(f"not shared: {error}")
         return []
     with dv.share(views) as handle:
-        print(
-            f"difference: {pickle_seconds * 1e3:.1f} ms as a pickle, {seconds * 1e3:.1f} ms shared, "
-            f"{pickle_seconds / seconds:.1f} times sooner; the handle is "
-            f"{len(pickle.dumps(handle))} bytes, and the worker's writes are seen here"
-        )
+        times = f"{pickle_seconds * 1e3:.1f} ms as a pickle, {seconds * 1e3:.1f} ms shared"
+        print(f"difference: {times}, {pickle_seconds / seconds:.1f} times sooner")
         ours = handle.open()
         before = digests(ours)
         report = pool.submit(worker, handle).result()

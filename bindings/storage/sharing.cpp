@@ -9,6 +9,7 @@
 #include "bindings/storage/serial.hpp"
 #include "runtime/memory.hpp"
 #include "serial/sharing/handle.hpp"
+#include "serial/sharing/offers.hpp"
 #include "serial/sharing/opening.hpp"
 
 namespace devferry::python {
@@ -56,6 +57,11 @@ void bind_sharing(nb::module_& module) {
       .def("describe",
            [](const Shared& self) { return nb::str(self.handle().describe().c_str()); });
   module.def("share_arrays", share_arrays);
+  module.def("tend_inherited_segments", detail::Segment::tend_inherited);
+  module.def("is_shareable", [](std::uintptr_t address, std::int64_t nbytes) {
+    return nbytes > 0 && detail::Segment::find(reinterpret_cast<std::byte*>(address), nbytes);
+  });
+  module.def("count_tickets", detail::count_tickets);
   module.def("retype_buffer", [](nb::handle type, const PyBuffer& buffer) {
     return make_instance(type, PyBuffer{buffer.buffer});
   });

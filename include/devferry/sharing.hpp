@@ -24,7 +24,7 @@ class Shared {
 
   /// A short token for `deserialize`, to be sent by any means. It holds the memory until it is
   /// first deserialized, this handle is closed, or this process ends. After that it works only
-  /// while this handle is open.
+  /// while this process has a handle on the arrays, and has not closed this one.
   std::string serialize() const;
 
   /// Takes hold of the memory at once. If that fails, `open` tries again and throws.

@@ -36,26 +36,31 @@ class _Finder:
     iterating over that list.
     """
 
-    def __init__(self, actions: Mapping[str, Action]) -> None:
-        self._actions = actions
+    def __init__(self) -> None:
+        self.actions: dict[str, Action] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._actions:
+        if name not in self.actions:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                stand_in: Any = _Loader(spec, self._actions[name])
+                stand_in: Any = _Loader(spec, self.actions[name])
                 spec.loader = spec.loader and stand_in
                 return spec
         return None
 
 
+_finder = _Finder()
+
+
 def after_import(actions: Mapping[str, Action]) -> None:
     """Run each action when the module of that name is imported, or now if it has been."""
-    sys.meta_path.insert(0, _Finder(actions))
+    _finder.actions.update(actions)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
     for name, action in actions.items():
         if sys.modules.get(name) is not None:
             importlib.import_module(name)  # Waits if another thread is still importing it.

@@ -26,10 +26,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from devferry import _core, _pickling, _stored_arrays
+from devferry import _core, _pickling
 from devferry._core import Array, Buffer
 from devferry._errors import FormatError
 from devferry._placement import using
+from devferry._stored_arrays import stored_dtype
 
 if TYPE_CHECKING:
     from devferry._core import _DeviceLike, _QueueLike
@@ -97,8 +98,7 @@ class SkeletonPickler(pickle.Pickler):
         types = []
         for subject in self.leaves:
             cls = None if type(subject) in (Array, Buffer) else type(subject)
-            is_array = isinstance(subject, Array)
-            dtype = _stored_arrays.stored_dtype(subject.dtype) if is_array else None
+            dtype = stored_dtype(subject.dtype) if isinstance(subject, Array) else None
             types.append((self.homes.get(id(subject), cls), dtype))
         return types
 

@@ -7,6 +7,7 @@ metadata, so a pickle of a `Shared` is only the core's token.
 from __future__ import annotations
 
 import io
+import os
 import pickle
 from collections import Counter
 from collections.abc import Callable
@@ -17,12 +18,15 @@ from numpy.typing import NDArray
 
 from devferry import _core, _pickling
 from devferry._core import Array, Buffer
+from devferry._lingering import linger_if_worker
 from devferry._packing import Leaves, SkeletonPickler, WaitingPickler, adapter_of
 from devferry.interop._dask_tickets import token_for_pickle
 
 
-def _numpy_array(leaf: Array) -> NDArray[Any]:
-    return np.asarray(leaf)
+def _numpy_array(leaf: Array, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`dtype` may say more than the leaf's does, such as its metadata."""
+    array = np.asarray(leaf)
+    return array if dtype.isbuiltin == 1 else array.view(dtype)
 
 
 def _masked_array(data: NDArray[Any], mask: Any, fill_value: Any, hard_mask: bool) -> Any:
@@ -35,12 +39,13 @@ def _reduce_numpy(array: NDArray[Any]) -> Any:
     if cls is np.ndarray:
         if array.dtype.hasobject or array.nbytes == 0:
             return NotImplemented
-        return _numpy_array, (_core.view(array),)
+        return _numpy_array, (_core.view(array), array.dtype)
     if cls.__reduce__ is np.ndarray.__reduce__ and cls.__reduce_ex__ is np.ndarray.__reduce_ex__:
         return np.ndarray.view, (np.asarray(array), array.dtype, cls)
     if cls is np.ma.MaskedArray:
         masked: Any = array
-        return _masked_array, (masked.data, masked.mask, masked.fill_value, masked.hardmask)
+        mask = np.ma.getmaskarray(array)
+        return _masked_array, (masked.data, mask, masked.fill_value, masked.hardmask)
     return NotImplemented
 
 
@@ -48,6 +53,9 @@ class _Pickler(SkeletonPickler):
     def reduce_foreign(self, subject: object) -> Any:
         if isinstance(subject, np.ndarray):
             return _reduce_numpy(subject)
+        if isinstance(subject, Shared):
+            # Its own pickle would hold the memory for only one opening.
+            return share, (subject.open(),)
         return super().reduce_foreign(subject)
 
 
@@ -58,7 +66,7 @@ class _WaitingPickler(_Pickler, WaitingPickler):
 class Shared:
     """A handle on an object whose arrays lie in shared memory, as `share` gives it.
 
-    It pickles to about 200 bytes. The memory lives while any process has a handle or an array on
+    Its pickle is small, whatever the object. The memory lives while any process has a handle or an array on
     it. A pickle holds it too, until it is first loaded or its sender exits.
     """
 
@@ -77,7 +85,7 @@ class Shared:
         """
         metadata, buffers, views = self._arrays.open(bool(readonly))
         skeleton, types = pickle.loads(metadata)
-        table = [(*kind, *view) for kind, view in zip(types, views, strict=True)]
+        table: list[Any] = [(*kind, *view) for kind, view in zip(types, views, strict=True)]
         leaves = Leaves(table, [buffer.nbytes for buffer in buffers])
         uses = Counter((home, index) for home, _, index, *_ in table if isinstance(home, tuple))
         foreign = {
@@ -103,6 +111,7 @@ class Shared:
         self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        linger_if_worker()
         return _pickling.rebuild, (_pickling.VERSION, "shared", token_for_pickle(self._arrays))
 
     def __copy__(self) -> Shared:
@@ -116,6 +125,7 @@ class Shared:
 
 
 def _wrap(arrays: _core.SharedArrays) -> Shared:
+    linger_if_worker()
     shared = Shared.__new__(Shared)
     shared._arrays = arrays
     return shared
@@ -144,6 +154,7 @@ def _on_host(leaf: Any) -> Any:
 
 
 def install_hooks() -> None:
+    os.register_at_fork(after_in_child=_core.tend_inherited_segments)
     _pickling.register_reader(
         _pickling.VERSION, "shared", lambda token: _wrap(_core.SharedArrays(token))
     )

@@ -24,7 +24,7 @@ from devferry import (
     _trees,
     lang,
 )
-from devferry.interop import _dask_hooks, _readers
+from devferry.interop import _dask_hooks, _readers, _torch_pipes
 
 
 def connect(package: ModuleType) -> None:
@@ -46,3 +46,4 @@ def connect(package: ModuleType) -> None:
     _readers.install()
     _native_functions.install_hooks(package)
     _dask_hooks.install()
+    _torch_pipes.install()

@@ -10,11 +10,11 @@
 namespace devferry::detail {
 namespace {
 
-/// The view's addresses, as `Position` counts them.
-std::optional<ByteRange> compared_range_of(const HostView& view) {
+/// The view's addresses, as `Position` counts them. Nothing for a write that has to be refused.
+std::optional<ByteRange> compared_range_of(const HostView& view, Mode mode) {
   const std::optional<ByteRange> range = addresses_of(view);
-  if (!range) return std::nullopt;
-  const std::int64_t shift = mirror_at(view.first).shift;
+  const auto [shift, readonly] = mirror_at(view.first);
+  if (!range || (readonly && mode != Mode::Read)) return std::nullopt;
   return ByteRange{range->begin + shift, range->end + shift};
 }
 
@@ -43,8 +43,8 @@ std::optional<CopyPlan> plan_host_shortcut(const HostView& dst, const HostView& 
   if (casting > Casting::Equiv) plan.conversion = find_conversion(*dst.dtype, *src.dtype, casting);
   if (!plan.conversion && *dst.dtype != *src.dtype) return std::nullopt;
 
-  const std::optional<ByteRange> written = compared_range_of(dst);
-  const std::optional<ByteRange> read = compared_range_of(src);
+  const std::optional<ByteRange> written = compared_range_of(dst, Mode::Write);
+  const std::optional<ByteRange> read = compared_range_of(src, Mode::Read);
   const auto is_free = [](const Footprint& bytes) {
     return is_ready(bytes) && !(is_host_memory_listed && may_be_shared_on_host(bytes.range));
   };

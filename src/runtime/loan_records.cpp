@@ -58,7 +58,8 @@ std::shared_ptr<Memory> loan_record_for(const Memory& imported) {
   if (!known) {
     Region region{.start = start,
                   .host_accessible = imported.region.host_accessible,
-                  .sharers = std::make_shared<Sharers>(device.context().common_streams())};
+                  .sharers = std::make_shared<Sharers>(device.context().common_streams()),
+                  .mirror_shift = imported.region.mirror_shift};
     known = std::make_shared<Memory>(
         Memory{imported.device, std::move(region), imported.nbytes, imported.kind});
   }

@@ -53,7 +53,9 @@ void in_child() {
   // The lock remembers its writer's thread id, which has changed, so it cannot be unlocked.
   pthread_rwlock_init(&gate, nullptr);
   ++generation;
-  if (locks_held == 0) run_hooks(&ForkHooks::in_child);
+  if (locks_held > 0) return;
+  run_hooks(&ForkHooks::in_child);
+  run_hooks(&ForkHooks::last_in_child);
 }
 
 [[maybe_unused]] const int kRegistered = pthread_atfork(before_fork, in_parent, in_child);

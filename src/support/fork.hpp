@@ -22,12 +22,14 @@ class Mutex {
   std::mutex mutex_;
 };
 
-/// Functions to run around every `fork`, in the order in which they were added. No other thread
+/// Functions to run around every `fork`. No other thread
 /// holds a `Mutex` meanwhile. They must not throw.
 struct ForkHooks {
   void (*before)() = [] {};
   void (*in_parent)() = [] {};
   void (*in_child)() = [] {};
+  /// Runs after every `in_child`, so it may use what other hooks have to set right first.
+  void (*last_in_child)() = [] {};
 };
 
 void add_fork_hooks(const ForkHooks& hooks);

@@ -87,6 +87,23 @@ std::optional<std::int64_t> room_in(const fs::path& group, Version version) {
   return *limit - std::max<std::int64_t>(*used - cached, 0);
 }
 
+/// The swap space left under the group's limit, or nullopt if it has none. Version 1 limits only
+/// the sum of memory and swap.
+std::optional<std::int64_t> swap_room_in(const fs::path& group, Version version) {
+  const auto room = [&](const char* limit, const char* usage) -> std::optional<std::int64_t> {
+    const std::optional<std::int64_t> most = number_in(text_of(group / limit));
+    if (!most) return std::nullopt;
+    return *most - number_in(text_of(group / usage)).value_or(0);
+  };
+  if (version == Version::Two) return room("memory.swap.max", "memory.swap.current");
+  const auto both = room("memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes");
+  const auto memory = room("memory.limit_in_bytes", "memory.usage_in_bytes");
+  // Without a limit, both files have a number near the largest.
+  constexpr std::int64_t kUnlimited = std::int64_t{1} << 60;
+  if (!both || !memory || *both > kUnlimited) return std::nullopt;
+  return *both - *memory;
+}
+
 /// The least that `measure` gives for the process's group and its ancestors.
 std::optional<std::int64_t> least_among_groups(
     const fs::path& root, std::string_view controller,
@@ -129,9 +146,14 @@ std::optional<std::int64_t> spare_memory(const fs::path& root) {
   const std::string machine = text_of(root / "proc/meminfo");
   const std::optional<std::int64_t> available = number_in(machine, "MemAvailable:");
   if (!available) return std::nullopt;
-  const std::int64_t in_memory = *available * kKiB;
-  return std::min(in_memory, least_among_groups(root, "memory", room_in).value_or(in_memory)) +
-         (number_in(machine, "SwapFree:").value_or(0) * kKiB);
+  const auto within_groups = [&](std::int64_t kibibytes, auto measure) {
+    const std::int64_t nbytes = kibibytes * kKiB;
+    if (nbytes == 0) return nbytes;
+    return std::clamp<std::int64_t>(least_among_groups(root, "memory", measure).value_or(nbytes), 0,
+                                    nbytes);
+  };
+  return within_groups(*available, room_in) +
+         within_groups(number_in(machine, "SwapFree:").value_or(0), swap_room_in);
 }
 
 }  // namespace devferry::detail

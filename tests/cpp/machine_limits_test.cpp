@@ -50,15 +50,20 @@ TEST_F(SpareMemory, IsTheLeastOfTheMachinesAndEachGroupsPlusSwap) {
   write("sys/fs/cgroup/job/memory.current", "9000\n");
   write("sys/fs/cgroup/job/memory.stat", "shmem 4000\ninactive_file 300\nactive_file 20\n");
   EXPECT_EQ(spare_memory(root), 1000 + 320 + 2048);
+  write("sys/fs/cgroup/job/memory.swap.max", "0\n");
+  EXPECT_EQ(spare_memory(root), 1000 + 320);
 }
 
 TEST_F(SpareMemory, ReadsVersionOne) {
-  write("proc/meminfo", "MemAvailable: 100 kB\n");
+  write("proc/meminfo", "MemAvailable: 100 kB\nSwapFree: 2 kB\n");
   join("4:memory:/\n", "31 22 0:27 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n");
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "10000\n");
   write("sys/fs/cgroup/memory/memory.usage_in_bytes", "9000\n");
   write("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 300\n");
-  EXPECT_EQ(spare_memory(root), 1300);
+  EXPECT_EQ(spare_memory(root), 1300 + 2048);
+  write("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "10500\n");
+  write("sys/fs/cgroup/memory/memory.memsw.usage_in_bytes", "9100\n");
+  EXPECT_EQ(spare_memory(root), 1300 + 400);
 }
 
 TEST_F(CpuQuota, RoundsUp) {

@@ -155,15 +155,38 @@ Region OpenClContext::allocate_device(std::int64_t nbytes) {
 }
 
 // The region has the pages' address beside its handle, so that it is known to be the same memory as
-// any other view of them.
+// any other view of them. OpenCL leaves several buffers over the same pages undefined, so there is
+// one.
 Region OpenClContext::use_host_memory(HostPages pages) {
-  const bool is_device_kind = pages.kind == MemoryKind::Device;
   std::byte* const address = pages.start;
+  const MemoryKind kind = pages.kind;
+  const auto region_of = [&](const std::shared_ptr<_cl_mem>& buffer) {
+    const Residence residence = kind == MemoryKind::Device ? Residence::Device : Residence::Shared;
+    return Region{.start = {buffer.get(), 0, address, residence},
+                  .host_accessible = kind != MemoryKind::Device,
+                  .keeper = buffer};
+  };
+  const std::scoped_lock lock(host_buffers_mutex_);
+  if (host_buffers_.size() >= next_host_sweep_) {
+    std::erase_if(host_buffers_, [](const auto& known) { return known.second.buffer.expired(); });
+    next_host_sweep_ = (2 * host_buffers_.size()) + 16;
+  }
+  HostBuffer& known = host_buffers_[address];
+  if (const std::shared_ptr<_cl_mem> buffer = known.buffer.lock()) return region_of(buffer);
   const std::shared_ptr<_cl_mem> buffer = create_buffer_over(std::move(pages));
-  return {
-      .start = {buffer.get(), 0, address, is_device_kind ? Residence::Device : Residence::Shared},
-      .host_accessible = !is_device_kind,
-      .keeper = buffer};
+  known = {buffer, {region_of(buffer), kind}};
+  known.description.region.keeper = nullptr;
+  return region_of(buffer);
+}
+
+std::optional<AdoptedRegion> OpenClContext::find_host_buffer(MemId buffer) {
+  auto* address = query<std::byte*>(api().clGetMemObjectInfo, buffer, kMemHostPtr);
+  const std::scoped_lock lock(host_buffers_mutex_);
+  const auto known = host_buffers_.find(address);
+  if (known == host_buffers_.end()) return std::nullopt;
+  AdoptedRegion found = known->second.description;
+  found.region.keeper = known->second.buffer.lock();
+  return found.region.keeper.get() == buffer ? std::optional(std::move(found)) : std::nullopt;
 }
 
 Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {
@@ -212,6 +235,7 @@ void OpenClContext::record_allocation(const Region& region, std::int64_t nbytes,
 }
 
 std::optional<AdoptedRegion> OpenClContext::find_by_handle(MemId buffer) {
+  if (std::optional<AdoptedRegion> found = find_host_buffer(buffer)) return found;
   const std::scoped_lock lock(mutex_);
   for (const auto& [base, entry] : allocations_) {
     if (entry.description.region.start.handle != buffer) continue;

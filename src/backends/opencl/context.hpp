@@ -26,7 +26,8 @@ class OpenClContext final : public Context {
   /// Whether `context` is this object's `cl_context`.
   bool uses(ContextId context);
 
-  /// The memory behind `buffer`, if this context allocated it as shared or host memory.
+  /// The memory behind `buffer`, if this context allocated it as shared or host memory, or made it
+  /// for `use_host_memory`.
   std::optional<AdoptedRegion> find_by_handle(MemId buffer);
 
   /// Like `adopt`, but trusts the caller that an unknown address is SVM of this context.
@@ -54,6 +55,13 @@ class OpenClContext final : public Context {
     std::weak_ptr<const void> keeper;
   };
 
+  /// A buffer that `use_host_memory` has made.
+  struct HostBuffer {
+    std::weak_ptr<_cl_mem> buffer;
+    AdoptedRegion description;  // Without its keeper.
+  };
+
+  std::optional<AdoptedRegion> find_host_buffer(MemId buffer);
   std::optional<AdoptedRegion> find_by_address(std::byte* address, std::int64_t nbytes);
   OpenClStream& allocation_stream();
   std::shared_ptr<_cl_mem> create_buffer(Flags flags, std::int64_t nbytes, void* host);
@@ -73,6 +81,10 @@ class OpenClContext final : public Context {
   std::unique_ptr<OpenClStream> allocation_stream_;
   std::map<std::byte*, AllocationRecord> allocations_;
   std::size_t next_sweep_ = 0;
+
+  Mutex host_buffers_mutex_;
+  std::map<std::byte*, HostBuffer> host_buffers_;
+  std::size_t next_host_sweep_ = 0;
 };
 
 }  // namespace devferry::detail::opencl

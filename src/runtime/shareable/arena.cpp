@@ -29,6 +29,8 @@ constexpr std::int64_t kDeviceGrowthDivisor = 4;
 /// An allocation asks the kernel about this many returned blocks, and one more for each page that a
 /// new block would need.
 constexpr std::int64_t kLeastChecks = 8;
+/// For each size. Allocations wait meanwhile.
+constexpr std::size_t kChecksInBackground = 256;
 
 struct DefaultArenas {
   Mutex mutex;
@@ -127,26 +129,39 @@ Arena::Block& Arena::take(std::int64_t size, bool exactly) {
   if (limits_.expires && !is_tended_) {
     repeat_in_background([this] {  // Such an arena is never destroyed.
       const std::scoped_lock lock(mutex_);
-      collect_all();
+      collect_all(kChecksInBackground);
       free_held(Clock::now() - kKeepWarmFor);
       return is_tended_ = !spaces_.empty();
     });
     is_tended_ = true;
   }
 
-  std::deque<Block*>& ready = held_[size];
-  if (ready.empty()) collect(returned_[size], kLeastChecks + (size / sysconf(_SC_PAGESIZE)));
-  Block* block = nullptr;
-  if (ready.empty()) {
-    block = &carve(size, exactly);
-  } else {
-    block = ready.back();  // The newest, so that a surplus grows old.
-    ready.pop_back();
-    held_bytes_ -= size;
-  }
-  active_bytes_ += size;
+  Block* block = reuse(size);
+  if (block == nullptr) block = &carve(size, exactly);
+  active_bytes_ += block->size;
   block->is_lent = true;
   return *block;
+}
+
+/// Without a limit, a block of up to twice the size will do. Batches whose sizes vary would
+/// otherwise leave a block in every class.
+Arena::Block* Arena::reuse(std::int64_t size) {
+  const std::int64_t largest = limits_.active_and_held ? size : 2 * size;
+  const std::size_t most_checks = kLeastChecks + (size / sysconf(_SC_PAGESIZE));
+  if (held_[size].empty()) {
+    for (auto next = returned_.lower_bound(size); next != returned_.upper_bound(largest); ++next) {
+      collect(next->second, most_checks);
+    }
+  }
+  for (auto next = held_.lower_bound(size); next != held_.upper_bound(largest); ++next) {
+    std::deque<Block*>& ready = next->second;
+    if (ready.empty()) continue;
+    Block* block = ready.back();  // The newest, so that a surplus grows old.
+    ready.pop_back();
+    held_bytes_ -= block->size;
+    return block;
+  }
+  return nullptr;
 }
 
 Arena::Block& Arena::carve(std::int64_t size, bool exactly) {
@@ -223,9 +238,9 @@ void Arena::collect(std::deque<Block*>& returned, std::size_t most_checks) {
   }
 }
 
-void Arena::collect_all() {
+void Arena::collect_all(std::size_t most_checks) {
   note_released();
-  for (auto& [size, returned] : returned_) collect(returned, returned.size());
+  for (auto& [size, returned] : returned_) collect(returned, most_checks);
   std::erase_if(returned_, [](const auto& entry) { return entry.second.empty(); });
 }
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <limits>
 #include <list>
 #include <map>
 #include <memory>
@@ -66,11 +67,12 @@ class Arena final : public BlockSource {
 
   // All of these need `mutex_`.
   Block& take(std::int64_t size, bool exactly);
+  Block* reuse(std::int64_t size);
   Block& carve(std::int64_t size, bool exactly);
   Space& add_space(std::int64_t least_bytes, bool exactly);
   void note_released();
   void collect(std::deque<Block*>& returned, std::size_t most_checks);
-  void collect_all();
+  void collect_all(std::size_t most_checks = std::numeric_limits<std::size_t>::max());
   void free_held(Clock::time_point free_before);
   void free(Block& block);
 

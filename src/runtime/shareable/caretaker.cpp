@@ -14,12 +14,9 @@
 namespace devferry::detail {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using Chores = std::vector<std::function<bool()>>;
 
-constexpr std::chrono::milliseconds kShortestRest{250};
-/// The thread rests at least this many times as long as it has worked, up to `kKeepWarmFor`.
-constexpr int kRestPerWork = 50;
+constexpr std::chrono::milliseconds kRest{250};
 
 class Caretaker {
  public:
@@ -71,15 +68,11 @@ class Caretaker {
   }
 
   void run() {
-    Clock::duration rest = kShortestRest;
     for (Chores chores;;) {
-      std::this_thread::sleep_for(rest);
+      std::this_thread::sleep_for(kRest);
       const std::scoped_lock lock(working_);
       if (is_stopped_ || !gather(chores)) return;
-      const Clock::time_point start = Clock::now();
       std::erase_if(chores, is_finished);
-      rest = std::clamp<Clock::duration>((Clock::now() - start) * kRestPerWork, kShortestRest,
-                                         kKeepWarmFor);
     }
   }
 

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -86,6 +87,14 @@ MemoryFile MemoryFile::create(std::int64_t nbytes) {
 
 MemoryFile MemoryFile::reopen() const { return MemoryFile(open_again(descriptor(), O_RDWR)); }
 
+MemoryFile MemoryFile::exchange(const MemoryFile& other) const {
+  MemoryFile old(Descriptor(fcntl(descriptor(), F_DUPFD_CLOEXEC, 0)));
+  if (!old || dup3(other.descriptor(), descriptor(), O_CLOEXEC) < 0) {
+    fail_to_share("holding shared memory");
+  }
+  return old;
+}
+
 void MemoryFile::commit(ByteRange range) const {
   check_spare_memory(range.size());
   for (std::int64_t next = range.begin; next < range.end;) {
@@ -139,7 +148,13 @@ bool MemoryFile::is_locked_elsewhere(ByteRange range) const {
   return find_lock(descriptor(), range).has_value();
 }
 
-void MemoryFile::discard_unlocked(ByteRange range) const {
+bool MemoryFile::discard_unlocked(ByteRange range) const {
+  const auto blocks_in_use = [this] {
+    struct stat status{};
+    fstat(descriptor(), &status);
+    return status.st_blocks;
+  };
+  const auto before = blocks_in_use();
   for (std::vector<ByteRange> left = {range}; !left.empty();) {
     const ByteRange part = left.back();
     left.pop_back();
@@ -150,6 +165,7 @@ void MemoryFile::discard_unlocked(ByteRange range) const {
       discard(part);
     }
   }
+  return blocks_in_use() < before;
 }
 
 void fail_to_share(const char* action) {

@@ -30,6 +30,10 @@ class MemoryFile {
   /// Another opening of the file, without locks.
   MemoryFile reopen() const;
 
+  /// Makes this another copy of the opening `other`, under the descriptor that it has now, and
+  /// returns the opening that it was.
+  MemoryFile exchange(const MemoryFile& other) const;
+
   /// Gives `range` its pages, so that touching it cannot raise a signal. Throws `OutOfMemoryError`.
   void commit(ByteRange range) const;
 
@@ -47,8 +51,9 @@ class MemoryFile {
   /// Whether another opening has locked any of `range`.
   bool is_locked_elsewhere(ByteRange range) const;
 
-  /// Discards every part of `range` that no other opening has locked.
-  void discard_unlocked(ByteRange range) const;
+  /// Discards every part of `range` that no other opening has locked. Returns whether that freed
+  /// anything.
+  bool discard_unlocked(ByteRange range) const;
 
  private:
   Descriptor descriptor_;

@@ -1,5 +1,6 @@
 #include "runtime/shareable/regions.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "devferry/error.hpp"
@@ -15,23 +16,27 @@ ExportableMemory* memory_for_sharing(const Device& device, MemoryKind kind) {
   ExportableMemory* memory = device.state().context().exportable_memory();
   if (memory == nullptr || kind != MemoryKind::Device) {
     fail<DeviceError>("'", to_string(kind), "' memory of ", device.spec(), " cannot be shared ",
-                      "between processes; send a copy with pack, or move the data to ",
+                      "between processes in place; send a copy with pack, or move the data to ",
                       memory != nullptr ? "its 'device' memory" : "cpu", " first");
   }
   return memory;
 }
 
+std::int64_t usable_bytes(const Hold& hold, const Device& device) {
+  return std::min(hold.block().size(), device.state().info().max_allocation);
+}
+
 Region open_block(Hold hold, const Device& device, MemoryKind kind, bool readonly) {
   Context& context = device.state().context();
   ExportableMemory* on_device = memory_for_sharing(device, kind);
-  const ByteRange block = hold.block();
-  std::byte* start = hold.segment().address(on_device, readonly) + block.begin;
+  const std::int64_t nbytes = usable_bytes(hold, device);
+  std::byte* start = hold.segment().address(on_device, readonly) + hold.block().begin;
   auto keeper = std::make_shared<const Hold>(std::move(hold));
 
   Region region =
       on_device != nullptr
           ? Region{.start = {.address = start, .residence = Residence::Device}, .keeper = keeper}
-          : context.use_host_memory({start, block.size(), kind, readonly, keeper});
+          : context.use_host_memory({start, nbytes, kind, readonly, keeper});
   region.mirror_shift = mirror_at(start).shift;
   if (device.state().is_cpu()) return region;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <exception>
 #include <iterator>
+#include <vector>
 
 #include "runtime/mirrors.hpp"
 #include "runtime/shareable/caretaker.hpp"
@@ -14,6 +15,10 @@ using Clock = std::chrono::steady_clock;
 
 /// Each unused segment that is kept warm costs a descriptor or two.
 constexpr std::size_t kMostUnusedSegments = 32;
+
+/// A sweep asks the kernel about every lock, so the next one waits this many times as long as it
+/// took.
+constexpr int kRestPerSweep = 200;
 
 }  // namespace
 
@@ -57,13 +62,17 @@ class Segment::Registry {
   /// The child inherits arrays, so it has to hold their blocks from its first instant.
   void hold_for_child() {
     for (const auto& [id, segment] : by_id) {
-      if (segment->held_.empty() || segment->shares_locks_) continue;
+      if (segment->held_.empty()) continue;
       try {
         segment->for_child_ = segment->file_.reopen();
         segment->lock_held_blocks(segment->for_child_);
       } catch (const std::exception&) {
         segment->for_child_ = MemoryFile();
         segment->shares_locks_ = true;
+        try {
+          segment->lock_held_blocks(segment->file_);  // An owner has not locked them yet.
+        } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `fork` will fail too.
+        }
       }
     }
   }
@@ -75,7 +84,9 @@ class Segment::Registry {
   void become_child() {
     for (const auto& [id, segment] : by_id) {
       segment->is_owned_ = false;
-      if (segment->for_child_) segment->file_ = std::exchange(segment->for_child_, MemoryFile());
+      if (!segment->for_child_) continue;
+      segment->file_ = std::exchange(segment->for_child_, MemoryFile());
+      segment->shares_locks_ = false;
     }
     std::vector<Remains> remains;
     close_unused(0, remains);
@@ -138,6 +149,13 @@ void Segment::close_unused() {
   Registry::instance().close_unused(0, remains);
 }
 
+void Segment::tend_inherited() {
+  const std::scoped_lock lock(Registry::instance().mutex);
+  for (const auto& [id, segment] : Registry::instance().by_id) {
+    if (!segment->is_owned_) segment->start_tending();
+  }
+}
+
 std::byte* Segment::address(ExportableMemory* device, bool readonly) {
   const std::scoped_lock mapping_lock(mapping_mutex_);
   Mapping& wanted = mappings_.at(readonly ? 1 : 0);
@@ -161,13 +179,14 @@ Hold Segment::hold(ByteRange block) {
   return add_hold(block);
 }
 
-std::vector<std::int64_t> Segment::take_released() {
+std::set<std::int64_t> Segment::take_released() {
   const std::scoped_lock lock(Registry::instance().mutex);
   return std::exchange(released_, {});
 }
 
 bool Segment::is_held_anywhere(ByteRange block) {
   const std::scoped_lock lock(Registry::instance().mutex);
+  try_separating_locks();
   return shares_locks_ || held_.contains(block.begin) || file_.is_locked_elsewhere(block);
 }
 
@@ -181,7 +200,7 @@ void Segment::disown() noexcept {
   }
   try {
     lock_held_blocks(file_);
-    if (!shares_locks_) file_.unlock(owners_byte());
+    file_.unlock(owners_byte());
     start_tending();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): all of it lasts until `close`.
   }
@@ -203,7 +222,7 @@ void Segment::release(ByteRange block) noexcept {
   if (--held->second.count > 0) return;
   held_.erase(held);
   if (is_owned_) {
-    released_.push_back(block.begin);
+    released_.insert(block.begin);
     return;
   }
   if (!shares_locks_) file_.unlock(block);
@@ -229,14 +248,19 @@ bool Segment::tend() {
   {
     const std::scoped_lock lock(Registry::instance().mutex);
     if (!file_) return false;
+    try_separating_locks();
     if (held_.empty() && (has_no_owner() || Clock::now() - unused_since_ > kKeepWarmFor)) {
       remains = close();
       return false;
     }
     // A new opening sees this process's locks as well, even one that is taken meanwhile.
-    if (!facts_.is_on_device && has_no_owner()) observer = file_.reopen();
+    if (!facts_.is_on_device && Clock::now() >= next_sweep_ && has_no_owner())
+      observer = file_.reopen();
   }
-  if (observer) observer.discard_unlocked({0, facts_.nbytes});
+  if (!observer) return true;
+  const Clock::time_point start = Clock::now();
+  const bool has_freed = observer.discard_unlocked({0, facts_.nbytes});
+  if (!has_freed) next_sweep_ = start + ((Clock::now() - start) * kRestPerSweep);
   return true;
 }
 
@@ -249,6 +273,23 @@ void Segment::lock_held_blocks(const MemoryFile& opening) const {
     ByteRange run{next->first, next->first};
     for (; next != held_.end() && next->first == run.end; ++next) run.end = next->second.end;
     opening.lock(run);
+  }
+}
+
+/// The other process keeps the old opening, with locks on all that it has inherited.
+void Segment::try_separating_locks() noexcept {
+  if (!shares_locks_) return;
+  try {
+    const MemoryFile own = file_.reopen();
+    if (is_owned_) {
+      own.lock(owners_byte());
+    } else {
+      lock_held_blocks(own);
+    }
+    const MemoryFile old = file_.exchange(own);
+    if (is_owned_) old.unlock(owners_byte());
+    shares_locks_ = false;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is tried again later.
   }
 }
 

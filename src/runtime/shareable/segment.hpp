@@ -17,8 +17,8 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <utility>
-#include <vector>
 
 #include "runtime/backend.hpp"
 #include "runtime/shareable/memory_file.hpp"
@@ -84,6 +84,10 @@ class Segment : public std::enable_shared_from_this<Segment> {
   /// Closes other processes' segments of which this one holds nothing.
   static void close_unused();
 
+  /// Makes a forked child free what it does not hold of inherited segments, once their owner has
+  /// died. It starts a thread, so `fork` itself must not do it.
+  static void tend_inherited();
+
   const SegmentFacts& facts() const { return facts_; }
 
   // These three are for a caller that owns the segment, or holds a block of it.
@@ -95,7 +99,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
   // The rest is for the owner.
   Hold hold(ByteRange block);
   /// The starts of the blocks whose last hold in this process has gone since the previous call.
-  std::vector<std::int64_t> take_released();
+  std::set<std::int64_t> take_released();
   bool is_held_anywhere(ByteRange block);
   /// Leaves the segment to its holders, and closes it if this process is not one of them.
   void disown() noexcept;
@@ -128,6 +132,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
   bool is_unused() const { return !is_owned_ && held_.empty(); }
   bool has_no_owner() const;
   void lock_held_blocks(const MemoryFile& opening) const;
+  void try_separating_locks() noexcept;
   Remains close();
 
   const SegmentFacts facts_;
@@ -138,14 +143,15 @@ class Segment : public std::enable_shared_from_this<Segment> {
   // The registry's lock guards the rest.
   std::array<Mapping, 2> mappings_;    ///< The writable one, then the read-only one.
   std::map<std::int64_t, Held> held_;  ///< By the block's start.
-  std::vector<std::int64_t> released_;
+  std::set<std::int64_t> released_;
   bool is_owned_ = false;
-  /// A fork found no descriptor for the child, so both processes have the same locks. Then neither
-  /// may remove one, or reuse a block.
+  /// A fork found no descriptor for the child, so both processes have the same locks. Until
+  /// one gets an opening of its own, it may not remove a lock or reuse a block.
   bool shares_locks_ = false;
   MemoryFile for_child_;               ///< Open only during a fork.
   std::optional<unsigned> tended_in_;  ///< The `fork_generation` whose caretaker calls `tend`.
   std::chrono::steady_clock::time_point unused_since_;
+  std::chrono::steady_clock::time_point next_sweep_;
 };
 
 }  // namespace devferry::detail

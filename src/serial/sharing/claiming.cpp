@@ -34,6 +34,7 @@ class Call {
     while (!(socket_ = connect_to(token.address))) {
       if (errno != EAGAIN) fail_in("connecting to the sender of a Shared");
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      check_interruption();
       check_patience();
     }
     // Any user can listen at the address once the sender has gone.
@@ -50,6 +51,11 @@ class Call {
     if (!send_message(socket_, std::as_bytes(std::span(&token_.claim, 1)))) {
       fail_in("asking for a Shared");
     }
+    while (!wait()) check_interruption();
+
+    // A child that inherited the sender's descriptors would keep its locks for good.
+    Mutex no_fork;
+    const std::scoped_lock lock(no_fork);
     Reply reply;
     std::vector<Hold> segments;
     std::vector<MemoryFile> senders;  // They have the sender's locks, even if it dies now.
@@ -86,13 +92,15 @@ class Call {
     return true;
   }
 
-  void wait() {
+  /// Returns whether there is something to read, after a short while at most.
+  bool wait() {
     pollfd watched{socket_.number(), POLLIN, 0};
-    if (poll(&watched, 1, kCheckEvery.count()) <= 0) check_patience();
+    if (poll(&watched, 1, kCheckEvery.count()) > 0) return true;
+    check_patience();
+    return false;
   }
 
   void check_patience() const {
-    check_interruption();
     if (Clock::now() - start_ < kPatience) return;
     fail<DeviceError>("process ", token_.process, ", which sent a Shared, has not answered for ",
                       kPatience.count(), " seconds; it may be stopped, or out of descriptors");

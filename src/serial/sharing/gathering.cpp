@@ -39,6 +39,13 @@ const Device& arena_device_of(const Buffer& buffer) {
   return memory_for_sharing(home, buffer.kind()) != nullptr ? home : cpu_device();
 }
 
+/// A block that is still to be allocated, and the storages that go into it.
+struct NewBlock {
+  Device arena_device;
+  std::int64_t nbytes = 0;
+  Indices storages = {};
+};
+
 class Gatherer {
  public:
   explicit Gatherer(std::span<const Array> arrays) : arrays_(arrays) {
@@ -123,22 +130,34 @@ class Gatherer {
     const std::vector<StoredBuffer> stored = describe_storages(arrays, packing);
 
     std::vector<SharedBuffer> places(stored.size());
-    std::map<const DeviceState*, Indices> by_arena;
+    std::vector<NewBlock> blocks;
+    std::map<const DeviceState*, std::size_t> filling;  // The last block of each home.
     for (std::size_t i = 0; i < stored.size(); ++i) {
-      places[i].nbytes = stored[i].padding_before + stored[i].nbytes;
-      places[i].alignment = std::min(stored[i].alignment, kMostAlignment);
-      const Device& device = arena_device_of(packing.storages[i].bytes.buffer());
-      if (stored[i].nbytes > 0) by_arena[&device.state()].push_back(i);
+      SharedBuffer& place = places[i];
+      place.nbytes = stored[i].padding_before + stored[i].nbytes;
+      place.alignment = std::min(stored[i].alignment, kMostAlignment);
+      const Buffer& original = packing.storages[i].bytes.buffer();
+      const Device& arena = arena_device_of(original);
+      if (stored[i].nbytes == 0) continue;
+
+      const DeviceState& home = home_of(original).state();
+      auto [last, needs_block] = filling.try_emplace(&home);
+      if (!needs_block) {
+        const std::int64_t alignment = std::max(place.alignment, kLeastAlignment);
+        place.offset = round_up(blocks[last->second].nbytes, alignment);
+        needs_block = place.nbytes > home.info().max_allocation - place.offset;
+      }
+      if (needs_block) {
+        place.offset = 0;
+        last->second = blocks.size();
+        blocks.push_back({arena});
+      }
+      blocks[last->second].nbytes = place.offset + place.nbytes;
+      blocks[last->second].storages.push_back(i);
     }
 
     std::vector<PreparedCopy> copies;
-    for (const auto& [state, members] : by_arena) {
-      std::int64_t total = 0;
-      for (const std::size_t i : members) {
-        places[i].offset = round_up(total, std::max(places[i].alignment, kLeastAlignment));
-        total = checked_add(places[i].offset, places[i].nbytes);
-      }
-      const Device& device = arena_device_of(packing.storages[members.front()].bytes.buffer());
+    for (const auto& [device, total, members] : blocks) {
       const Buffer block =
           own_region(device, allocate_region(device, total, MemoryKind::Device, &Arena::of(device)),
                      total, MemoryKind::Device);

@@ -13,17 +13,20 @@
 namespace devferry {
 namespace detail {
 
-Handle::~Handle() {
-  if (offer_) end_offer(*offer_, Tickets::Keep);
-}
-
 std::shared_ptr<const Contents> Handle::contents() {
   std::unique_lock lock(mutex_);
   check_open();
   if (!unclaimed_) return contents_;
   const Token token = Token::decode(*unclaimed_);
   lock.unlock();
-  std::shared_ptr<const Contents> claimed = claim(token);
+  std::shared_ptr<const Contents> claimed;
+  try {
+    claimed = claim(token);
+  } catch (const Error&) {
+    lock.lock();
+    if (contents_) return contents_;  // Another thread has used the ticket.
+    throw;
+  }
   lock.lock();
   if (std::exchange(unclaimed_, std::nullopt)) contents_ = claimed;
   return claimed;
@@ -47,7 +50,7 @@ void Handle::close() {
   const std::scoped_lock lock(mutex_);
   released.swap(contents_);
   unclaimed_.reset();
-  if (offer_) end_offer(*offer_, Tickets::Cancel);
+  if (offer_) cancel_offer(*offer_);
 }
 
 std::string Handle::describe() {

@@ -16,9 +16,6 @@ class Handle {
  public:
   explicit Handle(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
   explicit Handle(std::string token) : unclaimed_(std::move(token)) {}
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
-  ~Handle();
 
   /// Claims them if need be. Throws `DeviceError` if that fails, or if the handle is closed.
   std::shared_ptr<const Contents> contents();

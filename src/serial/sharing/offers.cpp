@@ -46,18 +46,26 @@ class Offers {
     const std::scoped_lock lock(mutex_);
     if (!listener_) start();
     Token token = Token::local(address_, {name, with_ticket ? ++last_ticket_ : 0});
+    if (offers_.size() >= next_sweep_) {
+      std::erase_if(offers_, [](const auto& each) { return each.second.contents.expired(); });
+      next_sweep_ = (2 * offers_.size()) + 16;
+    }
     Offer& offer = offers_.try_emplace(name, Offer{contents}).first->second;
-    if (with_ticket) offer.tickets.insert(last_ticket_);
+    if (with_ticket) offer.tickets.emplace(last_ticket_, contents);
     return token;
   }
 
-  void end(std::uint64_t name, Tickets tickets) {
+  void cancel(std::uint64_t name) {
     decltype(offers_)::node_type ended;  // Destroyed after the lock is released.
     const std::scoped_lock lock(mutex_);
-    const auto found = offers_.find(name);
-    if (found == offers_.end()) return;
-    found->second.has_handle = false;
-    if (tickets == Tickets::Cancel || found->second.tickets.empty()) ended = offers_.extract(found);
+    ended = offers_.extract(name);
+  }
+
+  std::size_t count_tickets() {
+    const std::scoped_lock lock(mutex_);
+    std::size_t count = 0;
+    for (const auto& [name, offer] : offers_) count += offer.tickets.size();
+    return count;
   }
 
   std::optional<std::shared_ptr<const Contents>> claim(const Token& token) {
@@ -70,9 +78,8 @@ class Offers {
 
  private:
   struct Offer {
-    std::shared_ptr<const Contents> contents;
-    std::set<std::uint64_t> tickets = {};
-    bool has_handle = true;
+    std::weak_ptr<const Contents> contents;
+    std::map<std::uint64_t, std::shared_ptr<const Contents>> tickets = {};
   };
 
   struct Connection {
@@ -87,7 +94,8 @@ class Offers {
 
   Offers() {
     // If the child kept the sockets, receivers would wait for an answer after the parent's death.
-    add_fork_hooks({.in_child = [] {
+    // Dropping a hold is safe only once the child has locks of its own.
+    add_fork_hooks({.last_in_child = [] {
       Offers& self = instance();
       self.listener_ = Descriptor();
       self.connections_.clear();
@@ -110,14 +118,12 @@ class Offers {
 
   std::shared_ptr<const Contents> find(const Claim& claim) const {
     const auto found = offers_.find(claim.offer);
-    return found != offers_.end() ? found->second.contents : nullptr;
+    return found != offers_.end() ? found->second.contents.lock() : nullptr;
   }
 
   void cancel_ticket(const Claim& claim) {
     const auto found = offers_.find(claim.offer);
-    if (found == offers_.end()) return;
-    found->second.tickets.erase(claim.ticket);
-    if (found->second.tickets.empty() && !found->second.has_handle) offers_.erase(found);
+    if (found != offers_.end()) found->second.tickets.erase(claim.ticket);
   }
 
   /// Waits for any socket, and then takes every connection as far as it goes without waiting.
@@ -197,6 +203,7 @@ class Offers {
 
   Mutex mutex_;
   std::map<std::uint64_t, Offer> offers_;
+  std::size_t next_sweep_ = 0;
   std::uint64_t last_ticket_ = 0;
   std::uint64_t address_ = 0;
   Descriptor listener_;
@@ -211,9 +218,9 @@ Token issue_token(std::uint64_t name, const std::shared_ptr<const Contents>& con
   return Offers::instance().issue(name, contents, with_ticket);
 }
 
-void end_offer(std::uint64_t name, Tickets tickets) noexcept {
-  Offers::instance().end(name, tickets);
-}
+void cancel_offer(std::uint64_t name) { Offers::instance().cancel(name); }
+
+std::size_t count_tickets() { return Offers::instance().count_tickets(); }
 
 std::optional<std::shared_ptr<const Contents>> claim_locally(const Token& token) {
   return Offers::instance().claim(token);

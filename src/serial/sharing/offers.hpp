@@ -12,13 +12,15 @@
 
 namespace devferry::detail {
 
-/// A token for the offer `name`, which is created if need be. An offer lasts
-/// until `end_offer`, and then for as long as it has tickets.
+/// A token for the offer `name`, which is created if need be. An offer lasts until it is cancelled
+/// or its contents are gone, and its tickets keep those alive.
 Token issue_token(std::uint64_t name, const std::shared_ptr<const Contents>& contents,
                   bool with_ticket);
 
-enum class Tickets : bool { Keep, Cancel };
-void end_offer(std::uint64_t name, Tickets tickets) noexcept;
+void cancel_offer(std::uint64_t name);
+
+/// How many tokens still hold their contents.
+std::size_t count_tickets();
 
 /// If `token` is this process's, cancels its ticket and returns the contents, which are null if the
 /// offer is gone.

@@ -1,6 +1,7 @@
 #include "serial/sharing/opening.hpp"
 
 #include <map>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -33,22 +34,25 @@ Device device_for_block(const SegmentFacts& segment, const std::string& spec) {
 }  // namespace
 
 std::vector<Buffer> open_buffers(const Contents& contents, bool readonly) {
-  // All buffers in a block use one mapping, so that other libraries see which of them overlap.
-  std::vector<bool> is_written(contents.blocks.size());
+  // Buffers that overlap start at the same byte. They use one mapping, so that other libraries see
+  // the overlap.
+  std::set<std::pair<std::optional<std::size_t>, std::int64_t>> written;
   for (const SharedBuffer& one : contents.buffers) {
-    if (one.block && !one.readonly && !readonly) is_written[*one.block] = true;
+    if (!one.readonly && !readonly) written.emplace(one.block, one.offset);
   }
 
-  std::map<std::tuple<std::size_t, std::string_view, MemoryKind>, Buffer> blocks;
+  std::map<std::tuple<std::size_t, std::string_view, MemoryKind, bool>, Buffer> blocks;
   const auto whole_block = [&](std::size_t index, const SharedBuffer& one) -> const Buffer& {
-    const auto key = std::tuple(index, std::string_view(one.device), one.kind);
+    const bool is_written = written.contains({index, one.offset});
+    const auto key = std::tuple(index, std::string_view(one.device), one.kind, is_written);
     if (const auto known = blocks.find(key); known != blocks.end()) return known->second;
     const Hold& hold = contents.blocks[index];
     const Device device = device_for_block(hold.segment().facts(), one.device);
     check_kind(device, one.kind);
-    Region region = open_block(hold.again(), device, one.kind, !is_written[index]);
-    return blocks.emplace(key, own_region(device, std::move(region), hold.block().size(), one.kind))
-        .first->second;
+    Region region = open_block(hold.again(), device, one.kind, !is_written);
+    const Buffer block =
+        own_region(device, std::move(region), usable_bytes(hold, device), one.kind);
+    return blocks.emplace(key, block).first->second;
   };
 
   std::vector<Buffer> buffers;

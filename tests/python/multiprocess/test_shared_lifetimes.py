@@ -67,6 +67,18 @@ def test_a_kept_handle_serves_one_pickle_many_times_until_it_is_closed(owner):
             pickle.loads(stale).open()
 
 
+def test_a_senders_own_copy_of_a_handle_serves_a_broadcast(owner):
+    pickled = owner("p = pickle.dumps(dv.share(np.arange(3))); h = pickle.loads(p); p")
+    assert [pickle.loads(pickled).open()[2] for _ in range(2)] == [2, 2]
+
+
+def test_batches_of_varying_size_share_a_few_blocks():
+    pool, sizes = dv.Pool("cpu", shareable=True), random.Random(0)
+    for _ in range(500):
+        pool(sizes.randrange(1, 4 * MIB))
+    assert pool.held_bytes < 4 * 4 * MIB
+
+
 def test_a_loaded_handle_outlives_its_sender_and_an_unloaded_one_says_why_not(owner):
     loaded, unloaded = pickle.loads(pickled_by(owner, "np.arange(3)")), pickled_by(owner, "None")
     owner.kill()
@@ -240,7 +252,28 @@ def test_a_forked_child_holds_what_it_inherits(descriptors):
         """,
         descriptors,
     )
-    assert printed.split() == ["True", "True", "1" if descriptors == "to spare" else "2"]
+    assert printed.split() == ["True", "True", "1"]
+
+
+def test_a_fork_leaves_the_holds_of_a_process_that_only_passes_handles_on(owner, receiver):
+    owner("pool = dv.Pool('cpu', shareable=True)")
+    first = pickled_by(owner, "dv.to_device(np.arange(3), allocator=pool)")
+    second = receiver("pickle.dumps(pickle.loads(first))", first=first)
+    receiver("if os.fork() == 0: os._exit(0)\nos.wait()")
+    owner("other = dv.zeros(3, 'i8', allocator=pool)")
+    assert pickle.loads(second).open().get().tolist() == [0, 1, 2]
+
+
+def test_a_forked_child_keeps_only_what_it_has_inherited(owner):
+    owner("pool = dv.Pool('cpu', shareable=True); small = pool(MIB)")
+    child = owner("import time\nif (child := os.fork()) == 0: time.sleep(60); os._exit(0)\nchild")
+    try:
+        owner("large = pool(8 * MIB)")
+        assert shared_bytes(child) == 9 * MIB
+        owner.kill()
+        assert eventually(lambda: shared_bytes(child) == MIB)
+    finally:
+        os.kill(child, signal.SIGKILL)
 
 
 def test_a_forked_child_does_not_stand_in_for_its_dead_parent(owner):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import multiprocessing
 import pickle
 import signal
 import warnings
@@ -65,8 +66,23 @@ def test_numpys_subclasses_share_too():
     first, second = handle.open(), handle.open()
     assert [type(each) for each in first] == [np.ma.MaskedArray, np.recarray, np.ma.MaskedArray]
     first[0][0], first[0][2], first[1].b[1], first[2][0] = 5, np.ma.masked, 0.5, 9
+    first[2][1] = np.ma.masked
     assert second[0].filled().tolist() == [5, 7, 7, 3]
-    assert (second[1][1].b, second[2].tolist()) == (0.5, [9, 1])
+    assert (second[1][1].b, second[2].tolist()) == (0.5, [9, None])
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        np.dtype("u1,f8", align=True),
+        np.dtype("i4", metadata={"enum": {"red": 0}}),
+        np.dtype((np.int32, {"low": ("i2", 0), "high": ("i2", 2)})),
+    ],
+    ids=["aligned", "metadata", "union"],
+)
+def test_a_numpy_dtype_keeps_all_that_it_says(dtype):
+    opened = dv.share(np.zeros((2, 3), dtype).T).open().dtype
+    assert (repr(opened), opened.metadata) == (repr(dtype), dtype.metadata)
 
 
 def test_a_mapped_file_is_copied_once(tmp_path):
@@ -89,6 +105,15 @@ def test_everything_else_is_copied_for_each_opening():
     assert (second["list"], second["objects"][0][0], second["none"].shape) == ([1], 5, (0, 3))
     assert second["self"] is second
     assert second["blob"] == bytes(MIB)
+
+
+def test_a_handle_inside_the_object_opens_any_number_of_times():
+    inner = dv.share(ramp(3))
+    array, outer = inner.open(), dv.share({"inner": inner})
+    inner.close()
+    for value in (7, 8):
+        outer.open()["inner"].open()[0] = value
+        assert array[0] == value
 
 
 def test_what_was_read_only_stays_so_and_still_aliases():
@@ -166,6 +191,17 @@ def test_a_tensor_comes_back_as_from_pack(name, readonly):
     assert (opened.requires_grad, opened.is_leaf) == (tensor.requires_grad, True)
 
 
+def test_a_tensor_that_multiprocessing_sends_stays_shared():
+    handle, (near, far) = dv.share(torch.zeros(4)), multiprocessing.Pipe()
+    tensor, ordinary = handle.open(), torch.ones(2)
+    near.send((tensor[1:3], ordinary))
+    part, other = far.recv()
+    tensor += 1
+    part += 1
+    assert handle.open().tolist() == [1, 2, 2, 1]
+    assert (ordinary.is_shared(), other.tolist()) == (True, [1, 1])
+
+
 def test_jax_arrays_come_back_over_the_shared_memory():
     handle = dv.share({"w": jnp.arange(4096.0), "key": jax.random.key(1)})
     first, second = handle.open(), handle.open()
@@ -184,11 +220,14 @@ def test_readonly_marks_what_can_be_marked():
     assert (array.flags.writeable, tensor.tolist()) == (False, [0, 1, 2])
     with pytest.raises(ValueError, match="WRITEABLE"):
         array.flags.writeable = True
-    with pytest.raises(ValueError, match="read-only"):
-        dv.copy(tensor, torch.ones_like(tensor))
+    for unmarked in (tensor, tensor.numpy()):
+        with pytest.raises(ValueError, match="read-only"):
+            dv.copy(unmarked, torch.ones_like(tensor))
 
 
-@pytest.mark.parametrize("again", ["", "a = dv.share(a).open()"])
+@pytest.mark.parametrize(
+    "again", ["", "a = dv.share(a).open()", "a, _ = dv.share([a[:9], handle.open()[9:]]).open()"]
+)
 def test_readonly_is_enforced_by_the_mapping(again):
     handle = dv.share(np.zeros(4096, "u1"))
     with OtherProcess() as receiver:
@@ -216,6 +255,28 @@ def test_a_handle_pickles_small(there, pickler, protocol):
     pickled = pickler.dumps(handle, protocol)
     assert len(pickled) < (250 if protocol >= 3 else 700)
     assert there("int(pickle.loads(pickled).open()[-1][0])", pickled=pickled) == 499
+
+
+def test_an_opencl_buffer_that_comes_back_is_the_same_memory():
+    array = dv.to_device(ramp(5000), allocator=dv.Pool("opencl:0", shareable=True))
+    twin = dv.from_dlpack(dv.share(array).open().__dlpack__())
+    dv.copy(twin[::-1], array)
+    assert_same(array, ramp(5000)[::-1])
+    assert dv.pack([array, twin]).nbytes == array.nbytes
+    dv.share(twin).open()[0] = -1
+    assert array[0].item() == -1
+
+
+def test_a_tree_may_be_larger_than_one_buffer_of_its_device():
+    with OtherProcess(POCL_MEMORY_LIMIT="1") as process:
+        with pytest.raises(dv.OutOfMemoryError, match=f"at most {256 * MIB}"):
+            process("dv.empty(257 * MIB, 'u1', device='opencl:0')")
+        last = process("""
+            tree = [dv.zeros(130 * MIB, 'u1', device='opencl:0') for _ in range(2)]
+            tree[1][-1] = 5
+            [array[-1].item() for array in dv.share(tree).open()]
+        """)
+    assert last == [0, 5]
 
 
 def test_a_plain_pickle_of_a_shared_array_is_a_snapshot():

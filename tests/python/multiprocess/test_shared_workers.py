@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import devferry as dv
-from other_process import MIB
+from other_process import MIB, eventually
 from support import run
 
 
@@ -28,6 +28,22 @@ def test_workers_take_handles_and_return_ones_that_they_drop(method):
     for i, (handle, result) in enumerate(zip(handles, results, strict=True)):
         assert handle.open().tolist() == [-i, -i - 1, -i - 2, -i - 3]
         assert result.open().tolist() == [-2 * i, -2 * i - 4]
+
+
+def put_and_end(results, value):
+    results.put(dv.share(np.full(3, value)))
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_worker_may_end_right_after_it_has_sent_a_handle(method):
+    context = multiprocessing.get_context(method)
+    results = context.Queue()
+    worker = context.Process(target=put_and_end, args=(results, 7))
+    worker.start()
+    assert eventually(lambda: not results.empty(), 120)
+    worker.join(0.2)
+    assert results.get().open().tolist() == [7, 7, 7]
+    worker.join()
 
 
 def read_all(handle, barrier, results):

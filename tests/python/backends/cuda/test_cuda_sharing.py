@@ -6,6 +6,7 @@ import pytest
 import devferry as dv
 from cuda_peers import GPU, Torch
 from other_process import MIB, OtherProcess, descriptor_count, eventually
+from raw_library import SIZE, borrow, filled, write_late
 from support import assert_same, ramp, stall
 
 
@@ -20,6 +21,18 @@ def test_the_mapping_enforces_readonly():
         with pytest.raises(dv.DeviceError, match="a kernel has faulted"):
             receiver("q = dv.Queue(a.device); poke[1, 1, q](a.buffer.ptr); q.synchronize()")
     assert_same(array, ramp(64))
+
+
+def test_a_borrower_of_an_import_is_waited_for_through_any_opening(cuda):
+    with OtherProcess() as owner:
+        handle = owner("dv.share(dv.zeros(size, 'u1', device='cuda:0'))", size=SIZE)
+    readonly, writable = handle.open(readonly=True), handle.open()
+    imported = dv.from_dlpack(writable.__dlpack__(stream=-1))
+    stream = cuda.new_stream()
+    for value in (1, 2):
+        _capsule, address = borrow(imported, stream)
+        write_late(cuda, address, value, stream)
+        assert_same(readonly, filled(value))
 
 
 def test_many_arrays_take_few_descriptors():
