@@ -66,8 +66,8 @@ class _WaitingPickler(_Pickler, WaitingPickler):
 class Shared:
     """A handle on an object whose arrays lie in shared memory, as `share` gives it.
 
-    Its pickle is small, whatever the object. The memory lives while any process has a handle or an array on
-    it. A pickle holds it too, until it is first loaded or its sender exits.
+    Its pickle is small, whatever the object. The memory lives while any process has a handle or an
+    array on it. A pickle holds it too, until it is first loaded or its sender exits.
     """
 
     __module__ = "devferry"
