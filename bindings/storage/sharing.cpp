@@ -28,7 +28,7 @@ Shared share_arrays(const nb::list& objects, const nb::bytes& metadata) {
 
 /// Returns the metadata, the buffers, and a list that says where each array lies in them.
 nb::tuple open_shared(const Shared& shared, bool readonly) {
-  std::shared_ptr<const detail::Contents> contents;
+  std::shared_ptr<const detail::SharedContents> contents;
   std::vector<Buffer> opened = without_gil([&] {
     contents = shared.handle().contents();
     return detail::open_buffers(*contents, readonly);

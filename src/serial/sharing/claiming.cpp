@@ -47,7 +47,7 @@ class Call {
   // Closing would not do, because another thread may have forked meanwhile.
   ~Call() { shutdown(socket_.number(), SHUT_RDWR); }
 
-  Contents fetch() {
+  SharedContents fetch() {
     if (!send_message(socket_, std::as_bytes(std::span(&token_.claim, 1)))) {
       fail_in("asking for a Shared");
     }
@@ -123,13 +123,13 @@ class Call {
 
 }  // namespace
 
-std::shared_ptr<const Contents> claim(const Token& token) {
-  if (std::optional<std::shared_ptr<const Contents>> own = claim_locally(token)) {
+std::shared_ptr<const SharedContents> claim(const Token& token) {
+  if (std::optional<std::shared_ptr<const SharedContents>> own = claim_locally(token)) {
     if (!*own) fail_as_stale(token);
     return *std::move(own);
   }
   Call call(token);
-  auto contents = std::make_shared<const Contents>(call.fetch());
+  auto contents = std::make_shared<const SharedContents>(call.fetch());
   call.acknowledge();
   return contents;
 }

@@ -90,7 +90,7 @@ SharedBuffer read_buffer(FieldReader& fields) {
 
 }  // namespace
 
-void write_description(Contents& contents) {
+void write_description(SharedContents& contents) {
   std::string bytes;
   put_number(bytes, contents.blocks.size());
   for (const Hold& hold : contents.blocks) {
@@ -113,7 +113,8 @@ void write_description(Contents& contents) {
   contents.description_crc = crc32c(bytes);
 }
 
-Contents read_description(std::span<const Hold> segments, std::int64_t nbytes, std::uint32_t crc) {
+SharedContents read_description(std::span<const Hold> segments, std::int64_t nbytes,
+                                std::uint32_t crc) {
   const Hold& description = segments.front();
   const std::int64_t start = description.block().begin;
   const std::string bytes = description.segment().file().read({start, start + nbytes});
@@ -124,7 +125,7 @@ Contents read_description(std::span<const Hold> segments, std::int64_t nbytes, s
   std::map<std::uint64_t, const Hold*> by_id;
   for (const Hold& hold : segments) by_id[hold.segment().facts().id] = &hold;
 
-  Contents contents{{}, {}, {}, {}, description.again(), nbytes, crc};
+  SharedContents contents{{}, {}, {}, {}, description.again(), nbytes, crc};
   FieldReader fields(bytes, "the description of a Shared");
   for (std::uint64_t left = fields.number(); left > 0; --left) {
     const Hold* neighbour = by_id.at(fields.number());

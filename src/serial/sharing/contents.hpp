@@ -31,7 +31,7 @@ struct SharedBuffer {
   friend auto operator<=>(const SharedBuffer&, const SharedBuffer&) = default;
 };
 
-struct Contents {
+struct SharedContents {
   std::vector<Hold> blocks;
   std::vector<SharedBuffer> buffers;
   std::vector<PackedView> views;  ///< One for each array. A view's `storage` is its buffer.
@@ -44,10 +44,11 @@ struct Contents {
 };
 
 /// Writes the description of `contents` to a new block.
-void write_description(Contents& contents);
+void write_description(SharedContents& contents);
 
 /// Reads a description, and takes hold of its blocks. `segments` has a hold in each of their
 /// segments, and starts with that of the description. Throws `FormatError` if it was overwritten.
-Contents read_description(std::span<const Hold> segments, std::int64_t nbytes, std::uint32_t crc);
+SharedContents read_description(std::span<const Hold> segments, std::int64_t nbytes,
+                                std::uint32_t crc);
 
 }  // namespace devferry::detail

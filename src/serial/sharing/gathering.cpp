@@ -52,7 +52,7 @@ class Gatherer {
     for (const Array& array : arrays) contents_.views.push_back({0, array.dtype(), array.layout()});
   }
 
-  Contents run() && {
+  SharedContents run() && {
     Indices staying;
     Indices moving;
     std::vector<SharedBuffer> places;
@@ -179,7 +179,7 @@ class Gatherer {
   }
 
   std::span<const Array> arrays_;
-  Contents contents_;
+  SharedContents contents_;
   // Each one's index in `contents_`.
   std::map<std::pair<const Segment*, std::int64_t>, std::size_t> blocks_;
   std::map<SharedBuffer, std::size_t> buffers_;
@@ -187,8 +187,8 @@ class Gatherer {
 
 }  // namespace
 
-Contents gather(std::span<const Array> arrays, std::string metadata) {
-  Contents contents = Gatherer(arrays).run();
+SharedContents gather(std::span<const Array> arrays, std::string metadata) {
+  SharedContents contents = Gatherer(arrays).run();
   contents.metadata = std::move(metadata);
   write_description(contents);
   return contents;

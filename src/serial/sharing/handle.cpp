@@ -13,13 +13,13 @@
 namespace devferry {
 namespace detail {
 
-std::shared_ptr<const Contents> Handle::contents() {
+std::shared_ptr<const SharedContents> Handle::contents() {
   std::unique_lock lock(mutex_);
   check_open();
   if (!unclaimed_) return contents_;
   const Token token = Token::decode(*unclaimed_);
   lock.unlock();
-  std::shared_ptr<const Contents> claimed;
+  std::shared_ptr<const SharedContents> claimed;
   try {
     claimed = claim(token);
   } catch (const Error&) {
@@ -46,7 +46,7 @@ std::shared_ptr<Handle> Handle::clone() {
 }
 
 void Handle::close() {
-  std::shared_ptr<const Contents> released;  // Destroyed after the lock is released.
+  std::shared_ptr<const SharedContents> released;  // Destroyed after the lock is released.
   const std::scoped_lock lock(mutex_);
   released.swap(contents_);
   unclaimed_.reset();
@@ -81,7 +81,7 @@ Shared Shared::deserialize(std::string_view token) {
 }
 
 std::vector<Array> Shared::open(Access access) const {
-  const std::shared_ptr<const detail::Contents> contents = handle_->contents();
+  const std::shared_ptr<const detail::SharedContents> contents = handle_->contents();
   const std::vector<Buffer> buffers = detail::open_buffers(*contents, access == Access::ReadOnly);
   std::vector<Array> arrays;
   arrays.reserve(contents->views.size());
@@ -97,7 +97,7 @@ void Shared::close() const { handle_->close(); }
 
 Shared share(std::span<const Array> arrays, std::string metadata) {
   return Shared(std::make_shared<detail::Handle>(
-      std::make_shared<const detail::Contents>(detail::gather(arrays, std::move(metadata)))));
+      std::make_shared<const detail::SharedContents>(detail::gather(arrays, std::move(metadata)))));
 }
 
 }  // namespace devferry

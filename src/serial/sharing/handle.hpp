@@ -14,11 +14,12 @@ namespace devferry::detail {
 /// closed.
 class Handle {
  public:
-  explicit Handle(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
+  explicit Handle(std::shared_ptr<const SharedContents> contents)
+      : contents_(std::move(contents)) {}
   explicit Handle(std::string token) : unclaimed_(std::move(token)) {}
 
   /// Claims them if need be. Throws `DeviceError` if that fails, or if the handle is closed.
-  std::shared_ptr<const Contents> contents();
+  std::shared_ptr<const SharedContents> contents();
 
   /// An unclaimed token is passed on as it is, so that it can go through another machine. A token
   /// without a ticket holds nothing, and is the same each time.
@@ -36,7 +37,7 @@ class Handle {
   void check_open() const;
 
   Mutex mutex_;
-  std::shared_ptr<const Contents> contents_;
+  std::shared_ptr<const SharedContents> contents_;
   std::optional<std::string> unclaimed_;
   std::optional<std::uint64_t> offer_;
 };

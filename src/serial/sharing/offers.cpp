@@ -25,7 +25,7 @@ constexpr std::chrono::milliseconds kRetryAfter{10};
 constexpr std::size_t kMostConnections = 32;
 
 /// A hold in each segment of `contents`, the description's first.
-std::vector<const Hold*> one_per_segment(const Contents& contents) {
+std::vector<const Hold*> one_per_segment(const SharedContents& contents) {
   std::vector<const Hold*> holds = {&contents.description.value()};
   std::set<const Segment*> seen = {&holds.front()->segment()};
   for (const Hold& hold : contents.blocks) {
@@ -41,7 +41,7 @@ class Offers {
     return only;
   }
 
-  Token issue(std::uint64_t name, const std::shared_ptr<const Contents>& contents,
+  Token issue(std::uint64_t name, const std::shared_ptr<const SharedContents>& contents,
               bool with_ticket) {
     const std::scoped_lock lock(mutex_);
     if (!listener_) start();
@@ -68,24 +68,24 @@ class Offers {
     return count;
   }
 
-  std::optional<std::shared_ptr<const Contents>> claim(const Token& token) {
+  std::optional<std::shared_ptr<const SharedContents>> claim(const Token& token) {
     const std::scoped_lock lock(mutex_);
     if (!listener_ || token.address != address_) return std::nullopt;
-    std::shared_ptr<const Contents> contents = find(token.claim);
+    std::shared_ptr<const SharedContents> contents = find(token.claim);
     cancel_ticket(token.claim);
     return contents;
   }
 
  private:
   struct Offer {
-    std::weak_ptr<const Contents> contents;
-    std::map<std::uint64_t, std::shared_ptr<const Contents>> tickets = {};
+    std::weak_ptr<const SharedContents> contents;
+    std::map<std::uint64_t, std::shared_ptr<const SharedContents>> tickets = {};
   };
 
   struct Connection {
     Descriptor socket;
     Claim claim = {};
-    std::shared_ptr<const Contents> contents = nullptr;  ///< Set once it has claimed them.
+    std::shared_ptr<const SharedContents> contents = nullptr;  ///< Set once it has claimed them.
     std::vector<const Hold*> segments = {};
     std::size_t sent = 0;
 
@@ -116,7 +116,7 @@ class Offers {
     listener_ = std::move(listener);
   }
 
-  std::shared_ptr<const Contents> find(const Claim& claim) const {
+  std::shared_ptr<const SharedContents> find(const Claim& claim) const {
     const auto found = offers_.find(claim.offer);
     return found != offers_.end() ? found->second.contents.lock() : nullptr;
   }
@@ -213,7 +213,7 @@ class Offers {
 
 }  // namespace
 
-Token issue_token(std::uint64_t name, const std::shared_ptr<const Contents>& contents,
+Token issue_token(std::uint64_t name, const std::shared_ptr<const SharedContents>& contents,
                   bool with_ticket) {
   return Offers::instance().issue(name, contents, with_ticket);
 }
@@ -222,7 +222,7 @@ void cancel_offer(std::uint64_t name) { Offers::instance().cancel(name); }
 
 std::size_t count_tickets() { return Offers::instance().count_tickets(); }
 
-std::optional<std::shared_ptr<const Contents>> claim_locally(const Token& token) {
+std::optional<std::shared_ptr<const SharedContents>> claim_locally(const Token& token) {
   return Offers::instance().claim(token);
 }
 

@@ -33,7 +33,7 @@ Device device_for_block(const SegmentFacts& segment, const std::string& spec) {
 
 }  // namespace
 
-std::vector<Buffer> open_buffers(const Contents& contents, bool readonly) {
+std::vector<Buffer> open_buffers(const SharedContents& contents, bool readonly) {
   // Buffers that overlap start at the same byte. They use one mapping, so that other libraries see
   // the overlap.
   std::set<std::pair<std::optional<std::size_t>, std::int64_t>> written;

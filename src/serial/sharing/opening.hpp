@@ -8,6 +8,6 @@ namespace devferry::detail {
 
 /// A `Buffer` for each of `contents.buffers`. Throws `DeviceError` if this process lacks a device
 /// that can use one in place.
-std::vector<Buffer> open_buffers(const Contents& contents, bool readonly);
+std::vector<Buffer> open_buffers(const SharedContents& contents, bool readonly);
 
 }  // namespace devferry::detail

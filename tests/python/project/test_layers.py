@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 
 import pytest
 
@@ -130,6 +131,21 @@ def test_a_folder_of_the_bindings_uses_only_the_core_and_earlier_ones(layer):
     vendors = [f"{name}/exchange.hpp" for name in BACK_ENDS if layer == "bindings/exchange"]
     found = strays(layer, [*CORE, *up_to(BINDINGS, layer)])
     assert [(name, header) for name, header in found if header not in vendors] == []
+
+
+def test_no_two_headers_define_a_class_of_one_name():
+    """The linker would silently give both the members of one."""
+    defined = []
+    for path in [*SOURCES.values(), *(ROOT / "include").rglob("*.hpp")]:
+        namespace = None
+        pattern = r"^(namespace|class|struct) ([\w:]+)(?: final)? [:{]"
+        for keyword, name in re.findall(pattern, path.read_text(), re.MULTILINE):
+            if keyword == "namespace":
+                namespace = name
+            elif path.suffix == ".hpp":
+                defined.append(f"{namespace}::{name}")
+    assert "devferry::detail::Contents" in defined
+    assert [name for name, count in Counter(defined).items() if count > 1] == []
 
 
 def files_of_the_bindings_with(pattern):
