@@ -32,7 +32,7 @@ constexpr std::int64_t kBytesPerCommit = 2 * kMiB;
 /// With its usual settings the kernel refuses no pages. It kills some process instead.
 void check_spare_memory(std::int64_t nbytes) {
   static std::atomic<std::int64_t> unchecked = 0;
-  if ((unchecked += nbytes) < kBytesPerCheck) return;
+  if (unchecked.fetch_add(nbytes) + nbytes < kBytesPerCheck) return;
   const std::optional<std::int64_t> spare = spare_memory("/");
   if (spare && nbytes > *spare - (2 * kBytesPerCheck)) {
     unchecked = kBytesPerCheck;

@@ -74,8 +74,7 @@ Shared Shared::deserialize(std::string_view token) {
   Shared shared(std::make_shared<detail::Handle>(std::string(token)));
   try {
     shared.handle().contents();
-  } catch (
-      const Error&) {  // NOLINT(bugprone-empty-catch): an error here would break a worker pool.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it would break a pool of workers.
   }
   return shared;
 }
