@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import textwrap
@@ -44,6 +45,11 @@ class OtherProcess:
         """Sets the variables, runs `code`, and returns the value of a final expression."""
         self.start(code, **variables)
         return self.result()
+
+    def stop(self):
+        """Returns once all of its threads have stopped."""
+        os.kill(self.pid, signal.SIGSTOP)
+        os.waitpid(self.pid, os.WUNTRACED)
 
     def kill(self):
         self.process.kill()

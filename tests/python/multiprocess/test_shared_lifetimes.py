@@ -162,12 +162,14 @@ CONSUME = """
 @pytest.mark.parametrize("victims", ["owner", "receiver", "both"])
 def test_a_kill_at_any_moment(owner, receiver, tmp_path, victims, seed):
     os.mkfifo(tmp_path / "pipe")
-    files_before = sorted(Path("/dev/shm").iterdir())
     pickle.loads(pickled_by(owner, "None"))
     (address,) = set(addresses_of(owner.pid))
     owner.start(PRODUCE, path=tmp_path / "pipe")
     receiver.start(CONSUME, path=tmp_path / "pipe")
-    assert eventually(lambda: segments(receiver.pid))
+    assert eventually(lambda: "memfd" in Path(f"/proc/{receiver.pid}/maps").read_text())
+    for process in (owner, receiver):  # A file with a name could outlast them.
+        maps = Path(f"/proc/{process.pid}/maps").read_text()
+        assert set(re.findall(r" rw-s .* (/\S+)", maps)) == {"/memfd:devferry"}
     time.sleep(random.Random(f"{victims}{seed}").uniform(0.01, 0.05))
     if victims != "owner":
         receiver.kill()
@@ -186,12 +188,11 @@ def test_a_kill_at_any_moment(owner, receiver, tmp_path, victims, seed):
         assert owner("dv.share(np.arange(3))").open().tolist() == [0, 1, 2]
         owner.kill()
     assert address not in Path("/proc/net/unix").read_text()
-    assert sorted(Path("/dev/shm").iterdir()) == files_before
 
 
 def test_a_sender_that_dies_in_the_middle_of_a_call_ends_it(owner, receiver):
     pickled = pickled_by(owner, "np.arange(3)")
-    os.kill(owner.pid, signal.SIGSTOP)
+    owner.stop()
     receiver("None")
     before = descriptor_count(receiver.pid)
     receiver.start("pickle.loads(pickled).open()", pickled=pickled)
@@ -203,7 +204,7 @@ def test_a_sender_that_dies_in_the_middle_of_a_call_ends_it(owner, receiver):
 
 def test_waiting_for_a_stopped_sender_can_be_interrupted_and_tried_again(owner, receiver):
     pickled = pickled_by(owner, "np.arange(3)")
-    os.kill(owner.pid, signal.SIGSTOP)
+    owner.stop()
     with pytest.raises(ZeroDivisionError):
         receiver(
             """

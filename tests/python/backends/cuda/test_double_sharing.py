@@ -1,5 +1,7 @@
 """Sharing between processes, where it takes the double to see or to arrange something."""
 
+import gc
+
 import pytest
 
 import devferry as dv
@@ -66,7 +68,9 @@ def test_a_full_gpu_is_an_error_and_its_last_bytes_can_be_used():
 def test_nothing_of_the_drivers_is_left_behind(failing):
     driver = RawCuda()
     dv.share(None).__reduce__()
-    dv.Device("cuda:0").trim()
+    gc.collect()
+    for spec in ("cuda:0", "cuda:1"):  # Or what earlier tests left warm would go meanwhile.
+        dv.Device(spec).trim()
     before = [driver.count(name) for name in COUNTERS], descriptor_count()
     pool = dv.Pool("cuda:0", shareable=True)
     if failing:
