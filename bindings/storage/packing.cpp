@@ -13,9 +13,7 @@ namespace {
 /// Returns the payload, a list that describes the stored buffers, and a list that says where each
 /// of `objects` lies in them.
 nb::tuple pack_arrays(const nb::list& objects) {
-  std::vector<Array> arrays;
-  arrays.reserve(objects.size());
-  for (const nb::handle object : objects) arrays.push_back(import_array(object, "an array").array);
+  const std::vector<Array> arrays = import_leaves(objects);
   const detail::Snapshot snapshot = without_gil([&] { return detail::take_snapshot(arrays); });
 
   nb::list buffers;
@@ -72,6 +70,13 @@ nb::tuple plan_frame(nb::handle object) {
 }
 
 }  // namespace
+
+std::vector<Array> import_leaves(const nb::list& objects) {
+  std::vector<Array> arrays;
+  arrays.reserve(objects.size());
+  for (const nb::handle object : objects) arrays.push_back(import_array(object, "an array").array);
+  return arrays;
+}
 
 nb::list to_list(const std::vector<detail::PackedView>& views) {
   nb::list list;

@@ -17,6 +17,9 @@ void bind_restore(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_sharing(nb::module_& module);
 
+/// The arrays and buffers that a skeleton refers to.
+std::vector<Array> import_leaves(const nb::list& objects);
+
 /// Each view's storage, shape, strides and offset.
 nb::list to_list(const std::vector<detail::PackedView>& views);
 

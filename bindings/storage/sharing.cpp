@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bindings/common/arguments.hpp"
-#include "bindings/exchange/importing.hpp"
+#include "bindings/common/objects.hpp"
 #include "bindings/storage/serial.hpp"
 #include "runtime/memory.hpp"
 #include "serial/sharing/handle.hpp"
@@ -19,9 +19,7 @@ std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 Shared share_arrays(const nb::list& objects, const nb::bytes& metadata) {
-  std::vector<Array> arrays;
-  arrays.reserve(objects.size());
-  for (const nb::handle object : objects) arrays.push_back(import_array(object, "an array").array);
+  const std::vector<Array> arrays = import_leaves(objects);
   std::string text = to_string(metadata);
   return without_gil([&] { return share(arrays, std::move(text)); });
 }

@@ -111,7 +111,7 @@ class Shared:
         self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        linger_if_worker()
+        linger_if_worker()  # The worker may have got this handle before it counted as one.
         return _pickling.rebuild, (_pickling.VERSION, "shared", token_for_pickle(self._arrays))
 
     def __copy__(self) -> Shared:

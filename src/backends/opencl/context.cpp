@@ -39,6 +39,16 @@ Value optional_property(DeviceId device, Uint key) {
   return status == kSuccess ? value : 0;
 }
 
+/// The region has the pages' address beside its handle, so that it is known to be the same memory
+/// as any other view of them.
+Region region_over_host(const std::shared_ptr<_cl_mem>& buffer, std::byte* address,
+                        MemoryKind kind) {
+  const Residence residence = kind == MemoryKind::Device ? Residence::Device : Residence::Shared;
+  return {.start = {buffer.get(), 0, address, residence},
+          .host_accessible = kind != MemoryKind::Device,
+          .keeper = buffer};
+}
+
 }  // namespace
 
 OpenClContext::OpenClContext(DeviceId device, int index, std::shared_ptr<_cl_context> imported)
@@ -154,29 +164,22 @@ Region OpenClContext::allocate_device(std::int64_t nbytes) {
           .keeper = buffer};
 }
 
-// The region has the pages' address beside its handle, so that it is known to be the same memory as
-// any other view of them. OpenCL leaves several buffers over the same pages undefined, so there is
-// one.
+// OpenCL leaves several buffers over the same pages undefined, so there is one.
 Region OpenClContext::use_host_memory(HostPages pages) {
   std::byte* const address = pages.start;
   const MemoryKind kind = pages.kind;
-  const auto region_of = [&](const std::shared_ptr<_cl_mem>& buffer) {
-    const Residence residence = kind == MemoryKind::Device ? Residence::Device : Residence::Shared;
-    return Region{.start = {buffer.get(), 0, address, residence},
-                  .host_accessible = kind != MemoryKind::Device,
-                  .keeper = buffer};
-  };
   const std::scoped_lock lock(host_buffers_mutex_);
   if (host_buffers_.size() >= next_host_sweep_) {
     std::erase_if(host_buffers_, [](const auto& known) { return known.second.buffer.expired(); });
     next_host_sweep_ = (2 * host_buffers_.size()) + 16;
   }
   HostBuffer& known = host_buffers_[address];
-  if (const std::shared_ptr<_cl_mem> buffer = known.buffer.lock()) return region_of(buffer);
-  const std::shared_ptr<_cl_mem> buffer = create_buffer_over(std::move(pages));
-  known = {buffer, {region_of(buffer), kind}};
-  known.description.region.keeper = nullptr;
-  return region_of(buffer);
+  std::shared_ptr<_cl_mem> buffer = known.buffer.lock();
+  if (!buffer) {
+    buffer = create_buffer_over(std::move(pages));
+    known = {buffer, kind};
+  }
+  return region_over_host(buffer, address, kind);
 }
 
 std::optional<AdoptedRegion> OpenClContext::find_host_buffer(MemId buffer) {
@@ -184,9 +187,10 @@ std::optional<AdoptedRegion> OpenClContext::find_host_buffer(MemId buffer) {
   const std::scoped_lock lock(host_buffers_mutex_);
   const auto known = host_buffers_.find(address);
   if (known == host_buffers_.end()) return std::nullopt;
-  AdoptedRegion found = known->second.description;
-  found.region.keeper = known->second.buffer.lock();
-  return found.region.keeper.get() == buffer ? std::optional(std::move(found)) : std::nullopt;
+  const std::shared_ptr<_cl_mem> kept = known->second.buffer.lock();
+  if (kept.get() != buffer) return std::nullopt;
+  const MemoryKind kind = known->second.kind;
+  return AdoptedRegion{region_over_host(kept, address, kind), kind};
 }
 
 Region OpenClContext::allocate_svm(std::int64_t nbytes, Residence residence) {

@@ -58,7 +58,7 @@ class OpenClContext final : public Context {
   /// A buffer that `use_host_memory` has made.
   struct HostBuffer {
     std::weak_ptr<_cl_mem> buffer;
-    AdoptedRegion description;  // Without its keeper.
+    MemoryKind kind = MemoryKind::Device;
   };
 
   std::optional<AdoptedRegion> find_host_buffer(MemId buffer);

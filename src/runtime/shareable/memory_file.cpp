@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -174,12 +173,6 @@ void fail_to_share(const char* action) {
   if (error == ENOMEM || error == ENOSPC || error == ENOBUFS) throw OutOfMemoryError(text);
   const bool lacks_descriptors = error == EMFILE || error == ETOOMANYREFS;
   fail<DeviceError>(text, lacks_descriptors ? "; close some files, or raise `ulimit -n`" : "");
-}
-
-std::uint64_t random_number() {
-  std::uint64_t number = 0;
-  if (getrandom(&number, sizeof number, 0) != sizeof number) fail_to_share("drawing a name");
-  return number;
 }
 
 }  // namespace devferry::detail

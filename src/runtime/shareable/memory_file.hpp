@@ -62,7 +62,4 @@ class MemoryFile {
 /// Throws `OutOfMemoryError` or `DeviceError` for the `errno` of a system call that shares memory.
 [[noreturn]] void fail_to_share(const char* action);
 
-/// A number that no other process will guess or repeat.
-std::uint64_t random_number();
-
 }  // namespace devferry::detail

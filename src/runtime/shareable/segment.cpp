@@ -7,6 +7,7 @@
 
 #include "runtime/mirrors.hpp"
 #include "runtime/shareable/caretaker.hpp"
+#include "support/random.hpp"
 
 namespace devferry::detail {
 namespace {

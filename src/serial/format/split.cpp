@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
-#include <random>
 #include <stdexcept>
 #include <utility>
 
+#include "support/random.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -62,7 +62,7 @@ class Weights {
     return bits ^ (bits >> 31);
   }
 
-  std::uint64_t seed_ = (std::uint64_t{std::random_device()()} << 32) | std::random_device()();
+  std::uint64_t seed_ = random_number();
 };
 
 bool contains(const SplitBox& box, const Dims& element) {

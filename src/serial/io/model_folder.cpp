@@ -1,12 +1,12 @@
 #include "serial/io/model_folder.hpp"
 
 #include <algorithm>
-#include <random>
 #include <utility>
 
 #include "serial/format/format.hpp"
 #include "serial/format/leaves.hpp"
 #include "serial/format/sharded_manifest.hpp"
+#include "support/random.hpp"
 
 namespace devferry::detail {
 namespace {
@@ -80,9 +80,8 @@ std::string with_digits(std::uint64_t number, std::size_t least) {
 }
 
 std::string new_rank_file_name(std::size_t rank, std::size_t ranks) {
-  std::random_device random;
   std::string token(kTokenDigits / 2, '\0');
-  for (char& byte : token) byte = static_cast<char>(random());
+  for (char& byte : token) byte = static_cast<char>(random_number());
   return concat("rank-", with_digits(rank, 5), "-of-", with_digits(ranks, 5), '.', to_hex(token),
                 ".safetensors");
 }

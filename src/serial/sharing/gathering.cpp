@@ -46,6 +46,37 @@ struct NewBlock {
   Indices storages = {};
 };
 
+/// Divides the storages among new blocks, and sets where each of `places` lies within its own.
+std::vector<NewBlock> lay_out(const Packing& packing, const std::vector<StoredBuffer>& stored,
+                              std::vector<SharedBuffer>& places) {
+  std::vector<NewBlock> blocks;
+  std::map<const DeviceState*, std::size_t> filling;  // The last block of each home.
+  for (std::size_t i = 0; i < stored.size(); ++i) {
+    SharedBuffer& place = places[i];
+    place.nbytes = stored[i].padding_before + stored[i].nbytes;
+    place.alignment = std::min(stored[i].alignment, kMostAlignment);
+    const Buffer& original = packing.storages[i].bytes.buffer();
+    const Device& arena = arena_device_of(original);
+    if (stored[i].nbytes == 0) continue;
+
+    const DeviceState& home = home_of(original).state();
+    auto [last, needs_block] = filling.try_emplace(&home);
+    if (!needs_block) {
+      const std::int64_t alignment = std::max(place.alignment, kLeastAlignment);
+      place.offset = round_up(blocks[last->second].nbytes, alignment);
+      needs_block = place.nbytes > home.info().max_allocation - place.offset;
+    }
+    if (needs_block) {
+      place.offset = 0;
+      last->second = blocks.size();
+      blocks.push_back({arena});
+    }
+    blocks[last->second].nbytes = place.offset + place.nbytes;
+    blocks[last->second].storages.push_back(i);
+  }
+  return blocks;
+}
+
 class Gatherer {
  public:
   explicit Gatherer(std::span<const Array> arrays) : arrays_(arrays) {
@@ -130,31 +161,7 @@ class Gatherer {
     const std::vector<StoredBuffer> stored = describe_storages(arrays, packing);
 
     std::vector<SharedBuffer> places(stored.size());
-    std::vector<NewBlock> blocks;
-    std::map<const DeviceState*, std::size_t> filling;  // The last block of each home.
-    for (std::size_t i = 0; i < stored.size(); ++i) {
-      SharedBuffer& place = places[i];
-      place.nbytes = stored[i].padding_before + stored[i].nbytes;
-      place.alignment = std::min(stored[i].alignment, kMostAlignment);
-      const Buffer& original = packing.storages[i].bytes.buffer();
-      const Device& arena = arena_device_of(original);
-      if (stored[i].nbytes == 0) continue;
-
-      const DeviceState& home = home_of(original).state();
-      auto [last, needs_block] = filling.try_emplace(&home);
-      if (!needs_block) {
-        const std::int64_t alignment = std::max(place.alignment, kLeastAlignment);
-        place.offset = round_up(blocks[last->second].nbytes, alignment);
-        needs_block = place.nbytes > home.info().max_allocation - place.offset;
-      }
-      if (needs_block) {
-        place.offset = 0;
-        last->second = blocks.size();
-        blocks.push_back({arena});
-      }
-      blocks[last->second].nbytes = place.offset + place.nbytes;
-      blocks[last->second].storages.push_back(i);
-    }
+    const std::vector<NewBlock> blocks = lay_out(packing, stored, places);
 
     std::vector<PreparedCopy> copies;
     for (const auto& [device, total, members] : blocks) {

@@ -8,6 +8,7 @@
 #include "serial/sharing/gathering.hpp"
 #include "serial/sharing/offers.hpp"
 #include "serial/sharing/opening.hpp"
+#include "support/random.hpp"
 #include "support/text.hpp"
 
 namespace devferry {

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "support/fork.hpp"
+#include "support/random.hpp"
 #include "threads/signals_blocked.hpp"
 
 namespace devferry::detail {

@@ -26,9 +26,9 @@ Device device_for_block(const SegmentFacts& segment, const std::string& spec) {
     ExportableMemory* memory = device.state().context().exportable_memory();
     if (memory != nullptr && memory->identity() == segment.device) return device;
   }
-  fail<DeviceError>("a Shared lies on the GPU that its sender calls ", spec,
-                    ", which this process ",
-                    "cannot see; make that GPU visible, or send a copy with pack");
+  fail<DeviceError>(
+      "a Shared lies on the GPU that its sender calls ", spec,
+      ", which this process cannot see; make that GPU visible, or send a copy with pack");
 }
 
 }  // namespace
