@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "devferry/error.hpp"
+#include "layout/axis_orders.hpp"
 #include "layout/casting.hpp"
 
 namespace devferry::python {
@@ -14,6 +15,17 @@ std::int64_t read_integer(nb::handle value, const char* what, int& overflow) {
     fail<TypeError>(what, " must be an integer, not ", class_name(value));
   }
   return PyLong_AsLongLongAndOverflow(checked(PyNumber_Index(value.ptr())).ptr(), &overflow);
+}
+
+/// "A" is allowed if `layout` is given.
+Order read_order(nb::handle value, bool allow_keep, const Layout* layout) {
+  const std::string name = to_text(value, "order");
+  if (name == "C") return Order::C;
+  if (name == "F") return Order::Fortran;
+  if (name == "K" && allow_keep) return Order::Keep;
+  if (name == "A" && layout != nullptr) return detail::closest_order(*layout);
+  fail<std::invalid_argument>("order must be ", allow_keep ? "'K', " : "",
+                              layout != nullptr ? "'A', " : "", "'C' or 'F', not ", printed(value));
 }
 
 }  // namespace
@@ -76,13 +88,10 @@ nb::tuple to_tuple(const Dims& dims) {
   return items;
 }
 
-Order to_order(nb::handle value, bool allow_keep) {
-  const std::string name = to_text(value, "order");
-  if (name == "C") return Order::C;
-  if (name == "F") return Order::Fortran;
-  if (name == "K" && allow_keep) return Order::Keep;
-  fail<std::invalid_argument>("order must be ", allow_keep ? "'K', " : "", "'C' or 'F', not ",
-                              printed(value));
+Order to_order(nb::handle value, bool allow_keep) { return read_order(value, allow_keep, nullptr); }
+
+Order to_order(nb::handle value, bool allow_keep, const Layout& layout) {
+  return read_order(value, allow_keep, &layout);
 }
 
 Casting to_casting(nb::handle value) {

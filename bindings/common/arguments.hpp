@@ -33,6 +33,9 @@ nb::tuple to_tuple(const Dims& dims);
 /// "C" or "F", or with `allow_keep` also "K".
 Order to_order(nb::handle value, bool allow_keep);
 
+/// The same, or "A" for the order of `layout`.
+Order to_order(nb::handle value, bool allow_keep, const Layout& layout);
+
 /// One of NumPy's five names, such as "same_kind".
 Casting to_casting(nb::handle value);
 
@@ -43,6 +46,9 @@ std::optional<Device> to_device_argument(nb::handle value);
 Device to_required_device(nb::handle value);
 
 std::optional<Queue> to_queue(nb::handle value);
+
+/// Like `to_queue`, but 0 also gives nothing, as Numba's default stream.
+std::optional<Queue> to_stream(nb::handle value);
 
 /// The placement keywords, falling back on those of `using`.
 Placement to_placement(nb::handle device, nb::handle queue, nb::handle allocator, nb::handle kind);

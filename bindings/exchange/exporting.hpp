@@ -4,6 +4,7 @@
 
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/public_scope.hpp"
+#include "bindings/common/transfer_queue.hpp"
 #include "bindings/exchange/importing.hpp"
 #include "bindings/exchange/protocols/cuda.hpp"
 #include "bindings/exchange/protocols/dlpack.hpp"
@@ -57,8 +58,14 @@ void bind_exports(nb::class_<Contents>& type) {
           kSyclInterface, [](Self self) { return export_sycl_array(import_array(self, "self")); },
           "On `sycl` only.")
       .def(
-          "tobytes", [](Self self) { return to_bytes(self); },
-          "The contents as `bytes`, in C order.")
+          "tobytes",
+          [](Self self, nb::handle stream, nb::handle queue) {
+            TransferQueue(stream, queue).synchronize();
+            return to_bytes(self);
+          },
+          optional("stream"), nb::kw_only(), optional("queue"),
+          "The contents as `bytes`, in C order. Given a queue, it first waits for that queue's "
+          "work.")
       .def("__bytes__", [](Self self) { return to_bytes(self); });
 }
 

@@ -1,19 +1,14 @@
 #include <array>
 #include <stdexcept>
 
-#include "array/copying.hpp"
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/objects.hpp"
-#include "bindings/common/package.hpp"
 #include "bindings/common/public_scope.hpp"
 #include "bindings/exchange/exporting.hpp"
 #include "bindings/exchange/importing.hpp"
-#include "bindings/exchange/libraries/pyopencl.hpp"
-#include "bindings/exchange/libraries/torch.hpp"
-#include "bindings/exchange/values.hpp"
-#include "bindings/memory/functions.hpp"
+#include "bindings/memory/array_parts.hpp"
 #include "bindings/memory/indexing.hpp"
-#include "layout/casting.hpp"
+#include "layout/axis_orders.hpp"
 
 namespace devferry::python {
 namespace {
@@ -69,6 +64,8 @@ PyArray with_layout(const PyArray& self, Layout layout) {
 }
 
 PyArray view_as(const PyArray& self, nb::handle dtype) {
+  // `None` cannot be the default, because it means float64, as in NumPy.
+  if (dtype.is(Py_Ellipsis)) return self;
   ElementType other = ElementType::parse(dtype);
   Layout layout = self.layout.reinterpret(other.core.itemsize());
   return {self.buffer, std::move(other), std::move(layout)};
@@ -79,92 +76,34 @@ Dims dims_from_varargs(const nb::args& arguments, const char* what) {
   return to_dims(arguments.size() == 1 ? arguments[0] : nb::handle(arguments), what);
 }
 
-/// Whether NumPy should cast `value`. Anything that can be on a device is never cast, so its type
-/// must already match.
-bool is_host_value(nb::handle value) {
-  return PyArray_Check(value.ptr()) || PyArray_IsAnyScalar(value.ptr()) ||
-         !(is_tensor(value) || nb::hasattr(value, "__dlpack__") ||
-           nb::hasattr(value, "__cuda_array_interface__") || nb::hasattr(value, kSyclInterface) ||
-           is_pyopencl_memory(value));
+/// `np.reshape(a, ...)` tries `a.reshape(..., order=...)`, and converts `a` if that raises
+/// `TypeError`. Programs written before `reshape` had `order` expect a NumPy array from it.
+void refuse_call_from_numpy() {
+  static PyObject* const kName = PyUnicode_InternFromString("__name__");
+  PyObject* globals = PyEval_GetGlobals();
+  PyObject* caller = globals != nullptr ? PyDict_GetItem(globals, kName) : nullptr;
+  if (caller != nullptr && PyUnicode_Check(caller) &&
+      PyUnicode_CompareWithASCIIString(caller, "numpy._core.fromnumeric") == 0) {
+    fail<TypeError>("np.reshape works on the host; an Array's own .reshape gives a view");
+  }
 }
 
-/// The array to copy from in order to assign `value` to elements of `type`.
-Array assignment_source(nb::handle value, const ElementType& type) {
-  if (!is_host_value(value) || is_ndarray_of(value, type)) {
-    return import_values(value, "the value").array;
-  }
-  return import_array(cast_for_assignment(ready_for_numpy(value), type), "the value").array;
+PyArray reshape(const PyArray& self, const nb::args& shape, nb::handle order) {
+  refuse_call_from_numpy();
+  return with_layout(self, detail::reshape(self.layout, dims_from_varargs(shape, "shape"),
+                                           to_order(order, false, self.layout)));
 }
 
-/// Whether to convert `value` inside the copy, in place of NumPy's cast to a temporary.
-bool converts_in_copy(nb::handle value, const ElementType& type) {
-  // A smaller temporary stays in the cache, and costs less than looking at the values does.
-  constexpr std::int64_t kMinElements = 1 << 16;
-  if (!PyArray_Check(value.ptr())) return false;
-  auto* array = reinterpret_cast<PyArrayObject*>(value.ptr());
-  PyArray_Descr* dtype = PyArray_DESCR(array);
-  if (PyArray_SIZE(array) < kMinElements || PyDataType_REFCHK(dtype) ||
-      PyArray_ITEMSIZE(array) == 0) {
-    return false;
-  }
-  const DType source = ElementType::of(nb::handle(reinterpret_cast<PyObject*>(dtype))).core;
-  return detail::find_conversion(type.core, source, Casting::Unsafe) &&
-         nb::cast<bool>(package().casts_quietly(ready_for_numpy(value), type.numpy));
+nb::object ravel(const PyArray& self, nb::handle order) {
+  const Layout walked = detail::in_c_order(self.layout, to_order(order, true, self.layout));
+  if (walked.is_contiguous()) return nb::cast(with_layout(self, walked.reshape({walked.size()})));
+  const Placement placement = ambient_placement();
+  const Array source = self.core().with(walked);
+  const Array compact = without_gil([&] { return source.copy(Order::C, placement); });
+  return wrap(compact.reshape({walked.size()}), self.type.numpy);
 }
 
-void assign(const PyArray& self, nb::handle value, nb::handle queue) {
-  const std::optional<Queue> core_queue = to_queue(queue);
-  const ImportingFor importing(core_queue);
-  // With a queue the cast is made now, so the caller may change `value` as soon as this returns.
-  const bool converts = !core_queue && converts_in_copy(value, self.type);
-  const Array source =
-      converts ? import_values(value, "the value").array : assignment_source(value, self.type);
-  copy_arrays(self.core(), source, core_queue, converts ? Casting::Unsafe : Casting::Equiv);
-}
-
-void fill_with(const PyArray& self, nb::handle value) {
-  const Array source = assignment_source(value, self.type);
-  if (source.layout().size() != 1) {
-    fail<std::invalid_argument>("fill takes one value, not shape ", source.shape(), "; use set");
-  }
-  copy_arrays(self.core(), source, std::nullopt);
-}
-
-nb::object get(const PyArray& self, nb::handle out, nb::handle queue) {
-  const Array source = self.core();
-  const std::optional<Queue> core_queue = to_queue(queue);
-  if (out.is_none()) {
-    nb::object fresh = new_ndarray(source.shape(), self.type.numpy);
-    const Array target = import_array(fresh, "out").array;
-    without_gil([&] { detail::initialize(target, source, core_queue); });
-    return fresh;
-  }
-  const ImportingFor importing(core_queue);
-  const Array target = import_array(out, "out").array;
-  if (target.shape() != source.shape()) {
-    fail<std::invalid_argument>("get: out has shape ", target.shape(), ", but the array has shape ",
-                                source.shape());
-  }
-  copy_arrays(target, source, core_queue);
-  return nb::borrow(out);
-}
-
-nb::object item(const PyArray& self) {
-  if (self.layout.size() != 1) {
-    fail<std::invalid_argument>(
-        "only an array of one element has a single value, not one of shape ", self.layout.shape());
-  }
-  return get(self, nb::none(), nb::none()).attr("item")();
-}
-
-/// Rejects comparison with a number. Comparing by identity would silently give False where NumPy
-/// users expect values to be compared.
-nb::object refuse_comparison(const PyArray& /*self*/, nb::handle other) {
-  if (PyNumber_Check(other.ptr()) != 0 && instance<PyArray>(other) == nullptr) {
-    fail<TypeError>("an Array does not compare values; compare its .get() or .item()");
-  }
-  return nb::not_implemented();
-}
+std::int64_t itemsize_of(const PyArray& self) { return self.layout.itemsize(); }
 
 void bind_attributes(nb::class_<PyArray>& type) {
   PublicScope(type)
@@ -184,6 +123,7 @@ void bind_attributes(nb::class_<PyArray>& type) {
           "ndim", [](const PyArray& self) { return self.layout.rank(); }, "The number of axes.")
       .def_prop_ro(
           "size", [](const PyArray& self) { return self.layout.size(); }, "The number of elements.")
+      .def_prop_overridable("itemsize", itemsize_of, "The size of one element, in bytes.")
       .def_prop_ro(
           "nbytes", [](const PyArray& self) { return self.layout.nbytes(); },
           "The size of the elements, without any gaps between them.")
@@ -201,11 +141,6 @@ void bind_attributes(nb::class_<PyArray>& type) {
              if (self.layout.rank() == 0) fail<TypeError>("a 0-d array has no length");
              return self.layout.shape()[0];
            })
-      .def("__eq__", refuse_comparison, required("other"))
-      // Without these, Python would parse the exported bytes as text.
-      .def("__int__", [](const PyArray& self) { return nb::int_(item(self)); })
-      .def("__float__", [](const PyArray& self) { return nb::float_(item(self)); })
-      .def("__bool__", [](const PyArray& self) { return nb::bool_(item(self)); })
       .def("__repr__", [](nb::handle_t<PyArray> self) {
         const PyArray& array = *instance<PyArray>(self);
         return nb::str("{}({}, {}, device='{}', kind='{}')")
@@ -226,8 +161,9 @@ void bind_views(nb::class_<PyArray>& type) {
       .def_prop_ro(
           "T", [](const PyArray& self) { return with_layout(self, self.layout.transpose()); },
           "A view with the axes reversed.")
-      .def("view", view_as, required("dtype"), "A view of the same bytes as another type.");
-  type.def(
+      .def("view", view_as, required("dtype") = nb::ellipsis(),
+           "A view of the same bytes, as `dtype` if that is given.")
+      .def(
           "transpose",
           [](const PyArray& self, const nb::args& axes) {
             const bool reverse = axes.empty() || (axes.size() == 1 && axes[0].is_none());
@@ -235,59 +171,13 @@ void bind_views(nb::class_<PyArray>& type) {
                                          ? self.layout.transpose()
                                          : self.layout.transpose(dims_from_varargs(axes, "axes")));
           },
-          nb::sig("def transpose(self, *axes)"),
-          "A view with the axes reversed, or in the given order.")
-      .def(
-          "reshape",
-          [](const PyArray& self, const nb::args& shape) {
-            return with_layout(self, self.layout.reshape(dims_from_varargs(shape, "shape")));
-          },
-          nb::sig("def reshape(self, *shape)"),
-          "A view in another shape. Raises ValueError where NumPy would copy.");
-}
-
-void bind_transfers(nb::class_<PyArray>& type) {
-  PublicScope(type)
-      .def(
-          "__setitem__",
-          [](const PyArray& self, nb::handle key, nb::handle value) {
-            assign(index_array(self, key), value, nb::none());
-          },
-          required("key"), required("value"))
-      .def("set", assign, required("x"), nb::kw_only(), optional("queue"),
-           "`self[...] = x`. Host values are cast as NumPy's assignment casts them.")
-      .def("fill", fill_with, required("v"), "Set every element.")
-      .def("get", get, optional("out"), nb::kw_only(), optional("queue"),
-           "Copy into `out`, which may be strided, and return it; or into a new NumPy array.")
-      .def(
-          "copy",
-          [](const PyArray& self, nb::handle order, DEVFERRY_PLACEMENT_PARAMETERS) {
-            const Order axis_order = to_order(order, true);
-            const Placement placement = to_placement(device, queue, allocator, kind);
-            const Array source = self.core();
-            return wrap(without_gil([&] { return source.copy(axis_order, placement); }),
-                        self.type.numpy);
-          },
-          required("order") = "K", nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
-          "A compact copy, on the same device and of the same kind unless the arguments say "
-          "otherwise.")
-      .def(
-          "astype",
-          [](const PyArray& self, nb::handle dtype, nb::handle order,
-             DEVFERRY_PLACEMENT_PARAMETERS) {
-            const ElementType to = ElementType::parse(dtype);
-            const Order axis_order = to_order(order, true);
-            const Placement placement = to_placement(device, queue, allocator, kind);
-            const Array source = self.core();
-            return wrap(without_gil([&] { return source.astype(to.core, axis_order, placement); }),
-                        to.numpy);
-          },
-          required("dtype"), nb::kw_only(), required("order") = "K", DEVFERRY_PLACEMENT_KEYWORDS,
-          "Like `copy`, with the values converted to `dtype`. Always a new array.\n\n"
-          "It casts unsafely, as NumPy's does. A float saturates to an integer's range, and NaN\n"
-          "gives 0.")
-      .def("item", item, "The only element, as a Python value.");
-  type.attr("copy_to_host") = type.attr("get");
+          nb::arg("*axes"), "A view with the axes reversed, or in the given order.")
+      .def("reshape", reshape, nb::arg("*shape"), required("order") = "C",
+           "A view in another shape. Raises ValueError where NumPy would copy.\n\n"
+           "`order` is NumPy's: 'C', 'F' or 'A'.")
+      .def("ravel", ravel, required("order") = "C",
+           "The elements as a contiguous 1-d array: a view if they lie in `order`, else a copy.\n\n"
+           "`order` is NumPy's: 'C', 'F', 'A' or 'K'.");
 }
 
 }  // namespace
@@ -305,6 +195,8 @@ void bind_array(nb::module_& module) {
                         "An array over `buffer`, or over new, uninitialized memory. `offset` and "
                         "`strides` count bytes.");
   bind_attributes(type);
+  bind_flags(module, type);
+  bind_comparison(type);
   bind_views(type);
   bind_transfers(type);
   bind_exports(type);

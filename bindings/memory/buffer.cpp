@@ -4,6 +4,7 @@
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/objects.hpp"
 #include "bindings/common/public_scope.hpp"
+#include "bindings/common/transfer_queue.hpp"
 #include "bindings/exchange/exporting.hpp"
 #include "bindings/exchange/importing.hpp"
 #include "bindings/exchange/values.hpp"
@@ -29,13 +30,17 @@ const std::array<PyType_Slot, 3> kSlots{{{Py_tp_traverse, reinterpret_cast<void*
                                          {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
                                          {0, nullptr}}};
 
-void construct(PyBuffer* self, nb::handle source, nb::handle alignment,
+void construct(PyBuffer* self, nb::handle source, nb::handle size, nb::handle alignment,
                DEVFERRY_PLACEMENT_PARAMETERS) {
+  const bool has_size = !size.is_none();
+  if (has_size && (!PyLong_CheckExact(source.ptr()) || PyObject_IsTrue(source.ptr()) != 0)) {
+    fail<TypeError>("size is another name for nbytes, so pass only one of them");
+  }
   const std::int64_t aligned_to = to_integer(alignment, "alignment");
   // A number is a size. NumPy's scalars also export their bytes, but sharing those is never what
   // the caller means.
-  if (PyNumber_Check(source.ptr()) != 0 && PyArray_IsAnyScalar(source.ptr())) {
-    const std::int64_t nbytes = to_size(source, "nbytes");
+  if (has_size || (PyNumber_Check(source.ptr()) != 0 && PyArray_IsAnyScalar(source.ptr()))) {
+    const std::int64_t nbytes = has_size ? to_size(size, "size") : to_size(source, "nbytes");
     const Placement placement = to_placement(device, queue, allocator, kind);
     new (self) PyBuffer{without_gil([&] { return Buffer(nbytes, placement, aligned_to); })};
     return;
@@ -76,17 +81,22 @@ void copy_from(const PyBuffer& self, nb::handle source, const char* what, nb::ha
   copy_bytes(self.usable(), bytes, core_queue);
 }
 
-nb::object copy_to_host(const PyBuffer& self, nb::handle out, nb::handle queue) {
-  nb::object result = nb::borrow(out);
-  if (out.is_none()) {
+nb::object copy_to_host(const PyBuffer& self, nb::handle out, nb::handle stream, nb::handle ary,
+                        nb::handle queue) {
+  nb::object result = nb::borrow(out_or_ary(out, ary));
+  if (result.is_none()) {
     result = new_ndarray({self.buffer.nbytes()},
                          checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8))));
   }
-  const std::optional<Queue> core_queue = to_queue(queue);
-  const ImportingFor importing(core_queue);
-  copy_bytes(import_bytes(result, "out"), self.usable(), core_queue);
+  const TransferQueue transfer(stream, queue);
+  const ImportingFor importing(transfer.get());
+  const Buffer target = import_bytes(result, ary.is_none() ? "out" : "ary");
+  copy_bytes(target, self.usable(), transfer.get());
+  transfer.finish_with(target);
   return result;
 }
+
+std::int64_t size_of(const PyBuffer& self) { return self.buffer.nbytes(); }
 
 void fill_bytes(const PyBuffer& self, nb::handle byte) {
   const std::int64_t value = to_integer(byte, "byte");
@@ -138,26 +148,20 @@ void bind_pickling_support(nb::module_& module) {
   });
 }
 
-template <class Function, class... Extra>
-void def_classmethod(nb::handle type, const char* name, Function function, const Extra&... extra) {
-  const nb::object bound =
-      nb::cpp_function(function, nb::scope(type), nb::name(name), nb::arg("cls"), extra...,
-                       nb::sig(plain_signature(name, "cls", extra...).c_str()));
-  type.attr(name) = checked(PyClassMethod_New(bound.ptr()));
-}
-
 }  // namespace
 
 void bind_buffer(nb::module_& module) {
   nb::class_<PyBuffer> type(module, "Buffer", "A run of bytes on a device.",
                             nb::type_slots(kSlots.data()), nb::is_weak_referenceable());
   PublicScope(type)
-      .def("__init__", construct, required("nbytes"), nb::kw_only(), required("alignment") = 0,
-           DEVFERRY_PLACEMENT_KEYWORDS,
-           "Allocate `nbytes`, or given a contiguous object in its place, share that one's memory.")
-      .def_prop_ro(
-          "nbytes", [](const PyBuffer& self) { return self.buffer.nbytes(); }, "The size.")
-      .def("__len__", [](const PyBuffer& self) { return self.buffer.nbytes(); })
+      .def("__init__", construct, required("nbytes") = 0, nb::kw_only(), optional("size"),
+           required("alignment") = 0, DEVFERRY_PLACEMENT_KEYWORDS,
+           "Allocate `nbytes`, or given a contiguous object in its place, share that one's "
+           "memory.\n\n"
+           "`size` is RMM's name for `nbytes`.")
+      .def_prop_ro("nbytes", size_of, "The size.")
+      .def_prop_overridable("size", size_of, "RMM's name for `nbytes`.")
+      .def("__len__", size_of)
       .def_prop_ro(
           "ptr",
           [](const PyBuffer& self) -> nb::object {
@@ -181,8 +185,11 @@ void bind_buffer(nb::module_& module) {
       .def_prop_ro(
           "owner", [](const PyBuffer& self) { return self.owner; },
           "None if it owns its memory, else the original exporter.")
-      .def("copy_to_host", copy_to_host, optional("out"), nb::kw_only(), optional("queue"),
-           "Copy to the start of `out` and return it, or to a new NumPy uint8 array.")
+      .def("copy_to_host", copy_to_host, optional("out"), optional("stream"), nb::kw_only(),
+           optional("ary"), optional("queue"),
+           "Copy to the start of `out` and return it, or to a new NumPy uint8 array.\n\n"
+           "`ary` and `stream` are RMM's names for `out` and `queue`. With `stream`, a copy to\n"
+           "ordinary host memory is complete on return.")
       .def(
           "copy_from_host",
           [](const PyBuffer& self, nb::handle data, nb::handle queue) {
@@ -217,18 +224,19 @@ void bind_buffer(nb::module_& module) {
           },
           optional("device"), nb::kw_only(), optional("queue"),
           "Hint that shared memory is about to be used on `device`, by default its own.")
-      .def("__repr__", [](nb::handle_t<PyBuffer> self) {
-        const Buffer& buffer = instance<PyBuffer>(self)->buffer;
-        return nb::str("{}({}, device='{}', kind='{}')")
-            .format(self.type().attr("__name__"), buffer.nbytes(), buffer.device().spec().c_str(),
-                    kind_name(buffer.kind()));
-      });
-  def_classmethod(type, "to_device", to_device, required("data"), nb::kw_only(),
-                  DEVFERRY_PLACEMENT_KEYWORDS,
-                  "A new buffer with a copy of contiguous `data`, in memory order.");
-  def_classmethod(type, "from_pointer", from_pointer, required("ptr"), required("nbytes"),
-                  nb::kw_only(), required("device"), optional("owner"),
-                  "Share the memory at a raw address, and keep `owner` alive.");
+      .def("__repr__",
+           [](nb::handle_t<PyBuffer> self) {
+             const Buffer& buffer = instance<PyBuffer>(self)->buffer;
+             return nb::str("{}({}, device='{}', kind='{}')")
+                 .format(self.type().attr("__name__"), buffer.nbytes(),
+                         buffer.device().spec().c_str(), kind_name(buffer.kind()));
+           })
+      .def_classmethod("to_device", to_device, required("data"), nb::kw_only(),
+                       DEVFERRY_PLACEMENT_KEYWORDS,
+                       "A new buffer with a copy of contiguous `data`, in memory order.")
+      .def_classmethod("from_pointer", from_pointer, required("ptr"), required("nbytes"),
+                       nb::kw_only(), required("device"), optional("owner"),
+                       "Share the memory at a raw address, and keep `owner` alive.");
   bind_exports(type);
   bind_pickling_support(module);
 }

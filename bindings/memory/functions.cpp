@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "array/copying.hpp"
+#include "array/creating.hpp"
 #include "array/host_shortcut.hpp"
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/public_scope.hpp"
@@ -14,6 +15,7 @@
 #include "bindings/exchange/writing.hpp"
 #include "devferry/copy.hpp"
 #include "hostcopy/hostcopy.hpp"
+#include "layout/axis_orders.hpp"
 #include "runtime/device_state.hpp"
 
 namespace devferry::python {
@@ -52,12 +54,36 @@ nb::object to_device(nb::handle x, nb::handle dtype, nb::handle order,
   return wrap(without_gil(make), type->numpy);
 }
 
-template <Array (*Create)(Dims, DType, const Placement&)>
-nb::object create(nb::handle shape, nb::handle dtype, DEVFERRY_PLACEMENT_PARAMETERS) {
+template <detail::InitialBytes Initial>
+nb::object create(nb::handle shape, nb::handle dtype, nb::handle order,
+                  DEVFERRY_PLACEMENT_PARAMETERS) {
   Dims extents = to_dims(shape, "shape");
   const ElementType type = ElementType::parse(dtype, &extents);
+  const Layout layout =
+      Layout::compact(std::move(extents), type.core.itemsize(), to_order(order, false));
   const Placement placement = to_placement(device, queue, allocator, kind);
-  return wrap(without_gil([&] { return Create(extents, type.core, placement); }), type.numpy);
+  const auto make = [&] { return detail::create_array(layout, type.core, Initial, placement); };
+  return wrap(without_gil(make), type.numpy);
+}
+
+template <detail::InitialBytes Initial>
+nb::object create_like(nb::handle x, nb::handle dtype, nb::handle order, nb::handle shape,
+                       DEVFERRY_PLACEMENT_PARAMETERS) {
+  const Placement placement = to_placement(device, queue, allocator, kind);
+  const Imported imported = import_anything(x, std::nullopt);
+  const Array& prototype = imported.array;
+  Dims extents = shape.is_none() ? prototype.shape() : to_dims(shape, "shape");
+  const ElementType type = dtype.is_none() ? ElementType{imported.dtype, prototype.dtype()}
+                                           : ElementType::parse(dtype, &extents);
+  const Layout layout = detail::compact_like(prototype.layout(), extents, type.core.itemsize(),
+                                             to_order(order, true, prototype.layout()));
+  // Another library's host array says nothing about the device that the caller wants.
+  const bool is_placed = is_own(x) || !prototype.device().state().is_cpu();
+  const Buffer* placed_like = is_placed ? &prototype.buffer() : nullptr;
+  const auto make = [&] {
+    return detail::create_array(layout, type.core, Initial, placement, placed_like);
+  };
+  return wrap(without_gil(make), type.numpy);
 }
 
 Imported import_for_dlpack(nb::handle x, DlpackImportOptions options) {
@@ -165,12 +191,22 @@ void bind_functions(nb::module_& module) {
       "It is compact and in native byte order, with its axes in the same order in memory.\n"
       "`dtype` converts the values, as `Array.astype` does. `order` may be 'C' or 'F' instead.\n"
       "The keywords place it, as those of `using` do. With `queue=` the copy goes in that queue.");
-  scope.def("empty", create<Array::empty>, required("shape"), optional("dtype"), nb::kw_only(),
-            DEVFERRY_PLACEMENT_KEYWORDS,
-            "A new, uninitialized array in C order, by default of float64.");
-  scope.def("zeros", create<Array::zeros>, required("shape"), optional("dtype"), nb::kw_only(),
-            DEVFERRY_PLACEMENT_KEYWORDS,
-            "A new array in C order with every byte zero, by default of float64.");
+  using enum detail::InitialBytes;
+  scope.def("empty", create<Uninitialized>, required("shape"), optional("dtype"),
+            required("order") = "C", nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
+            "A new, uninitialized array, by default of float64. `order` is 'C' or 'F'.");
+  scope.def("zeros", create<Zeros>, required("shape"), optional("dtype"), required("order") = "C",
+            nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS,
+            "A new array with every byte zero, by default of float64. `order` is 'C' or 'F'.");
+  scope.def(
+      "empty_like", create_like<Uninitialized>, required("x"), optional("dtype"),
+      required("order") = "K", nb::kw_only(), optional("shape"), DEVFERRY_PLACEMENT_KEYWORDS,
+      "A new, uninitialized array with the shape, dtype and order of axes of `x`.\n\n"
+      "Unless the keywords say otherwise, it has the device and kind of `x`. If `x` is another\n"
+      "library's host array, it is placed as `empty` places it.");
+  scope.def("zeros_like", create_like<Zeros>, required("x"), optional("dtype"),
+            required("order") = "K", nb::kw_only(), optional("shape"), DEVFERRY_PLACEMENT_KEYWORDS,
+            "Like `empty_like`, with every byte zero.");
   scope.def(
       "view", [](nb::handle x) { return to_view(x, import_array(x, "x")); }, required("x"),
       "An array over the memory of `x`, which it keeps alive. Never copies.");

@@ -73,6 +73,16 @@ std::shared_ptr<Allocator> to_allocator(nb::handle value) {
   return std::make_shared<CallableAllocator>(value);
 }
 
+std::optional<Queue> read_queue(nb::handle value, const char* complaint) {
+  if (value.is_none()) return std::nullopt;
+  if (const PyQueue* own = instance<PyQueue>(value)) return own->queue;
+  if (std::optional<Queue> foreign = import_cuda_stream(value)) return foreign;
+  if (std::optional<Queue> foreign = import_pyopencl_queue(value)) return foreign;
+  if (std::optional<Queue> foreign = import_sycl_queue(value)) return foreign;
+  fail<TypeError>(complaint, "a Queue, a PyOpenCL or dpctl queue, or have __cuda_stream__, not ",
+                  class_name(value));
+}
+
 /// Converts the keywords to one level of a placement, without the ambient placement as a fallback.
 Placement to_level(DEVFERRY_PLACEMENT_PARAMETERS) {
   Placement level{to_device_argument(device), to_queue(queue), to_allocator(allocator)};
@@ -93,7 +103,6 @@ nb::str to_python(std::string_view text) {
 
 void bind_device(nb::module_& module) {
   nb::class_<Device> type(module, "Device", "A place where memory lives and work runs.");
-  type.def("__eq__", [](const Device& a, const Device& b) { return a == b; }, nb::is_operator());
   PublicScope(type)
       .def(
           "__init__",
@@ -116,6 +125,13 @@ void bind_device(nb::module_& module) {
       .def(
           "trim", [](const Device& self) { without_gil([&] { self.trim(); }); },
           "Return to the driver the memory that this device keeps for reuse.")
+      .def(
+          "__eq__",
+          [](const Device& self, nb::handle other) -> nb::object {
+            const Device* device = instance<Device>(other);
+            return device != nullptr ? nb::cast(self == *device) : nb::not_implemented();
+          },
+          required("other"))
       .def("__str__", [](const Device& self) { return to_python(self.spec()); })
       .def("__repr__",
            [](const Device& self) { return to_python(concat("Device('", self.spec(), "')")); })
@@ -194,14 +210,18 @@ void bind_pool(nb::module_& module) {
       nb::class_<PyPool>(module, "Pool", "Keeps freed blocks for reuse. Pass it as `allocator=`."))
       .def(
           "__init__",
-          [](PyPool* self, nb::handle device, nb::handle kind, nb::handle limit, bool shareable) {
+          [](PyPool* self, nb::handle device, nb::handle kind, nb::handle limit,
+             nb::handle shareable) {
+            if (!PyBool_Check(shareable.ptr())) {
+              fail<TypeError>("shareable must be True or False, not ", printed(shareable));
+            }
             PoolOptions options{parse_memory_kind(to_text(kind, "kind"))};
             if (!limit.is_none()) options.limit = to_integer(limit, "limit");
-            options.shareable = shareable;
+            options.shareable = shareable.is(Py_True);
             new (self) PyPool{std::make_shared<Pool>(device_or_default(device), options)};
           },
           optional("device"), nb::kw_only(), required("kind") = "device", optional("limit"),
-          nb::arg("shareable") = false,
+          required("shareable") = false,
           "`limit` caps the sum of active and held bytes. `share` leaves the arrays of a "
           "`shareable` pool where they are.")
       .def(
@@ -243,14 +263,11 @@ Device to_required_device(nb::handle value) {
   return spec == "cpu" ? Device(spec) : without_gil([&] { return Device(spec); });
 }
 
-std::optional<Queue> to_queue(nb::handle value) {
-  if (value.is_none()) return std::nullopt;
-  if (const PyQueue* own = instance<PyQueue>(value)) return own->queue;
-  if (std::optional<Queue> foreign = import_cuda_stream(value)) return foreign;
-  if (std::optional<Queue> foreign = import_pyopencl_queue(value)) return foreign;
-  if (std::optional<Queue> foreign = import_sycl_queue(value)) return foreign;
-  fail<TypeError>("queue must be a Queue, a PyOpenCL or dpctl queue, or have __cuda_stream__, not ",
-                  class_name(value));
+std::optional<Queue> to_queue(nb::handle value) { return read_queue(value, "queue must be "); }
+
+std::optional<Queue> to_stream(nb::handle value) {
+  const bool is_zero = PyLong_CheckExact(value.ptr()) && PyObject_IsTrue(value.ptr()) == 0;
+  return is_zero ? std::nullopt : read_queue(value, "stream must be 0, ");
 }
 
 Placement to_placement(DEVFERRY_PLACEMENT_PARAMETERS) {

@@ -150,10 +150,12 @@ void bind_lazy_reading(nb::module_& module) {
            "`dtype` converts the values while reading, as `Array.astype` does.")
       .def("read_into", read_entry_into, required("dst"), nb::kw_only(), casting_keyword(),
            "Read into `dst`, which has the same shape, and return it. `casting` is that of `copy`.")
-      .def("__array__",
-           [](const PyEntry& /*self*/, const nb::args& /*args*/, const nb::kwargs& /*options*/) {
-             fail<TypeError>("an entry has not been read yet; call .read() or .read_into(dst)");
-           })
+      .def(
+          "__array__",
+          [](const PyEntry& /*self*/, const nb::args& /*args*/, const nb::kwargs& /*options*/) {
+            fail<TypeError>("an entry has not been read yet; call .read() or .read_into(dst)");
+          },
+          nb::arg("*args"), nb::arg("**options"))
       .def("__repr__", [](const PyEntry& self) {
         return nb::str("<checkpoint entry {} {}>")
             .format(to_tuple(self.entry.shape()), self.type.numpy);

@@ -1,7 +1,7 @@
 """Move accelerator buffers, strided arrays and kernels between host, devices and processes.
 
 Placement    devices, Device, Queue, Event, Pool, using, set_default
-Memory       to_device, empty, zeros, view, from_dlpack, Array, Buffer
+Memory       to_device, empty, zeros, empty_like, zeros_like, view, from_dlpack, Array, Buffer
 Copies       copy, explain, plan, Plan, copy_ptr_to_host, copy_host_to_ptr
 Kernels      jit, vectorize, Kernel, lang
 Storage      pack, save, load, load_into, open; arrays and kernels also pickle
@@ -30,6 +30,7 @@ from devferry._core import (
     copy_ptr_to_host,
     devices,
     empty,
+    empty_like,
     explain,
     from_dlpack,
     plan,
@@ -37,6 +38,7 @@ from devferry._core import (
     to_device,
     view,
     zeros,
+    zeros_like,
 )
 from devferry._errors import (
     CompileError,
@@ -79,6 +81,7 @@ __all__ = [
     "copy_ptr_to_host",
     "devices",
     "empty",
+    "empty_like",
     "explain",
     "from_dlpack",
     "jit",
@@ -97,6 +100,7 @@ __all__ = [
     "vectorize",
     "view",
     "zeros",
+    "zeros_like",
 ]
 
 _wiring.connect(_sys.modules[__name__])

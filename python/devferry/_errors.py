@@ -1,10 +1,16 @@
-"""The exceptions. Each sets `__module__` to "devferry", which is its stable, public location."""
+"""The exceptions. Each sets `__module__` to "devferry", which is its stable, public location.
+
+Those with a built-in base define `__init__`, because `inspect.signature` cannot read that base's.
+"""
 
 
 class Error(Exception):
     """Base class of the errors that are not caused by the caller's mistake."""
 
     __module__ = "devferry"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
 
 
 class DeviceError(Error):
@@ -32,8 +38,14 @@ class OutOfMemoryError(MemoryError, Error):
 
     __module__ = "devferry"
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+
 
 class PlacementWarning(UserWarning):
     """Data was loaded into a different place, because its saved device or kind is missing."""
 
     __module__ = "devferry"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)

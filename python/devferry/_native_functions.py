@@ -8,13 +8,11 @@ from __future__ import annotations
 import copyreg
 import functools
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from devferry import _core
-
-_Reducer = Callable[[Any], Any]
 
 
 def _members(package: ModuleType) -> Iterator[tuple[str, object]]:
@@ -33,28 +31,14 @@ def _names(package: ModuleType) -> dict[int, str]:
     return {id(member): name for name, member in _members(package)}
 
 
-def _reduce_function(package: ModuleType, function: object) -> object:
+def _reduce(package: ModuleType, function: object) -> Any:
     name = _names(package).get(id(function))
-    return name and (pkgutil.resolve_name, (f"devferry:{name}",))
-
-
-def _reduce_method(package: ModuleType, method: Any) -> object:
-    is_ours = id(method.__func__) in _names(package)
-    return is_ours and (getattr, (method.__self__, method.__name__))
-
-
-def _register(cls: type, reduce_ours: _Reducer) -> None:
-    """Other nanobind extensions may share `cls`. Their functions pickle as they did before."""
-    earlier = copyreg.dispatch_table.get(cls)
-
-    def reduce(subject: object) -> Any:
-        return reduce_ours(subject) or (earlier(subject) if earlier else subject.__reduce_ex__(2))
-
-    copyreg.pickle(cls, reduce)
+    if name is None:
+        raise TypeError(f"cannot pickle {function!r}, which has no public name")
+    return pkgutil.resolve_name, (f"devferry:{name}",)
 
 
 def install_hooks(package: ModuleType) -> None:
-    method: Any = vars(_core.Array)["get"]
-    _register(type(_core.to_device), functools.partial(_reduce_function, package))
-    _register(type(method), functools.partial(_reduce_function, package))
-    _register(type(method.__get__(object())), functools.partial(_reduce_method, package))
+    """Both types are devferry's own, so other extensions' functions pickle as they did before."""
+    for function in (_core.to_device, _core.Array.get):
+        copyreg.pickle(type(function), functools.partial(_reduce, package))

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "array/copying.hpp"
+#include "array/creating.hpp"
 #include "devferry/copy.hpp"
 #include "layout/casting.hpp"
 #include "runtime/placing.hpp"
@@ -26,6 +27,15 @@ Array compact_copy(const Array& src, const DType& dtype, Order order, const Plac
 }
 
 }  // namespace
+
+Array detail::create_array(const Layout& layout, DType dtype, InitialBytes initial,
+                           const Placement& placement, const Buffer* placed_like) {
+  Array array(allocate(layout.nbytes(), 0, placement, placed_like), std::move(dtype), layout);
+  if (initial == InitialBytes::Zeros && !array.buffer().memory()->region.zeroed) {
+    devferry::fill(array.buffer(), 0, placement.queue);
+  }
+  return array;
+}
 
 Array::Array(Buffer buffer, DType dtype, Layout layout)
     : buffer_(std::move(buffer)), dtype_(std::move(dtype)), layout_(std::move(layout)) {
@@ -56,9 +66,8 @@ Array Array::empty(const Layout& layout, DType dtype, const Placement& placement
 }
 
 Array Array::zeros(Dims shape, DType dtype, const Placement& placement) {
-  Array array = empty(std::move(shape), std::move(dtype), placement);
-  if (!array.buffer().memory()->region.zeroed) fill(array.buffer(), 0, placement.queue);
-  return array;
+  const Layout layout = Layout::compact(std::move(shape), dtype.itemsize());
+  return detail::create_array(layout, std::move(dtype), detail::InitialBytes::Zeros, placement);
 }
 
 Array Array::copy(Order order, const Placement& placement) const {

@@ -56,6 +56,7 @@ def sample_objects(folder):
             "configured kernel": kernel[1, 1],
             "device function": dv.jit("def f(a): return a", device=True),
             "ufunc": dv.vectorize("f8(f8)")("def f(a): return a"),
+            "flags": array.flags,
             "cache info": kernel.cache_info(),
             "open file": file,
             "entry": file["a"],

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import re
 from inspect import Parameter
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -11,13 +10,8 @@ _PLACEMENT = ("device", "queue", "allocator", "kind")
 
 
 def signatures_of(function):
-    """Returns a signature for each overload of a Python or nanobind function, method or class."""
-    is_class = isinstance(function, type)
-    inner = function.__init__ if is_class else getattr(function, "__func__", function)
-    if not (overloads := getattr(inner, "__nb_signature__", None)):
-        return [_spell(inspect.signature(function).parameters.values())]
-    is_bound = is_class or inner is not function
-    return [_spell(_read_native(text, defaults)[is_bound:]) for text, _, defaults in overloads]
+    """The signature of a function, method or class, in the list that frozen releases hold."""
+    return [_spell(inspect.signature(function).parameters.values())]
 
 
 def accepts(new, old):
@@ -51,10 +45,6 @@ def _literal(source):
         return ast.literal_eval(source)
     except (ValueError, SyntaxError):
         return ...
-
-
-def _read_native(text, defaults):
-    return _parse(re.sub(r"\\=?(\d+)", lambda match: repr(defaults[int(match[1])]), text))
 
 
 def _parse(head):

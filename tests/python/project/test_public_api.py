@@ -24,7 +24,7 @@ NAME = None  # Marks a name that is never called, or is called only inside a ker
 MODULES = {
     "devferry": {
         "Array": f"(shape, dtype, *, buffer=None, offset=0, strides=None, order='C', {PLACEMENT})",
-        "Buffer": f"(nbytes, *, alignment=0, {PLACEMENT})",
+        "Buffer": f"(nbytes=0, *, size=None, alignment=0, {PLACEMENT})",
         "CheckpointManager": "(folder, *, keep=None, group=None)",
         "CompileError": NAME,
         "Device": "(spec)",
@@ -45,7 +45,8 @@ MODULES = {
         "copy_host_to_ptr": "(data, ptr, *, device, queue=None)",
         "copy_ptr_to_host": "(ptr, out, *, device, queue=None)",
         "devices": "()",
-        "empty": f"(shape, dtype=None, *, {PLACEMENT})",
+        "empty": f"(shape, dtype=None, order='C', *, {PLACEMENT})",
+        "empty_like": f"(x, dtype=None, order='K', *, shape=None, {PLACEMENT})",
         "explain": "(dst, src, *, casting='equiv')",
         "from_dlpack": "(x, *, device=None, copy=None)",
         "interop": NAME,
@@ -66,7 +67,8 @@ MODULES = {
         "using": f"(*, {PLACEMENT})",
         "vectorize": "(signatures, *, target=None)",
         "view": "(x)",
-        "zeros": f"(shape, dtype=None, *, {PLACEMENT})",
+        "zeros": f"(shape, dtype=None, order='C', *, {PLACEMENT})",
+        "zeros_like": f"(x, dtype=None, order='K', *, shape=None, {PLACEMENT})",
     },
     "devferry.interop": {"dask": NAME, "pyopencl": NAME, "torch": NAME},
     "devferry.interop.dask": {"DevicePlugin": "(device=None, *, pool=True, limit=None)"},
@@ -89,30 +91,34 @@ def attributes(names):
 
 MEMBERS = {
     "Array": {
-        **attributes("T buffer device dtype kind nbytes ndim offset shape size strides"),
+        **attributes(
+            "T buffer device dtype flags itemsize kind nbytes ndim offset shape size strides"
+        ),
         "astype": f"(dtype, *, order='K', {PLACEMENT})",
         "copy": f"(order='K', *, {PLACEMENT})",
-        "copy_to_host": "(out=None, *, queue=None)",
+        "copy_to_host": "(out=None, stream=None, *, ary=None, queue=None)",
+        "copy_to_device": "(ary, stream=None, *, queue=None)",
         "fill": "(v)",
         "get": "(out=None, *, queue=None)",
         "item": "()",
-        "reshape": "(*shape)",
+        "ravel": "(order='C')",
+        "reshape": "(*shape, order='C')",
         "set": "(x, *, queue=None)",
-        "tobytes": "()",
+        "tobytes": "(stream=None, *, queue=None)",
         "transpose": "(*axes)",
-        "view": "(dtype)",
+        "view": "(dtype=...)",
     },
     "Buffer": {
-        **attributes("alignment device kind nbytes owner ptr readonly"),
+        **attributes("alignment device kind nbytes owner ptr readonly size"),
         "copy": f"(*, {PLACEMENT})",
         "copy_from_device": "(obj, *, queue=None)",
         "copy_from_host": "(data, *, queue=None)",
-        "copy_to_host": "(out=None, *, queue=None)",
+        "copy_to_host": "(out=None, stream=None, *, ary=None, queue=None)",
         "fill": "(byte)",
         "from_pointer": "(ptr, nbytes, *, device, owner=None)",
         "prefetch": "(device=None, *, queue=None)",
         "to_device": f"(data, *, {PLACEMENT})",
-        "tobytes": "()",
+        "tobytes": "(stream=None, *, queue=None)",
     },
     "CheckpointManager": {
         "latest": "()",
@@ -134,6 +140,7 @@ MEMBERS = {
     "configured kernel": {**attributes("blockdim griddim"), "cache_info": "()"},
     "device function": {},
     "ufunc": {"cache_info": "()"},
+    "flags": attributes("c_contiguous f_contiguous forc writeable"),
     "cache info": attributes("compiled loaded count index"),
     "open file": {**attributes("metadata get items keys values"), "close": "()"},
     "entry": {
@@ -189,12 +196,7 @@ def without_types(definition):
 
 
 def parameters(function):
-    function = function.__init__ if isinstance(function, type) else function
-    if native := getattr(getattr(function, "__func__", function), "__nb_signature__", None):
-        ((text, _, defaults),) = native
-        text = re.sub(r"\\(\d+)", lambda match: repr(defaults[int(match[1])]), text)
-    else:
-        text = f"def function{inspect.signature(function)}"
+    text = f"def function{inspect.signature(function)}".replace("=Ellipsis", "=...")
     return without_types(ast.parse(f"{text}: ...").body[0])
 
 
@@ -242,9 +244,7 @@ def test_everything_has_a_docstring():
         value = getattr(dv, name)
         members = vars(value) if isinstance(value, type) else {}
         for each in [value, *(members[member] for member in public_names(value) & set(members))]:
-            each = getattr(each, "__func__", each)
-            native = getattr(each, "__nb_signature__", None)
-            docstring = native[0][1] if native else each.__doc__
+            docstring = getattr(each, "__func__", each).__doc__
             assert docstring and not docstring.startswith("(self)"), (name, each)
 
 
@@ -269,7 +269,6 @@ def test_the_stub_matches_the_extension():
     for name in MEMBERS.keys() & classes.keys():
         inherited = classes["_Exports"] if name in ("Array", "Buffer") else []
         members = functions(inherited + classes[name])
-        members |= {"copy_to_host": members["get"]} if name == "Array" else {}
         assert {each for each in members if each[0] != "_"} == set(MEMBERS[name])
         for member, wanted in (MEMBERS[name] | {"__init__": MODULES["devferry"][name]}).items():
             if wanted is not NAME:

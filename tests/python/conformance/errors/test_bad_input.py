@@ -171,8 +171,7 @@ def test_mistake_raises_and_writes_nothing(device, statement, error):
     names = {"a": array, "b": array.buffer, "d": device, "host": host}
     with pytest.raises(error, match=r"\S+ \S+ \S+") as caught:
         exec(statement, {"dv": dv, "np": np, "ramp": ramp, "HUGE": HUGE, **names})
-    # Only the statements that misspell a keyword may fail before they reach devferry's checks.
-    assert "devise=" in statement or "incompatible function arguments" not in str(caught.value)
+    assert "incompatible function arguments" not in str(caught.value)
     assert_same(array, ramp(3, 4))
     assert_same(host, -ramp(3, 4))
 
