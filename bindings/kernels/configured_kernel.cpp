@@ -49,38 +49,43 @@ Contents from_subscript(nb::handle kernel, nb::handle subscript) {
   const Py_ssize_t count = PyTuple_Check(subscript.ptr()) ? PyTuple_GET_SIZE(subscript.ptr()) : 0;
   if (count < 2 || count > 4) {
     fail<std::invalid_argument>(
-        "launch with kernel[grid, block] or kernel[grid, block, queue], not with ",
+        "launch with kernel[grid, block], kernel[grid, block, queue] or "
+        "kernel[grid, block, queue, shared_bytes], not with ",
         printed(subscript));
   }
   const auto item = [&](Py_ssize_t i) { return PyTuple_GET_ITEM(subscript.ptr(), i); };
   if (item(1) == Py_None) {
     fail<TypeError>("a launch's block cannot be None; kernel.forall(n) picks one for n threads");
   }
-  if (count == 4 && to_integer(item(3), "the size of dynamic shared memory") != 0) {
-    fail<std::invalid_argument>("a launch cannot ask for ", printed(item(3)),
-                                " bytes of dynamic shared memory, only for 0; give `shared.array` ",
-                                "a constant shape");
-  }
+  const std::int64_t shared_bytes =
+      count == 4 ? to_integer(item(3), "the size of dynamic shared memory") : 0;
   return {nb::borrow(kernel),
           nb::borrow(count > 2 ? item(2) : Py_None),
-          {to_dims(item(0), "grid"), to_dims(item(1), "block")}};
+          {.grid = to_dims(item(0), "grid"),
+           .block = to_dims(item(1), "block"),
+           .shared_bytes = shared_bytes}};
 }
 
-/// Takes a kernel and its subscript, or a kernel, a number of threads and a queue.
+/// Takes a kernel and its subscript, or a kernel, a number of threads, a queue and a size of
+/// dynamic shared memory.
 PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject* /*keywords*/) {
   return in_slot([&] {
     PyObject* kernel = nullptr;
     PyObject* size = nullptr;
     PyObject* queue = nullptr;
-    if (PyArg_UnpackTuple(arguments, "ConfiguredKernel", 2, 3, &kernel, &size, &queue) == 0) {
+    PyObject* shared_bytes = nullptr;
+    if (PyArg_UnpackTuple(arguments, "ConfiguredKernel", 2, 4, &kernel, &size, &queue,
+                          &shared_bytes) == 0) {
       throw nb::python_error();
     }
     Contents contents =
         queue == nullptr
             ? from_subscript(kernel, size)
             : Contents{nb::borrow(kernel), nb::borrow(queue), {.threads = to_integer(size, "n")}};
+    if (shared_bytes != nullptr)
+      contents.sizes.shared_bytes = to_integer(shared_bytes, "sharedmem");
     detail::check_sizes(contents.sizes);
-    to_launch_queue(contents.queue);
+    to_stream(contents.queue);
     nb::object self = checked(type->tp_alloc(type, 0));
     std::construct_at(&contents_of(self.ptr()), std::move(contents));
     return self;
@@ -99,7 +104,7 @@ PyObject* call(PyObject* self, PyObject* values, PyObject* keywords) {
     const Kernel* kernel = instance<Kernel>(state);
     if (kernel == nullptr) fail<TypeError>(printed(contents.kernel), " is not a kernel");
     LaunchConfig config = contents.sizes;
-    config.queue = to_launch_queue(contents.queue);
+    config.queue = to_stream(contents.queue);
     const auto arguments = nb::borrow<nb::tuple>(values);
     const bool exact = nb::getattr(contents.kernel, kInfersTypes).is(Py_True);
     nb::object missing = launch(*kernel, config, arguments, exact);

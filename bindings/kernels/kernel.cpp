@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "bindings/common/arguments.hpp"
+#include "bindings/common/dtypes.hpp"
 #include "bindings/common/gil.hpp"
 #include "bindings/exchange/importing.hpp"
+#include "bindings/kernels/kernel_arguments.hpp"
 #include "bindings/kernels/launching.hpp"
 #include "kernel/launch.hpp"
 #include "kernel/stand_ins.hpp"
@@ -34,15 +36,14 @@ void bind_launch_config(nb::module_& module) {
       .def(
           "__init__",
           [](LaunchConfig* self, nb::handle grid, nb::handle block, nb::handle queue) {
-            new (self) LaunchConfig(checked_config(
-                {to_dims(grid, "grid"), to_dims(block, "block"), to_launch_queue(queue)}));
+            new (self) LaunchConfig(
+                checked_config({to_dims(grid, "grid"), to_dims(block, "block"), to_stream(queue)}));
           },
           required("grid"), required("block"), optional("queue"))
       .def_static(
           "of_threads",
           [](nb::handle threads, nb::handle queue) {
-            return checked_config(
-                {.queue = to_launch_queue(queue), .threads = to_integer(threads, "n")});
+            return checked_config({.queue = to_stream(queue), .threads = to_integer(threads, "n")});
           },
           required("threads"), optional("queue"))
       .def(
@@ -56,6 +57,7 @@ void bind_launch_config(nb::module_& module) {
                    [](const LaunchConfig& self) { return to_triple(detail::sizes_of(self).grid); })
       .def_prop_ro("block",
                    [](const LaunchConfig& self) { return to_triple(detail::sizes_of(self).block); })
+      .def_ro("shared_bytes", &LaunchConfig::shared_bytes)
       .def_prop_ro("threads", [](const LaunchConfig& self) {
         return self.threads ? nb::cast(*self.threads) : nb::none();
       });
@@ -108,19 +110,22 @@ nb::tuple describe(const detail::Parameter& parameter) {
   constexpr std::array kForms = {"number", "array", "pointer"};
   constexpr std::array kOrders = {"C", "F", "A"};
   constexpr std::array kModes = {"read", "write", "both"};
-  return nb::make_tuple(parameter.dtype.name(), kForms.at(static_cast<int>(parameter.form)),
-                        parameter.rank, kOrders.at(static_cast<int>(parameter.order)),
-                        kModes.at(static_cast<int>(parameter.mode)));
+  return nb::make_tuple(
+      to_numpy_dtype(parameter.dtype), kForms.at(static_cast<int>(parameter.form)), parameter.rank,
+      kOrders.at(static_cast<int>(parameter.order)), kModes.at(static_cast<int>(parameter.mode)));
+}
+
+nb::tuple describe(const std::string& nesting, const std::vector<detail::Parameter>& parameters) {
+  nb::list described;
+  for (const detail::Parameter& parameter : parameters) described.append(describe(parameter));
+  return nb::make_tuple(nesting, described);
 }
 
 nb::tuple parse_signature(const std::string& text) {
   const auto signature = detail::Signature::parse(text);
-  nb::list parameters;
-  for (const detail::Parameter& parameter : signature.parameters) {
-    parameters.append(describe(parameter));
-  }
-  if (signature.result) return nb::make_tuple(describe(*signature.result), parameters);
-  return nb::make_tuple(signature.declares_result ? nb::cast("void") : nb::none(), parameters);
+  nb::object result = nb::none();
+  if (signature.declares_result) result = describe(signature.result_nesting, signature.results);
+  return nb::make_tuple(result, describe(signature.nesting, signature.parameters));
 }
 
 nb::object empty_beside(const PyArray& source, nb::handle shape, nb::handle dtype,
@@ -148,6 +153,7 @@ void bind_kernel(nb::module_& module) {
   bind_state(module);
   bind_configured_kernel(module);
   module.def("parse_signature", parse_signature);
+  module.def("dtype_name", [](nb::handle dtype) { return ElementType::of(dtype).core.name(); });
   module.def("empty_beside", empty_beside, nb::arg("source"), nb::arg("shape"), nb::arg("dtype"),
              nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);
   module.def("named_device", named_device, nb::kw_only(), DEVFERRY_PLACEMENT_KEYWORDS);

@@ -34,6 +34,8 @@ struct LaunchConfig {
   std::optional<Device> device = std::nullopt;
   /// If set, replaces `grid` and `block`: at least this many threads run, along one axis.
   std::optional<std::int64_t> threads = std::nullopt;
+  /// The size of each block's dynamic shared memory, up to 48 KiB.
+  std::int64_t shared_bytes = 0;
 };
 
 /// A kernel: source code with typed parameters, and the binaries compiled from it. It is compiled
@@ -60,7 +62,7 @@ class Kernel {
   /// An array or a number.
   class Argument {
    public:
-    /// `letter` is NumPy's kind: one of "biufc".
+    /// `letter` is NumPy's kind: one of "biufc". It is 'E' for `bfloat16`.
     struct Number {
       char letter = 'i';
       std::int64_t itemsize = 0;

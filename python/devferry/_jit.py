@@ -5,18 +5,21 @@ The compiler is imported on first use: a kernel that arrives with its binaries n
 
 from __future__ import annotations
 
+import cmath
 import dataclasses
 import inspect
 import math
+import operator
 import re
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
 from devferry import _core
+from devferry._compiler import type_objects
 from devferry._compiler.definition import Definition
 from devferry._kernel import Kernel, Storable
 
@@ -24,12 +27,21 @@ Function = Callable[..., Any]
 
 # The names that a kernel given as source text can use without importing them.
 _default_names: dict[str, object] = {}
+_type_names: dict[str, object] = {}
+
+# Numba's options that affect only speed or debugging.
+_HINTS = {
+    *("inline", "forceinline", "fastmath", "opt", "lto", "cache", "debug", "lineinfo"),
+    *("max_registers", "launch_bounds", "shared_memory_carveout", "nopython", "nogil"),
+}
 
 
 class Defined(Storable):
     """A kernel, device function or ufunc made from a Python function, whose name it takes."""
 
     def __init__(self, definition: Definition) -> None:
+        # Numba's name for the function that was decorated. Source text and pickles have none.
+        self.py_func = definition.function
         self._definition = definition
         self.__name__ = definition.name
         self.__doc__ = definition.docstring
@@ -71,30 +83,28 @@ if TYPE_CHECKING:
 
 
 @overload
-def jit(subject: str | Sequence[str] | None = None, /, *, device: Literal[True]) -> Any: ...
+def jit(subject: Function, /, *, device: Literal[True], **hints: Any) -> DeviceFunction: ...
 @overload
-def jit(subject: Function, /, *, device: Literal[True]) -> DeviceFunction: ...
+def jit(subject: object = None, /, *, device: Literal[True], **hints: Any) -> Any: ...
 @overload
-def jit(subject: Function, /, *, boundscheck: bool = False) -> Kernel: ...
+def jit(subject: Function, /, *, boundscheck: bool = False, **hints: Any) -> Kernel: ...
 @overload
-def jit(subject: str, /, *, boundscheck: bool = False) -> KernelOrDecorator: ...
+def jit(subject: str, /, *, boundscheck: bool = False, **hints: Any) -> KernelOrDecorator: ...
 @overload
 def jit(
-    subject: Sequence[str] | None = None, /, *, boundscheck: bool = False
+    subject: object = None, /, *, boundscheck: bool = False, **hints: Any
 ) -> Callable[[Function | str], Kernel]: ...
 def jit(
-    subject: Function | str | Sequence[str] | None = None,
-    /,
-    *,
-    device: bool = False,
-    boundscheck: bool = False,
+    subject: object = None, /, *, device: bool = False, boundscheck: bool = False, **hints: Any
 ) -> Any:
     """Compile a Python function, or its source text, as a kernel or a device function.
 
-    Given one or more signatures, such as "void(float32[:, ::1], int32)", it returns a decorator
-    whose kernel refuses other types. Without any, the kernel specializes for each call's types.
+    Given one or more signatures, as text such as "void(float32[:, ::1], int32)" or as Numba's
+    objects, it returns a decorator whose kernel refuses other types. Without any, the kernel
+    specializes for each call's types. Numba's `hints`, such as `fastmath`, change nothing.
     `boundscheck` turns an index out of range into `IndexError`, in its device functions too.
     """
+    check_hints("jit", hints)
     if not isinstance(device, bool):
         raise TypeError(
             f"jit's device= is True for a device function, not {device!r}; a kernel runs where its "
@@ -121,17 +131,39 @@ def jit(
     return decorate
 
 
+def check_hints(function: str, hints: Mapping[str, object]) -> None:
+    for name, value in hints.items():
+        if name == "link" and value:
+            raise TypeError(f"{function}() cannot link other code; write that as a devferry.Kernel")
+        if name not in _HINTS and name != "link":
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+
+
 def is_source_text(text: str) -> bool:
     return re.search(r"\bdef\s", text) is not None
 
 
 def as_signatures(given: object, example: str = "void(float32[:], int32)") -> tuple[str, ...]:
-    signatures = tuple(given) if isinstance(given, list | tuple) else (given,)
-    if not signatures or not all(isinstance(signature, str) for signature in signatures):
+    """A tuple of types is one signature, and any other tuple or list holds several."""
+    is_list = isinstance(given, list | tuple) and _signature_text(given) is None
+    signatures = [_signature_text(each) for each in (given if is_list else [given])]  # type: ignore[attr-defined]
+    if not signatures or None in signatures:
         raise TypeError(
             f"expected a signature such as {example!r}, or a list of them, not {given!r}"
         )
-    return signatures
+    return tuple(map(str, signatures))
+
+
+def _signature_text(given: object) -> str | None:
+    if not isinstance(given, str):
+        return type_objects.signature_text(given)
+    # Numba evaluates a string among its types, which lets one spell these three.
+    if re.search(r"\b(UniTuple|Tuple|Array)\(", given):
+        try:
+            return type_objects.signature_text(eval(given, {"__builtins__": {}, **_type_names}))
+        except (NameError, SyntaxError) as error:
+            raise ValueError(f"signature {given!r}: {error}") from None
+    return given
 
 
 def define(function: object, signatures: tuple[str, ...], caller: types.FrameType) -> Definition:
@@ -175,4 +207,7 @@ def _local_names(frame: types.FrameType) -> dict[str, object]:
 def set_default_names(lang: types.ModuleType) -> None:
     """Takes `devferry.lang` as an argument, because that module imports this one."""
     _default_names.update({name: getattr(lang, name) for name in lang.__all__})
-    _default_names.update(math=math, np=np, numpy=np, cuda=lang, lang=lang)
+    _type_names.update({name: getattr(lang.types, name) for name in lang.types.__all__})
+    _default_names.update(
+        math=math, cmath=cmath, operator=operator, np=np, numpy=np, cuda=lang, lang=lang
+    )

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, SupportsIndex
 
 from devferry import _core
 
 Extents = SupportsIndex | Sequence[SupportsIndex]
-# Grid and block, then a queue, then Numba's size of dynamic shared memory.
+# Grid and block, then a queue, then the bytes of dynamic shared memory.
 Configuration = (
     tuple[Extents, Extents] | tuple[Extents, Extents, object] | tuple[Extents, Extents, object, int]
 )
+
+
+def queue_or_stream(queue: object, stream: object) -> object:
+    """`stream` is Numba's name for a queue, and its 0 means none."""
+    if stream is None or (type(stream) is int and stream == 0):
+        return queue
+    if queue is not None:
+        raise TypeError("pass stream= or queue=, not both")
+    return stream
 
 
 class CacheInfo(NamedTuple):
@@ -58,13 +68,31 @@ class Kernel(Storable):
     def __getitem__(self, configuration: Configuration) -> ConfiguredKernel:
         """`kernel[grid, block]` runs `grid` blocks of `block` threads when it is called.
 
-        Each has one to three extents. With a queue as a third item, the launch goes in it.
+        Each has one to three extents. With a queue as a third item, the launch goes in it. A
+        fourth item is the size in bytes of each block's dynamic shared memory.
         """
         return ConfiguredKernel(self, configuration)
 
-    def forall(self, n: SupportsIndex, *, queue: object = None) -> ConfiguredKernel:
-        """A launch of at least `n` threads along one axis. The kernel must ignore the surplus."""
-        return ConfiguredKernel(self, n, queue)
+    def forall(
+        self,
+        n: SupportsIndex,
+        tpb: SupportsIndex = 0,
+        stream: object = 0,
+        sharedmem: SupportsIndex = 0,
+        *,
+        queue: object = None,
+    ) -> ConfiguredKernel:
+        """A launch of at least `n` threads along one axis. The kernel must ignore the surplus.
+
+        `tpb` is the number of threads in a block, or 0 to let the device choose. `stream` is
+        Numba's name for `queue`, and `sharedmem` the bytes of dynamic shared memory.
+        """
+        queue = queue_or_stream(queue, stream)
+        if tpb and (threads := operator.index(n)) > 0:
+            return ConfiguredKernel(
+                self, (-(-threads // operator.index(tpb)), tpb, queue, sharedmem)
+            )
+        return ConfiguredKernel(self, n, queue, sharedmem)
 
     def cache_info(self) -> CacheInfo:
         """The programs that this process has `compiled`, and `loaded` from a binary."""

@@ -9,7 +9,8 @@ The header is a JSON object:
     "kind"       "kernel", "jit", "device function" or "ufunc"
     "functions"  unless it is a "kernel": the definition and those that it calls, callees first
     "target"     for "ufunc": a device spec or null
-    "launch"     for a configured kernel: {"grid": [...], "block": [...]} or {"threads": n}
+    "launch"     for a configured kernel: {"grid": [...], "block": [...]} or {"threads": n},
+                 and "shared_bytes" if that is not 0
     "states"     the length of each state
 
 A state is what the C++ `Kernel::serialize` gives. A ufunc has one for each signature.
@@ -42,6 +43,8 @@ def take_apart(subject: Storable) -> tuple[dict[str, Any], list[_core.KernelStat
         config = subject._config
         sizes = {"grid": config.grid, "block": config.block}
         header["launch"] = sizes if config.threads is None else {"threads": config.threads}
+        if config.shared_bytes:
+            header["launch"]["shared_bytes"] = config.shared_bytes
         subject = subject._kernel
     if isinstance(subject, Defined):
         header["functions"] = definition.encode(subject._definition)
@@ -117,10 +120,11 @@ def _assemble(header: dict[str, Any], states: list[_core.KernelState]) -> Storab
     match header.get("launch"):
         case None:
             return kernel
-        case {"threads": threads}:
-            return kernel.forall(threads)
-        case sizes:
-            return kernel[tuple(sizes["grid"]), tuple(sizes["block"])]
+        case {"threads": threads} as sizes:
+            return kernel.forall(threads, sharedmem=sizes.get("shared_bytes", 0))
+        case {"grid": grid, "block": block} as sizes:
+            return kernel[tuple(grid), tuple(block), None, sizes.get("shared_bytes", 0)]
+    raise ValueError("its launch has no size")
 
 
 def _reduce(subject: Storable) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -15,11 +15,19 @@ from numpy.typing import NDArray
 
 from devferry import _core
 from devferry._compiler.definition import Definition, Symbol
-from devferry._compiler.signatures import parse
-from devferry._compiler.types import KIND_ORDER, SCALAR_CODES, Scalar
+from devferry._compiler.signatures import Tree, parse
+from devferry._compiler.types import (
+    KIND_ORDER,
+    ArrayType,
+    Element,
+    Record,
+    Scalar,
+    element_type,
+    kind_of,
+)
 from devferry._core import Array, Device, view
-from devferry._jit import Defined, Function, as_signatures, define
-from devferry._kernel import CacheInfo
+from devferry._jit import Defined, Function, as_signatures, check_hints, define
+from devferry._kernel import CacheInfo, queue_or_stream
 
 AnyArray = Array | NDArray[Any]
 # A Python number is weakly typed, as in NumPy: it adopts the type that the arrays require.
@@ -44,17 +52,33 @@ _DEVICE_SLAB_BYTES = 256 << 20
 _LINE_BYTES = 64
 
 
+def _element_of(declared: Tree | str) -> Element | None:
+    if isinstance(declared, ArrayType) and isinstance(declared.element, Record):
+        return None if declared.rank else declared.element
+    return declared if isinstance(declared, Scalar) else None
+
+
+def _can_cast(source: np.dtype[Any], target: np.dtype[Any], casting: Any) -> bool:
+    """NumPy's rule, except that a record matches only its own type, byte order aside."""
+    if source.names or target.names:
+        return element_type(source) == element_type(target)
+    if casting == "same_kind" and kind_of(source) == kind_of(target):
+        return True  # ml_dtypes does not count its types among the floats.
+    return np.can_cast(source, target, casting)
+
+
 class _Loop:
     """A ufunc loop: one signature, with a specialization for each rank and layout seen so far."""
 
     def __init__(self, function: Definition, signature: str, state: _core.KernelState) -> None:
         parsed = parse(signature)
-        types = [each for each in (parsed.result, *parsed.parameters) if isinstance(each, Scalar)]
+        types = [*filter(None, map(_element_of, (parsed.result, *parsed.parameters)))]
         if len(types) != 1 + len(parsed.parameters) or not parsed.parameters:
             raise TypeError(
                 f"a signature for vectorize maps numbers to a number, as in 'float64(float64)', "
-                f"which {signature!r} does not"
+                f"which {signature!r} does not; records may stand for numbers"
             )
+        self.types = types
         self.result, *self.inputs = (each.dtype for each in types)
         self.state = state
         self._function = dataclasses.replace(function, signatures=(signature,))
@@ -64,8 +88,8 @@ class _Loop:
         from devferry._compiler.translate import translate
 
         result, *inputs = parse(signature).parameters
-        assert not isinstance(result, Scalar)
-        source = _kernel_source(result.rank, [not isinstance(each, Scalar) for each in inputs])
+        assert isinstance(result, ArrayType)
+        source = _kernel_source(result.rank, [isinstance(each, ArrayType) for each in inputs])
         constants = {**_KERNEL_NAMES, "function": self._function}
         kernel = Definition("vectorize", source, "<vectorize>", 1, constants)
         self.state.add(*translate(kernel, signature.replace("(", "(out ", 1), boundscheck=False))
@@ -113,6 +137,8 @@ class Ufunc(Defined):
         `Array`, placed like the first input that is an `Array`, unless the placement keywords
         override that.
         """
+        if "stream" in placement:
+            placement["queue"] = queue_or_stream(placement.get("queue"), placement.pop("stream"))
         if unknown := placement.keys() - {"device", "queue", "allocator", "kind"}:
             raise TypeError(
                 f"{self.__name__} takes out= and the placement keywords, but not {min(unknown)}="
@@ -163,15 +189,19 @@ class Ufunc(Defined):
 
     def _choose_loop(self, operands: list[Operand]) -> _Loop:
         """The loop that matches exactly, else the first that every input can safely be cast to."""
-        strong = [each.dtype for each in operands if isinstance(each, _TYPED)]
+        strong = [
+            each.dtype for each in operands if isinstance(each, _TYPED) and not each.dtype.names
+        ]
         highest = max((KIND_ORDER.get(dtype.kind, 2) for dtype in strong), default=-1)
 
         def fits(operand: Operand, dtype: np.dtype[Any], casting: Any) -> bool:
             if isinstance(operand, _TYPED):
-                return np.can_cast(operand.dtype, dtype, casting)
+                return _can_cast(operand.dtype, dtype, casting)
+            if dtype.names:
+                return False
             level = KIND_ORDER[np.dtype(type(operand)).kind]
             if level <= highest:
-                return level <= KIND_ORDER[dtype.kind]
+                return level <= KIND_ORDER[kind_of(dtype)]
             return np.can_cast(np.result_type(*strong, type(operand)(0)), dtype, casting)
 
         for casting in ("equiv", "safe"):
@@ -188,7 +218,7 @@ class Ufunc(Defined):
         target = out if isinstance(out, np.ndarray) else view(out)
         if _broadcast_shape([shape, target.shape]) != target.shape:
             raise ValueError(f"out has the shape {target.shape}, but the inputs need {shape}")
-        if not np.can_cast(dtype, target.dtype, "same_kind"):
+        if not _can_cast(dtype, target.dtype, "same_kind"):
             raise TypeError(
                 f"{self.__name__} gives {dtype}, which does not fit out's {target.dtype}"
             )
@@ -196,13 +226,15 @@ class Ufunc(Defined):
 
 
 def vectorize(
-    signatures: str | Sequence[str], *, target: str | Device | None = None
+    signatures: object, *, target: str | Device | None = None, **hints: Any
 ) -> Callable[[Function | str], Ufunc]:
     """Return a decorator that turns a scalar function, or its source text, into a ufunc.
 
-    Each of `signatures` has a form such as "float64(float64)". `target` is the device that runs the
-    function when the inputs are NumPy arrays.
+    Each of `signatures` has a form such as "float64(float64)", as text or as Numba's objects.
+    `target` is the device that runs the function when the inputs are NumPy arrays. Numba's `hints`,
+    such as `fastmath`, change nothing.
     """
+    check_hints("vectorize", hints)
     declared = as_signatures(signatures, "float64(float64)")
     if not isinstance(target, str | Device | None):
         raise TypeError(f"target is a device or its spec, not {target!r}")
@@ -214,7 +246,7 @@ def vectorize(
         states = [_core.KernelState(definition.name, "portable", [], False) for _ in declared]
         ufunc = Ufunc(definition, spec, states)
         for loop in ufunc._loops:
-            arrays = ", ".join(f"{dtype}[::1]" for dtype in (loop.result, *loop.inputs))
+            arrays = ", ".join(f"{type_}[::1]" for type_ in loop.types)
             loop.specialize(f"void({arrays})")
         return ufunc
 
@@ -228,6 +260,8 @@ def _is_masked(given: object) -> bool:
 
 
 def _as_operand(given: object) -> Operand:
+    if isinstance(given, np.void):
+        return np.asarray(given)
     if isinstance(given, np.ndarray | list | tuple | range):
         return np.asarray(given if isinstance(given, np.ndarray) else _core.ready_for_numpy(given))
     if isinstance(given, bool):
@@ -244,7 +278,7 @@ def _as_input(operand: Operand, dtype: np.dtype[Any]) -> Input:
     """
     if not isinstance(operand, Array | np.ndarray):
         return np.asarray(operand, dtype)[()]
-    if isinstance(operand, Array) or operand.dtype.name in SCALAR_CODES:
+    if isinstance(operand, Array) or element_type(operand.dtype):
         return operand
     # NumPy does not wait for queued work, so convert a snapshot, which is ordered after that work.
     return _snapshot(operand, None).astype(dtype)

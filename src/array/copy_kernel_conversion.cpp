@@ -215,14 +215,14 @@ class Body {
     if (to == Bool) real_ = concat(real_, " | ", imag_);
   }
 
-  std::string finish(NumberType type) const {
+  std::string finish(NumberType type, const std::string& item_type) const {
     if (type == Complex128) {
       return concat(text_, "parts.part[0] = ", real_, "; parts.part[1] = ", imag_,
                     ";\nreturn parts.whole;\n");
     }
     if (type == Complex64)
       return concat(text_, "return (dv_u64)", imag_, " << 32 | ", real_, ";\n");
-    return concat(text_, "return (dst_item)(", real_, ");\n");
+    return concat(text_, "return (", item_type, ")(", real_, ");\n");
   }
 
  private:
@@ -241,21 +241,32 @@ class Body {
   int variables_ = 0;
 };
 
-}  // namespace
-
-std::string conversion_source(const Conversion& conversion) {
+Body body_of(const Conversion& conversion) {
   Body body(conversion.src.type);
   const auto has_cast_from = [&](NumberType from) {
     return is_byte_to_half(conversion.dst.type, from);
   };
   for_each_step(conversion, has_cast_from, [&](const ConversionStep& step) { body.add(step); });
+  return body;
+}
+
+}  // namespace
+
+std::string conversion_source(const Conversion& conversion) {
   return concat(R"(
 DV_FUNCTION dst_item dv_convert(src_item value) {
 union { dv_u32 bits; dv_f32 real; } pun;
 union { dv_u128 whole; dv_u64 part[2]; } parts;
 (void)pun; (void)parts;
 )",
-                body.finish(conversion.dst.type), "}\n");
+                body_of(conversion).finish(conversion.dst.type, "dst_item"), "}\n");
+}
+
+std::string conversion_function(const std::string& name, NumberType to, NumberType from) {
+  const Conversion conversion{{to, traits_of(to).size, false}, {from, traits_of(from).size, false}};
+  return concat("DV_FUNCTION ", raw_type(to), ' ', name, '(', raw_type(from), " value) {\n",
+                "union { dv_u32 bits; dv_f32 real; } pun;\n(void)pun;\n",
+                body_of(conversion).finish(to, raw_type(to)), "}\n");
 }
 
 }  // namespace devferry::detail

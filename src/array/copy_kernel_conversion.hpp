@@ -14,4 +14,8 @@ namespace devferry::detail {
 /// `double` or `half`, and is exact on devices that flush subnormal floats.
 std::string conversion_source(const Conversion& conversion);
 
+/// Portable kernel source that defines a function `name` from the bits of one real type to those of
+/// another, with the same results.
+std::string conversion_function(const std::string& name, NumberType to, NumberType from);
+
 }  // namespace devferry::detail

@@ -1,5 +1,6 @@
 #include "kernel/atomics.hpp"
 
+#include <array>
 #include <optional>
 
 #include "kernel/source_scan.hpp"
@@ -8,16 +9,44 @@
 namespace devferry::detail {
 namespace {
 
+constexpr std::string_view kAnyType = "i32 u32 i64 u64 f32 f64";
+constexpr std::string_view kIntegers = "i32 u32 i64 u64";
+
+struct Operation {
+  std::string_view name;
+  std::string_view types;
+  /// The value to store, as C. `$` stands for the element's current value.
+  std::string_view update;
+  /// The operator of an update that must wrap around in signed integers too.
+  char wrapping = '\0';
+};
+
+constexpr auto kOperations = std::to_array<Operation>({
+    {"add", kAnyType, "$ + value", '+'},
+    {"min", kAnyType, "value < $ ? value : $"},
+    {"max", kAnyType, "value > $ ? value : $"},
+    {"exch", kAnyType, "value"},
+    {"cas", kAnyType, "value"},
+    {"sub", kAnyType, "$ - value", '-'},
+    {"and", kIntegers, "$ & value"},
+    {"or", kIntegers, "$ | value"},
+    {"xor", kIntegers, "$ ^ value"},
+    {"inc", "u32 u64", "$ >= value ? 0 : $ + 1"},
+    {"dec", "u32 u64", "$ == 0 || $ > value ? value : $ - 1"},
+    {"nanmin", "f32 f64", "value < $ || $ != $ ? value : $"},
+    {"nanmax", "f32 f64", "value > $ || $ != $ ? value : $"},
+});
+
 /// One `dv_atomic_*` function. Its parameters are the pointer `p` and the operand `value`, and
 /// "cas" has `expected` between them.
 struct Atomic {
-  std::string_view operation;
+  const Operation& operation;
   std::string_view type;
   std::string_view space;
 
   bool is_float() const { return type.front() == 'f'; }
   bool is_wide() const { return type.ends_with("64"); }
-  std::string name() const { return concat("dv_atomic_", operation, '_', type, '_', space); }
+  std::string name() const { return concat("dv_atomic_", operation.name, '_', type, '_', space); }
   std::string c_type() const { return concat("dv_", type); }
   std::string bits_type() const { return is_wide() ? "dv_u64" : "dv_u32"; }
   std::string pointer_to(const std::string& element) const {
@@ -26,11 +55,15 @@ struct Atomic {
 
   /// The C expression for the value to store, given the expression `old` for the current value.
   std::string updated(const std::string& old) const {
-    if (operation == "min") return concat("value < ", old, " ? value : ", old);
-    if (operation == "max") return concat("value > ", old, " ? value : ", old);
-    if (operation != "add") return "value";
-    if (is_float()) return concat(old, " + value");
-    return concat('(', c_type(), ")((", bits_type(), ')', old, " + (", bits_type(), ")value)");
+    if (operation.wrapping != '\0' && !is_float()) {
+      return concat('(', c_type(), ")((", bits_type(), ')', old, ' ', operation.wrapping, " (",
+                    bits_type(), ")value)");
+    }
+    std::string text;
+    for (const char character : operation.update) {
+      text += character == '$' ? old : std::string(1, character);
+    }
+    return text;
   }
 };
 
@@ -38,7 +71,7 @@ struct Atomic {
 std::optional<std::string_view> native_call(const Atomic& atomic,
                                             const AtomicSpellings& spellings) {
   for (const NativeAtomic& native : spellings.native) {
-    if (native.operation == atomic.operation && mentions(native.types, atomic.type)) {
+    if (native.operation == atomic.operation.name && mentions(native.types, atomic.type)) {
       return native.call;
     }
   }
@@ -47,7 +80,7 @@ std::optional<std::string_view> native_call(const Atomic& atomic,
 
 std::string body(const Atomic& atomic, const Dialect& dialect) {
   const AtomicSpellings& spellings = dialect.atomics;
-  const bool is_cas = atomic.operation == "cas";
+  const bool is_cas = atomic.operation.name == "cas";
   // On the host one thread runs a whole block, so nothing else touches its shared memory.
   if (dialect.is_host_code && atomic.space == "shared") {
     return concat("  ", atomic.c_type(), " old = *p;\n  ",
@@ -81,15 +114,15 @@ std::string body(const Atomic& atomic, const Dialect& dialect) {
 std::string atomic_functions(std::string_view source, const Dialect& dialect) {
   std::string text;
   if (source.find("dv_atomic_") == std::string_view::npos) return text;
-  for (const std::string_view operation : {"add", "min", "max", "exch", "cas"}) {
+  for (const Operation& operation : kOperations) {
     for (const std::string_view type : {"i32", "u32", "i64", "u64", "f32", "f64"}) {
       for (const std::string_view space : {"global", "shared"}) {
         const Atomic atomic{operation, type, space};
-        if (!mentions(source, atomic.name())) continue;
+        if (!mentions(operation.types, type) || !mentions(source, atomic.name())) continue;
         if (atomic.is_wide()) text += dialect.atomics.enable_64_bits;
         const std::string own = atomic.c_type();
         text += concat("DV_FUNCTION ", own, ' ', atomic.name(), '(', atomic.pointer_to(own), " p, ",
-                       operation == "cas" ? own + " expected, " : "", own, " value) {\n",
+                       operation.name == "cas" ? own + " expected, " : "", own, " value) {\n",
                        body(atomic, dialect), "}\n");
       }
     }

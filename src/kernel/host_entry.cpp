@@ -178,13 +178,13 @@ _Static_assert(sizeof(dv_fiber) <= 256, "a fiber fits above its stack");
 /// Whether the kernel can observe how its threads are divided into blocks.
 bool observes_blocks(std::string_view source) {
   return mentions(source, "DV_THREAD_IDX") || mentions(source, "DV_BLOCK_IDX") ||
-         mentions(source, "DV_SHARED");
+         mentions(source, "DV_SHARED") || mentions(source, "DV_DYNAMIC_SHARED");
 }
 
 /// The C types of the arguments that the kernel function receives.
-std::vector<std::string> argument_types(const Signature& signature, bool boundscheck) {
+std::vector<std::string> argument_types(const Specialization& specialization, bool boundscheck) {
   std::vector<std::string> types;
-  for (const Parameter& parameter : signature.parameters) {
+  for (const Parameter& parameter : specialization.signature.parameters) {
     if (parameter.form != Parameter::Form::Number) {
       types.emplace_back("void*");
       if (parameter.form == Parameter::Form::Array) {
@@ -192,10 +192,13 @@ std::vector<std::string> argument_types(const Signature& signature, bool boundsc
       }
     } else if (parameter.letter == 'b') {
       types.emplace_back("dv_bool");
+    } else if (is_half(parameter)) {
+      types.emplace_back("dv_u16");
     } else {
       types.push_back(concat("dv_", parameter.letter, 8 * parameter.dtype.itemsize()));
     }
   }
+  if (specialization.has_dynamic_shared) types.emplace_back("dv_i64");
   if (boundscheck) types.emplace_back("void*");
   return types;
 }
@@ -213,12 +216,12 @@ std::string host_prologue(std::string_view source, const std::string& name, bool
                 has_parameters ? ", __VA_ARGS__" : "", ")\n");
 }
 
-std::string host_epilogue(std::string_view source, const std::string& name,
-                          const Signature& signature, bool boundscheck) {
+std::string host_epilogue(const Specialization& specialization, bool boundscheck) {
+  const std::string& source = specialization.source;
   std::string members;
   std::string passed;
   std::string copies;
-  const std::vector<std::string> types = argument_types(signature, boundscheck);
+  const std::vector<std::string> types = argument_types(specialization, boundscheck);
   for (std::size_t i = 0; i < types.size(); ++i) {
     members += concat(types[i], " dv_", i, "; ");
     passed += concat(", arguments->dv_", i);
@@ -240,7 +243,7 @@ std::string host_epilogue(std::string_view source, const std::string& name,
   text += concat("static __attribute__((flatten)) void dv_blocks(const dv_launch* launch, ",
                  "dv_i64 first, dv_i64 last, char* stacks) {\n  dv_arguments arguments;\n", copies,
                  "  dv_run(launch, &arguments, first, last, stacks);\n}\n");
-  return concat(text, "const dv_entry ", kHostEntryPrefix, name, " = {dv_blocks, ",
+  return concat(text, "const dv_entry ", kHostEntryPrefix, specialization.name, " = {dv_blocks, ",
                 uses_fibers ? 1 : 0, "};\n");
 }
 

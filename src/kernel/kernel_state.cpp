@@ -9,6 +9,7 @@
 #include "devferry/error.hpp"
 #include "kernel/disk_cache.hpp"
 #include "kernel/source_scan.hpp"
+#include "layout/dtype_text.hpp"
 #include "layout/standard_types.hpp"
 #include "runtime/device_state.hpp"
 #include "runtime/registry.hpp"
@@ -29,6 +30,11 @@ std::shared_ptr<Function> find_loaded(const Specialization& specialization, cons
 bool is_plain_bytes(const Kernel::Argument& argument) {
   const Array* array = argument.array();
   return array != nullptr && array->layout().rank() == 1 && array->dtype().name() == "uint8";
+}
+
+bool has_name_in_signatures(const DType& dtype) {
+  std::string_view name = dtype.name();
+  return standard_type(dtype) != nullptr || take_record(name).has_value();
 }
 
 /// Loads the function `name` from a binary. Returns null if there is no binary or the driver
@@ -69,7 +75,7 @@ Kernel::CacheInfo KernelState::cache_info() {
 
 void KernelState::add(std::string source, const std::string& entry, std::string_view signature) {
   Signature parsed = Signature::parse(signature);
-  if (parsed.result) {
+  if (!parsed.result_nesting.empty()) {
     fail<TypeError>("kernel '", entry, "' cannot have the signature '", signature,
                     "': a kernel returns void");
   }
@@ -92,26 +98,30 @@ void KernelState::add(std::string source, const std::string& entry, std::string_
   if (!is_known) specializations_.push_back({std::move(source), entry, std::move(parsed)});
 }
 
-Specialization* KernelState::exact_match(Arguments arguments) {
+Specialization* KernelState::exact_match(Arguments arguments, std::string_view nesting) {
   const std::scoped_lock lock(mutex_);
   for (Specialization& candidate : specializations_) {
+    if (candidate.signature.nesting != nesting) continue;
     if (conversion_cost(candidate.signature, arguments) == 0) return &candidate;
   }
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const Array* array = arguments[i].array();
-    if (array != nullptr && standard_type(array->dtype()) == nullptr) {
-      fail<TypeError>("kernel '", name_, "' cannot take argument ", i + 1, ", an array of ",
-                      array->dtype().name(), "; pass a field or a view of numbers");
+    if (array != nullptr && !has_name_in_signatures(array->dtype())) {
+      const Signature call{.nesting = std::string(nesting)};
+      fail<TypeError>("kernel '", name_, "' cannot take argument ", call.argument_number(i),
+                      ", an array of ", array->dtype().name(),
+                      "; pass a field or a view of numbers");
     }
   }
   return nullptr;
 }
 
-Specialization& KernelState::best_match(Arguments arguments) {
+Specialization& KernelState::best_match(Arguments arguments, std::string_view nesting) {
   const std::scoped_lock lock(mutex_);
   Specialization* best = nullptr;
   int lowest = std::numeric_limits<int>::max();
   for (Specialization& candidate : specializations_) {
+    if (candidate.signature.nesting != nesting) continue;
     const std::optional<int> cost = conversion_cost(candidate.signature, arguments);
     if (cost && *cost < lowest) {
       best = &candidate;
@@ -123,8 +133,14 @@ Specialization& KernelState::best_match(Arguments arguments) {
   for (const Specialization& candidate : specializations_) {
     accepted += concat(accepted.empty() ? "" : " or ", to_string(candidate.signature));
   }
+  const auto is_flat = [](const Specialization& each) { return each.signature.nesting.empty(); };
+  if (!nesting.empty() && std::ranges::all_of(specializations_, is_flat)) {
+    const std::string_view before = nesting.substr(0, nesting.find_first_not_of("?, "));
+    fail<TypeError>("kernel '", name_, "' is ", accepted, ", so argument ",
+                    std::ranges::count(before, '?') + 1, " must be a number or an array");
+  }
   fail<TypeError>("kernel '", name_, "' is ", accepted, ", but was called as ",
-                  signature_of(arguments),
+                  signature_of(arguments, nesting),
                   std::ranges::any_of(arguments, is_plain_bytes)
                       ? "; a buffer counts as uint8, so view it as an array of the right type"
                       : "");

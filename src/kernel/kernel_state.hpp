@@ -27,11 +27,11 @@ class KernelState {
   void add(std::string source, const std::string& entry, std::string_view signature);
 
   /// The specialization that `arguments` fit exactly, or null. Throws `TypeError` if no signature
-  /// could describe them.
-  Specialization* exact_match(Arguments arguments);
+  /// could describe them. `nesting` is as in `Signature`.
+  Specialization* exact_match(Arguments arguments, std::string_view nesting);
 
   /// The specialization that `arguments` fit best. Throws `TypeError` if they fit none.
-  Specialization& best_match(Arguments arguments);
+  Specialization& best_match(Arguments arguments, std::string_view nesting = {});
 
   /// Returns `specialization` loaded on `device`. It tries the binaries that the specialization
   /// already holds, then the disk cache, and then compiles the source.

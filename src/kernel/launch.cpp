@@ -9,6 +9,7 @@
 #include "devferry/copy.hpp"
 #include "kernel/stand_ins.hpp"
 #include "runtime/device_state.hpp"
+#include "runtime/dialect.hpp"
 #include "runtime/placing.hpp"
 #include "runtime/running.hpp"
 #include "support/arithmetic.hpp"
@@ -19,16 +20,18 @@ namespace {
 
 using std::invalid_argument;
 
-Device choose_device(const KernelState& kernel, const LaunchConfig& config, Arguments arguments) {
+Device choose_device(const KernelState& kernel, const Signature& signature,
+                     const LaunchConfig& config, Arguments arguments) {
   const Device* chosen = config.queue ? &config.queue->device() : nullptr;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].array() == nullptr || arguments[i].travels()) continue;
     const Device& device = arguments[i].array()->device();
     if (chosen == nullptr) chosen = &device;
     if (&chosen->state() != &device.state() && *chosen != device) {
-      fail<invalid_argument>("argument ", i + 1, " of kernel '", kernel.name(), "' is on ",
-                             device.spec(), ", but ", config.queue ? "the queue" : "an earlier one",
-                             " is on ", chosen->spec(), "; copy it there first");
+      fail<invalid_argument>("argument ", signature.argument_number(i), " of kernel '",
+                             kernel.name(), "' is on ", device.spec(), ", but ",
+                             config.queue ? "the queue" : "an earlier one", " is on ",
+                             chosen->spec(), "; copy it there first");
     }
   }
   return chosen != nullptr ? *chosen : resolve_device({.device = config.device});
@@ -39,12 +42,12 @@ void check_arguments(const KernelState& kernel, const Signature& signature, Argu
     const Parameter& parameter = signature.parameters[i];
     if (const Array* array = arguments[i].array()) {
       if (parameter.mode != Mode::Read && array->buffer().readonly()) {
-        fail<invalid_argument>("kernel '", kernel.name(), "' writes to argument ", i + 1,
-                               ", which is read-only");
+        fail<invalid_argument>("kernel '", kernel.name(), "' writes to argument ",
+                               signature.argument_number(i), ", which is read-only");
       }
     } else if (!encode_number(*arguments[i].number(), parameter)) {
-      fail<invalid_argument>("argument ", i + 1, " of kernel '", kernel.name(),
-                             "' is out of range for ", parameter.dtype.name());
+      fail<invalid_argument>("argument ", signature.argument_number(i), " of kernel '",
+                             kernel.name(), "' is out of range for ", parameter.dtype.name());
     }
   }
 }
@@ -78,12 +81,12 @@ Launch choose_sizes(const KernelState& kernel, const LaunchConfig& config, const
 /// accesses. Every array must satisfy `is_directly_usable`.
 class PackedArguments {
  public:
-  PackedArguments(const Signature& signature, Arguments arguments, const Buffer* fault) {
-    std::size_t word_count = 0;
+  PackedArguments(const Signature& signature, Arguments arguments) {
+    std::size_t word_count = 1;
     for (const Parameter& parameter : signature.parameters) word_count += 2 + (2 * parameter.rank);
     // Reserve the full size now, because `packed_` points into `words_`.
     words_.reserve(word_count);
-    packed_.reserve((2 * arguments.size()) + 1);
+    packed_.reserve((2 * arguments.size()) + 3);
     accesses_.reserve(arguments.size() + 1);
     for (std::size_t i = 0; i < arguments.size(); ++i) {
       if (const Array* array = arguments[i].array()) {
@@ -92,10 +95,23 @@ class PackedArguments {
         add_number(*arguments[i].number(), signature.parameters[i]);
       }
     }
-    if (fault != nullptr) {
-      packed_.push_back({.memory = fault->memory()->region.start});
-      accesses_.push_back(Access::whole(*fault, Mode::ReadWrite));
-    }
+  }
+
+  /// For `DV_DYNAMIC_SHARED_PARAMETER`.
+  void add_dynamic_shared(std::int64_t nbytes, const Dialect& dialect) {
+    words_.push_back(nbytes);
+    packed_.push_back({words_from(words_.size() - 1)});
+    // Drivers refuse a size of 0.
+    constexpr std::int64_t kLargestItem = 16;
+    if (!dialect.passes_shared_memory) return;
+    packed_.push_back(
+        {.shared_bytes = kLargestItem * std::max<std::int64_t>(ceil_div(nbytes, kLargestItem), 1)});
+  }
+
+  /// For `DV_FAULT_PARAMETER`.
+  void add_fault(const Buffer& fault) {
+    packed_.push_back({.memory = fault.memory()->region.start});
+    accesses_.push_back(Access::whole(fault, Mode::ReadWrite));
   }
 
   std::span<const Argument> packed() const { return packed_; }
@@ -120,9 +136,10 @@ class PackedArguments {
     packed_.push_back({.memory = first});
     if (parameter.form == Parameter::Form::Pointer) return;
     const std::size_t start = words_.size();
-    words_.push_back(first.offset / layout.itemsize());
+    const std::int64_t unit = stride_unit(parameter.dtype);
+    words_.push_back(first.offset / unit);
     words_.insert(words_.end(), layout.shape().begin(), layout.shape().end());
-    for (const std::int64_t stride : layout.strides()) words_.push_back(stride / layout.itemsize());
+    for (const std::int64_t stride : layout.strides()) words_.push_back(stride / unit);
     packed_.push_back({words_from(start)});
   }
 
@@ -164,7 +181,7 @@ void report_fault(const std::string& kernel_name, const Buffer& record, const Si
 }
 
 void submit(const Device& device, const std::optional<Queue>& queue,
-            const std::shared_ptr<Function>& function, Launch sizes, PackedArguments arguments) {
+            const std::shared_ptr<Function>& function, Launch sizes, PackedArguments& arguments) {
   sizes.arguments = arguments.packed();
   if (queue) {
     queue->state().enqueue_launch(arguments.take_accesses(), function, sizes);
@@ -179,6 +196,10 @@ void submit(const Device& device, const std::optional<Queue>& queue,
 }  // namespace
 
 void check_sizes(const LaunchConfig& config) {
+  if (config.shared_bytes < 0 || config.shared_bytes > kMaxDynamicSharedBytes) {
+    fail<invalid_argument>("a launch has 0 to ", kMaxDynamicSharedBytes,
+                           " bytes of dynamic shared memory, not ", config.shared_bytes);
+  }
   if (config.threads) {
     if (*config.threads >= 0) return;
     fail<invalid_argument>("a launch cannot have ", *config.threads, " threads");
@@ -193,7 +214,7 @@ void check_sizes(const LaunchConfig& config) {
 }
 
 Launch sizes_of(const LaunchConfig& config, std::int64_t block_size) {
-  Launch sizes;
+  Launch sizes{.shared_bytes = config.shared_bytes};
   if (config.threads) {
     sizes.block[0] = block_size;
     sizes.grid[0] = ceil_div(*config.threads, block_size);
@@ -209,7 +230,7 @@ void launch(KernelState& kernel, Specialization& specialization, const LaunchCon
   const Signature& signature = specialization.signature;
   check_sizes(config);
   check_arguments(kernel, signature, arguments);
-  const Device device = choose_device(kernel, config, arguments);
+  const Device device = choose_device(kernel, signature, config, arguments);
   if (config.threads == 0) return;
   const std::shared_ptr<Function> function = kernel.function(specialization, device);
   const Launch sizes = choose_sizes(kernel, config, device, *function);
@@ -228,8 +249,12 @@ void launch(KernelState& kernel, Specialization& specialization, const LaunchCon
   }
 
   if (stand_ins) stand_ins->copy_in(config.queue);
-  submit(device, config.queue, function, sizes,
-         {signature, stand_ins ? stand_ins->arguments() : arguments, fault ? &*fault : nullptr});
+  PackedArguments packed(signature, stand_ins ? stand_ins->arguments() : arguments);
+  if (specialization.has_dynamic_shared) {
+    packed.add_dynamic_shared(config.shared_bytes, *device.state().info().dialect);
+  }
+  if (fault) packed.add_fault(*fault);
+  submit(device, config.queue, function, sizes, packed);
   if (stand_ins) stand_ins->copy_back(config.queue);
   if (fault) report_fault(kernel.name(), *fault, signature, arguments, config.queue);
 }

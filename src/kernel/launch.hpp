@@ -5,7 +5,7 @@
 
 namespace devferry::detail {
 
-/// Throws `std::invalid_argument` for a grid, block or thread count that is invalid on any device.
+/// Throws `std::invalid_argument` for a size that is invalid on any device.
 void check_sizes(const LaunchConfig& config);
 
 /// The default block size. It is large enough to hide a GPU's latency, and small enough for nearly

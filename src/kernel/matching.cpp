@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "hostcopy/convert/converter.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
@@ -21,6 +22,15 @@ constexpr int kOutOfRangeCost = 1 << 16;
 
 std::int64_t part_size(const Parameter& parameter) {
   return parameter.dtype.itemsize() / (parameter.letter == 'c' ? 2 : 1);
+}
+
+bool is_integer_or_bool(char letter) { return letter == 'b' || letter == 'i' || letter == 'u'; }
+
+/// The largest finite value of a floating-point or complex parameter.
+double largest_value(const Parameter& parameter) {
+  if (is_half(parameter)) return parameter.letter == 'E' ? 0x1.fep127 : 65504;
+  return part_size(parameter) == sizeof(float) ? std::numeric_limits<float>::max()
+                                               : std::numeric_limits<double>::max();
 }
 
 Order natural_order(const Layout& layout) {
@@ -52,28 +62,6 @@ bool fits(const Number& number, const Parameter& parameter) {
   return parameter.letter == 'i' && below_limit(~*signed_value);
 }
 
-bool is_in_range(const Number& number, const Parameter& parameter) {
-  if (parameter.letter != 'f' && parameter.letter != 'c') return fits(number, parameter);
-  const auto* value = std::get_if<std::complex<double>>(&number.value);
-  const auto overflows = [](double part) {
-    return std::isfinite(part) && std::abs(part) > std::numeric_limits<float>::max();
-  };
-  return value == nullptr || part_size(parameter) > 4 ||
-         !(overflows(value->real()) || overflows(value->imag()));
-}
-
-std::optional<int> conversion_cost(const Parameter& parameter, const Number& number) {
-  if (parameter.form != Parameter::Form::Number) return std::nullopt;
-  const auto level = [](char letter) {
-    return static_cast<int>(std::string_view("bifc").find(letter == 'u' ? 'i' : letter));
-  };
-  const int rise = level(parameter.letter) - level(number.letter);
-  if (rise < 0) return std::nullopt;
-  const std::int64_t growth = parameter.dtype.itemsize() - number.itemsize;
-  if (parameter.letter == number.letter && growth == 0) return 0;
-  return (4 * rise) + (growth < 0 ? 3 : 2) + (is_in_range(number, parameter) ? 0 : kOutOfRangeCost);
-}
-
 /// Converts straight to `Real`, so that an integer is rounded only once.
 template <class Real>
 std::complex<Real> as_complex(const Number& number) {
@@ -83,6 +71,41 @@ std::complex<Real> as_complex(const Number& number) {
     return static_cast<Real>(*value);
   }
   return std::complex<Real>(std::get<std::complex<double>>(number.value));
+}
+
+bool is_in_range(const Number& number, const Parameter& parameter) {
+  if (is_integer_or_bool(parameter.letter)) return fits(number, parameter);
+  const std::complex<double> value = as_complex<double>(number);
+  const auto overflows = [&](double part) {
+    return std::isfinite(part) && std::abs(part) > largest_value(parameter);
+  };
+  return !overflows(value.real()) && !overflows(value.imag());
+}
+
+std::optional<int> conversion_cost(const Parameter& parameter, const Number& number) {
+  if (parameter.form != Parameter::Form::Number) return std::nullopt;
+  const auto level = [](char letter) {
+    return letter == 'b' ? 0 : is_integer_or_bool(letter) ? 1 : letter == 'c' ? 3 : 2;
+  };
+  const int rise = level(parameter.letter) - level(number.letter);
+  if (rise < 0) return std::nullopt;
+  const std::int64_t growth = parameter.dtype.itemsize() - number.itemsize;
+  if (parameter.letter == number.letter && growth == 0) return 0;
+  return (4 * rise) + (growth < 0 ? 3 : 2) + (is_in_range(number, parameter) ? 0 : kOutOfRangeCost);
+}
+
+/// Rounds once, as a converting copy does.
+void write_half(std::byte* bits, const Number& number, const Parameter& parameter) {
+  using enum NumberType;
+  constexpr std::array kSources = {Int64, UInt64, Float64};  // In the order of `Number::value`.
+  const Conversion conversion{{parameter.letter == 'E' ? BFloat16 : Float16, 2, false},
+                              {kSources.at(number.value.index()), 8, false}};
+  const hostcopy::Converter converter(conversion, hostcopy::kPortableKernels);
+  std::visit(
+      [&](const auto& value) {
+        converter.convert(bits, reinterpret_cast<const std::byte*>(&value), 1);
+      },
+      number.value);
 }
 
 }  // namespace
@@ -102,8 +125,8 @@ std::optional<int> conversion_cost(const Signature& signature, Arguments argumen
   return total;
 }
 
-std::string signature_of(Arguments arguments) {
-  Signature signature;
+std::string signature_of(Arguments arguments, std::string_view nesting) {
+  Signature signature{.nesting = std::string(nesting)};
   for (const Kernel::Argument& argument : arguments) {
     if (const Array* array = argument.array()) {
       signature.parameters.push_back({.dtype = array->dtype(),
@@ -124,9 +147,11 @@ std::optional<std::array<std::byte, 16>> encode_number(const Number& number,
   // Likewise, a real number is a prefix of the complex value.
   std::array<std::byte, 16> bytes{};
   const auto write = [&](const auto& value) { std::memcpy(bytes.data(), &value, sizeof value); };
-  if (parameter.letter != 'f' && parameter.letter != 'c') {
+  if (is_integer_or_bool(parameter.letter)) {
     if (!fits(number, parameter)) return std::nullopt;
     std::visit(write, number.value);
+  } else if (is_half(parameter)) {
+    write_half(bytes.data(), number, parameter);
   } else if (part_size(parameter) == sizeof(float)) {
     write(as_complex<float>(number));
   } else {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "devferry/kernel.hpp"
 #include "kernel/signature.hpp"
@@ -21,8 +22,8 @@ using Arguments = std::span<const Kernel::Argument>;
 /// for its parameter costs more than any conversion.
 std::optional<int> conversion_cost(const Signature& signature, Arguments arguments);
 
-/// The signature that `arguments` fit exactly.
-std::string signature_of(Arguments arguments);
+/// The signature that `arguments` fit exactly. `nesting` is as in `Signature`.
+std::string signature_of(Arguments arguments, std::string_view nesting);
 
 /// Encodes `number` as the type of `parameter`, which must accept that kind of number. Returns
 /// `nullopt` if the value is out of range.

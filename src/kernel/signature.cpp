@@ -1,23 +1,26 @@
 #include "kernel/signature.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cctype>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
 #include "devferry/error.hpp"
+#include "layout/dtype_text.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail {
 namespace {
 
-struct NumberType {
+struct Spelling {
   char letter;
   std::int64_t itemsize;
   std::string_view aliases;  ///< Accepted besides NumPy's name and type code, such as "f8".
 };
 
-constexpr std::array<NumberType, 13> kNumberTypes = {{
+constexpr std::array<Spelling, 15> kNumberTypes = {{
     {'b', 1, " bool_ boolean "},
     {'i', 1, " char "},
     {'i', 2, " short "},
@@ -27,6 +30,8 @@ constexpr std::array<NumberType, 13> kNumberTypes = {{
     {'u', 2, " ushort "},
     {'u', 4, " uintc "},
     {'u', 8, " uintp uint ulong ulonglong size_t "},
+    {'f', 2, ""},
+    {'E', 2, ""},
     {'f', 4, ""},
     {'f', 8, " double "},
     {'c', 8, ""},
@@ -41,21 +46,63 @@ class Parser {
     Signature signature;
     if (!take("(")) {
       signature.declares_result = true;
-      if (!take_word("void") && !take_word("none")) signature.result = parameter();
+      if (!take_word("void") && !take_word("none")) {
+        signature.result_nesting = item(signature.results, 0);
+      }
       expect("(");
     }
-    while (!take(")")) {
-      signature.parameters.push_back(parameter());
-      if (take(",")) continue;
-      expect(")");
-      break;
-    }
+    signature.nesting = items(signature.parameters, 0, false);
+    if (signature.nesting.find_first_not_of("?, ") == std::string::npos) signature.nesting.clear();
     skip_spaces();
     if (!rest_.empty()) refuse("the end");
     return signature;
   }
 
  private:
+  /// Reads up to the closing parenthesis, adds to `parameters`, and returns the nesting.
+  std::string items(std::vector<Parameter>& parameters, int depth, bool are_named) {
+    std::string nesting;
+    while (!take(")")) {
+      if (!nesting.empty()) nesting += ", ";
+      if (are_named) {
+        nesting += python_name() + '=';
+        expect("=");
+      }
+      nesting += item(parameters, depth);
+      if (take(",")) continue;
+      expect(")");
+      break;
+    }
+    return nesting;
+  }
+
+  std::string item(std::vector<Parameter>& parameters, int depth) {
+    if (take_word("none")) return "none";
+    std::string head(next_word());
+    if (!take_word("tuple") && !take_word("enum")) {
+      parameters.push_back(parameter());
+      return "?";
+    }
+    if (depth == kMaxTupleDepth) refuse("fewer tuples inside each other");
+    const bool is_named = head == "enum" || !take("(");
+    if (is_named) {
+      head += ' ' + python_name();
+      expect("(");
+    }
+    return concat(head, '(', items(parameters, depth + 1, is_named), ')');
+  }
+
+  std::string python_name() {
+    skip_spaces();
+    const auto* end = std::ranges::find_if_not(rest_, [](char character) {
+      return is_word_character(character) || static_cast<unsigned char>(character) >= 0x80;
+    });
+    std::string name(rest_.begin(), end);
+    if (name.empty()) refuse("a name");
+    rest_.remove_prefix(name.size());
+    return name;
+  }
+
   Parameter parameter() {
     Mode mode = Mode::ReadWrite;
     if (take_word("const")) {
@@ -65,10 +112,13 @@ class Parser {
     }
     Parameter parameter = element();
     parameter.mode = mode;
+    const bool is_record = parameter.dtype.kind() == DType::Kind::Record;
     if (take("*")) {
       parameter.form = Parameter::Form::Pointer;
     } else if (take("[")) {
       axes(parameter);
+    } else if (is_record) {
+      parameter.form = Parameter::Form::Array;
     } else if (parameter.letter == '\0' || mode == Mode::Write) {
       refuse("'[' or '*', since that cannot be passed by value,");
     }
@@ -77,11 +127,16 @@ class Parser {
 
   Parameter element() {
     const std::string name(next_word());
+    if (rest_.starts_with('{')) {
+      std::optional<DType> record = take_record(rest_);
+      if (!record) refuse("a record of numbers, strings and dates");
+      return {.dtype = *std::move(record)};
+    }
     if (name.empty()) refuse("a type");
     rest_.remove_prefix(name.size());
     for (const auto& [letter, itemsize, aliases] : kNumberTypes) {
       const std::string own = number_name(letter, itemsize);
-      if (name == own || name == concat(letter, itemsize) ||
+      if (name == own || (letter != 'E' && name == concat(letter, itemsize)) ||
           aliases.find(concat(' ', name, ' ')) != std::string_view::npos) {
         return {.dtype = DType(own), .letter = letter};
       }
@@ -153,7 +208,37 @@ class Parser {
   std::string_view rest_;
 };
 
+/// `nesting` with each `?` replaced by the next of `parameters`.
+std::string filled(std::string_view nesting, const std::vector<Parameter>& parameters) {
+  std::string text;
+  auto next = parameters.begin();
+  for (const char character : nesting) {
+    text += character == '?' ? to_string(*next++) : std::string(1, character);
+  }
+  return text;
+}
+
 }  // namespace
+
+std::size_t Signature::argument_number(std::size_t index) const {
+  if (nesting.empty()) return index + 1;
+  std::size_t number = 1;
+  int depth = 0;
+  for (const char character : nesting) {
+    if (character == '?' && index-- == 0) break;
+    depth += character == '(' ? 1 : character == ')' ? -1 : 0;
+    if (character == ',' && depth == 0) ++number;
+  }
+  return number;
+}
+
+std::int64_t stride_unit(const DType& dtype) {
+  return dtype.kind() == DType::Kind::Record ? 1 : dtype.itemsize();
+}
+
+std::int64_t kernel_alignment(const DType& dtype) {
+  return dtype.kind() == DType::Kind::Record ? std::gcd(dtype.itemsize(), 8) : dtype.itemsize();
+}
 
 bool is_word_character(char character) {
   return std::isalnum(static_cast<unsigned char>(character)) != 0 || character == '_';
@@ -171,6 +256,8 @@ std::string number_name(char letter, std::int64_t itemsize) {
       return concat("uint", 8 * itemsize);
     case 'f':
       return concat("float", 8 * itemsize);
+    case 'E':
+      return "bfloat16";
     default:
       return concat("complex", 8 * itemsize);
   }
@@ -193,8 +280,11 @@ std::string to_string(const Parameter& parameter) {
 }
 
 std::string to_string(const Signature& signature) {
-  std::string text = signature.result ? to_string(*signature.result) : "void";
-  text += '(';
+  std::string text = filled(signature.result_nesting, signature.results);
+  text += text.empty() ? "void(" : "(";
+  if (!signature.nesting.empty()) {
+    return concat(text, filled(signature.nesting, signature.parameters), ')');
+  }
   for (const Parameter& parameter : signature.parameters) {
     if (text.back() != '(') text += ", ";
     text += to_string(parameter);

@@ -15,6 +15,8 @@ namespace {
 using Tokens = std::vector<std::string_view>;
 using Declaration = std::span<const std::string_view>;
 
+constexpr std::string_view kDynamicShared = "DV_DYNAMIC_SHARED_PARAMETER";
+
 /// Splits `source` into words and single characters, dropping comments and white space.
 Tokens tokenize(std::string_view source) {
   Tokens tokens;
@@ -65,6 +67,8 @@ std::optional<std::vector<Declaration>> find_parameters(const Tokens& tokens,
 bool contains(Declaration declaration, std::string_view token) {
   return std::ranges::find(declaration, token) != declaration.end();
 }
+
+bool is_dynamic_shared(Declaration declaration) { return contains(declaration, kDynamicShared); }
 
 /// Whether `declaration` is simple enough to check without a preprocessor or a compiler.
 bool is_checkable(Declaration declaration) {
@@ -117,7 +121,9 @@ std::optional<CNumber> declared_number(Declaration declaration, const Tokens& so
 /// a type that C lacks such as `float16`, may be declared with any type.
 bool is_compatible(const CNumber& number, const Parameter& parameter) {
   const bool is_pointer = parameter.form == Parameter::Form::Pointer;
-  if (parameter.letter == '\0' || (is_pointer && parameter.dtype.name() == "uint8")) return true;
+  if (parameter.letter == '\0' || is_half(parameter) ||
+      (is_pointer && parameter.dtype.name() == "uint8"))
+    return true;
   const std::int64_t itemsize = parameter.dtype.itemsize();
   if (parameter.letter == 'c' && number.letter == 'f') {
     return is_pointer && itemsize == 2 * number.itemsize;
@@ -132,8 +138,8 @@ std::optional<std::string> describe_mismatch(Declaration declaration, const Para
                                              const Tokens& source) {
   using Form = Parameter::Form;
   if (is_local_memory(declaration)) {
-    return "local memory, which a launch cannot size: declare it in the kernel, with a constant "
-           "size";
+    return concat("local memory: declare it in the kernel with a constant size, or use ",
+                  kDynamicShared);
   }
   if (const auto number = declared_number(declaration, source);
       number && !is_compatible(*number, parameter)) {
@@ -168,6 +174,13 @@ bool mentions(std::string_view source, std::string_view word) {
   return false;
 }
 
+bool declares_dynamic_shared(std::string_view source, const std::string& name) {
+  if (!mentions(source, kDynamicShared)) return false;
+  const Tokens tokens = tokenize(source);
+  const std::optional<std::vector<Declaration>> declared = find_parameters(tokens, name);
+  return !declared || std::ranges::any_of(*declared, is_dynamic_shared);
+}
+
 std::vector<std::string> portable_kernel_names(std::string_view source) {
   const Tokens tokens = tokenize(source);
   std::vector<std::string> names;
@@ -180,10 +193,18 @@ std::vector<std::string> portable_kernel_names(std::string_view source) {
 void check_parameter_list(std::string_view source, const std::string& name,
                           const Signature& signature, bool boundscheck) {
   const Tokens tokens = tokenize(source);
-  const std::optional<std::vector<Declaration>> declared = find_parameters(tokens, name);
-  if (!declared || !std::ranges::all_of(*declared, is_checkable)) return;
-
+  std::optional<std::vector<Declaration>> declared = find_parameters(tokens, name);
+  if (!declared) return;
   const std::size_t count = signature.parameters.size();
+  if (declared->size() > count && is_dynamic_shared((*declared)[count])) {
+    declared->erase(declared->begin() + static_cast<std::ptrdiff_t>(count));
+  }
+  if (std::ranges::any_of(*declared, is_dynamic_shared)) {
+    fail<std::invalid_argument>("in kernel '", name, "', ", kDynamicShared, " must come after the ",
+                                count, " parameters of its signature");
+  }
+  if (!std::ranges::all_of(*declared, is_checkable)) return;
+
   if (declared->size() != count + (boundscheck ? 1 : 0)) {
     fail<std::invalid_argument>("kernel '", name, "' has ", declared->size(),
                                 " parameters in its source, but its signature ",

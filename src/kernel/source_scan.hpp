@@ -15,6 +15,9 @@ bool mentions(std::string_view source, std::string_view word);
 
 inline bool has_barriers(std::string_view source) { return mentions(source, "DV_BARRIER"); }
 
+/// Whether the kernel `name` has the parameter `DV_DYNAMIC_SHARED_PARAMETER`.
+bool declares_dynamic_shared(std::string_view source, const std::string& name);
+
 /// The names of the functions that `source` declares with `DV_KERNEL void`.
 std::vector<std::string> portable_kernel_names(std::string_view source);
 

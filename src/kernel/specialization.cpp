@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "kernel/atomics.hpp"
+#include "kernel/halves.hpp"
 #include "kernel/host_entry.hpp"
 #include "kernel/source_scan.hpp"
 #include "runtime/dialect.hpp"
@@ -75,7 +76,7 @@ std::string BuildInput::key(const std::string& binary_key) const {
 
 BuildInput build_input(const Specialization& specialization, const Kernel::Options& options,
                        const Dialect& dialect) {
-  const auto& [source, name, signature, binaries, functions] = specialization;
+  const auto& [source, name, signature, has_dynamic_shared, binaries, functions] = specialization;
   const std::string_view bounds = options.boundscheck ? kBounds : "";
   BuildInput input{dialect_prelude(dialect), {}};
   if (options.language == "portable") {
@@ -86,15 +87,19 @@ BuildInput build_input(const Specialization& specialization, const Kernel::Optio
   input.options.insert(input.options.end(), options.compiler_options.begin(),
                        options.compiler_options.end());
 
-  input.source += concat(kArrays, layout_types(signature),
-                         atomic_functions(concat(bounds, source), dialect), bounds);
+  input.source +=
+      concat(kArrays, layout_types(signature), atomic_functions(concat(bounds, source), dialect),
+             bounds, half_functions(source));
+  for (const auto& [word, text] : dialect.on_demand) {
+    if (mentions(source, word)) input.source += text;
+  }
   if (dialect.is_host_code) {
-    input.source +=
-        host_prologue(source, name, options.boundscheck || !signature.parameters.empty());
+    input.source += host_prologue(
+        source, name, options.boundscheck || has_dynamic_shared || !signature.parameters.empty());
   }
   input.source += concat("#line 1 \"", name, "\"\n", source, '\n');
   if (dialect.is_host_code) {
-    input.source += host_epilogue(source, name, signature, options.boundscheck);
+    input.source += host_epilogue(specialization, options.boundscheck);
   }
   return input;
 }

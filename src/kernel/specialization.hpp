@@ -9,6 +9,7 @@
 
 #include "devferry/kernel.hpp"
 #include "kernel/signature.hpp"
+#include "kernel/source_scan.hpp"
 #include "runtime/backend.hpp"
 
 namespace devferry::detail {
@@ -28,6 +29,7 @@ struct Specialization {
   const std::string source;
   const std::string name;
   const Signature signature;
+  const bool has_dynamic_shared = declares_dynamic_shared(source, name);
 
   // Guarded by the kernel's lock.
   std::map<std::string, Binary> binaries = {};  ///< Keyed by `Context::binary_key`.

@@ -29,13 +29,13 @@ bool share_memory(const Array& a, const Array& b) {
 /// Whether `layout` can be passed in the form that `parameter` declares. Its offset must be
 /// relative to the memory's handle if there is one, and otherwise to address 0.
 bool is_passable(const Layout& layout, const Parameter& parameter, bool has_handle) {
-  const std::int64_t itemsize = layout.itemsize();
-  if (layout.offset() % itemsize != 0) return false;
+  const std::int64_t alignment = kernel_alignment(parameter.dtype);
+  if (layout.offset() % alignment != 0) return false;
   if (parameter.form == Parameter::Form::Pointer) {
     return layout.is_contiguous() && (!has_handle || layout.offset() == 0);
   }
   for (std::size_t axis = 0; axis < layout.rank(); ++axis) {
-    if (layout.shape()[axis] > 1 && layout.strides()[axis] % itemsize != 0) return false;
+    if (layout.shape()[axis] > 1 && layout.strides()[axis] % alignment != 0) return false;
   }
   return true;
 }
@@ -63,8 +63,8 @@ bool is_directly_usable(const Array& array, const Parameter& parameter, const De
   const Location& start = memory.region.start;
   const bool has_handle = start.handle != nullptr;
   const auto base = has_handle ? start.offset : reinterpret_cast<std::intptr_t>(start.address);
-  const bool can_ignore_base =
-      base % layout.itemsize() == 0 && (base == 0 || parameter.form == Parameter::Form::Array);
+  const bool can_ignore_base = base % kernel_alignment(parameter.dtype) == 0 &&
+                               (base == 0 || parameter.form == Parameter::Form::Array);
   return is_passable(can_ignore_base ? layout : layout.shifted(base), parameter, has_handle);
 }
 
@@ -100,9 +100,9 @@ StandIns::StandIns(const Signature& signature, Arguments originals, const Device
     if (!shares_bytes || !try_replacing_as_span(group)) {
       if (!is_one_array) {
         fail<std::invalid_argument>(
-            "arguments ", group[0] + 1, " and ", group[1] + 1,
-            " share memory that the kernel writes, and ", device_.spec(),
-            " cannot address both as they are laid out; pass a copy of one");
+            "arguments ", signature.argument_number(group[0]), " and ",
+            signature.argument_number(group[1]), " share memory that the kernel writes, and ",
+            device_.spec(), " cannot address both as they are laid out; pass a copy of one");
       }
       replace_compactly(group);
     }

@@ -53,8 +53,8 @@ class Parser {
     return syntax;
   }
 
- private:
-  Syntax type(std::size_t depth) {
+  /// Reads a type but not its axes.
+  Syntax element(std::size_t depth) {
     Syntax syntax;
     if (take("{")) {
       require(++depth <= kMaxDepth);
@@ -69,6 +69,14 @@ class Parser {
     } else {
       syntax.simple = simple_name();
     }
+    return syntax;
+  }
+
+  std::string_view rest() const { return rest_; }
+
+ private:
+  Syntax type(std::size_t depth) {
+    Syntax syntax = element(depth);
     while (take("[")) {
       std::vector<std::int64_t>& shape = syntax.shapes.emplace_back(1, number());
       while (take(", ")) shape.push_back(number());
@@ -207,6 +215,40 @@ class Builder {
   std::vector<std::int64_t> used_offsets_;  ///< In order of use.
 };
 
+/// A simple type in the host's byte order, from its name alone.
+DType native_simple(std::string_view name) {
+  if (std::optional<DType> standard = DType::find(name)) return *std::move(standard);
+  std::int64_t size = 8;
+  std::int64_t word = 8;
+  if (!name.starts_with("datetime64") && !name.starts_with("timedelta64")) {
+    require(std::string_view("SUV").find(name.front()) != std::string_view::npos);
+    const char* const end = name.data() + name.size();
+    const auto [stop, error] = std::from_chars(name.data() + 1, end, size);
+    require(stop == end && error == std::errc());
+    word = name.front() == 'U' ? 4 : 1;
+    size = checked_mul(size, word);
+  }
+  return DType::custom(std::string(name), size,
+                       size > 0 ? std::vector<Part>{{0, size, word}} : std::vector<Part>{});
+}
+
+/// `budget` is how many more parts the type may have. A short name can describe billions.
+DType native_type(const Syntax& syntax, std::int64_t copies, std::int64_t& budget) {
+  for (std::size_t i = syntax.simple.empty() ? 0 : 1; i < syntax.shapes.size(); ++i) {
+    copies = std::accumulate(syntax.shapes[i].begin(), syntax.shapes[i].end(), copies, checked_mul);
+  }
+  require((budget -= copies) >= 0);
+  std::vector<DType::Field> fields;
+  for (const Syntax& field : syntax.fields) {
+    fields.push_back({field.name, native_type(field, copies, budget), field.offset, field.title});
+  }
+  DType dtype = syntax.simple.empty() ? DType::record(std::move(fields), syntax.record_size)
+                                      : native_simple(syntax.simple);
+  for (const std::vector<std::int64_t>& shape : syntax.shapes)
+    dtype = DType::subarray(dtype, shape);
+  return dtype;
+}
+
 void append_name(std::string& text, const DType& dtype, bool with_titles) {
   const auto put = [&](const auto&... pieces) { (append(text, pieces), ...); };
   if (dtype.kind() == DType::Kind::Subarray) {
@@ -251,6 +293,19 @@ std::optional<DType> parse_composite(std::string_view name, std::int64_t itemsiz
       return std::nullopt;
     }
     return dtype;
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
+}
+
+std::optional<DType> take_record(std::string_view& text) {
+  if (!text.starts_with('{')) return std::nullopt;
+  try {
+    Parser parser(text);
+    std::int64_t budget = std::int64_t{1} << 20;
+    DType record = native_type(parser.element(0), 1, budget);
+    text = parser.rest();
+    return record;
   } catch (const std::invalid_argument&) {
     return std::nullopt;
   }

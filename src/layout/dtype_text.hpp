@@ -33,4 +33,9 @@ std::string composite_name(const DType& dtype, bool with_titles);
 std::optional<DType> parse_composite(std::string_view name, std::int64_t itemsize,
                                      std::span<const DType::Part> parts);
 
+/// Removes the name of a record from the start of `text`, and returns that record in the host's
+/// byte order. Returns nothing if there is none, or if a simple type in it has a size that its name
+/// does not tell, as `longdouble` has.
+std::optional<DType> take_record(std::string_view& text);
+
 }  // namespace devferry::detail

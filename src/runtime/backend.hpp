@@ -128,12 +128,19 @@ class Program {
 struct Argument {
   std::span<const std::byte> value = {};
   std::optional<Location> memory = std::nullopt;
+  /// If positive, the argument is neither: it is shared memory of this size for each block. See
+  /// `Dialect::passes_shared_memory`.
+  std::int64_t shared_bytes = 0;
 };
+
+/// What CUDA allows a kernel that does not ask for more.
+inline constexpr std::int64_t kMaxDynamicSharedBytes = std::int64_t{48} * 1024;
 
 struct Launch {
   std::array<std::int64_t, 3> grid = {1, 1, 1};  ///< In blocks.
   std::array<std::int64_t, 3> block = {1, 1, 1};
   std::span<const Argument> arguments = {};  ///< Valid during the call only.
+  std::int64_t shared_bytes = 0;             ///< The dynamic shared memory of each block.
 };
 
 /// Thrown when a transfer fails in a driver that does part of the copy during the call and cannot

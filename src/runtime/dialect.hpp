@@ -34,6 +34,12 @@ struct AtomicSpellings {
   bool plain_read_is_race = false;
 };
 
+/// Source that a kernel gets only if it mentions `word`. Adding one makes no stored binary stale.
+struct OnDemand {
+  std::string_view word;
+  std::string_view text;
+};
+
 struct Dialect {
   /// The `language` of hand-written kernels that only this dialect's devices can run. Empty if they
   /// take portable kernels alone.
@@ -54,6 +60,12 @@ struct Dialect {
   std::string_view no_fusing_option = {};
 
   AtomicSpellings atomics = {};
+
+  /// Defines `DV_POPCOUNT`, `DV_LEADING_ZEROS`, `DV_FENCE` and `DV_DYNAMIC_SHARED_PARAMETER`.
+  std::span<const OnDemand> on_demand = {};
+  /// `DV_DYNAMIC_SHARED_PARAMETER` always declares the size in bytes. If this is set, it then
+  /// declares the memory too, which a launch passes as an `Argument`.
+  bool passes_shared_memory = false;
 
   /// The compiler makes ordinary host code, in which one system thread runs a whole block. The core
   /// then adds the loops over a block's threads, and the entry point of host_abi.hpp.

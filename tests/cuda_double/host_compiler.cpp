@@ -120,6 +120,15 @@ std::string kernel_table(const std::vector<KernelDeclaration>& kernels) {
   return text + "{}};\n";
 }
 
+/// Makes each `extern __shared__ T name[];` another name for the module's dynamic shared memory.
+void bind_dynamic_shared(std::string& text) {
+  constexpr std::string_view kDeclaration = "extern __shared__";
+  for (std::size_t at = 0; (at = text.find(kDeclaration, at)) != std::string::npos;) {
+    text.replace(at, kDeclaration.size(), "extern");
+    text.insert(text.find(';', at), " asm(\"cuda_double_dynamic_shared\")");
+  }
+}
+
 /// Compiles preprocessed source, or takes the result from the cache.
 std::string build(const std::string& text, const ScratchFolder& scratch) {
   const std::string options = std::string(kCodeOptions) + std::to_string(getpagesize());
@@ -153,6 +162,7 @@ HostModule compile_for_host(const std::string& source,
   if (run_compiler(arguments, scratch.file("log"))) {
     std::string text = read_file(scratch.file("source.ii"));
     text.erase(0, text.find("# 1 \"kernel.cu\""));  // The scratch path would defeat the cache.
+    bind_dynamic_shared(text);
     const auto kernels = find_kernels(text);
     for (const KernelDeclaration& kernel : kernels) module.kernels.push_back(kernel.symbol);
     module.shared_object = build(std::string(kPrelude) + text + kernel_table(kernels), scratch);

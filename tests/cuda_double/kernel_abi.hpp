@@ -5,6 +5,9 @@
 
 namespace cuda_double {
 
+/// The size of `cuda_double_dynamic_shared`, which a module exports.
+constexpr unsigned int kDynamicSharedBytes = 48 * 1024;
+
 struct Index3 {
   unsigned int x, y, z;
 };

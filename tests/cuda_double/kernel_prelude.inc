@@ -4,6 +4,8 @@
 
 extern "C" {
 __attribute__((visibility("default"))) cuda_double::ThreadState cuda_double_thread;
+__attribute__((visibility("default"), aligned(16)))
+char cuda_double_dynamic_shared[cuda_double::kDynamicSharedBytes];
 }
 
 #define threadIdx (static_cast<const cuda_double::Index3&>(cuda_double_thread.thread_index))
@@ -102,7 +104,10 @@ inline int __popc(unsigned int x) { return __builtin_popcount(x); }
 inline int __clz(int x) { return x == 0 ? 32 : __builtin_clz(x); }
 // Each reading is about a second of a GPU's cycles later, so that a timed spin ends at once.
 inline long long clock64() { static long long cycles = 0; return cycles += 1 << 30; }
+inline int __popcll(unsigned long long x) { return __popc(x) + __popc(x >> 32); }
+inline int __clzll(long long x) { return x == 0 ? 64 : __builtin_clzll(x); }
 inline void __threadfence() {}
+inline void __threadfence_system() {}
 inline void __threadfence_block() {}
 inline void __trap() { __builtin_trap(); }
 template <class T> T __ldg(const T* address) { return *address; }
@@ -123,6 +128,8 @@ ATOMIC(atomicSub, int, old - value) ATOMIC(atomicSub, unsigned int, old - value)
 ATOMIC(atomicMin, long long, min(old, value)) ATOMIC(atomicMax, long long, max(old, value))
 ATOMIC(atomicAdd, float, old + value) ATOMIC(atomicAdd, double, old + value)
 ATOMIC(atomicExch, float, value)
+ATOMIC(atomicInc, unsigned int, old >= value ? 0 : old + 1)
+ATOMIC(atomicDec, unsigned int, old == 0 || old > value ? value : old - 1)
 #undef ATOMICS
 #undef ATOMIC
 

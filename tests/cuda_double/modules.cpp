@@ -126,7 +126,8 @@ struct Arguments {
   }
 };
 
-void run(const Function& function, Index3 blocks, Index3 threads, const Arguments& arguments) {
+void run(const Function& function, Index3 blocks, Index3 threads, unsigned int shared_bytes,
+         const Arguments& arguments) {
   const Module& module = *function.module;
   if (module.unloaded) {
     raise_fault(*module.context, CUDA_ERROR_LAUNCH_FAILED, "a module was unloaded before its use");
@@ -134,8 +135,16 @@ void run(const Function& function, Index3 blocks, Index3 threads, const Argument
     raise_fault(*module.context, CUDA_ERROR_ILLEGAL_ADDRESS, "a kernel was given pageable memory");
   } else {
     auto* state = static_cast<ThreadState*>(dlsym(module.library.get(), "cuda_double_thread"));
+    auto* shared = static_cast<char*>(dlsym(module.library.get(), "cuda_double_dynamic_shared"));
+    constexpr char kUntouched = 0x5a;
+    std::fill_n(shared, kDynamicSharedBytes, kUntouched);
     run_grid(*module.context,
              {function.kernel, state, blocks, threads, arguments.addresses.data()});
+    if (std::count(shared + shared_bytes, shared + kDynamicSharedBytes, kUntouched) !=
+        kDynamicSharedBytes - shared_bytes) {
+      raise_fault(*module.context, CUDA_ERROR_ILLEGAL_ADDRESS,
+                  "a kernel wrote past its dynamic shared memory");
+    }
   }
 }
 
@@ -198,11 +207,13 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned int grid_x, unsigned int gri
     const Index3 blocks = {grid_x, grid_y, grid_z};
     const Index3 threads = {block_x, block_y, block_z};
     check_shape(blocks, threads, function.max_threads());
-    require(extra == nullptr && shared_bytes == 0, CUDA_ERROR_INVALID_VALUE,
-            "the double models neither `extra` nor dynamic shared memory");
+    require(extra == nullptr, CUDA_ERROR_INVALID_VALUE, "the double does not model `extra`");
+    require(shared_bytes <= kDynamicSharedBytes, CUDA_ERROR_INVALID_VALUE,
+            "a launch asks for too much dynamic shared memory");
     if (function.kernel == nullptr) return;
     const auto arguments = std::make_shared<Arguments>(function.kernel->parameters, parameters);
-    submit(stream, arguments->operands,
-           [function, blocks, threads, arguments] { run(function, blocks, threads, *arguments); });
+    submit(stream, arguments->operands, [function, blocks, threads, shared_bytes, arguments] {
+      run(function, blocks, threads, shared_bytes, *arguments);
+    });
   });
 }

@@ -1,7 +1,8 @@
 """A decorated function as plain data, and the stored form of that data.
 
 A definition holds the function's source text, and the values that its free names had when it was
-decorated. The stored form is JSON. Its tags and symbol names must never change.
+decorated. The stored form is JSON, with arrays in little-endian bytes as on every supported host.
+ Its tags and symbol names must never change.
 """
 
 from __future__ import annotations
@@ -10,11 +11,13 @@ import ast
 import base64
 import math
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from .types import SCALAR_CODES
+from .signatures import element_named
+from .types import Named, element_type
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 
@@ -38,7 +41,8 @@ class Definition:
     """A captured function. `source` is one `def` or `lambda` that starts on `line` of `filename`.
 
     `constants` maps dotted names to numbers, strings, `None`, NumPy scalars and arrays, symbols,
-    definitions and tuples of these. The default value of parameter `p` has the key "p=".
+    definitions and tuples of these, which may be `Named`.
+    The default value of parameter `p` has the key "p=".
     """
 
     name: str
@@ -47,6 +51,7 @@ class Definition:
     line: int
     constants: dict[str, object]
     signatures: tuple[str, ...] = ()
+    function: FunctionType | None = field(default=None, repr=False)  # It is not stored.
     _tree: FunctionNode | None = field(default=None, repr=False)
 
     @property
@@ -107,9 +112,14 @@ def encode(root: Definition) -> list[dict[str, Any]]:
     def value_of(value: object) -> list[Any]:
         match value:
             case np.ndarray() | np.generic():
-                data = np.asarray(value, value.dtype.newbyteorder("<")).tobytes()
+                data = np.asarray(value).tobytes()
                 tag = "array" if isinstance(value, np.ndarray) else "scalar"
-                return [tag, value.dtype.name, value.shape, base64.b64encode(data).decode()]
+                return [
+                    tag,
+                    str(element_type(value.dtype)),
+                    value.shape,
+                    base64.b64encode(data).decode(),
+                ]
             case None | bool() | str():
                 return ["plain", value]
             case int():
@@ -118,6 +128,8 @@ def encode(root: Definition) -> list[dict[str, Any]]:
                 return ["float", value.hex()]
             case complex():
                 return ["complex", value.real.hex(), value.imag.hex()]
+            case Named():
+                return ["named", value.head, value.names, [value_of(item) for item in value]]
             case tuple():
                 return ["tuple", [value_of(item) for item in value]]
             case Symbol(name):
@@ -138,12 +150,12 @@ def decode(records: list[dict[str, Any]]) -> Definition:
     def value_of(record: list[Any]) -> object:
         match record:
             case ["array" | "scalar" as tag, str(name), list(shape), str(data)]:
-                if name not in SCALAR_CODES:
+                if (element := element_named(name)) is None:
                     raise ValueError(f"a constant has the unknown type {name!r}")
-                stored = np.frombuffer(base64.b64decode(data), np.dtype(name).newbyteorder("<"))
+                stored = np.frombuffer(base64.b64decode(data), element.dtype)
                 if stored.size != math.prod(shape):
                     raise ValueError("a constant array has the wrong size")
-                array = stored.astype(name).reshape(shape)
+                array = stored.copy().reshape(shape)
                 return array if tag == "array" else array[()]
             case ["plain", None | bool() | str() as plain]:
                 return plain
@@ -155,6 +167,8 @@ def decode(records: list[dict[str, Any]]) -> Definition:
                 return complex(float.fromhex(real), float.fromhex(imag))
             case ["tuple", list(items)]:
                 return tuple(value_of(item) for item in items)
+            case ["named", str(head), list(names), list(items)] if len(names) == len(items):
+                return Named(head, map(str, names), map(value_of, items))
             case ["symbol", str(name)]:
                 return Symbol(name)
             case ["unusable", str(reason)]:

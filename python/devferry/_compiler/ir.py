@@ -7,10 +7,11 @@ evaluation is explicit.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from .types import BOOL, ArrayType, Number, Scalar, Type
+from .types import BOOL, UINT8, ArrayType, Number, Scalar, Type
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,26 @@ class Extent:
 
 
 @dataclass(frozen=True)
+class Stride:
+    """In elements, or in bytes if the array's type has an `alignment`."""
+
+    type: Scalar
+    array: Expr
+    axis: int
+
+
+@dataclass(frozen=True)
+class View:
+    """Another array over the memory of `array`. `offset` counts as the strides of `array` do."""
+
+    type: ArrayType
+    array: Expr
+    offset: Expr
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
 class Position:
     """One of the thread's coordinates. `name` is its name in `devferry.lang`, such as "grid"."""
 
@@ -81,12 +102,22 @@ class Position:
 
 @dataclass(frozen=True)
 class Storage:
-    """An array of fixed shape in shared, local or constant memory."""
+    """An array of fixed shape in shared, local or constant memory.
+
+    The `contents` of records are their bytes, as unsigned words the size of their alignment.
+    """
 
     type: ArrayType
     name: str
     shape: tuple[int, ...]
     contents: tuple[Const, ...] = ()
+
+
+@dataclass(frozen=True)
+class DynamicShared:
+    """The bytes of shared memory whose number the launch gives."""
+
+    type: ArrayType = field(default=ArrayType(UINT8, 1, "C", "shared"))
 
 
 @dataclass(frozen=True)
@@ -104,16 +135,38 @@ class Defined:
     type: Scalar = BOOL
 
 
-Expr = Const | Var | Operation | Cast | Select | Extent | Position | Storage | Faulted | Defined
+Expr = (
+    Const
+    | Var
+    | Operation
+    | Cast
+    | Select
+    | Extent
+    | Stride
+    | View
+    | Position
+    | Storage
+    | DynamicShared
+    | Faulted
+    | Defined
+)
 
 
 @dataclass(frozen=True)
 class Place:
-    """An element or a row of an array. Indices are `int64`, and may be negative."""
+    """An element or a row of an array. Indices are `int64`, and may be negative.
+
+    They apply to the first axes, unless `axes` names others, in increasing order.
+    """
 
     array: Expr
     indices: tuple[Expr, ...]
     line: int
+    axes: tuple[int, ...] = ()
+
+    @property
+    def indexed_axes(self) -> tuple[int, ...]:
+        return self.axes or tuple(range(len(self.indices)))
 
 
 @dataclass
@@ -195,8 +248,37 @@ class Barrier:
     line: int = 0
 
 
+@dataclass
+class Fence:
+    """Orders the thread's accesses, as the "block", the "device" or the "system" sees them."""
+
+    scope: str
+
+
+@dataclass
+class Fault:
+    """Reports, if bounds are checked, that an index has reached `extent` along `axis`."""
+
+    extent: Expr
+    axis: int
+    line: int
+
+
 Statement = (
-    Assign | Load | Store | Atomic | Call | If | Loop | Block | Jump | Label | Goto | Barrier
+    Assign
+    | Load
+    | Store
+    | Atomic
+    | Call
+    | If
+    | Loop
+    | Block
+    | Jump
+    | Label
+    | Goto
+    | Barrier
+    | Fence
+    | Fault
 )
 
 
@@ -251,18 +333,32 @@ def functions(kernel: Function) -> list[Function]:
     return list(dict.fromkeys([kernel, *(call.function for call in calls)]))
 
 
+# The fields of each kind of expression that hold an operand, or a tuple of them.
+_OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
+    Operation: ("operands",),
+    Cast: ("operand",),
+    Select: ("condition", "if_true", "if_false"),
+    Extent: ("array",),
+    Stride: ("array",),
+    View: ("array", "offset", "shape", "strides"),
+}
+
+
 def subexpressions(expression: Expr) -> Iterator[Expr]:
     yield expression
-    operands: tuple[Expr, ...] = ()
-    match expression:
-        case Operation():
-            operands = expression.operands
-        case Cast(_, operand) | Extent(_, operand):
-            operands = (operand,)
-        case Select(_, condition, if_true, if_false):
-            operands = (condition, if_true, if_false)
-    for operand in operands:
-        yield from subexpressions(operand)
+    for name in _OPERAND_FIELDS.get(type(expression), ()):
+        held = getattr(expression, name)
+        for operand in held if isinstance(held, tuple) else (held,):
+            yield from subexpressions(operand)
+
+
+def map_operands(expression: Expr, function: Callable[[Expr], Expr]) -> Expr:
+    """Returns `expression` with `function` applied to each of its direct operands."""
+    changes: dict[str, Any] = {}
+    for name in _OPERAND_FIELDS.get(type(expression), ()):
+        held = getattr(expression, name)
+        changes[name] = tuple(map(function, held)) if isinstance(held, tuple) else function(held)
+    return replace(expression, **changes)
 
 
 def scalar_type(expression: Expr) -> Scalar:

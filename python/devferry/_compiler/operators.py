@@ -12,7 +12,17 @@ import numpy as np
 
 from . import ir
 from .types import BOOL, FLOAT64, INT64, UINT64, Scalar, mixes_signs, promote
-from .values import Refusal, Value, convert, describe, literal, number, type_conflict, unify_scalars
+from .values import (
+    Refusal,
+    Value,
+    convert,
+    describe,
+    is_number,
+    literal,
+    number,
+    type_conflict,
+    unify_scalars,
+)
 
 # Maps NumPy's name for an operator to the Python function, the spelling in error messages, and the
 # dtype kinds that the operator supports.
@@ -43,6 +53,8 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], str, str]] = {
     "greater_equal": (operator.ge, ">=", "biuf"),
 }
 
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+
 # NumPy has no boolean loop for these operators, and uses its smallest integer loop instead.
 _BOOL_AS_INT8 = ("floor_divide", "remainder", "power", "left_shift", "right_shift")
 
@@ -68,6 +80,10 @@ def arithmetic(name: str, *values: Value) -> ir.Expr:
     operands = _numbers(name, values)
     if folded := _fold_literals(name, operands):
         return folded
+    if name.endswith("_shift") and mixes_signs(*map(ir.scalar_type, operands)):
+        # NumPy has no such loop. In Numba, the result has the signedness of what is shifted.
+        wide = UINT64 if ir.scalar_type(operands[0]).kind == "u" else INT64
+        operands = [convert(operand, wide) for operand in operands]
     common = common_type(operands)
     if name == "divide" and common.kind in "biu":
         common = Scalar(FLOAT64.name, common.weak)
@@ -85,6 +101,11 @@ def arithmetic(name: str, *values: Value) -> ir.Expr:
     if is_mixed and isinstance(result, ir.Operation):
         return dataclasses.replace(result, mixes_signs=True)
     return result
+
+
+def apply(name: str, *values: Value) -> ir.Expr:
+    """Builds any operation, by NumPy's name for it."""
+    return compare(name, *values) if name in _COMPARISONS else arithmetic(name, *values)
 
 
 def compare(name: str, *values: Value) -> ir.Expr:
@@ -117,7 +138,7 @@ def repeats_operand(left: Value, right: Value) -> bool:
 
 
 def truth(value: Value) -> ir.Expr:
-    if not isinstance(value, ir.Expr) or not isinstance(value.type, Scalar):
+    if not is_number(value):
         raise Refusal(f"{describe(value)} has no truth value")
     return convert(value, BOOL)
 

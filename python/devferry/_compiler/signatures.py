@@ -1,37 +1,97 @@
-"""Converts signatures, which the C++ core parses, to the compiler's types."""
+"""Converts signatures, which the C++ core parses, to the compiler's types, and back."""
 
 from __future__ import annotations
 
+import ast
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from devferry import _core
 
-from .types import SCALAR_CODES, ArrayType, Scalar, Type
+from .types import SCALAR_CODES, ArrayType, Element, Named, Type, element_type, tuple_like
+
+# The type of an argument or a result. `None` stands for Python's `None`.
+Tree = Type | None | tuple["Tree", ...]
 
 
 @dataclass(frozen=True)
 class Signature:
-    """A parsed signature. `result` is a type, "void", or `None` if the text omits it."""
+    """A parsed signature. `result` is "void", or `None` if the text omits it.
 
-    result: Type | str | None
-    parameters: tuple[Type, ...]
+    `modes` has one item for each number and array in `parameters`, in order.
+    """
+
+    result: Tree | str
+    parameters: tuple[Tree, ...]
     modes: tuple[str, ...]
 
 
+@functools.lru_cache(maxsize=256)
 def parse(text: str) -> Signature:
-    result, parameters = _core.parse_signature(text)
+    declared, (nesting, parameters) = _core.parse_signature(text)
+    result: Tree | str = None
+    if declared is not None:
+        result = _nested(*declared)[0] if declared[0] else "void"
+    return Signature(result, _nested(nesting, parameters), tuple(each[4] for each in parameters))
 
-    def type_of(dtype: str, form: str, rank: int, order: str) -> Type:
-        if dtype not in SCALAR_CODES or form == "pointer":
-            what = "a pointer" if form == "pointer" else dtype
-            raise TypeError(
-                f"a compiled Python function cannot take {what}: it takes numbers and arrays of "
-                f"{', '.join(SCALAR_CODES)}"
-            )
-        return ArrayType(Scalar(dtype), rank, order) if form == "array" else Scalar(dtype)
 
-    return Signature(
-        type_of(*result[:4]) if isinstance(result, tuple) else result,
-        tuple(type_of(*parameter[:4]) for parameter in parameters),
-        tuple(parameter[4] for parameter in parameters),
-    )
+def element_named(name: str) -> Element | None:
+    """The number or record type that a signature would mean by `name`, if any."""
+    try:
+        ((dtype, *_),) = _core.parse_signature(f"({name}*)")[1][1]
+    except (TypeError, ValueError):
+        return None
+    return element_type(dtype)
+
+
+def map_types(tree: Tree, function: Callable[[Type], Any], none: Any = None) -> Any:
+    if isinstance(tree, tuple):
+        return tuple_like(tree, [map_types(item, function, none) for item in tree])
+    return none if tree is None else function(tree)
+
+
+def spell(tree: object) -> str:
+    """Writes a tree, whose leaves are types or their text, as a signature does."""
+    if isinstance(tree, Named):
+        items = (f"{name}={spell(item)}" for name, item in zip(tree.names, tree, strict=True))
+        return f"{tree.head}({', '.join(items)})"
+    if isinstance(tree, tuple):
+        return f"tuple({', '.join(map(spell, tree))})"
+    return "none" if tree is None else str(tree)
+
+
+def _type_of(parameter: _core._Parameter) -> Type:
+    dtype, form, rank, order, _ = parameter
+    element = element_type(dtype)
+    if element is None or form == "pointer":
+        raise TypeError(
+            f"a compiled Python function cannot take {'a pointer' if element else dtype}: it takes "
+            f"numbers and arrays of records, {', '.join(SCALAR_CODES)}"
+        )
+    return element if form == "number" else ArrayType(element, rank, order)  # type: ignore[return-value]
+
+
+def _nested(nesting: str, parameters: list[_core._Parameter]) -> tuple[Tree, ...]:
+    types = map(_type_of, parameters)
+    if not nesting:
+        return tuple(types)
+    # With these changes, a nesting is a list of Python calls.
+    for old, new in (("?", "leaf"), ("tuple ", "tuple."), ("enum ", "enum.")):
+        nesting = nesting.replace(old, new)
+    nodes = ast.parse(f"[{nesting}]", mode="eval").body
+    assert isinstance(nodes, ast.List)
+    return tuple(_tree(node, types) for node in nodes.elts)
+
+
+def _tree(node: ast.expr, types: Iterator[Type]) -> Tree:
+    match node:
+        case ast.Call(ast.Attribute(ast.Name(word), name), _, fields):
+            items = [_tree(each.value, types) for each in fields]
+            return Named(f"{word} {name}", (str(each.arg) for each in fields), items)
+        case ast.Call(_, items_):
+            return tuple(_tree(item, types) for item in items_)
+        case ast.Name("none"):
+            return None
+    return next(types)

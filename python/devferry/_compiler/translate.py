@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from devferry._errors import CompileError
 
 from . import signatures
@@ -9,7 +11,7 @@ from .definition import Definition
 from .emitter import emit
 from .frontend import lower
 from .passes import analysis
-from .types import Scalar
+from .types import Scalar, Type
 from .values import Refusal
 
 
@@ -31,14 +33,20 @@ def translate(definition: Definition, signature: str, *, boundscheck: bool) -> t
         raise CompileError(f"{place}: an expression or call is nested too deeply") from None
 
     written = analysis.written_parameters(kernel)
-    parameters = []
-    for position, (type_, mode) in enumerate(zip(parsed.parameters, parsed.modes, strict=True)):
+    modes = enumerate(parsed.modes)
+
+    def with_mode(type_: Type, argument: int) -> str:
+        position, mode = next(modes)
         if isinstance(type_, Scalar):
-            parameters.append(str(type_))
-        elif position not in written:
-            parameters.append(f"const {type_}")
-        elif mode == "read":
-            raise CompileError(f"{place}: it writes to argument {position + 1}, which is const")
-        else:
-            parameters.append(f"out {type_}" if mode == "write" else str(type_))
+            return str(type_)
+        if position not in written:
+            return f"const {type_}"
+        if mode == "read":
+            raise CompileError(f"{place}: it writes to argument {argument}, which is const")
+        return f"out {type_}" if mode == "write" else str(type_)
+
+    parameters = [
+        signatures.spell(signatures.map_types(tree, functools.partial(with_mode, argument=number)))
+        for number, tree in enumerate(parsed.parameters, 1)
+    ]
     return source, kernel.name, f"void({', '.join(parameters)})"

@@ -9,12 +9,26 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import numpy as np
 
 from . import ir
 from .definition import Definition, FunctionNode, Symbol
-from .types import INT64, UINT64, Number, Scalar, Type, literal_type, mixes_signs, promote
+from .types import (
+    INT64,
+    UINT64,
+    ArrayType,
+    Named,
+    Number,
+    Record,
+    Scalar,
+    Type,
+    literal_type,
+    mixes_signs,
+    promote,
+    tuple_like,
+)
 
 
 class Refusal(Exception):
@@ -35,9 +49,10 @@ class InnerFunction:
 
 
 @dataclass(frozen=True)
-class Conjugate:
-    """The bound method `operand.conjugate`."""
+class Method:
+    """A bound method of a number, such as `x.conjugate`. `symbol` names it as a function."""
 
+    symbol: str
     operand: ir.Expr
 
 
@@ -45,7 +60,7 @@ class Conjugate:
 class Static:
     """A value that exists only at compile time."""
 
-    thing: Symbol | Definition | InnerFunction | Conjugate | str | None
+    thing: Symbol | Definition | InnerFunction | Method | str | None
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,8 @@ def index(value: int) -> ir.Const:
 
 def describe(value: Value) -> str:
     match value:
+        case Named():
+            return f"the {value.head}"
         case tuple():
             return f"a tuple of {len(value)}"
         case Static(Symbol(name)):
@@ -82,7 +99,23 @@ def describe(value: Value) -> str:
             return "a function"
         case Conflict(reason):
             return reason
+    if is_record(value):
+        return f"the record {ir.array_type(value).element}"
     return str(value.type)
+
+
+def is_number(value: Value) -> TypeGuard[ir.Expr]:
+    return isinstance(value, ir.Expr) and isinstance(value.type, Scalar)
+
+
+def is_array(value: Value) -> TypeGuard[ir.Expr]:
+    """A single record counts as an array."""
+    return isinstance(value, ir.Expr) and isinstance(value.type, ArrayType)
+
+
+def is_record(value: Value) -> bool:
+    type_ = getattr(value, "type", None)
+    return isinstance(type_, ArrayType) and isinstance(type_.element, Record) and not type_.rank
 
 
 def leaves(value: Value) -> Iterator[ir.Expr]:
@@ -100,21 +133,25 @@ def count_items(value: Value) -> int:
 
 def map_leaves(value: Value, function: Callable[[ir.Expr], ir.Expr]) -> Value:
     if isinstance(value, tuple):
-        return tuple(map_leaves(item, function) for item in value)
+        return tuple_like(value, [map_leaves(item, function) for item in value])
     return function(value) if isinstance(value, ir.Expr) else value
 
 
 def number(value: Value) -> ir.Expr:
-    if not isinstance(value, ir.Expr) or not isinstance(value.type, Scalar):
+    if not is_number(value):
         raise Refusal(f"expected a number, not {describe(value)}")
+    return value
+
+
+def array(value: Value) -> ir.Expr:
+    if not is_array(value):
+        raise Refusal(f"expected an array, not {describe(value)}")
     return value
 
 
 def integer(value: Value, role: str) -> ir.Expr:
     """Converts `value` to `int64`. `role` describes the value in the error message."""
-    if not (isinstance(value, ir.Expr) and isinstance(value.type, Scalar)) or (
-        value.type.kind not in "iu"
-    ):
+    if not is_number(value) or ir.scalar_type(value).kind not in "iu":
         raise Refusal(f"{role} must be an integer, not {describe(value)}")
     return convert(value, INT64)
 
@@ -207,5 +244,5 @@ def _convert_constant(constant: ir.Const, target: Scalar) -> ir.Const | None:
         try:
             source = np.array(value, None if constant.type.weak else constant.type.dtype)
             return ir.Const(target, source.astype(target.dtype).item())
-        except OverflowError:
+        except (OverflowError, TypeError):
             raise Refusal(f"a Python integer is too large for {target}") from None

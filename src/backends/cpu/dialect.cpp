@@ -47,6 +47,28 @@ typedef const dv_thread_state* dv_thread;
 
 constexpr auto kNativeAtomics = std::to_array<NativeAtomic>({
     {"add", "i32 u32 i64 u64", "__atomic_fetch_add(p, value, __ATOMIC_RELAXED)"},
+    {"sub", "i32 u32 i64 u64", "__atomic_fetch_sub(p, value, __ATOMIC_RELAXED)"},
+    {"and", "i32 u32 i64 u64", "__atomic_fetch_and(p, value, __ATOMIC_RELAXED)"},
+    {"or", "i32 u32 i64 u64", "__atomic_fetch_or(p, value, __ATOMIC_RELAXED)"},
+    {"xor", "i32 u32 i64 u64", "__atomic_fetch_xor(p, value, __ATOMIC_RELAXED)"},
+});
+
+// `dv_dynamic_shared` has the size `kMaxDynamicSharedBytes`.
+constexpr auto kOnDemand = std::to_array<OnDemand>({
+    {"DV_POPCOUNT", "#define DV_POPCOUNT(x) __builtin_popcountl(x)\n"},
+    {"DV_LEADING_ZEROS",
+     "DV_FUNCTION int DV_LEADING_ZEROS(dv_u64 x) { return x == 0 ? 64 : __builtin_clzl(x); }\n"},
+    {"DV_FENCE", R"(
+#define DV_FENCE(scope) dv_fence_##scope()
+#define dv_fence_block() __atomic_signal_fence(__ATOMIC_SEQ_CST)
+#define dv_fence_device() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define dv_fence_system() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+)"},
+    {"DV_DYNAMIC_SHARED_PARAMETER", R"(
+static __thread __attribute__((aligned(16))) dv_u8 dv_dynamic_shared[48 * 1024];
+#define DV_DYNAMIC_SHARED_PARAMETER dv_i64 DV_DYNAMIC_SHARED_BYTES
+#define DV_DYNAMIC_SHARED dv_dynamic_shared
+)"},
 });
 
 }  // namespace
@@ -57,6 +79,7 @@ constinit const Dialect kDialect = {
     .atomics = {.native = kNativeAtomics,
                 .compare_and_swap_32 = "__sync_val_compare_and_swap",
                 .compare_and_swap_64 = "__sync_val_compare_and_swap"},
+    .on_demand = kOnDemand,
     .is_host_code = true,
 };
 

@@ -96,8 +96,8 @@ class CudaStream : public Stream {
     }
     const Gpu::Current current(gpu_);
     gpu_.check(driver().cuLaunchKernel(kernel, launch.grid[0], launch.grid[1], launch.grid[2],
-                                       launch.block[0], launch.block[1], launch.block[2], 0,
-                                       handle_, parameters.data(), nullptr),
+                                       launch.block[0], launch.block[1], launch.block[2],
+                                       launch.shared_bytes, handle_, parameters.data(), nullptr),
                "launching a kernel");
   }
 

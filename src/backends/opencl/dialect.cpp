@@ -73,6 +73,31 @@ constexpr auto kNativeAtomics = std::to_array<NativeAtomic>({
     {"add", "i64 u64", "atom_add(p, value)"},
     {"min", "i32 u32", "atomic_min(p, value)"},
     {"max", "i32 u32", "atomic_max(p, value)"},
+    {"sub", "i32 u32", "atomic_sub(p, value)"},
+    {"sub", "i64 u64", "atom_sub(p, value)"},
+    {"and", "i32 u32", "atomic_and(p, value)"},
+    {"or", "i32 u32", "atomic_or(p, value)"},
+    {"xor", "i32 u32", "atomic_xor(p, value)"},
+});
+
+// OpenCL 1.2 has no fence between work-groups: `mem_fence` may order memory within one only. So
+// the drivers whose compilers offer a stronger fence use that.
+constexpr auto kOnDemand = std::to_array<OnDemand>({
+    {"DV_POPCOUNT", "#define DV_POPCOUNT(x) popcount((dv_u64)(x))\n"},
+    {"DV_LEADING_ZEROS", "#define DV_LEADING_ZEROS(x) clz((dv_u64)(x))\n"},
+    {"DV_FENCE", R"(
+#if defined(POCL_DEVICE_ADDRESS_BITS) || defined(DV_ON_INTEL_CPU) || defined(__AMDGCN__)
+#define DV_FENCE(scope) __sync_synchronize()
+#elif defined(__NV_CL_C_VERSION)
+#define DV_FENCE(scope) asm volatile("membar.sys;" ::: "memory")
+#else
+#define DV_FENCE(scope) mem_fence(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#endif
+)"},
+    {"DV_DYNAMIC_SHARED_PARAMETER", R"(
+#define DV_DYNAMIC_SHARED_PARAMETER dv_i64 DV_DYNAMIC_SHARED_BYTES, __local dv_u128* dv_dynamic_shared
+#define DV_DYNAMIC_SHARED ((__local dv_u8*)dv_dynamic_shared)
+)"},
 });
 
 }  // namespace
@@ -87,6 +112,8 @@ constinit const Dialect kDialect = {
                 .compare_and_swap_64 = "atom_cmpxchg",
                 .enable_64_bits = "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable\n",
                 .plain_read_is_race = true},
+    .on_demand = kOnDemand,
+    .passes_shared_memory = true,
 };
 
 }  // namespace devferry::detail::opencl

@@ -52,6 +52,11 @@ void OpenClFunction::with_arguments(std::span<const Argument> arguments,
   values_.resize(arguments.size());
   for (Uint index = 0; index < arguments.size(); ++index) {
     const Argument& argument = arguments[index];
+    if (argument.shared_bytes > 0) {
+      check(api().clSetKernelArg(kernel_.get(), index, argument.shared_bytes, nullptr),
+            "clSetKernelArg");
+      continue;
+    }
     std::vector<std::byte>& known = values_[index];
     // Memory arguments are always set, because a new memory object may reuse the handle of a
     // released one.

@@ -35,6 +35,13 @@ using Size = std::size_t;
 /// Any of dpctl's enumerations.
 using Enum = std::uint32_t;
 
+/// dpctl's `MDLocalAccessor`: the type and shape of an argument in local memory.
+struct LocalAccessor {
+  Size rank;
+  Enum type;
+  Size extent0, extent1, extent2;
+};
+
 // clang-format off
 #define DEVFERRY_SYCL_CONSTANTS(X) \
   X(kUsmUnknown, DPCTL_USM_UNKNOWN, 0) \
@@ -45,6 +52,8 @@ using Enum = std::uint32_t;
   X(kAllBackends, DPCTL_ALL_BACKENDS, 31 << 16) \
   X(kAllDeviceTypes, DPCTL_ALL, 63) \
   X(kPointerArgument, DPCTL_VOID_PTR, 10) \
+  X(kLocalArgument, DPCTL_LOCAL_ACCESSOR, 11) \
+  X(kUint64Type, DPCTL_UINT64_T, 7) \
   X(kRawArgument, DPCTL_RAW_KERNEL_ARG, 13) \
   X(kDeviceAllocations, usm_device_allocations, 12) \
   X(kHostAllocations, usm_host_allocations, 13) \

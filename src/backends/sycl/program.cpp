@@ -6,6 +6,7 @@
 
 #include "devferry/error.hpp"
 #include "runtime/device_state.hpp"
+#include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
 namespace devferry::detail::sycl {
@@ -85,7 +86,14 @@ EventRef submit_kernel(QueueRef queue, Function& function, const Launch& launch)
   std::vector<std::shared_ptr<DPCTLOpaqueSyclRawKernelArg>> copies;
   std::vector<void*> values;
   std::vector<Enum> types;
+  LocalAccessor shared{};
   for (const Argument& argument : launch.arguments) {
+    if (argument.shared_bytes > 0) {
+      shared = {1, kUint64Type, static_cast<Size>(ceil_div(argument.shared_bytes, 8)), 1, 1};
+      types.push_back(kLocalArgument);
+      values.push_back(&shared);
+      continue;
+    }
     types.push_back(argument.memory ? kPointerArgument : kRawArgument);
     if (argument.memory) {
       values.push_back(argument.memory->address);

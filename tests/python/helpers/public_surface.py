@@ -180,6 +180,8 @@ def _value(value):
     if isinstance(value, types.MethodWrapperType):
         return []  # A slot of a compiled type reports that it accepts any arguments.
     if isinstance(value, Intrinsic):
-        names = intrinsics._PARAMETERS.get(value._name)
-        return ["attribute" if names is None else f"({', '.join(names)})"]
+        if (known := intrinsics._INTRINSICS.get(value._name)) is None:
+            return ["attribute"]
+        names = [name + "=None" * (name in known.defaults) for name in known.parameters]
+        return [f"({', '.join(names)})"]
     return signatures_of(value) if callable(value) else ["attribute"]

@@ -21,6 +21,72 @@ SAVE = (
 )
 NAME = None  # Marks a name that is never called, or is called only inside a kernel.
 
+TYPES = [
+    "bool_",
+    "boolean",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "intp",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "uintp",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "double",
+    "complex64",
+    "complex128",
+    "void",
+]
+TYPE_ALIASES = [
+    "b1",
+    "i1",
+    "i2",
+    "i4",
+    "i8",
+    "u1",
+    "u2",
+    "u4",
+    "u8",
+    "f2",
+    "f4",
+    "f8",
+    "c8",
+    "c16",
+    "byte",
+    "intc",
+    "int_",
+    "uintc",
+    "uint",
+    "none",
+]
+INTRINSICS = [
+    "brev",
+    "cbrt",
+    "clz",
+    "const",
+    "ffs",
+    "fma",
+    "fp16",
+    "popc",
+    "selp",
+    "syncthreads_and",
+    "syncthreads_count",
+    "syncthreads_or",
+    "threadfence",
+    "threadfence_block",
+    "threadfence_system",
+]
+RANDOM = ["init_xoroshiro128p_state", "uint64_to_unit_float32", "uint64_to_unit_float64"]
+RANDOM += [f"xoroshiro128p_{name}" for name in ("dtype", "type", "jump", "next")]
+RANDOM += [f"xoroshiro128p_{a}_float{b}" for a in ("uniform", "normal") for b in (32, 64)]
+FORALL = "(n, tpb=0, stream=0, sharedmem=0, *, queue=None)"
+
 MODULES = {
     "devferry": {
         "Array": f"(shape, dtype, *, buffer=None, offset=0, strides=None, order='C', {PLACEMENT})",
@@ -50,7 +116,7 @@ MODULES = {
         "explain": "(dst, src, *, casting='equiv')",
         "from_dlpack": "(x, *, device=None, copy=None)",
         "interop": NAME,
-        "jit": "(subject=None, /, *, device=False, boundscheck=False)",
+        "jit": "(subject=None, /, *, device=False, boundscheck=False, **hints)",
         "lang": NAME,
         "load": "(path, *, framework=None, like=None, select=None, dtype=None, mmap=False, "
         f"verify=True, trust_code=False, progress=None, {PLACEMENT})",
@@ -65,7 +131,7 @@ MODULES = {
         "share": "(obj)",
         "to_device": f"(x, *, dtype=None, order='K', {PLACEMENT})",
         "using": f"(*, {PLACEMENT})",
-        "vectorize": "(signatures, *, target=None)",
+        "vectorize": "(signatures, *, target=None, **hints)",
         "view": "(x)",
         "zeros": f"(shape, dtype=None, order='C', *, {PLACEMENT})",
         "zeros_like": f"(x, dtype=None, order='K', *, shape=None, {PLACEMENT})",
@@ -80,7 +146,25 @@ MODULES = {
     "devferry.lang": {
         **dict.fromkeys(["atomic", "local", "shared", "syncthreads", "grid", "gridsize"], NAME),
         **dict.fromkeys(["blockDim", "blockIdx", "gridDim", "threadIdx"], NAME),
-        "jit": "(subject=None, /, *, device=False, boundscheck=False)",
+        **dict.fromkeys([*TYPES, *INTRINSICS, "from_dtype", "random", "types"], NAME),
+        "jit": "(subject=None, /, *, device=False, boundscheck=False, **hints)",
+        "device_array": "(shape, dtype='float64', strides=None, order='C', stream=0)",
+        "device_array_like": "(ary, stream=0)",
+        "stream": "()",
+        "synchronize": "()",
+        "to_device": "(obj, stream=0, copy=True, to=None)",
+    },
+    "devferry.lang.random": {
+        **dict.fromkeys(RANDOM, NAME),
+        "create_xoroshiro128p_states": "(n, seed, subsequence_start=0, stream=0)",
+        "init_xoroshiro128p_states": "(states, seed, subsequence_start=0, stream=0)",
+    },
+    "devferry.lang.types": {
+        **dict.fromkeys([*TYPES, *TYPE_ALIASES], NAME),
+        "Array": "(dtype, ndim, layout, readonly=False)",
+        "Tuple": "(types)",
+        "UniTuple": "(dtype, count)",
+        "from_dtype": "(dtype)",
     },
 }
 
@@ -135,11 +219,11 @@ MEMBERS = {
     "Plan": {"run": "(*, queue=None)"},
     "Pool": {**attributes("active_bytes held_bytes"), "trim": "()"},
     "Queue": {"device": NAME, "record": "()", "synchronize": "()", "wait": "(event)"},
-    "Kernel": {"cache_info": "()", "forall": "(n, *, queue=None)"},
-    "jit kernel": {"cache_info": "()", "forall": "(n, *, queue=None)"},
+    "Kernel": {"cache_info": "()", "forall": FORALL},
+    "jit kernel": {"cache_info": "()", "forall": FORALL, "py_func": NAME},
     "configured kernel": {**attributes("blockdim griddim"), "cache_info": "()"},
-    "device function": {},
-    "ufunc": {"cache_info": "()"},
+    "device function": attributes("py_func"),
+    "ufunc": {"cache_info": "()", "py_func": NAME},
     "flags": attributes("c_contiguous f_contiguous forc writeable"),
     "cache info": attributes("compiled loaded count index"),
     "open file": {**attributes("metadata get items keys values"), "close": "()"},
@@ -148,7 +232,10 @@ MEMBERS = {
         "read": f"(dtype=None, *, {PLACEMENT})",
         "read_into": "(dst, *, casting='equiv')",
     },
-    "lang.atomic": attributes("add cas exch max min"),
+    "lang.atomic": attributes(
+        "add sub and_ or_ xor inc dec min max nanmin nanmax exch cas compare_and_swap"
+    ),
+    "lang.const": attributes("array_like"),
     "lang.grid": {},
     "lang.local": attributes("array"),
     "lang.shared": attributes("array"),
@@ -222,7 +309,7 @@ def test_the_names_in_a_module(name):
     module = {each: import_module(each) for each in MODULES}[name]
     assert_surface(module, MODULES[name])
     # devferry.interop has no `__all__`, so that `import *` loads none of its adapters.
-    exported = set() if name == "devferry.interop" else set(MODULES[name]) - {"interop"}
+    exported = set() if name == "devferry.interop" else set(MODULES[name]) - {"interop", "random"}
     assert set(getattr(module, "__all__", ())) == exported
 
 

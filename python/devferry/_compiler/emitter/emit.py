@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 from .. import ir
 from ..passes import analysis, guards, lockstep, one_barrier, signs
-from ..types import ArrayType, Scalar, Type
+from ..types import Scalar, Type
 from ..values import Refusal
-from .c_numbers import NumberSpelling, c_type, initializer
+from . import c_arrays
+from .c_arrays import ArraySpelling, Parts
+from .c_numbers import NumberSpelling, c_type, in_float32
 
-_QUALIFIERS = {
-    "global": "DV_GLOBAL ",
-    "shared": "DV_IN_SHARED ",
-    "local": "",
-    "constant": "DV_IN_CONSTANT ",
-}
 _POSITIONS = {
     "grid": "DV_GRID",
     "gridsize": "DV_GRID_SIZE",
@@ -32,6 +27,7 @@ _MAX_BYTES = {"shared": 48 * 1024, "local": 64 * 1024}
 # compiler's work then doubles at each level. A function that would contain more inlined bodies than
 # this is not inlined into its own callers.
 _MAX_INLINED = 1024
+_DYNAMIC = ("DV_IN_SHARED dv_u8* dv_dynamic", "dv_i64 dv_dynamic_bytes")
 _OUT_OF_LINE = "#ifdef DV_ON_HOST\nstatic __attribute__((noinline))\n#else\nDV_FUNCTION\n#endif\n"
 
 
@@ -56,31 +52,19 @@ def _stop_loops_at_a_fault(kernel: ir.Function) -> None:
 
 @dataclass
 class _Scope:
-    """What one function declares. `shared` includes the arrays of the functions that it calls."""
+    """What one function declares. Its shared memory includes that of its callees."""
 
     function: ir.Function
     lines: list[str] = field(default_factory=list)
     variables: dict[ir.Var, None] = field(default_factory=dict)
     shared: dict[str, ir.Storage] = field(default_factory=dict)
     local: dict[str, ir.Storage] = field(default_factory=dict)
+    has_dynamic_shared: bool = False
     inlined_bodies: int = 0
 
     @property
     def is_inline(self) -> bool:
         return self.inlined_bodies <= _MAX_INLINED
-
-
-def _storage_name(storage: ir.Storage) -> str:
-    """The C name of an array, which includes its element type and shape.
-
-    One allocation in the source gives a separate array for each type and shape that it is compiled
-    with.
-    """
-    return f"{storage.name}_{storage.type.element.code}_{'x'.join(map(str, storage.shape))}"
-
-
-def _declaration(storage: ir.Storage) -> str:
-    return f"{c_type(storage.type.element)} {_storage_name(storage)}[{math.prod(storage.shape)}]"
 
 
 def _kept_qualifier(function: ir.Function) -> str:
@@ -93,7 +77,7 @@ class _Printer:
         self._bounds = bounds
         self._boundscheck = boundscheck
         self._numbers = NumberSpelling()
-        self._declarations: dict[str, str] = {}
+        self._arrays = ArraySpelling(boundscheck=boundscheck)
         self._functions: list[str] = []
         self._scopes: dict[ir.Function, _Scope] = {}
         self._scope = _Scope(ir.Function(""))
@@ -102,7 +86,7 @@ class _Printer:
         scope = self._body(kernel)
         local = {name: a for each in self._scopes.values() for name, a in each.local.items()}
         for space, arrays in (("shared", scope.shared), ("local", local)):
-            nbytes = sum(math.prod(a.shape) * a.type.element.bits // 8 for a in arrays.values())
+            nbytes = sum(map(c_arrays.storage_bytes, arrays.values()))
             if nbytes > _MAX_BYTES[space]:
                 raise Refusal(f"{space} arrays take {nbytes} bytes, over {_MAX_BYTES[space]}")
 
@@ -113,21 +97,32 @@ class _Printer:
                 parameters.append(f"{c_type(var.type)} {var.name}")
                 continue
             name, axes = f"{var.name}_in", range(var.type.rank)
-            parameters.append(f"DV_ARRAY({c_type(var.type.element)}, {var.type.rank}, {name})")
-            view = self._view(
-                var.type,
+            unit = c_type(c_arrays.unit(var.type))
+            parameters.append(f"DV_ARRAY({unit}, {var.type.rank}, {name})")
+            parts = Parts(
                 f"DV_DATA({name})",
                 [f"DV_SHAPE({name}, {axis})" for axis in axes],
                 [f"DV_STRIDE({name}, {axis})" for axis in axes],
             )
-            setup.append(f"{self._type(var.type)} {var.name} = {view};")
+            setup.append(
+                f"{self._type(var.type)} {var.name} = {self._arrays.view(var.type, parts)};"
+            )
+        if scope.has_dynamic_shared:
+            parameters.append("DV_DYNAMIC_SHARED_PARAMETER")
+            setup += map(
+                "{} = {};".format, _DYNAMIC, ("DV_DYNAMIC_SHARED", "DV_DYNAMIC_SHARED_BYTES")
+            )
         if self._boundscheck:
             parameters.append("DV_FAULT_PARAMETER")
-        shared = [f"DV_SHARED {_declaration(array)};" for array in scope.shared.values()]
+        shared = [f"DV_SHARED {c_arrays.declaration(array)};" for array in scope.shared.values()]
         text = self._function(f"DV_KERNEL void {kernel.name}", parameters, shared + setup, kernel)
         if active != guards.ActiveRange():
             text += self._range_function(active, parameters, setup)
-        pieces = [*self._declarations.values(), *self._numbers.helpers.values(), *self._functions]
+        pieces = [
+            *self._arrays.declarations.values(),
+            *self._numbers.helpers.values(),
+            *self._functions,
+        ]
         return "\n".join([f"#define DV_INNER_AXIS {analysis.inner_axis(kernel)}\n", *pieces, text])
 
     def _range_function(
@@ -153,7 +148,10 @@ class _Printer:
         self, head: str, parameters: list[str], setup: list[str], function: ir.Function
     ) -> str:
         scope, kept = self._scopes[function], _kept_qualifier(function)
-        lines = [*setup, *(f"{kept}{_declaration(array)};" for array in scope.local.values())]
+        lines = [
+            *setup,
+            *(f"{kept}{c_arrays.declaration(array)};" for array in scope.local.values()),
+        ]
         for var in scope.variables:
             if var not in function.parameters:
                 is_plain = isinstance(var.type, Scalar) and var.type.kind != "c"
@@ -169,7 +167,8 @@ class _Printer:
             parameters = [
                 "dv_thread dv_self",
                 *(["DV_FAULT_PARAMETER"] if self._boundscheck else []),
-                *(f"{self._pointer(a.type)} {name}" for name, a in scope.shared.items()),
+                *(f"{c_arrays.pointer(a.type)} {name}" for name, a in scope.shared.items()),
+                *(_DYNAMIC if scope.has_dynamic_shared else ()),
                 *(f"{kept}{self._type(var.type)} {var.name}" for var in function.parameters),
                 *(f"{self._type(var.type)}* {var.name}_out" for var in function.results),
             ]
@@ -177,44 +176,25 @@ class _Printer:
             self._functions.append(self._function(head, parameters, [], function))
         return self._scopes[function]
 
-    def _pointer(self, type_: ArrayType) -> str:
-        return f"{_QUALIFIERS[type_.space]}{c_type(type_.element)}*"
-
     def _type(self, type_: Type) -> str:
-        if isinstance(type_, Scalar):
-            return c_type(type_)
-        name = f"dv_{type_.space}_{type_.element.code}_{type_.rank}d"
-        if name not in self._declarations:
-            members = [(self._pointer(type_), "data")]
-            for part in ("shape", "stride"):
-                members += [("dv_i64", f"{part}{axis}") for axis in range(type_.rank)]
-            self._declarations[name] = (
-                f"typedef struct {{ {' '.join(f'{t} {m};' for t, m in members)} }} {name};\n"
-                f"DV_FUNCTION {name} {name}_of({', '.join(f'{t} {m}' for t, m in members)}) {{\n"
-                f"  {name} view = {{{', '.join(member for _, member in members)}}};\n"
-                "  return view;\n}\n"
-            )
-        return name
+        return c_type(type_) if isinstance(type_, Scalar) else self._arrays.struct(type_)
 
-    def _view(self, type_: ArrayType, data: str, shape: list[str], strides: list[str]) -> str:
-        return f"{self._type(type_)}_of({', '.join([data, *shape, *strides])})"
-
-    def _parts(self, array: ir.Expr) -> tuple[str, list[str], list[str]]:
-        """Returns C for an array's data pointer, its shape, and its strides in elements."""
-        type_ = ir.array_type(array)
-        axes = range(type_.rank)
-        if not isinstance(array, ir.Storage):
-            name = self._expression(array)
-            strides = ["1" if axis == type_.unit_axis else f"{name}.stride{axis}" for axis in axes]
-            return f"{name}.data", [f"{name}.shape{axis}" for axis in axes], strides
-        name = _storage_name(array)
-        if type_.space != "constant":
-            (self._scope.shared if type_.space == "shared" else self._scope.local)[name] = array
-        elif name not in self._declarations:
-            items = ", ".join(initializer(item.type, item.value) for item in array.contents)
-            self._declarations[name] = f"DV_CONSTANT {_declaration(array)} = {{{items}}};\n"
-        strides = [str(math.prod(array.shape[axis + 1 :])) for axis in axes]
-        return name, [str(extent) for extent in array.shape], strides
+    def _parts(self, array: ir.Expr) -> Parts:
+        match array:
+            case ir.Storage(type_):
+                if type_.space != "constant":
+                    declared = self._scope.shared if type_.space == "shared" else self._scope.local
+                    declared[c_arrays.storage_name(array)] = array
+                return self._arrays.parts_of_storage(array)
+            case ir.DynamicShared():
+                self._scope.has_dynamic_shared = True
+                return Parts("dv_dynamic", ["dv_dynamic_bytes"], ["1"])
+            case ir.View(type_, base, offset, shape, strides):
+                whole = self._parts(base)
+                data = f"({c_arrays.pointer(type_)})({whole.data} + {self._expression(offset)})"
+                extents, steps = ([*map(self._expression, each)] for each in (shape, strides))
+                return Parts(f"({data})", extents, steps, whole.exists)
+        return self._arrays.parts_of_view(ir.array_type(array), self._expression(array))
 
     def _expression(self, node: ir.Expr) -> str:
         match node:
@@ -224,6 +204,8 @@ class _Printer:
                 self._scope.variables[node] = None
                 return name
             case ir.Operation(result, name, operands):
+                if widened := in_float32(node):
+                    return self._expression(widened)
                 works_in = result if name == "complex" else ir.scalar_type(operands[0])
                 return self._numbers.operation(name, works_in, [*map(self._expression, operands)])
             case ir.Cast(Scalar() as target, operand):
@@ -235,12 +217,14 @@ class _Printer:
                 parts = map(self._expression, (node.condition, node.if_true, node.if_false))
                 return "({} ? {} : {})".format(*parts)
             case ir.Extent(_, array, axis):
-                return self._parts(array)[1][axis]
+                return self._parts(array).shape[axis]
+            case ir.Stride(_, array, axis):
+                return self._parts(array).strides[axis]
             case ir.Position(_, name, axis):
                 return f"{_POSITIONS[name]}({axis})"
             case ir.Faulted():
                 return "dv_has_fault(dv_fault)"
-        return self._view(ir.array_type(node), *self._parts(node))
+        return self._arrays.view(ir.array_type(node), self._parts(node))
 
     def _condition(self, node: ir.Expr) -> str:
         """Parenthesizes a condition, but avoids double parentheses around an equality.
@@ -253,39 +237,46 @@ class _Printer:
 
     def _address(self, place: ir.Place) -> tuple[str, str, str]:
         """Returns C for the data pointer, the offset, and a bounds check to precede the access."""
-        data, shape, strides = self._parts(place.array)
-        terms, checks = [], []
-        for axis, position in enumerate(place.indices):
-            text = self._expression(position)
-            checks.append(f"dv_in_bounds(dv_fault, {text}, {shape[axis]}, {axis}, {place.line})")
+        parts = self._parts(place.array)
+        terms, checks = [], [parts.exists] * (parts.exists != "1")
+        for axis, position in zip(place.indexed_axes, place.indices, strict=True):
+            text, extent, stride = (
+                self._expression(position),
+                parts.shape[axis],
+                parts.strides[axis],
+            )
+            checks.append(f"dv_in_bounds(dv_fault, {text}, {extent}, {axis}, {place.line})")
             if self._boundscheck or self._bounds.of(self._scope.function, position) < 0:
-                text = f"DV_WRAP({text}, {shape[axis]})"
-            terms.append(text if strides[axis] == "1" else f"{text} * {strides[axis]}")
+                text = f"DV_WRAP({text}, {extent})"
+            terms.append(text if stride == "1" else f"{text} * {stride}")
         guard = f"if ({' && '.join(checks)}) " if self._boundscheck and checks else ""
-        return data, " + ".join(terms) or "0", guard
+        return parts.data, " + ".join(terms) or "0", guard
 
     def _load(self, target: ir.Var, place: ir.Place) -> list[str]:
-        name = self._expression(target)
+        name, whole = self._expression(target), ir.array_type(place.array)
         data, offset, guard = self._address(place)
         if isinstance(target.type, Scalar):
-            element = f"{data}[{offset}]"
+            element = self._arrays.load(whole, data, offset)
             # Memory may hold any nonzero byte for true.
             return [f"{guard}{name} = {element}{' != 0' if target.type.kind == 'b' else ''};"]
-        _, shape, strides = self._parts(place.array)
-        rest = slice(len(place.indices), None)
-        row = self._view(target.type, f"{data} + ({offset})", shape[rest], strides[rest])
-        # A row that is out of range is left empty, so that no access through it succeeds.
-        return [f"{guard}{name} = {row};", *([f"else {name}.shape0 = 0;"] if guard else [])]
+        parts = self._parts(place.array)
+        rest = [axis for axis in range(whole.rank) if axis not in place.indexed_axes]
+        shape, strides = ([each[axis] for axis in rest] for each in (parts.shape, parts.strides))
+        row = self._arrays.view(target.type, Parts(f"{data} + ({offset})", shape, strides))
+        otherwise = [f"else {name} = {self._arrays.missing_view(target.type)};"] if guard else []
+        return [f"{guard}{name} = {row};", *otherwise]
 
     def _call(self, node: ir.Call) -> str:
         callee = self._device_function(node.function)
         self._scope.shared |= callee.shared
+        self._scope.has_dynamic_shared |= callee.has_dynamic_shared
         if callee.is_inline:
             self._scope.inlined_bodies += 1 + callee.inlined_bodies
         arguments = [
             "dv_self",
             *(["dv_fault"] if self._boundscheck else []),
-            *callee.shared,
+            *map(c_arrays.storage_data, callee.shared.values()),
+            *(["dv_dynamic", "dv_dynamic_bytes"] if callee.has_dynamic_shared else []),
             *map(self._expression, node.arguments),
             *(f"&{self._expression(target)}" for target in node.targets),
         ]
@@ -303,13 +294,13 @@ class _Printer:
                     write(*self._load(target, place))
                 case ir.Store(place, value):
                     data, offset, guard = self._address(place)
-                    write(f"{guard}{data}[{offset}] = {self._expression(value)};")
+                    type_, stored = ir.array_type(place.array), self._expression(value)
+                    write(f"{guard}{self._arrays.store(type_, data, offset, stored)};")
                 case ir.Atomic(target, name, place, operands):
                     data, offset, guard = self._address(place)
                     type_ = ir.array_type(place.array)
-                    arguments = ", ".join(
-                        [f"{data} + ({offset})", *map(self._expression, operands)]
-                    )
+                    address = self._arrays.address(type_, data, offset)
+                    arguments = ", ".join([address, *map(self._expression, operands)])
                     function = f"dv_atomic_{name}_{type_.element.code}_{type_.space}"
                     write(f"{guard}{self._expression(target)} = {function}({arguments});")
                 case ir.Call():
@@ -343,3 +334,8 @@ class _Printer:
                     write(f"goto {label.name};")
                 case ir.Barrier():
                     write("DV_BARRIER();")
+                case ir.Fence(scope):
+                    write(f"DV_FENCE({scope});")
+                case ir.Fault(extent, axis, line) if self._boundscheck:
+                    text = self._expression(extent)
+                    write(f"dv_in_bounds(dv_fault, {text}, {text}, {axis}, {line});")

@@ -13,11 +13,23 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .. import ir
-from ..types import ArrayType, Scalar, Type, unify_arrays
-from ..values import Conflict, Value, convert, map_leaves, strong, type_conflict, unify_scalars
+from .. import ir, operators
+from ..types import INT64, ArrayType, Scalar, Type, are_alike, tuple_like, unify_arrays
+from ..values import (
+    Conflict,
+    Refusal,
+    Value,
+    convert,
+    index,
+    map_leaves,
+    strong,
+    type_conflict,
+    unify_scalars,
+)
 
 Environment = dict[str, Value]
+
+_CHOICE = "<choice>"
 
 
 @dataclass
@@ -77,6 +89,18 @@ class Builder:
         """Returns `value` in a form that is cheap to use more than once."""
         return value if isinstance(value, ir.Var) else self.snapshot(value)
 
+    @contextlib.contextmanager
+    def repeat(self, count: ir.Expr) -> Iterator[ir.Expr]:
+        """Emits a loop whose body assigns no Python name, and yields the iteration's number."""
+        counter = self.temporary(INT64, "trip")
+        is_done = operators.compare("greater_equal", counter, count)
+        loop = ir.Loop([ir.If(is_done, [ir.Jump("break")], [])], counted=True)
+        self.emit(ir.Assign(counter, index(0)))
+        self.emit(loop)
+        with self.into(loop.body):
+            yield counter
+            self.emit(ir.Assign(counter, operators.arithmetic("add", counter, index(1))))
+
     def bind(self, name: str, value: Value, *, keep_constants: bool = True) -> None:
         if isinstance(value, tuple):
             value = map_leaves(value, self.snapshot)
@@ -87,6 +111,20 @@ class Builder:
         block = ir.Block([])
         self.emit(block)
         return Edge(dict(self.environment) if environment is None else environment, block.body)
+
+    def choose(self, branch: ir.If, if_true: Value, if_false: Value) -> Value:
+        """Emits `branch`, and returns the value of whichever side has run."""
+        edges = []
+        for statements, value in ((branch.if_true, if_true), (branch.if_false, if_false)):
+            with self.into(statements):
+                self.bind(_CHOICE, value)
+                edges.append(self.edge({_CHOICE: self.environment.pop(_CHOICE)}))
+        merged = self.merged([edge.environment for edge in edges])
+        if isinstance(conflict := merged[_CHOICE], Conflict):
+            raise Refusal(f"the expression has no one type: it may be {conflict.reason}")
+        self.connect(edges, merged)
+        self.emit(branch)
+        return map_leaves(merged[_CHOICE], self.snapshot)
 
     def may_follow_an_iteration(self) -> bool:
         """Whether this point might be reached only after an earlier iteration of a loop has run."""
@@ -124,7 +162,8 @@ class Builder:
     def _store(self, path: str, value: Value, keep_constants: bool) -> Value:
         if isinstance(value, tuple):
             items = enumerate(value)
-            return tuple(self._store(f"{path}.{i}", item, keep_constants) for i, item in items)
+            stored = [self._store(f"{path}.{i}", item, keep_constants) for i, item in items]
+            return tuple_like(value, stored)
         if not isinstance(value, ir.Expr):
             return value
         if keep_constants and isinstance(value, ir.Const | ir.Storage):
@@ -142,9 +181,11 @@ class Builder:
             if isinstance(value, Conflict):
                 return value
         tuples = [value for value in values if isinstance(value, tuple)]
-        if len(tuples) == len(values) and len(set(map(len, tuples))) == 1:
+        if len(tuples) == len(values) and are_alike(*tuples):
             columns = enumerate(zip(*tuples, strict=True))
-            items = tuple(self._merge(f"{path}.{i}", list(column)) for i, column in columns)
+            merged = [self._merge(f"{path}.{i}", list(column)) for i, column in columns]
+            is_one_class = all(tuple_like(each, ()) == tuple_like(tuples[0], ()) for each in tuples)
+            items = tuple_like(tuples[0], merged) if is_one_class else tuple(merged)
             return next((item for item in items if isinstance(item, Conflict)), items)
         expressions = [value for value in values if isinstance(value, ir.Expr)]
         numbers = [each for each in expressions if isinstance(each.type, Scalar)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import enum
 import inspect
 import sys
 import textwrap
@@ -20,7 +21,7 @@ from devferry._errors import CompileError
 
 from ..definition import Definition, FunctionNode, Symbol, Unusable, parse_function
 from ..symbols import Intrinsic, symbol_for
-from ..types import SCALAR_CODES
+from ..types import Named, Record, element_type
 from . import scopes
 from .provenance import was_compiled_from
 
@@ -82,7 +83,9 @@ def _capture_function(function: types.FunctionType) -> Definition:
     defaults = reversed(function.__defaults__ or ())
     for name, value in zip(reversed(scopes.parameter_names(tree)), defaults, strict=False):
         constants[f"{name}="] = _freeze(value, f"the default of {name}")
-    return Definition(function.__name__, source, code.co_filename, line, constants)
+    return Definition(
+        function.__name__, source, code.co_filename, line, constants, function=function
+    )
 
 
 def _capture_text(text: str, namespace: Mapping[str, object]) -> Definition:
@@ -183,17 +186,20 @@ def _resolve(path: tuple[str, ...], scope: Mapping[str, object]) -> tuple[str, o
     value = scope.get(name, _undefined(name))
     for attribute in path[1:]:
         is_value = isinstance(value, np.ndarray | np.generic | int | float | complex | Unusable)
-        if is_value or isinstance(value, Intrinsic | Symbol):
+        if (is_value and not isinstance(value, enum.Enum)) or isinstance(value, Intrinsic | Symbol):
             break
         name = f"{name}.{attribute}"
-        value = getattr(value, attribute, Unusable(f"`{name}` does not exist"))
+        try:
+            value = getattr(value, attribute)
+        except AttributeError as error:
+            value = Unusable(f"`{name}` does not exist: {error}")
     return name, _freeze(value, name)
 
 
 def _undefined(name: str) -> Unusable:
     return Unusable(
         f"`{name}` was not defined when the function was decorated; define constants and device "
-        "functions first. A function cannot call itself"
+        "functions first. A function cannot call itself: kernels have no recursion"
     )
 
 
@@ -204,20 +210,22 @@ def _freeze(value: object, name: str) -> object:
     if _core.is_masked(value):
         return Unusable(f"`{name}` is a masked array, whose mask a kernel would ignore")
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.name not in SCALAR_CODES:
-            return Unusable(f"`{name}` has the type {value.dtype}, which kernels lack")
-        if value.nbytes > _MAX_CONSTANT_BYTES or value.size == 0:
-            return Unusable(
-                f"`{name}` has {value.nbytes} bytes, but a constant array has 1 to "
-                f"{_MAX_CONSTANT_BYTES}; pass it as an argument"
-            )
-        return np.array(value, value.dtype.name, order="C")[()]
+        return _freeze_array(value, name)
     plain: type[Any]
     for plain in (bool, int, float, complex, str):
         if isinstance(value, plain):
             return plain(value)
+    if isinstance(value, enum.Enum):
+        return Named(f"enum {type(value).__name__}", ["value"], [_freeze(value.value, name)])
+    if isinstance(value, enum.EnumMeta):
+        members: Mapping[str, object] = value.__members__
+        return Named(
+            f"tuple {value.__name__}", members, (_freeze(m, name) for m in members.values())
+        )
     if isinstance(value, tuple):
-        return tuple(_freeze(item, f"{name}[{i}]") for i, item in enumerate(value))
+        items = tuple(_freeze(item, f"{name}[{i}]") for i, item in enumerate(value))
+        fields = getattr(value, "_fields", None)
+        return items if fields is None else Named(f"tuple {type(value).__name__}", fields, items)
     if symbol := symbol_for(value):
         return symbol
     if isinstance(definition := getattr(value, "_definition", None), Definition):
@@ -230,6 +238,20 @@ def _freeze(value: object, name: str) -> object:
     if callable(value):
         return Unusable(f"`{name}` is not one of the functions that kernels can call")
     return Unusable(
-        f"`{name}` is a {type(value).__name__}; a kernel can capture only numbers, tuples, small "
-        "NumPy arrays, types and device functions"
+        f"`{name}` is a {type(value).__name__}; a kernel can capture only numbers, tuples, enums, "
+        "small NumPy arrays, types and device functions"
     )
+
+
+def _freeze_array(value: np.ndarray[Any, Any] | np.generic, name: str) -> object:
+    if (element := element_type(value.dtype)) is None:
+        return Unusable(f"`{name}` has the type {value.dtype}, which kernels lack")
+    if value.nbytes > _MAX_CONSTANT_BYTES:
+        return Unusable(
+            f"`{name}` has {value.nbytes} bytes, but a constant array has at most "
+            f"{_MAX_CONSTANT_BYTES}; pass it as an argument"
+        )
+    # Padding stays zero, so that equal constants give equal source.
+    frozen = np.zeros(value.shape, element.dtype)
+    frozen[...] = value
+    return frozen if isinstance(element, Record) else frozen[()]

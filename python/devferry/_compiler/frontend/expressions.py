@@ -5,27 +5,31 @@ from __future__ import annotations
 import abc
 import ast
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeGuard
 
 from devferry._errors import CompileError
 
 from .. import ir, operators
 from ..definition import Definition, FunctionNode, Symbol
-from ..types import BOOL, Scalar
+from ..types import BOOL, are_alike, is_enum
 from ..values import (
+    NONE,
     Conflict,
-    Conjugate,
     InnerFunction,
+    Method,
     Refusal,
     Static,
     Value,
     count_items,
     describe,
+    is_number,
     literal,
     map_leaves,
     number,
 )
-from . import indexing, intrinsics, library, scopes
+from . import attributes, indexing, intrinsics, library, scopes
 from .builder import Builder
 
 BINARY_OPERATORS: dict[type[ast.AST], str] = {
@@ -65,7 +69,6 @@ _CONSTRUCTS = {
     "GeneratorExp": "a generator expression",
     "JoinedStr": "an f-string",
     "NamedExpr": "the `:=` operator",
-    "Slice": "a slice",
     "Starred": "a starred expression",
     "MatMult": "the `@` operator",
     "In": "the `in` operator",
@@ -77,7 +80,8 @@ _CONSTRUCTS = {
     "TryStar": "`try`",
     "AsyncFunctionDef": "`async`",
 }
-_CHOICE = "<choice>"
+# The library's functions that take a keyword, each with the position that it stands for.
+_KEYWORDS = {("builtins.round", 1, "ndigits"), ("builtins.around", 1, "decimals")}
 # Limits the size of nested tuples. Each item becomes a variable, and each `t = (t, t)` doubles the
 # number of items.
 _MAX_ITEMS = 2**14
@@ -86,6 +90,29 @@ _MAX_ITEMS = 2**14
 def unsupported(node: ast.AST) -> Refusal:
     name = type(node).__name__
     return Refusal(f"{_CONSTRUCTS.get(name, f'`{name.lower()}`')} is not supported in a kernel")
+
+
+def _checked_tuple(items: tuple[Value, ...], written: int) -> tuple[Value, ...]:
+    """`written` is the number of items that the source spells out, which is always allowed."""
+    if (count := count_items(items)) > max(_MAX_ITEMS, written):
+        raise Refusal(f"nested tuples hold {count} items, over {_MAX_ITEMS}")
+    return items
+
+
+def _is_sequence(value: Value) -> TypeGuard[tuple[Value, ...]]:
+    return isinstance(value, tuple) and not is_enum(value)
+
+
+def _are_equal(left: Value, right: Value) -> ir.Expr:
+    """Python's `==` for tuples and the members of enums."""
+    if isinstance(left, Static) or isinstance(right, Static):
+        return ir.Const(BOOL, left == right)
+    if not isinstance(left, tuple) and not isinstance(right, tuple):
+        return operators.compare("equal", left, right)
+    if not isinstance(left, tuple) or not isinstance(right, tuple) or not are_alike(left, right):
+        return ir.Const(BOOL, False)
+    both = functools.partial(operators.arithmetic, "bitwise_and")
+    return functools.reduce(both, [ir.Const(BOOL, True), *map(_are_equal, left, right)])
 
 
 def bind_arguments(
@@ -160,6 +187,17 @@ class ExpressionLowering(abc.ABC):
                 return self._short_circuit_condition(node.op, node.values)
             return operators.truth(self.value(node))
 
+    def subscript(self, node: ast.expr) -> indexing.Subscript:
+        """What stands between square brackets, where slices and `...` are allowed too."""
+
+        def item(part: ast.expr) -> indexing.Item:
+            if isinstance(part, ast.Slice):
+                bounds = part.lower, part.upper, part.step
+                return slice(*(NONE if each is None else self.value(each) for each in bounds))
+            return ... if isinstance(part, ast.Constant) and part.value is ... else self.value(part)
+
+        return tuple(map(item, node.elts)) if isinstance(node, ast.Tuple) else item(node)
+
     def inner_function(self, node: FunctionNode) -> Static:
         defaults = tuple(
             (name, map_leaves(self.value(default), self.builder.snapshot))
@@ -181,14 +219,11 @@ class ExpressionLowering(abc.ABC):
             case ast.Name():
                 return self._variable(node)
             case ast.Tuple(items):
-                values = tuple(self.value(item) for item in items)
-                if (count := count_items(values)) > max(_MAX_ITEMS, len(values)):
-                    raise Refusal(f"nested tuples hold {count} items, over {_MAX_ITEMS}")
-                return values
+                return _checked_tuple(tuple(self._items(items)), len(items))
             case ast.Attribute(base, name):
-                return indexing.attribute(self.value(base), name)
+                return attributes.read(self.builder, self.value(base), name, node.lineno)
             case ast.Subscript(base, subscript):
-                operands = self.value(base), self.value(subscript)
+                operands = self.value(base), self.subscript(subscript)
                 return indexing.item(self.builder, *operands, node.lineno)
             case ast.BinOp(left, op, right):
                 return self.binary(op, self.value(left), self.value(right))
@@ -210,10 +245,24 @@ class ExpressionLowering(abc.ABC):
                 return self.inner_function(node)
         raise unsupported(node)
 
-    def binary(self, op: ast.operator, left: Value, right: Value) -> ir.Expr:
+    def binary(self, op: ast.operator, left: Value, right: Value) -> Value:
         if type(op) not in BINARY_OPERATORS:
             raise unsupported(op)
+        if isinstance(op, ast.Add) and _is_sequence(left) and _is_sequence(right):
+            return _checked_tuple((*left, *right), 0)
         return operators.arithmetic(BINARY_OPERATORS[type(op)], left, right)
+
+    def _items(self, nodes: list[ast.expr]) -> list[Value]:
+        """The items of a tuple or the arguments of a call, where `*` unpacks a tuple."""
+        items: list[Value] = []
+        for node in nodes:
+            if not isinstance(node, ast.Starred):
+                items.append(self.value(node))
+            elif _is_sequence(starred := self.value(node.value)):
+                items += starred
+            else:
+                raise Refusal(f"`*` unpacks a tuple, not {describe(starred)}")
+        return items
 
     def _variable(self, node: ast.Name) -> Value:
         value = self.builder.environment.get(node.id)
@@ -237,10 +286,8 @@ class ExpressionLowering(abc.ABC):
             first = if_true()
         with self.builder.into(branch.if_false):
             second = if_false()
-        sides = [(branch.if_true, first), (branch.if_false, second)]
-        numbers = [v for _, v in sides if isinstance(v, ir.Expr) and isinstance(v.type, Scalar)]
-        if len(numbers) == 2:
-            choice = operators.select(condition, numbers[0], numbers[1])
+        if is_number(first) and is_number(second):
+            choice = operators.select(condition, first, second)
             if not branch.if_true and not branch.if_false:
                 return choice
             assert isinstance(choice, ir.Select)
@@ -249,18 +296,7 @@ class ExpressionLowering(abc.ABC):
             branch.if_false.append(ir.Assign(result, choice.if_false))
             self.builder.emit(branch)
             return result
-
-        edges = []
-        for statements, value in sides:
-            with self.builder.into(statements):
-                self.builder.bind(_CHOICE, value)
-                edges.append(self.builder.edge({_CHOICE: self.builder.environment.pop(_CHOICE)}))
-        merged = self.builder.merged([edge.environment for edge in edges])
-        if isinstance(conflict := merged[_CHOICE], Conflict):
-            raise Refusal(f"the expression has no one type: it may be {conflict.reason}")
-        self.builder.connect(edges, merged)
-        self.builder.emit(branch)
-        return map_leaves(merged[_CHOICE], self.builder.snapshot)
+        return self.builder.choose(branch, first, second)
 
     def _short_circuit_value(self, op: ast.boolop, operands: list[ast.expr]) -> Value:
         """Lowers `and` or `or` used as a value. The result is one of the operands."""
@@ -287,9 +323,19 @@ class ExpressionLowering(abc.ABC):
         if len(ops) > 1:
             right = map_leaves(right, self.builder.reusable)
         result: ir.Expr
-        if isinstance(op, ast.Is | ast.IsNot):
+        has_enum = is_enum(left) or is_enum(right)
+        has_tuples = isinstance(left, tuple) and isinstance(right, tuple)
+        if (isinstance(op, ast.Eq | ast.NotEq) and (has_tuples or has_enum)) or (
+            isinstance(op, ast.Is | ast.IsNot) and has_enum
+        ):
+            result = _are_equal(left, right)
+            if isinstance(op, ast.NotEq | ast.IsNot):
+                result = operators.logical_not(result)
+        elif isinstance(op, ast.Is | ast.IsNot):
             if not isinstance(left, Static) and not isinstance(right, Static):
-                raise Refusal("`is` can only compare with None or a type; use `==` for numbers")
+                raise Refusal(
+                    "`is` can only compare with None, a type or an `Enum`; use `==` for numbers"
+                )
             result = ir.Const(BOOL, (left == right) == isinstance(op, ast.Is))
         elif type(op) not in _COMPARISONS:
             raise unsupported(op)
@@ -318,7 +364,7 @@ class ExpressionLowering(abc.ABC):
 
     def _call(self, node: ast.Call) -> Value:
         callee = self.value(node.func)
-        values = [self.value(argument) for argument in node.args]
+        values = self._items(node.args)
         named: dict[str, Value] = {}
         for keyword in node.keywords:
             if keyword.arg is None:
@@ -330,14 +376,18 @@ class ExpressionLowering(abc.ABC):
                 return self.call_function(node, function, values, named)
             case Static(Symbol(symbol)) if symbol.startswith("lang."):
                 name = symbol.removeprefix("lang.")
-                values = bind_arguments(name, intrinsics.parameter_names(name), values, named, {})
-                return intrinsics.call(self.builder, name, values, node.lineno, self.site(node))
+                intrinsic = intrinsics.named(name)
+                values = bind_arguments(
+                    name, intrinsic.parameters, values, named, intrinsic.defaults
+                )
+                site = intrinsics.Site(self.builder, node.lineno, self.site(node))
+                return intrinsic.lower(site, *values)
             case Static(Symbol(symbol)):
-                if named:
+                if len(named) == 1 and (symbol, len(values), *named) in _KEYWORDS:
+                    values += named.values()
+                elif named:
                     raise Refusal(f"{describe(callee)} takes no keyword arguments in a kernel")
-                return library.call(self.builder, symbol, values)
-            case Static(Conjugate(operand)) if not values and not named:
-                type_ = ir.scalar_type(operand)
-                is_complex = type_.kind == "c"
-                return ir.Operation(type_, "conjugate", (operand,)) if is_complex else operand
+                return library.call(self.builder, symbol, values, node.lineno)
+            case Static(Method(symbol, operand)) if not values and not named:
+                return library.call(self.builder, symbol, [operand], node.lineno)
         raise Refusal(f"{describe(callee)} cannot be called like this")

@@ -6,14 +6,16 @@ import ast
 import itertools
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from devferry._errors import CompileError
 
-from .. import ir, signatures
+from .. import ir
 from ..definition import Definition, FunctionNode, Symbol, Unusable
-from ..types import KIND_ORDER, ArrayType, Scalar, Type, promote
+from ..signatures import Tree, map_types, spell
+from ..types import ArrayType, Record, Scalar, Type, element_type, tuple_like
 from ..values import (
     NONE,
     Conflict,
@@ -21,15 +23,12 @@ from ..values import (
     Refusal,
     Static,
     Value,
-    convert,
-    describe,
-    fits,
     leaves,
     literal,
     map_leaves,
     strong,
 )
-from . import scopes
+from . import declared, scopes
 from .builder import Builder
 from .expressions import bind_arguments
 from .statements import RESULT, StatementLowering
@@ -52,16 +51,18 @@ class _Instance:
     result: Value
 
 
-def lower_kernel(definition: Definition, parameters: tuple[Type, ...]) -> ir.Function:
+def lower_kernel(definition: Definition, parameters: tuple[Tree, ...]) -> ir.Function:
     """Builds the kernel's IR. Raises `CompileError` for code outside the supported subset."""
     names = scopes.parameter_names(definition.tree)
     if len(names) != len(parameters):
         raise TypeError(f"{definition.name} takes {len(names)} arguments, not {len(parameters)}")
-    arguments: dict[str, Value] = {}
-    for position, (name, type_) in enumerate(zip(names, parameters, strict=True)):
-        if isinstance(type_, ArrayType):
-            type_ = replace(type_, parameters=frozenset([position]))
-        arguments[name] = ir.Var(type_, "")
+    positions = itertools.count()
+
+    def placeholder(type_: Type) -> ir.Var:
+        own = frozenset([next(positions)])
+        return ir.Var(replace(type_, parameters=own) if isinstance(type_, ArrayType) else type_, "")
+
+    arguments = dict(zip(names, map_types(parameters, placeholder, NONE), strict=True))
     root = definition, definition.tree, arguments, "kernel"
     try:
         return _Program(always_specialize=True).instance(*root).function
@@ -110,7 +111,7 @@ class _Program:
         definition: Definition,
         node: FunctionNode,
         arguments: dict[str, Value],
-        result: Type | str | None,
+        result: Tree | str,
     ) -> _Instance:
         key = (definition, node, tuple(arguments.items()), result)
         if key not in self._instances:
@@ -120,27 +121,21 @@ class _Program:
             lowering = _FunctionLowering(self, definition, node, function, set(arguments))
             self._instances[key] = _Instance(function, lowering.run(arguments, result))
         if (instance := self._instances[key]) is None:
-            raise Refusal("a function cannot call itself")
+            raise Refusal("a function cannot call itself: kernels have no recursion")
         return instance
 
     def constant(self, value: object) -> Value:
         match value:
             case np.ndarray():
                 if id(value) not in self._tables:
-                    element = Scalar(value.dtype.name)
-                    self._tables[id(value)] = ir.Storage(
-                        ArrayType(element, value.ndim, "C", "constant"),
-                        self.name_for(id(value), "table"),
-                        value.shape,
-                        tuple(ir.Const(element, item) for item in value.ravel().tolist()),
-                    )
+                    self._tables[id(value)] = _table(value, self.name_for(id(value), "table"))
                 return self._tables[id(value)]
             case np.generic():
                 return ir.Const(Scalar(value.dtype.name), value.item())
             case bool() | int() | float() | complex():
                 return literal(value)
             case tuple():
-                return tuple(self.constant(item) for item in value)
+                return tuple_like(value, [self.constant(item) for item in value])
             case Unusable(reason):
                 raise Refusal(reason)
         assert value is None or isinstance(value, Symbol | Definition | str)
@@ -161,7 +156,7 @@ class _FunctionLowering(StatementLowering):
         self._node = node
         self._function = function
 
-    def run(self, arguments: dict[str, Value], result: Type | str | None) -> Value:
+    def run(self, arguments: dict[str, Value], result: Tree | str) -> Value:
         """Lowers the body, and returns the function's result in terms of `function.results`."""
         builder, node = self.builder, self._node
         self.declared_result = result
@@ -172,8 +167,10 @@ class _FunctionLowering(StatementLowering):
                 builder.bind(name, map_leaves(value, self._parameter))
             self.block(scopes.body_of(node))
             if builder.reachable:
-                if isinstance(result, Scalar):
-                    raise Refusal(f"it may end without returning the {result} that it declares")
+                if not isinstance(result, str | None):
+                    raise Refusal(
+                        f"it may end without returning the {spell(result)} that it declares"
+                    )
                 self.lower_return(NONE)
             if self.early_reads:
                 raise self.unassigned(self.early_reads[0])
@@ -204,7 +201,7 @@ class _FunctionLowering(StatementLowering):
     ) -> Value:
         if any(map(_is_inner_function, [*values, *named.values()])):
             raise Refusal("an inner function cannot be an argument; use a device function")
-        result: Type | str | None = None
+        result: Tree | str = None
         if isinstance(callee, Definition):
             definition, node = callee, callee.tree
             names = scopes.parameter_names(node)
@@ -215,7 +212,7 @@ class _FunctionLowering(StatementLowering):
             }
             values = bind_arguments(callee.name, names, values, named, defaults)
             if callee.signatures:
-                values, result = _apply_signature(callee, values)
+                values, result = declared.apply_signature(callee, values)
             arguments = dict(zip(names, values, strict=True))
         else:
             definition, node = self.definition, callee.node
@@ -248,7 +245,7 @@ class _FunctionLowering(StatementLowering):
         definition: Definition,
         node: FunctionNode,
         arguments: dict[str, Value],
-        result: Type | str | None,
+        result: Tree | str,
     ) -> Value:
         arguments = {name: map_leaves(value, strong) for name, value in arguments.items()}
         patterns = self._program.patterns(call, arguments)
@@ -270,6 +267,15 @@ class _FunctionLowering(StatementLowering):
         parameter = self.builder.temporary(pattern.type, "argument")
         self._function.parameters.append(parameter)
         return parameter
+
+
+def _table(array: np.ndarray[Any, Any], name: str) -> ir.Storage:
+    element = element_type(array.dtype)
+    assert element is not None
+    word = Scalar(f"uint{8 * element.alignment}") if isinstance(element, Record) else element
+    words = np.frombuffer(array.tobytes(), word.dtype).tolist()
+    contents = tuple(ir.Const(word, each) for each in words)
+    return ir.Storage(ArrayType(element, array.ndim, "C", "constant"), name, array.shape, contents)
 
 
 def _is_inner_function(value: Value) -> bool:
@@ -296,45 +302,3 @@ def _pattern(argument: ir.Expr) -> ir.Expr:
 
 def _placeholder(argument: ir.Expr) -> ir.Expr:
     return ir.Var(argument.type, "")
-
-
-def _apply_signature(
-    callee: Definition, values: list[Value]
-) -> tuple[list[Value], Type | str | None]:
-    """Converts the arguments for the declared signature that fits them best."""
-    operands = [value for value in values if isinstance(value, ir.Expr)]
-    ranked = []
-    for position, signature in enumerate(map(signatures.parse, callee.signatures)):
-        if len(operands) == len(values) == len(signature.parameters):
-            costs = list(map(_conversion_cost, operands, signature.parameters))
-            if None not in costs:
-                ranked.append((sum(cost or 0 for cost in costs), position, signature))
-    if not ranked:
-        raise Refusal(
-            f"`{callee.name}` takes {' or '.join(callee.signatures)}, not "
-            f"({', '.join(map(describe, values))})"
-        )
-    signature = min(ranked)[2]
-    converted: list[Value] = [
-        convert(operand, type_) if isinstance(type_, Scalar) else operand
-        for operand, type_ in zip(operands, signature.parameters, strict=True)
-    ]
-    return converted, "void function" if signature.result == "void" else signature.result
-
-
-def _conversion_cost(operand: ir.Expr, target: Type) -> int | None:
-    """Ranks a conversion: 0 if none is needed, higher if it may be lossy, `None` if not allowed."""
-    source = operand.type
-    if isinstance(source, Scalar) and isinstance(target, Scalar):
-        if source.strong == target:
-            return 0
-        if KIND_ORDER[source.kind] > KIND_ORDER[target.kind]:
-            return None
-        if not fits(operand, target):
-            return 10_000
-        # Among lossy conversions, prefer the widest target type, which loses least.
-        return 1 if promote(source, target) == target else 200 - target.component.bits
-    if isinstance(source, ArrayType) and isinstance(target, ArrayType):
-        alike = (source.element, source.rank) == (target.element, target.rank)
-        return 0 if alike and target.order in ("A", source.order) else None
-    return None

@@ -3,41 +3,32 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from devferry._errors import CompileError
 
 from .. import ir, operators
-from ..definition import Definition, Symbol
-from ..types import BOOL, FLOAT64, INT64, UINT64, ArrayType, Scalar
+from ..definition import Definition
+from ..signatures import Tree
+from ..types import BOOL, FLOAT64, INT64, Scalar
 from ..values import (
     NONE,
     Refusal,
     Static,
     Value,
-    convert,
     describe,
     index,
-    integer,
+    is_array,
     literal,
     map_leaves,
-    number,
 )
-from . import indexing
+from . import declared, elementwise, indexing, iteration, views
 from .builder import Builder, Edge, LoopEdges
 from .expressions import ExpressionLowering, unsupported
 from .loop_heads import LoopHeads
 
 RESULT = "<result>"
-
-
-@dataclass
-class _Iteration:
-    """What a `for` loop runs over: `trips` iterations, where iteration `i` yields `item(i)`."""
-
-    trips: ir.Expr
-    item: Callable[[ir.Expr], Value]
 
 
 def _check_stays_exact(name: str, old: Value | None, new: Value) -> None:
@@ -60,7 +51,7 @@ def _check_stays_exact(name: str, old: Value | None, new: Value) -> None:
 class StatementLowering(ExpressionLowering):
     # The declared result type, or `None` to infer it. A function that must not return a value has a
     # string here, "kernel" or "void function", which is used in the error message.
-    declared_result: Scalar | ArrayType | str | None = None
+    declared_result: Tree | str = None
 
     def __init__(self, definition: Definition, local_names: set[str], builder: Builder) -> None:
         super().__init__(definition, local_names, builder)
@@ -74,11 +65,11 @@ class StatementLowering(ExpressionLowering):
                 self._statement(node)
 
     def lower_return(self, value: Value) -> None:
-        declared = self.declared_result
-        if isinstance(declared, str) and value != NONE:
-            raise Refusal(f"a {declared} cannot return {describe(value)}; write to an array")
-        if isinstance(declared, Scalar):
-            value = convert(number(value), declared)
+        result_type = self.declared_result
+        if not isinstance(result_type, str):
+            value = declared.converted(value, result_type)
+        elif value != NONE:
+            raise Refusal(f"a {result_type} cannot return {describe(value)}; write to an array")
         self.builder.bind(RESULT, value)
         result = {RESULT: self.builder.environment.pop(RESULT)}
         self.builder.returns.append(self.builder.edge(result))
@@ -96,11 +87,14 @@ class StatementLowering(ExpressionLowering):
             case ast.AnnAssign(target, _, source):
                 if source is not None:
                     self._assign(target, self.value(source))
-            case ast.AugAssign(ast.Subscript(base, subscript), op, source):
-                operands = self.value(base), self.value(subscript)
-                place = indexing.writable_element(builder, *operands, node.lineno)
-                old = indexing.load(builder, place)
-                indexing.store(builder, place, self.binary(op, old, self.value(source)))
+            case ast.AugAssign(ast.Subscript() | ast.Attribute() as target, op, source):
+                place = self._place(target)
+                old, operand = indexing.load(builder, place), self.value(source)
+                combine = functools.partial(self.binary, op)
+                if is_array(old):
+                    elementwise.apply(builder, old, combine, [old, operand], node.lineno)
+                else:
+                    indexing.store(builder, place, combine(old, operand))
             case ast.AugAssign(target, op, source):
                 self._assign(target, self.binary(op, self.value(target), self.value(source)))
             case ast.Expr(source):
@@ -133,19 +127,27 @@ class StatementLowering(ExpressionLowering):
             case ast.Name(name):
                 _check_stays_exact(name, self.builder.environment.get(name), value)
                 self.builder.bind(name, value)
-            case ast.Subscript(base, subscript):
-                operands = self.value(base), self.value(subscript)
-                place = indexing.writable_element(self.builder, *operands, target.lineno)
-                indexing.store(self.builder, place, value)
+            case ast.Subscript() | ast.Attribute():
+                elementwise.assign(self.builder, self._place(target), value)
             case ast.Tuple(items) | ast.List(items):
                 if starred := [item for item in items if isinstance(item, ast.Starred)]:
                     raise unsupported(starred[0])
+                if is_array(value) and ir.array_type(value).rank:
+                    value = iteration.unpacked(self.builder, value, len(items), target.lineno)
                 if not isinstance(value, tuple) or len(value) != len(items):
                     raise Refusal(f"cannot unpack {describe(value)} into {len(items)} targets")
                 for item, part in zip(items, value, strict=True):
                     self._assign(item, part)
             case _:
                 raise Refusal(f"a kernel cannot assign to `{ast.unparse(target)}`")
+
+    def _place(self, target: ast.Subscript | ast.Attribute) -> ir.Place:
+        base = self.value(target.value)
+        if isinstance(target, ast.Subscript):
+            return indexing.locate(self.builder, base, self.subscript(target.slice), target.lineno)
+        if not is_array(base) or not views.fields(base):
+            raise Refusal(f"a kernel cannot assign to `{ast.unparse(target)}`")
+        return indexing.locate(self.builder, base, Static(target.attr), target.lineno)
 
     def _if(self, node: ast.If) -> None:
         builder = self.builder
@@ -167,59 +169,17 @@ class StatementLowering(ExpressionLowering):
 
     def _for(self, node: ast.For) -> None:
         builder = self.builder
-        iteration = self._iteration(node.iter)
-        trips = builder.snapshot(iteration.trips)
+        source = iteration.over(self, node.iter)
+        trips = builder.snapshot(source.trips)
         counter = builder.temporary(INT64, "trip")
         builder.emit(ir.Assign(counter, index(0)))
 
         def advance() -> None:
-            item = map_leaves(iteration.item(counter), builder.snapshot)
+            item = map_leaves(source.item(counter), builder.snapshot)
             builder.emit(ir.Assign(counter, operators.arithmetic("add", counter, literal(1))))
             self._assign(node.target, item)
 
         self._loop(node, lambda: operators.compare("less", counter, trips), advance)
-
-    def _iteration(self, node: ast.expr) -> _Iteration:
-        builder = self.builder
-        if isinstance(node, ast.Call) and not node.keywords:
-            callee = self.value(node.func)
-            if callee == Static(Symbol("builtins.range")):
-                bounds = [integer(self.value(each), "a bound of `range`") for each in node.args]
-                return self._range([builder.snapshot(bound) for bound in bounds])
-            if callee == Static(Symbol("builtins.enumerate")) and len(node.args) == 1:
-                inner = self._iteration(node.args[0])
-                return _Iteration(inner.trips, lambda i: (i, inner.item(i)))
-        items = map_leaves(self.value(node), builder.snapshot)
-        if not isinstance(items, tuple) and not isinstance(getattr(items, "type", 0), ArrayType):
-            raise Refusal(f"a loop runs over a `range`, array or tuple, not {describe(items)}")
-        return _Iteration(
-            indexing.length(items), lambda i: indexing.item(builder, items, i, node.lineno)
-        )
-
-    def _range(self, bounds: list[ir.Expr]) -> _Iteration:
-        """Computes the trip count first, so that the loop variable never overflows."""
-        if not 1 <= len(bounds) <= 3:
-            raise Refusal(f"`range` takes 1 to 3 arguments, not {len(bounds)}")
-        if len(bounds) == 1:
-            return _Iteration(bounds[0], lambda i: i)
-        start, stop, step = (*bounds, index(1))[:3]
-        if step == index(0):
-            raise Refusal("the step of `range` must not be zero")
-        calculate, compare, select = operators.arithmetic, operators.compare, operators.select
-
-        def trip_count(low: ir.Expr, high: ir.Expr, stride: ir.Expr) -> ir.Expr:
-            last = calculate("subtract", calculate("subtract", high, low), literal(1))
-            whole = calculate("floor_divide", convert(last, UINT64), convert(stride, UINT64))
-            count = calculate("add", convert(whole, INT64), literal(1))
-            return select(compare("less", low, high), count, index(0))
-
-        downwards = trip_count(stop, start, calculate("negative", step))
-        trips = select(
-            compare("greater", step, literal(0)),
-            trip_count(start, stop, step),
-            select(compare("less", step, literal(0)), downwards, index(0)),
-        )
-        return _Iteration(trips, lambda i: calculate("add", start, calculate("multiply", i, step)))
 
     def _loop(
         self,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from .. import ir
 from ..operators import arithmetic
@@ -93,19 +93,12 @@ class _Finder:
             statements = deque(if_true if holds else if_false)
 
     def _resolved(self, expression: ir.Expr) -> ir.Expr:
-        match expression:
-            case ir.Var():
-                return self._values.get(expression, _UNKNOWN)
-            case ir.Operation(_, _, operands):
-                resolved: ir.Expr = replace(expression, operands=(*map(self._resolved, operands),))
-            case ir.Cast(_, operand):
-                resolved = replace(expression, operand=self._resolved(operand))
-            case ir.Extent(_, array):
-                resolved = replace(expression, array=self._resolved(array))
-            case ir.Select(type_, condition, if_true, if_false):
-                resolved = ir.Select(type_, *map(self._resolved, (condition, if_true, if_false)))
-            case _:
-                return expression
+        if isinstance(expression, ir.Var | ir.DynamicShared):
+            return self._values.get(expression, _UNKNOWN)
+        resolved = ir.map_operands(expression, self._resolved)
+        if isinstance(resolved, ir.Extent | ir.Stride) and isinstance(resolved.array, ir.View):
+            view = resolved.array
+            return (view.shape if isinstance(resolved, ir.Extent) else view.strides)[resolved.axis]
         # Substitution can double an expression's size with each assignment.
         is_small = sum(1 for _ in ir.subexpressions(resolved)) < 64
         return resolved if is_small else _UNKNOWN

@@ -143,6 +143,7 @@ def user_kernels(tmp_path_factory):
     """The options and source of each kernel that these parts of the conformance suite run."""
     folder = tmp_path_factory.mktemp("sources")
     parts = ["kernel_programs", "kernel_differential", "kernel_launch", "vectorize"]
+    parts += ["kernel_intrinsics", "kernel_signatures", "kernel_views"]
     files = [
         ROOT / "tests" / "python" / "conformance" / "kernels" / f"test_{part}.py" for part in parts
     ]
@@ -160,8 +161,8 @@ def test_user_kernels(user_kernels, architecture):
         return compile_with(real_nvrtc(), kernel[1], options)[:4]
 
     everything = "".join(source for _, source in user_kernels)
-    assert all(
-        word in everything for word in ("dv_atomic_cas_f64", "dv_in_bounds", "DV_MATH32(erf")
-    )
+    words = ["dv_atomic_cas_f64", "dv_in_bounds", "DV_MATH32(erf", "dv_atomic_dec_u64", "DV_FENCE("]
+    words += ["dv_bf16_from_f64", "dv_load_f64_shared", "extern __shared__", "dv_atanh_c64"]
+    assert [word for word in words if word not in everything] == []
     with ThreadPoolExecutor(2) as threads:
         assert set(threads.map(build, user_kernels)) == {b"\x7fELF"}

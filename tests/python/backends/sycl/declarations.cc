@@ -44,4 +44,8 @@ DEVFERRY_SYCL_CONSTANTS(DEVFERRY_CHECK)
 DEVFERRY_SYCL_FUNCTIONS(DEVFERRY_CHECK)
 #undef DEVFERRY_CHECK
 
+static_assert(sizeof(LocalAccessor) == sizeof(MDLocalAccessor) &&
+              offsetof(LocalAccessor, type) == offsetof(MDLocalAccessor, dpctl_type_id) &&
+              offsetof(LocalAccessor, extent0) == offsetof(MDLocalAccessor, dim0));
+
 }  // namespace devferry::detail::sycl

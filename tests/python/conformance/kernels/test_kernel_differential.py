@@ -1,6 +1,9 @@
 """Generated code gives NumPy's results on every back end."""
 
+import cmath
+import contextlib
 import functools
+import itertools
 import math
 import random
 
@@ -13,10 +16,12 @@ from random_programs import (
     COMPARISONS,
     FLOATS,
     INTEGERS,
+    REALS,
     Expression,
     ProgramWriter,
     edge_columns,
     expression_kernel,
+    is_float,
     random_expression,
 )
 
@@ -38,7 +43,18 @@ def every_operator():
     # A fused multiply-add would keep the product's rounding error.
     sources += [f"{name}_a * {name}_b - {name}_b * {name}_a * 1" for name in FLOATS]
     sources += [f"{name}_a * 0.1 + {name}_b" for name in FLOATS]
-    return [Expression.of(source) for source in sources]
+    sources += [f"np.{name}({t}_a, {t}_b)" for name in ("fmin", "fmax") for t in FLOATS[::2]]
+    bits = [
+        Expression(f"{name}({t}_a)", f"on_bits('{name}', {t}_a)")
+        for name in ("popc", "clz", "ffs", "brev")
+        for t in INTEGERS
+    ]
+    halves = [
+        Expression(f"{half}({t}_a)", f"{t}_a.astype('{half}')")
+        for half in FLOATS[:2]
+        for t in REALS
+    ]
+    return [*map(Expression.of, sources), *bits, *halves]
 
 
 @functools.cache
@@ -58,7 +74,7 @@ def check_expressions(device, seed):
         kernel[COUNT // 32, 32](integers, floats, *COLUMNS.values())
     for k, expression in enumerate(expressions):
         expected = expression.evaluate(COLUMNS)
-        actual = floats[k] if expected.dtype.kind == "f" else integers[k]
+        actual = floats[k] if is_float(expected) else integers[k]
         np.testing.assert_array_equal(actual, expected.astype(actual.dtype), expression.source)
 
 
@@ -130,6 +146,9 @@ MATH = [
     *("math.acosh(b)", "math.ldexp(a, 5)", "math.frexp(b)[0]", "math.frexp(b)[1]", "a ** b"),
     *("math.modf(-b)[0]", "math.modf(-b)[1]", "round(b)", "int(-b)", "math.pi * a", "np.sqrt(b)"),
     "np.trunc(b - 4)",
+    "np.round(b, decimals=1)",
+    "round(a, ndigits=2)",
+    "np.round(b)",
     *("divmod(b, a)[0]", "math.sqrt(int(b))", "math.isinf(a * math.inf)", "math.isnan(math.nan)"),
 ]
 MATH_KERNEL = table_kernel(MATH)
@@ -154,3 +173,77 @@ def test_complex_numbers(device, dtype, rtol):
     parts = np.random.default_rng(0).normal(size=(2, 8, 2)).astype("f8")
     a, b = parts.view("c16")[..., 0].astype(dtype)
     check_against_python(device, COMPLEX_KERNEL, COMPLEX, a, b, rtol=rtol)
+
+
+CMATH = "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp log log10 sqrt"
+CMATH = [f"cmath.{name}(a)" for name in f"{CMATH} phase isnan isinf isfinite".split()]
+CMATH += ["complex(cmath.polar(a)[0], cmath.polar(a)[1])", "cmath.rect(a.real, a.imag)"]
+CMATH_KERNEL = table_kernel(CMATH)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("c8", 2e-6), ("c16", 4e-15)])
+def test_cmath_on_branch_cuts_and_special_values(device, dtype, rtol):
+    limits = np.finfo(dtype)
+    sizes = [
+        0,
+        1e-20,
+        0.3,
+        1,
+        2.5,
+        50,
+        math.log(limits.max) + 0.2,
+        1e17,
+        limits.max / 1.1,
+        math.inf,
+    ]
+    parts = [*(sign * size for size in map(float, sizes) for sign in (1, -1)), math.nan]
+    z = np.array([complex(*pair) for pair in itertools.product(parts, parts)], dtype)
+    out = dv.zeros((len(CMATH), len(z)), dtype, device=device)
+    CMATH_KERNEL[len(parts), len(parts)](out, z, z)
+    for actual, source in zip(out.get(), CMATH, strict=True):
+        function, expected = eval(f"lambda a: {source}", {"cmath": cmath}), actual.copy()
+        for i, a in enumerate(z.tolist()):
+            with contextlib.suppress(ValueError, OverflowError), np.errstate(over="ignore"):
+                expected[i] = function(a)
+        got, wanted = (each.view(limits.dtype).reshape(-1, 2) for each in (actual, expected))
+        is_close = np.isclose(got, wanted, rtol, atol=limits.tiny, equal_nan=True)
+        has_sign = (np.signbit(got) == np.signbit(wanted)) | ~np.isfinite(z)[:, None]
+        wrong = ~(is_close & has_sign).all(axis=1)
+        assert not wrong.any(), (source, z[wrong], actual[wrong], expected[wrong])
+
+
+@dv.jit
+def rounded(out, values):
+    i, k = dv.lang.grid(2)
+    out[k, i] = round(values[i], k - 4)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "u8"])
+def test_round_to_digits(device, dtype):
+    values = np.array([0, 0.125, 0.3425, 2.5, 2.675, 15, 25, 149.99, 150, 250, 123456.789], "f8")
+    values = np.concatenate([values, values if dtype == "u8" else -values]).astype(dtype)
+    out = dv.zeros((9, len(values)), dtype, device=device)
+    rounded[1, (len(values), 9)](out, values)
+    wide = values.astype("f8") if dtype == "f4" else values
+    np.testing.assert_array_equal(
+        out.get(), [np.round(wide, k - 4).astype(dtype) for k in range(9)]
+    )
+
+
+def test_round_survives_where_numpys_scaling_would_not(device):
+    for values in (np.array([1e308, -np.inf]), np.array([2**64 - 5001, 2**63 + 1], "u8")):
+        out = dv.zeros((9, 2), values.dtype, device=device)
+        rounded[1, (2, 9)](out, values)
+        assert out.get()[3:].tolist() == [
+            [round(v, k) for v in values.tolist()] for k in range(-1, 5)
+        ]
+
+
+HALF_MATH = ["np.sqrt(a)", "np.exp(-a)", "np.hypot(a, b)", "np.floor(b)", "np.isnan(a)", "a ** b"]
+HALF_KERNEL = table_kernel(HALF_MATH)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_math_on_16_bit_floats(device, dtype, rtol):
+    a, b = np.linspace(0.11, 0.93, 8).astype(dtype), np.linspace(1.3, 3.7, 8).astype(dtype)
+    check_against_python(device, HALF_KERNEL, HALF_MATH, a, b, rtol=rtol)
