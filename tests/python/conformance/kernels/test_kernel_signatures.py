@@ -109,7 +109,7 @@ def unpack(out, arrays, point, nested, optional):
         point.x + point.größe[1] + len(nested) + len(nested[0]) + max(*nested[1], -9).bit_count()
     )
     out[2] = (nested[1][0] if optional is None else optional) + (
-        (1, *point.größe) + point.größe == (1, 3, 4, *point[1])
+        point[:1] + point.größe == (0.5, *point[1])
     )
 
 
