@@ -107,10 +107,10 @@ PyObject* call(PyObject* self, PyObject* values, PyObject* keywords) {
     config.queue = to_stream(contents.queue);
     const auto arguments = nb::borrow<nb::tuple>(values);
     const bool exact = nb::getattr(contents.kernel, kInfersTypes).is(Py_True);
-    nb::object missing = launch(*kernel, config, arguments, exact);
+    nb::object missing = launch(*kernel, config, arguments, exact, contents.queue);
     if (missing.is_none()) return missing;
     contents.kernel.attr("_specialize")(missing);
-    return launch(*kernel, config, arguments, false);
+    return launch(*kernel, config, arguments, false, contents.queue);
   });
 }
 

@@ -17,6 +17,9 @@ namespace {
 
 using Number = Kernel::Argument::Number;
 
+/// Room for 16,384 plain items. Each `t = (t, t)` doubles their number.
+constexpr std::size_t kMaxNestingText = std::size_t{3} * 16400;
+
 Number to_integer_number(nb::handle value, std::size_t position) {
   int overflow = 0;
   const std::int64_t small = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
@@ -87,7 +90,8 @@ bool is_plain_enum(nb::handle value) {
   PyObject* const object = value.ptr();
   // An enum's class has a metaclass. Testing that first keeps imports away from most launches.
   return !Py_IS_TYPE(Py_TYPE(object), &PyType_Type) && instance<PyArray>(value) == nullptr &&
-         !PyLong_Check(object) && !PyFloat_Check(object) && is_instance_of(value, "enum", "Enum");
+         !PyLong_Check(object) && !PyFloat_Check(object) && !PyComplex_Check(object) &&
+         !PyArray_IsScalar(object, Generic) && is_instance_of(value, "enum", "Enum");
 }
 
 bool is_leaf(nb::handle value) {
@@ -126,6 +130,9 @@ std::string add_tree(std::vector<Kernel::Argument>& leaves, nb::handle value, st
     if (!fields.is_none()) nesting += to_text(fields[count], "a field's name") + '=';
     nesting += add_tree(leaves, item, position, depth + 1);
     ++count;
+  }
+  if (nesting.size() > kMaxNestingText) {
+    fail<TypeError>("kernel argument ", position, " has too many items; pass an array");
   }
   return nesting + ')';
 }

@@ -37,7 +37,7 @@ std::vector<Buffer> exported_destinations(const detail::Signature& signature,
 }  // namespace
 
 nb::object launch(const Kernel& kernel, const LaunchConfig& config, const nb::tuple& values,
-                  bool exact) {
+                  bool exact, nb::handle stream) {
   const ImportingFor importing(config.queue);
   const KernelArguments converted(values);
   const detail::Arguments arguments = converted.leaves;
@@ -63,6 +63,10 @@ nb::object launch(const Kernel& kernel, const LaunchConfig& config, const nb::tu
     launched = true;
   };
   write_to_each(written, [&] { without_gil(match_and_launch); });
+  if (launched && config.queue && std::ranges::any_of(arguments, &Kernel::Argument::travels) &&
+      nb::hasattr(stream, "_waits_for_host_arrays")) {
+    without_gil([&] { config.queue->synchronize(); });
+  }
   return launched ? nb::none() : nb::cast(detail::signature_of(arguments, nesting));
 }
 

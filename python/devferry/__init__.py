@@ -9,8 +9,8 @@ Processes    share, Shared
 Long jobs    save_async, Shard, CheckpointManager
 
 A call with no `queue=` argument is complete when it returns. A call with one enqueues its work,
-and host results are valid after `queue.synchronize()`. Some calls block even with a queue: `load`,
-and on CUDA and SYCL any copy that has steps on the host.
+and host results are valid after `queue.synchronize()`. The manual's page on queues lists the few
+calls that block even with a queue, such as `load`.
 """
 
 import sys as _sys

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, SupportsIndex
@@ -112,6 +113,7 @@ class ConfiguredKernel(_core.Launch, Storable):
     """A kernel with its launch size. Its queue is not pickled."""
 
     _kernel: Kernel
+    __signature__ = inspect.signature(lambda *arguments: None)
 
     @property
     def griddim(self) -> tuple[int, int, int]:

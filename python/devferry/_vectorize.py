@@ -137,8 +137,7 @@ class Ufunc(Defined):
         `Array`, placed like the first input that is an `Array`, unless the placement keywords
         override that.
         """
-        if "stream" in placement:
-            placement["queue"] = queue_or_stream(placement.get("queue"), placement.pop("stream"))
+        stream = placement.pop("stream", None)
         if unknown := placement.keys() - {"device", "queue", "allocator", "kind"}:
             raise TypeError(
                 f"{self.__name__} takes out= and the placement keywords, but not {min(unknown)}="
@@ -160,6 +159,9 @@ class Ufunc(Defined):
         arrays = [_as_input(*pair) for pair in zip(operands, loop.inputs, strict=True)]
         shape = _broadcast_shape([array.shape for array in arrays])
         resident = [array for array in arrays if isinstance(array, Array)]
+        if stream is not None:
+            has_host = any(isinstance(each, np.ndarray) for each in (*arrays, out))
+            placement = _with_stream(placement, stream, waits=has_host or not resident)
         device = _core.named_device(**placement)
 
         result: AnyArray
@@ -251,6 +253,14 @@ def vectorize(
         return ufunc
 
     return decorate
+
+
+def _with_stream(placement: dict[str, Any], stream: object, *, waits: bool) -> dict[str, Any]:
+    """Numba's callers use their NumPy arrays at once. So a stream then only names the device."""
+    chosen: dict[str, Any] = placement | {"queue": queue_or_stream(placement.get("queue"), stream)}
+    if waits and chosen["queue"] is stream:
+        chosen |= {"device": _core.named_device(**chosen), "queue": None}
+    return chosen
 
 
 def _is_masked(given: object) -> bool:

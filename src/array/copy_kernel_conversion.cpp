@@ -26,6 +26,14 @@ std::string integer_type(NumberType type) {
 /// A `dv_u32` constant.
 std::string u32(std::uint32_t value) { return concat(value, 'u'); }
 
+/// Sets `target` without a branch. With `?:`, GCC would move the floating-point arithmetic before
+/// it into a branch, and then fail to vectorize a `cpu` kernel's loop.
+std::string choose(std::string_view target, const std::string& condition,
+                   const std::string& if_true, const std::string& if_false) {
+  return concat("const dv_u32 mask = 0u - (", condition, ");\n", target, " = ((", if_true,
+                ") & mask) | ((", if_false, ") & ~mask);\n");
+}
+
 std::string reverse_bytes(NumberType type) {
   if (type == Float32 || type == Int32 || type == UInt32) {
     return "y = x << 24 | (x & 0xff00u) << 8 | (x >> 8 & 0xff00u) | x >> 24;";
@@ -48,8 +56,9 @@ std::string from_small_float(NumberType type) {
   }
   return concat("const dv_u32 magnitude = x & ", u32(form.sign - 1), ";\n",               //
                 "pun.bits = ", u32(form.smallest), "; pun.real *= (dv_f32)magnitude;\n",  //
-                "y = magnitude < ", u32(1U << form.mantissa_bits), " ? pun.bits : (magnitude << ",
-                form.shift, ") + ", u32(form.rebias), ";\n", special,  //
+                choose("y", "magnitude < " + u32(1U << form.mantissa_bits), "pun.bits",
+                       concat("(magnitude << ", form.shift, ") + ", u32(form.rebias))),
+                special,  //
                 "\ny |= (x & ", u32(form.sign), ") << ", form.sign_shift, ';');
 }
 
@@ -63,15 +72,15 @@ std::string to_small_float(NumberType type) {
            "23);";
   }
   const SmallFloat form = small_float(type);
-  std::string text = concat(
-      "const dv_u32 magnitude = x & 0x7fffffffu;\n",                             //
-      "pun.bits = ", u32(form.rounder), "; const dv_f32 rounder = pun.real;\n",  //
-      "pun.bits = magnitude; pun.real += rounder;\n",                            //
-      "dv_u32 result = (magnitude + ", u32(form.below_half - form.rebias), " + (x >> ", form.shift,
-      " & 1u)) >> ", form.shift, ";\n",  //
-      "result = magnitude < ", u32(form.smallest_normal), " ? pun.bits - ", u32(form.rounder),
-      " : result;\n",  //
-      "result = result < ", u32(form.overflow), " ? result : ", u32(form.overflow), ";\n");
+  std::string text =
+      concat("const dv_u32 magnitude = x & 0x7fffffffu;\n",                             //
+             "pun.bits = ", u32(form.rounder), "; const dv_f32 rounder = pun.real;\n",  //
+             "pun.bits = magnitude; pun.real += rounder;\n",                            //
+             "dv_u32 result = (magnitude + ", u32(form.below_half - form.rebias), " + (x >> ",
+             form.shift, " & 1u)) >> ", form.shift, ";\n",  //
+             choose("result", "magnitude < " + u32(form.smallest_normal),
+                    "pun.bits - " + u32(form.rounder), "result"),  //
+             "result = result < ", u32(form.overflow), " ? result : ", u32(form.overflow), ";\n");
   if (form.specials == Specials::Ieee) {
     text += concat("result = magnitude > 0x7f800000u ? ", u32(form.nan), " : result;\n");
   }

@@ -52,6 +52,28 @@ void check_arguments(const KernelState& kernel, const Signature& signature, Argu
   }
 }
 
+void check_overlaps(const KernelState& kernel, const Signature& signature, Arguments arguments) {
+  using enum Parameter::Overlap;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Parameter& first = signature.parameters[i];
+    const Array* a = arguments[i].array();
+    if (first.overlap == Any || a == nullptr || a->layout().size() == 0) continue;
+    for (std::size_t j = i + 1; j < arguments.size(); ++j) {
+      const Parameter& second = signature.parameters[j];
+      const Array* b = arguments[j].array();
+      const Parameter::Overlap rule = std::min(first.overlap, second.overlap);
+      if (rule == Any || b == nullptr || (first.mode == Mode::Read && second.mode == Mode::Read) ||
+          !(rule == Apart ? share_memory(*a, *b) : overlaps_partly(*a, *b))) {
+        continue;
+      }
+      fail<invalid_argument>("arguments ", signature.argument_number(i), " and ",
+                             signature.argument_number(j), " of kernel '", kernel.name(),
+                             "' overlap, but it assigns slices from one array to another; pass a ",
+                             "copy of one, or write a loop");
+    }
+  }
+}
+
 Launch choose_sizes(const KernelState& kernel, const LaunchConfig& config, const Device& device,
                     const Function& function) {
   const DeviceInfo& info = device.state().info();
@@ -102,7 +124,6 @@ class PackedArguments {
     words_.push_back(nbytes);
     packed_.push_back({words_from(words_.size() - 1)});
     // Drivers refuse a size of 0.
-    constexpr std::int64_t kLargestItem = 16;
     if (!dialect.passes_shared_memory) return;
     packed_.push_back(
         {.shared_bytes = kLargestItem * std::max<std::int64_t>(ceil_div(nbytes, kLargestItem), 1)});
@@ -230,6 +251,7 @@ void launch(KernelState& kernel, Specialization& specialization, const LaunchCon
   const Signature& signature = specialization.signature;
   check_sizes(config);
   check_arguments(kernel, signature, arguments);
+  check_overlaps(kernel, signature, arguments);
   const Device device = choose_device(kernel, signature, config, arguments);
   if (config.threads == 0) return;
   const std::shared_ptr<Function> function = kernel.function(specialization, device);

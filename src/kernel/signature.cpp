@@ -14,6 +14,8 @@
 namespace devferry::detail {
 namespace {
 
+using Overlap = Parameter::Overlap;
+
 struct Spelling {
   char letter;
   std::int64_t itemsize;
@@ -110,7 +112,14 @@ class Parser {
     } else if (take_word("out")) {
       mode = Mode::Write;
     }
+    Overlap overlap = Overlap::Any;
+    if (take_word("unshifted")) {
+      overlap = Overlap::Unshifted;
+    } else if (take_word("apart")) {
+      overlap = Overlap::Apart;
+    }
     Parameter parameter = element();
+    parameter.overlap = overlap;
     parameter.mode = mode;
     const bool is_record = parameter.dtype.kind() == DType::Kind::Record;
     if (take("*")) {
@@ -266,6 +275,9 @@ std::string number_name(char letter, std::int64_t itemsize) {
 std::string to_string(const Parameter& parameter) {
   std::string text = parameter.dtype.name();
   if (parameter.form == Parameter::Form::Number) return text;
+  if (parameter.overlap != Overlap::Any) {
+    text.insert(0, parameter.overlap == Overlap::Apart ? "apart " : "unshifted ");
+  }
   if (parameter.mode != Mode::ReadWrite) {
     text.insert(0, parameter.mode == Mode::Read ? "const " : "out ");
   }

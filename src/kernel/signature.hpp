@@ -20,6 +20,14 @@ struct Parameter {
     Pointer,  ///< Passed as a pointer to the first element of a C-contiguous array.
   };
 
+  /// How the array may overlap others that have such a rule, if either is written. The more lenient
+  /// rule of the two applies.
+  enum class Overlap : std::uint8_t {
+    Any,
+    Unshifted,  ///< Only by being the same view.
+    Apart,
+  };
+
   DType dtype;
   /// NumPy's kind character, such as 'f', or 'E' for `bfloat16`. It is zero for a type that
   /// cannot be passed by value.
@@ -28,11 +36,13 @@ struct Parameter {
   std::size_t rank = 0;
   Order order = Order::Keep;  ///< `Keep` accepts any strides.
   Mode mode = Mode::ReadWrite;
+  Overlap overlap = Overlap::Any;
 };
 
 /// A signature in Numba's notation, such as "f8(f8)" or "void(float32[:, ::1], int32)", with some
 /// additions. "float32*" is a pointer, "const" marks memory that the kernel only reads, and "out"
-/// marks memory that it overwrites completely and never reads. A record is written as its `DType`
+/// marks memory that it overwrites completely and never reads. "unshifted" or "apart" may follow,
+/// for `Parameter::Overlap`. A record is written as its `DType`
 /// is named, and one record alone is passed as an array with no axes.
 ///
 /// Python's tuples are passed as their items, and its `None` as nothing. They are written as

@@ -13,17 +13,10 @@
 namespace devferry::detail {
 namespace {
 
-constexpr std::int64_t kLargestItem = 16;
-
 /// The layout of `array`, shifted by its memory's `Position`, so that it can be compared with other
 /// layouts in the same address space.
 Layout absolute_layout(const Array& array) {
   return array.layout().shifted(position_of(*array.buffer().memory()).offset);
-}
-
-bool share_memory(const Array& a, const Array& b) {
-  return position_of(*a.buffer().memory()).space == position_of(*b.buffer().memory()).space &&
-         may_overlap(absolute_layout(a), absolute_layout(b));
 }
 
 /// Whether `layout` can be passed in the form that `parameter` declares. Its offset must be
@@ -66,6 +59,11 @@ bool is_directly_usable(const Array& array, const Parameter& parameter, const De
   const bool can_ignore_base = base % kernel_alignment(parameter.dtype) == 0 &&
                                (base == 0 || parameter.form == Parameter::Form::Array);
   return is_passable(can_ignore_base ? layout : layout.shifted(base), parameter, has_handle);
+}
+
+bool share_memory(const Array& a, const Array& b) {
+  return position_of(*a.buffer().memory()).space == position_of(*b.buffer().memory()).space &&
+         may_overlap(absolute_layout(a), absolute_layout(b));
 }
 
 bool overlaps_partly(const Array& a, const Array& b) {

@@ -9,10 +9,16 @@
 
 namespace devferry::detail {
 
+/// The largest alignment that an element can need.
+inline constexpr std::int64_t kLargestItem = 16;
+
 /// Whether a kernel on `device` can use `array` without a copy. It cannot if the memory is
 /// inaccessible to it, unaligned or byte-swapped, or if `parameter` is a pointer and a pointer
 /// alone cannot describe the array.
 bool is_directly_usable(const Array& array, const Parameter& parameter, const Device& device);
+
+/// Whether `a` and `b` may share a byte.
+bool share_memory(const Array& a, const Array& b);
 
 /// Whether `a` and `b` may share a byte, without being the same elements in the same order.
 bool overlaps_partly(const Array& a, const Array& b);

@@ -157,8 +157,18 @@ TEST(Signature, ReadsNumbasNotation) {
   EXPECT_EQ(canonical(" f8 ( f4[::1,:], b1, c16[:,::1], )"),
             "float64(float32[::1, :], bool, complex128[:, ::1])");
   EXPECT_EQ(canonical("(const bfloat16*, out u1[()])"), "void(const bfloat16*, out uint8[()])");
-  for (const char* text : {"", "void", "void(", "void(f4[])", "void(f4[::2])", "void(f4) x",
-                           "void(f4[::1, ::1])", "void(float16)", "void(,)"}) {
+  for (const char* text :
+       {"tuple(float16, bfloat16)(none, tuple(), enum Color(value=int64))",
+        "void(tuple Point(x=int8, y=tuple(const apart uint8[:])), unshifted bool[::1])",
+        "void({'a': int16 at 0, 'b': U3[2] at 4} in 28 bytes[:, ::1])"}) {
+    EXPECT_EQ(canonical(text), text);
+  }
+  EXPECT_EQ(detail::Signature::parse("(tuple(f4, f4), none, f4)").argument_number(2), 3);
+  for (const char* text :
+       {"(tuple(f4)", "(enum(f4))", "({'a': f4 at 0} in 4 bytes)", "({'a': int8 at 4} in 4 bytes)",
+        "({'a': {'b': int8 at 0} in 1 bytes[9999999999] at 0} in 9999999999 bytes)", "", "void",
+        "void(", "void(f4[])", "void(f4[::2])", "void(f4) x", "void(f4[::1, ::1])",
+        "void(float8_e5m2)", "void(,)"}) {
     EXPECT_THAT([&] { canonical(text); },
                 ThrowsMessage<std::invalid_argument>(HasSubstr("expected")))
         << text;

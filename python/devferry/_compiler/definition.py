@@ -1,8 +1,8 @@
 """A decorated function as plain data, and the stored form of that data.
 
 A definition holds the function's source text, and the values that its free names had when it was
-decorated. The stored form is JSON, with arrays in little-endian bytes as on every supported host.
- Its tags and symbol names must never change.
+decorated. The stored form is JSON, and arrays in it are little-endian, as every supported host
+is. Its tags and symbol names must never change.
 """
 
 from __future__ import annotations

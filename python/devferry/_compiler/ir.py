@@ -16,8 +16,11 @@ from .types import BOOL, UINT8, ArrayType, Number, Scalar, Type
 
 @dataclass(frozen=True, eq=False)
 class Const:
+    """`integer` is the exact value of a float that was converted from an integer."""
+
     type: Scalar
     value: Number
+    integer: int | None = field(default=None, repr=False)
 
     def __eq__(self, other: object) -> bool:
         # Compare by `repr`, so that 0.0 differs from -0.0 and NaN equals NaN.
@@ -264,6 +267,14 @@ class Fault:
     line: int
 
 
+@dataclass
+class Apart:
+    """The code that follows needs these kernel parameters not to overlap. A launch checks that."""
+
+    parameters: frozenset[int]
+    may_be_equal: bool
+
+
 Statement = (
     Assign
     | Load
@@ -279,6 +290,7 @@ Statement = (
     | Barrier
     | Fence
     | Fault
+    | Apart
 )
 
 

@@ -80,9 +80,10 @@ def arithmetic(name: str, *values: Value) -> ir.Expr:
     operands = _numbers(name, values)
     if folded := _fold_literals(name, operands):
         return folded
-    if name.endswith("_shift") and mixes_signs(*map(ir.scalar_type, operands)):
-        # NumPy has no such loop. In Numba, the result has the signedness of what is shifted.
-        wide = UINT64 if ir.scalar_type(operands[0]).kind == "u" else INT64
+    if _OPERATORS[name][2] in ("iu", "biu") and mixes_signs(*map(ir.scalar_type, operands)):
+        # NumPy has no such loop. Numba's gives `int64`, unless it shifts an unsigned number.
+        is_unsigned = name.endswith("_shift") and ir.scalar_type(operands[0]).kind == "u"
+        wide = UINT64 if is_unsigned else INT64
         operands = [convert(operand, wide) for operand in operands]
     common = common_type(operands)
     if name == "divide" and common.kind in "biu":

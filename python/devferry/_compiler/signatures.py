@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -77,21 +77,18 @@ def _nested(nesting: str, parameters: list[_core._Parameter]) -> tuple[Tree, ...
     types = map(_type_of, parameters)
     if not nesting:
         return tuple(types)
-    # With these changes, a nesting is a list of Python calls.
-    for old, new in (("?", "leaf"), ("tuple ", "tuple."), ("enum ", "enum.")):
-        nesting = nesting.replace(old, new)
-    nodes = ast.parse(f"[{nesting}]", mode="eval").body
-    assert isinstance(nodes, ast.List)
-    return tuple(_tree(node, types) for node in nodes.elts)
+    return tuple(item for _, item in _items(iter(re.findall(r"[^,()=]+[(=]?|\)", nesting)), types))
 
 
-def _tree(node: ast.expr, types: Iterator[Type]) -> Tree:
-    match node:
-        case ast.Call(ast.Attribute(ast.Name(word), name), _, fields):
-            items = [_tree(each.value, types) for each in fields]
-            return Named(f"{word} {name}", (str(each.arg) for each in fields), items)
-        case ast.Call(_, items_):
-            return tuple(_tree(item, types) for item in items_)
-        case ast.Name("none"):
-            return None
-    return next(types)
+def _items(tokens: Iterator[str], types: Iterator[Type]) -> Iterator[tuple[str, Tree]]:
+    """Yields the name and the type of each item, up to the parenthesis that closes a tuple."""
+    name = ""
+    while (token := next(tokens, ")").strip()) != ")":
+        if token.endswith("="):
+            name = token[:-1]
+        elif token.endswith("("):
+            fields = list(_items(tokens, types))
+            names, items = (each[0] for each in fields), tuple(each[1] for each in fields)
+            yield name, items if token == "tuple(" else Named(token[:-1], names, items)
+        else:
+            yield name, None if token == "none" else next(types)

@@ -33,17 +33,19 @@ def translate(definition: Definition, signature: str, *, boundscheck: bool) -> t
         raise CompileError(f"{place}: an expression or call is nested too deeply") from None
 
     written = analysis.written_parameters(kernel)
+    overlap_rules = analysis.overlap_rules(kernel)
     modes = enumerate(parsed.modes)
 
     def with_mode(type_: Type, argument: int) -> str:
         position, mode = next(modes)
         if isinstance(type_, Scalar):
             return str(type_)
+        text = f"{overlap_rules[position]} {type_}" if position in overlap_rules else str(type_)
         if position not in written:
-            return f"const {type_}"
+            return f"const {text}"
         if mode == "read":
             raise CompileError(f"{place}: it writes to argument {argument}, which is const")
-        return f"out {type_}" if mode == "write" else str(type_)
+        return f"out {text}" if mode == "write" else text
 
     parameters = [
         signatures.spell(signatures.map_types(tree, functools.partial(with_mode, argument=number)))

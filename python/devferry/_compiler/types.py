@@ -123,6 +123,11 @@ class Record:
         return math.gcd(self.itemsize, 8)
 
     @property
+    def word(self) -> Scalar:
+        """The unsigned type that has this alignment."""
+        return Scalar(f"uint{8 * self.alignment}")
+
+    @property
     def code(self) -> str:
         return f"r{zlib.crc32(ascii(self.name).encode()):x}"
 
@@ -148,8 +153,8 @@ class ArrayType:
 
     order       "C" or "F" if the array is contiguous, else "A".
     parameters  The positions of the kernel parameters that the array may be a view of.
-    alignment   0 if offsets and strides count elements. Those of records and of their fields count
-                bytes instead, and every element's address is a multiple of this number.
+    alignment   0 if offsets and strides count elements. Records, their fields and dynamic shared
+                memory count bytes instead, and each element's address is a multiple of this.
     is_sliced   Whether it may overlap another view of the same array without being equal to it.
                 Whole rows and fields never do.
     """

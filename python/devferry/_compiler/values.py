@@ -13,7 +13,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from . import ir
+from . import ir, mixed_signs
 from .definition import Definition, FunctionNode, Symbol
 from .types import (
     INT64,
@@ -151,7 +151,9 @@ def array(value: Value) -> ir.Expr:
 
 def integer(value: Value, role: str) -> ir.Expr:
     """Converts `value` to `int64`. `role` describes the value in the error message."""
-    if not is_number(value) or ir.scalar_type(value).kind not in "iu":
+    if not is_number(value) or not (
+        ir.scalar_type(value).kind in "iu" or mixed_signs.exact_bits(value)
+    ):
         raise Refusal(f"{role} must be an integer, not {describe(value)}")
     return convert(value, INT64)
 
@@ -222,6 +224,8 @@ def convert(value: ir.Expr, target: Type) -> ir.Expr:
         return ir.Cast(target, value)
     if source.kind == "c" and target.kind not in "cb":
         raise Refusal(f"cannot convert {source} to {target}; take `.real` or `abs`")
+    if target.kind in "iu" and (bits := mixed_signs.exact_bits(value)):
+        return ir.Cast(target, bits)
     if isinstance(value, ir.Const) and (folded := _convert_constant(value, target)):
         return folded
     if isinstance(value, ir.Select) and source.weak:
@@ -243,6 +247,7 @@ def _convert_constant(constant: ir.Const, target: Scalar) -> ir.Const | None:
         warnings.simplefilter("ignore")
         try:
             source = np.array(value, None if constant.type.weak else constant.type.dtype)
-            return ir.Const(target, source.astype(target.dtype).item())
+            integer = value if isinstance(value, int) and target.kind == "f" else None
+            return ir.Const(target, source.astype(target.dtype).item(), integer)
         except (OverflowError, TypeError):
             raise Refusal(f"a Python integer is too large for {target}") from None

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
 from devferry import _core
 from devferry._kernel import queue_or_stream
+
+
+class Stream(_core.Queue):
+    """A queue that is done with a launch's NumPy arrays when the launch returns, as Numba's is."""
+
+    _waits_for_host_arrays = True
+
+    @contextlib.contextmanager
+    def auto_synchronize(self) -> Iterator[Stream]:
+        """Wait for the stream at the end of a `with` block."""
+        yield self
+        self.synchronize()
 
 
 def _placement(stream: object) -> dict[str, Any]:
@@ -55,9 +68,9 @@ def device_array_like(ary: object, stream: object = 0) -> _core.Array:
     return _core.empty_like(ary, **_placement(stream))
 
 
-def stream() -> _core.Queue:
+def stream() -> Stream:
     """A new queue on the default device."""
-    return _core.Queue()
+    return Stream()
 
 
 def synchronize() -> None:

@@ -1,5 +1,9 @@
 """Kernels that several tests use, written as they would be for Numba."""
 
+import collections
+import enum
+
+import ml_dtypes
 import numpy as np
 
 import devferry as dv
@@ -148,6 +152,32 @@ def travellers():
         "ufunc": ufunc,
         "written": portable_scale(),
     }
+
+
+def traveller_with_records():
+    """A launch that has every stored form that `travellers()` lacks."""
+    Sign = enum.Enum("Sign", {"plus": 1, "minus": -1})
+    limits = collections.namedtuple("Limits", "low high")(1, 2)
+    table = np.array([(1, 0.5), (2, 1.5)], [("id", "u1"), ("weight", "f2")])
+    tenth = ml_dtypes.bfloat16(0.1)
+
+    @dv.jit
+    def kernel(records, pair, sign):
+        tile, bounds = cuda.shared.array(0, table.dtype), limits
+        tile[0] = table[1]
+        tile[0].weight += tenth * pair[1] + bounds.high + tile.size
+        tile[0].id = cuda.popc(pair[0]) + (Sign.plus if sign is None else Sign.minus).value
+        records[0] = tile[0]
+
+    return kernel[1, 1, None, 6]
+
+
+def check_traveller_with_records(launch, device):
+    for pair in ((7, 10), (np.uint8(7), 10.0)):
+        records = dv.zeros(1, [("id", "u1"), ("weight", "f2")], device=device)
+        launch(records, pair, None)
+        assert records.get()["id"] == 4
+        assert abs(records.get()["weight"] - 6.5) < 0.01
 
 
 def check_travellers(things, device):

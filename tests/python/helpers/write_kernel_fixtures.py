@@ -10,6 +10,8 @@ import pickle
 import sys
 from pathlib import Path
 
+import numpy as np
+
 FOLDER = Path(__file__).parent
 
 
@@ -20,6 +22,8 @@ def main(path):
     exec(compile(Path("kernel_samples.py").read_text(), "kernel_samples.py", "exec"), samples)
     things = samples["travellers"]()
     samples["check_travellers"](things, "cpu")
+    things["records"] = samples["traveller_with_records"]()
+    things["records"](np.zeros(1, [("id", "u1"), ("weight", "f2")]), (7, 10), None)
     with path.open("xb") as file:
         pickle.dump(things | {"reduction": samples["reduce_blocks"]}, file, protocol=4)
 

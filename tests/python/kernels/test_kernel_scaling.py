@@ -99,6 +99,8 @@ DOUBLING = {
         DEPTH, TWICE, "\n if x: syncthreads()", "f(a, n)"
     ),
     "comparisons of mixed signs": kernel_of(f"a[0] = {repeated('(({} < u) + n)', 'n')}"),
+    "tuples of mixed signs": kernel_of(f"a[0] = {repeated('((u,) == (n + {},))', 'n')}"),
+    "remainders of mixed signs": kernel_of(f"a[0] = {repeated('((u + {}) % n)', 'n')}"),
     "choices of mixed signs": kernel_of(f"a[0] = {repeated('(1 if u > {} else -1)', 'n')}"),
     "functions as defaults": kernel_of(f"g0 = 0\n{DEFAULTS}a[0] = (lambda: g{DEPTH} is None)()"),
 }

@@ -52,7 +52,7 @@ def storage_bytes(storage: ir.Storage) -> int:
 def declaration(storage: ir.Storage) -> str:
     """Records are declared as words, which gives them their alignment. C has no empty arrays."""
     element = storage.type.element
-    word = Scalar(f"uint{8 * element.alignment}") if isinstance(element, Record) else element
+    word = element.word if isinstance(element, Record) else element
     count = max(storage_bytes(storage) // word.itemsize, 1)
     return f"{c_type(word)} {storage_name(storage)}[{count}]"
 
@@ -130,7 +130,14 @@ class ArraySpelling:
         return f"{self._by_bytes('store', type_)}({data} + ({offset}), {value})"
 
     def _element(self, type_: ArrayType, data: str, offset: str) -> str:
-        return f"*{self.address(type_, data, offset)}" if type_.alignment else f"{data}[{offset}]"
+        if not type_.alignment:
+            return f"{data}[{offset}]"
+        # The same bytes may be used as another type, which C compilers otherwise rule out.
+        element = type_.element
+        assert isinstance(element, Scalar)
+        name = f"dv_any_{element.code}"
+        self.declarations[name] = f"typedef {c_type(element)} __attribute__((may_alias)) {name};\n"
+        return f"*({_QUALIFIERS[type_.space]}{name}*)({data} + ({offset}))"
 
     def _by_bytes(self, access: str, type_: ArrayType) -> str:
         """The function that loads or stores a misaligned number."""

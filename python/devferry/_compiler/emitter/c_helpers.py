@@ -43,6 +43,12 @@ _BODIES = {
         $T rest = @fmod(a, b);
         if (rest == 0) return @copysign(($T)0, b);
         return (b < 0) != (rest < 0) ? rest + b : rest;""",
+    # `a` and `b` are the low bits of integers, and the floats `x` and `y` tell their signs.
+    ("signed_floor_divide", "u"): """
+        $T top = x < 0 ? 0 - a : a, bottom = y < 0 ? 0 - b : b;
+        if (b == 0) return 0;
+        return (x < 0) == (y < 0) ? top / bottom : 0 - top / bottom - (top % bottom != 0);""",
+    ("signed_remainder", "u"): "return b == 0 ? 0 : a - #signed_floor_divide(a, b, x, y) * b;",
     ("power", "iu"): """
         if (b < 1) return ($T)(b == 0 || a == 1 ? 1 : a == ($T)-1 ? (b & 1 ? -1 : 1) : 0);
         $U result = 1, base = ($U)a;
@@ -117,6 +123,9 @@ _PROTOTYPES = {
     **{f"to_{code}": (f"dv_{code}", "$T a") for code in ("c64", "c128", "i32", "i64", "u64")},
     **dict.fromkeys(("absolute", "phase", "log_of_double"), ("$R", "$T a")),
     **dict.fromkeys(("ldexp", "round"), ("$T", "$T a, dv_i64 b")),
+    **dict.fromkeys(
+        ("signed_floor_divide", "signed_remainder"), ("$T", "$T a, $T b, dv_f64 x, dv_f64 y")
+    ),
     "unsigned": ("dv_u64", "$T a"),
     "complex": ("$T", "$R a, $R b"),
 }

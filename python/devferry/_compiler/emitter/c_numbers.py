@@ -114,7 +114,7 @@ class NumberSpelling:
         For "complex", `type_` is the type of the result instead.
         """
         kind, a, b = type_.kind, operands[0], operands[-1]
-        if name == "positive" or (name == "absolute" and kind == "b"):
+        if name in ("positive", "with_bits") or (name == "absolute" and kind == "b"):
             return a
         if name == "in_range":
             return f"DV_IN_RANGE({a}, {b})"

@@ -27,6 +27,8 @@ _MAX_BYTES = {"shared": 48 * 1024, "local": 64 * 1024}
 # compiler's work then doubles at each level. A function that would contain more inlined bodies than
 # this is not inlined into its own callers.
 _MAX_INLINED = 1024
+# Python may compare a variable with itself, and PoCL would print Clang's warning on the terminal.
+_QUIET = '#ifdef __clang__\n#pragma clang diagnostic ignored "-Wtautological-compare"\n#endif\n'
 _DYNAMIC = ("DV_IN_SHARED dv_u8* dv_dynamic", "dv_i64 dv_dynamic_bytes")
 _OUT_OF_LINE = "#ifdef DV_ON_HOST\nstatic __attribute__((noinline))\n#else\nDV_FUNCTION\n#endif\n"
 
@@ -123,7 +125,8 @@ class _Printer:
             *self._numbers.helpers.values(),
             *self._functions,
         ]
-        return "\n".join([f"#define DV_INNER_AXIS {analysis.inner_axis(kernel)}\n", *pieces, text])
+        inner_axis = f"#define DV_INNER_AXIS {analysis.inner_axis(kernel)}\n"
+        return "\n".join([_QUIET, inner_axis, *pieces, text])
 
     def _range_function(
         self, active: guards.ActiveRange, parameters: list[str], setup: list[str]

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .. import ir, operators
+from .. import ir, mixed_signs, operators
 from ..types import INT64, ArrayType, Scalar, Type, are_alike, tuple_like, unify_arrays
 from ..values import (
     Conflict,
@@ -83,7 +83,8 @@ class Builder:
             return value
         copy = self.temporary(value.type)
         self.emit(ir.Assign(copy, value))
-        return copy
+        bits = mixed_signs.exact_bits(value)
+        return mixed_signs.with_bits(copy, self.snapshot(bits)) if bits else copy
 
     def reusable(self, value: ir.Expr) -> ir.Expr:
         """Returns `value` in a form that is cheap to use more than once."""

@@ -7,8 +7,18 @@ from collections.abc import Callable, Sequence
 
 from .. import ir
 from ..operators import arithmetic, compare, select
-from ..types import BOOL, ArrayType, Record
-from ..values import Refusal, Value, describe, index, is_array, is_record, number
+from ..types import BOOL, ArrayType, Record, Scalar
+from ..values import (
+    Refusal,
+    Value,
+    convert,
+    describe,
+    index,
+    is_array,
+    is_record,
+    number,
+    strong,
+)
 from . import indexing, views
 from .builder import Builder
 
@@ -19,8 +29,11 @@ def assign(builder: Builder, target: ir.Place, value: Value) -> None:
     """`target = value`, where `value` is broadcast."""
     if indexing.holds_number(target) and not is_array(value):
         indexing.store(builder, target, value)
-    else:
-        apply(builder, indexing.view(builder, target), lambda item: item, [value], target.line)
+        return
+    element = ir.array_type(target.array).element
+    if isinstance(value, tuple) and isinstance(element, Scalar):
+        value = tuple(convert(number(item), element) for item in value)
+    apply(builder, indexing.view(builder, target), lambda item: item, [value], target.line)
 
 
 def apply(
@@ -35,6 +48,8 @@ def apply(
     for operand in filter(is_array, operands):
         pairs = zip(reversed(views.shape(operand)), reversed(views.shape(out)), strict=False)
         for back, (given, wanted) in enumerate(pairs, 1):
+            if given == wanted:
+                continue
             fits = arithmetic(
                 "bitwise_or", *(compare("equal", given, n) for n in (wanted, index(1)))
             )
@@ -52,27 +67,32 @@ def apply(
 
 def _as_operand(builder: Builder, out: ir.Expr, value: Value, line: int) -> ir.Expr:
     if isinstance(value, tuple):
-        value = indexing.as_local_array(builder, value, line)
-        may_overlap = False
-    elif not is_array(value):
-        return builder.reusable(number(value))
+        operand = indexing.as_local_array(builder, tuple(strong(number(v)) for v in value), line)
+    elif is_array(value):
+        operand = value
     else:
-        may_overlap = value != out and _may_overlap_partly(*map(ir.array_type, (value, out)))
-    if ir.array_type(value).rank == 0:
-        return indexing.load(builder, ir.Place(value, (), line))
-    if ir.array_type(value).rank > ir.array_type(out).rank:
-        raise Refusal(f"cannot write {describe(value)} to {describe(out)}, which has fewer axes")
-    if may_overlap:
+        return builder.reusable(number(value))
+    if ir.array_type(operand).rank == 0:
+        return indexing.load(builder, ir.Place(operand, (), line))
+    if ir.array_type(operand).rank > ir.array_type(out).rank:
+        raise Refusal(f"cannot write {describe(operand)} to {describe(out)}, which has fewer axes")
+    if not isinstance(value, tuple) and operand != out:
+        _rule_out_overlap(builder, ir.array_type(operand), ir.array_type(out))
+    return operand
+
+
+def _rule_out_overlap(builder: Builder, a: ArrayType, b: ArrayType) -> None:
+    """An element must not be written before another iteration reads it."""
+    if a.space != b.space:
+        return
+    is_shifted = a.is_sliced or b.is_sliced or a.rank != b.rank
+    if is_shifted and (a.space != "global" or a.parameters & b.parameters):
         raise Refusal(
             "these slices may overlap, and a kernel has no room for the copy that NumPy would "
             "make; write a loop"
         )
-    return value
-
-
-def _may_overlap_partly(a: ArrayType, b: ArrayType) -> bool:
-    may_share = bool(a.parameters & b.parameters) if a.space == "global" else True
-    return a.space == b.space and may_share and (a.is_sliced or b.is_sliced or a.rank != b.rank)
+    if len(parameters := a.parameters | b.parameters) > 1:
+        builder.emit(ir.Apart(parameters, may_be_equal=not is_shifted))
 
 
 def _fill(

@@ -328,6 +328,7 @@ class ExpressionLowering(abc.ABC):
         if (isinstance(op, ast.Eq | ast.NotEq) and (has_tuples or has_enum)) or (
             isinstance(op, ast.Is | ast.IsNot) and has_enum
         ):
+            left, right = (map_leaves(each, self._hoist_if_select) for each in (left, right))
             result = _are_equal(left, right)
             if isinstance(op, ast.NotEq | ast.IsNot):
                 result = operators.logical_not(result)

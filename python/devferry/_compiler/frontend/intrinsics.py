@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from .. import ir, operators
@@ -112,7 +113,11 @@ def _allocate(space: Space, site: Site, shape: Value, dtype: Value, _alignment: 
     )
     type_ = ArrayType(_element(dtype, f"a {space} array"), len(extents), "C", space)
     if space == "shared" and extents == (0,):
-        memory = ir.DynamicShared()
+        # Arrays of several types may lie in this memory, which those that count bytes allow for.
+        memory, type_ = (
+            ir.DynamicShared(),
+            replace(type_, alignment=math.gcd(type_.element.itemsize, 8)),
+        )
         itemsize = index(type_.element.itemsize)
         count = operators.arithmetic("floor_divide", views.shape(memory)[0], itemsize)
         view = ir.View(type_, memory, index(0), (count,), (index(type_.unit_stride),))

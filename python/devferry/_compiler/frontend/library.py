@@ -167,7 +167,7 @@ def _extreme(name: str, values: list[Value]) -> Value:
 
 
 def _floats(name: str, operands: list[ir.Expr]) -> list[ir.Expr]:
-    """Converts `math` operands to float32 if NumPy's promotion gives that, else to float64."""
+    """Converts `math` operands to their common floating-point type, or integers to float64."""
     common = operators.common_type(operands)
     if common.kind == "c":
         raise Refusal(f"`{name}` takes real numbers, not {common}")
@@ -199,6 +199,10 @@ def _math(builder: Builder, name: str, operands: list[ir.Expr]) -> Value:
             return operands[0]
         if name == "nextafter" and (common := operators.common_type(operands)).is_half:
             raise Refusal(f"`nextafter` is not defined for {common}")
+        if name == "fma" and (common := operators.common_type(operands)).is_half:
+            # Rounding to `float32` first could lose the digit that breaks a tie.
+            exact = [convert(convert(operand, common), FLOAT64) for operand in operands]
+            return convert(_c_function(c_name, exact), common)
         return _c_function(c_name, operands)
 
     _expect(name, 2 if name == "ldexp" else 1, len(operands))

@@ -272,7 +272,7 @@ class _FunctionLowering(StatementLowering):
 def _table(array: np.ndarray[Any, Any], name: str) -> ir.Storage:
     element = element_type(array.dtype)
     assert element is not None
-    word = Scalar(f"uint{8 * element.alignment}") if isinstance(element, Record) else element
+    word = element.word if isinstance(element, Record) else element
     words = np.frombuffer(array.tobytes(), word.dtype).tolist()
     contents = tuple(ir.Const(word, each) for each in words)
     return ir.Storage(ArrayType(element, array.ndim, "C", "constant"), name, array.shape, contents)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from devferry._errors import CompileError
 
-from .. import ir, operators
+from .. import ir, mixed_signs, operators
 from ..definition import Definition
 from ..signatures import Tree
 from ..types import BOOL, FLOAT64, INT64, Scalar
@@ -20,6 +20,7 @@ from ..values import (
     describe,
     index,
     is_array,
+    is_number,
     literal,
     map_leaves,
 )
@@ -87,16 +88,8 @@ class StatementLowering(ExpressionLowering):
             case ast.AnnAssign(target, _, source):
                 if source is not None:
                     self._assign(target, self.value(source))
-            case ast.AugAssign(ast.Subscript() | ast.Attribute() as target, op, source):
-                place = self._place(target)
-                old, operand = indexing.load(builder, place), self.value(source)
-                combine = functools.partial(self.binary, op)
-                if is_array(old):
-                    elementwise.apply(builder, old, combine, [old, operand], node.lineno)
-                else:
-                    indexing.store(builder, place, combine(old, operand))
-            case ast.AugAssign(target, op, source):
-                self._assign(target, self.binary(op, self.value(target), self.value(source)))
+            case ast.AugAssign():
+                self._update(node)
             case ast.Expr(source):
                 self.value(source)
             case ast.If():
@@ -126,7 +119,10 @@ class StatementLowering(ExpressionLowering):
         match target:
             case ast.Name(name):
                 _check_stays_exact(name, self.builder.environment.get(name), value)
-                self.builder.bind(name, value)
+                if is_number(value) and mixed_signs.exact_bits(value):
+                    self.builder.environment[name] = self.builder.snapshot(value)
+                else:
+                    self.builder.bind(name, value)
             case ast.Subscript() | ast.Attribute():
                 elementwise.assign(self.builder, self._place(target), value)
             case ast.Tuple(items) | ast.List(items):
@@ -140,6 +136,18 @@ class StatementLowering(ExpressionLowering):
                     self._assign(item, part)
             case _:
                 raise Refusal(f"a kernel cannot assign to `{ast.unparse(target)}`")
+
+    def _update(self, node: ast.AugAssign) -> None:
+        builder, target = self.builder, node.target
+        place = None if isinstance(target, ast.Name) else self._place(target)
+        old = self.value(target) if place is None else indexing.load(builder, place)
+        operand, combine = self.value(node.value), functools.partial(self.binary, node.op)
+        if is_array(old):
+            elementwise.apply(builder, old, combine, [old, operand], node.lineno)
+        elif place is None:
+            self._assign(target, combine(old, operand))
+        else:
+            indexing.store(builder, place, combine(old, operand))
 
     def _place(self, target: ast.Subscript | ast.Attribute) -> ir.Place:
         base = self.value(target.value)

@@ -25,6 +25,16 @@ def written_parameters(kernel: ir.Function) -> frozenset[int]:
     )
 
 
+def overlap_rules(kernel: ir.Function) -> dict[int, str]:
+    """The signature's word for each parameter that must not overlap certain others."""
+    rules = [each for each in ir.walk_with_callees(kernel.body) if isinstance(each, ir.Apart)]
+    return {
+        position: "unshifted" if rule.may_be_equal else "apart"
+        for rule in sorted(rules, key=lambda rule: not rule.may_be_equal)
+        for position in rule.parameters
+    }
+
+
 def has_barrier(body: list[ir.Statement]) -> bool:
     return any(isinstance(statement, ir.Barrier) for statement in ir.walk_with_callees(body))
 

@@ -93,7 +93,9 @@ class _Finder:
             statements = deque(if_true if holds else if_false)
 
     def _resolved(self, expression: ir.Expr) -> ir.Expr:
-        if isinstance(expression, ir.Var | ir.DynamicShared):
+        if isinstance(expression, ir.DynamicShared):
+            return _UNKNOWN
+        if isinstance(expression, ir.Var):
             return self._values.get(expression, _UNKNOWN)
         resolved = ir.map_operands(expression, self._resolved)
         if isinstance(resolved, ir.Extent | ir.Stride) and isinstance(resolved.array, ir.View):

@@ -247,3 +247,32 @@ HALF_KERNEL = table_kernel(HALF_MATH)
 def test_math_on_16_bit_floats(device, dtype, rtol):
     a, b = np.linspace(0.11, 0.93, 8).astype(dtype), np.linspace(1.3, 3.7, 8).astype(dtype)
     check_against_python(device, HALF_KERNEL, HALF_MATH, a, b, rtol=rtol)
+
+
+def hashing(out, h, n):
+    slot = h % n
+    out[0], out[1], out[2] = h % n, int(h // n) % 1000, (slot + 1) * 2 % n
+    out[3], out[4] = h * n % 2 + (h - n - h), divmod(n, h + 1)[1] % 7
+    out[5] = (h & n) + (h >> n % 8) % 9
+    out[6:][slot % 2] = 1
+
+
+HASHING = dv.jit(hashing, device=True)
+
+
+@dv.jit
+def hash_each(out, hashes, sizes):
+    i = dv.lang.grid(1)
+    HASHING(out[i], hashes[i], sizes[i])
+
+
+def test_mixed_signs_are_exact_where_the_result_is_used_as_an_integer(device):
+    pairs = [(2**62 + 5, 16), (2**63 - 25, 6), (2**61 + 1, -7), (3, 1000), (2**55 + 1, -1)]
+    hashes, sizes = (
+        np.array(each, t) for each, t in zip(zip(*pairs, strict=True), ("u8", "i8"), strict=True)
+    )
+    out, expected = dv.zeros((5, 8), "i8", device=device), np.zeros((5, 8), "i8")
+    hash_each[1, 5](out, hashes, sizes)
+    for row, pair in zip(expected, pairs, strict=True):
+        hashing(row, *pair)
+    np.testing.assert_array_equal(out.get(), expected)

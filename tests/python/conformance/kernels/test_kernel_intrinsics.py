@@ -167,12 +167,13 @@ def scalar_intrinsics(out, x, h):
     out[0], out[1] = cuda.fma(x, x, -1.0), cuda.cbrt(-27.0 * x / x)
     out[2], out[3] = cuda.fp16.hfma(h, h, 1), cuda.fp16.hmax(np.nan, h)
     out[4], out[5] = cuda.fp16.hrsqrt(x * 4), cuda.fp16.hle(h, 0.1)
+    out[6] = cuda.fp16.hfma(x + 2**-10, x - 2**-10, 2050)
 
 
 def test_scalar_intrinsics(device):
-    out, h = dv.zeros(6, "f8", device=device), np.float16(0.1)
+    out, h = dv.zeros(7, "f8", device=device), np.float16(0.1)
     scalar_intrinsics[1, 1](out, 1 + 2.0**-30, h)
-    expected = [2.0**-29 + 2.0**-60, -3, np.float16(float(h) ** 2 + 1), h, 0.5, 1]
+    expected = [2.0**-29 + 2.0**-60, -3, np.float16(float(h) ** 2 + 1), h, 0.5, 1, 2050]
     np.testing.assert_allclose(out.get(), expected, rtol=1e-15)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import devferry as dv
-from kernel_samples import check_travellers, travellers
+from kernel_samples import check_traveller_with_records, check_travellers, travellers
 from support import HELPERS, ROOT, keeps_binaries, run, run_python
 
 SENDER = """
@@ -239,3 +239,8 @@ def test_kernels_that_earlier_versions_stored_still_run(device, version):
     sums = dv.zeros(1, "i8", device=device)
     things["reduction"][1, 64](np.arange(100), sums)
     assert sums.item() == 4950
+    halves = dv.zeros(2, "f2", device=device)  # A type that the first version lacked.
+    things["inferred"][1, 2](halves)
+    assert halves.get().tolist() == [14, 14]
+    if version != "0.1.0":
+        check_traveller_with_records(things["records"], device)

@@ -11,7 +11,7 @@ import pytest
 import devferry as dv
 from devferry import lang as cuda
 from devferry.lang import types
-from support import ramp, run_python
+from support import ramp, run_python, stall
 
 Point = collections.namedtuple("Point", "x größe")
 RECORD = np.dtype([("a", "i2"), ("b", "f8", 2)])
@@ -151,6 +151,21 @@ def test_enums(device, color):
     np.testing.assert_array_equal(out.get(), expected)
 
 
+def test_unusual_arguments():
+    class Weight(np.float32, enum.Enum):
+        half = 0.5
+
+    # Python would change the micro sign to a Greek letter in source code.
+    fluid, out = collections.namedtuple("Fluid", "\u00b5 none")(2, None), np.zeros(1)
+    kernel = dv.jit("def f(out, weight, fluid): out[0] = weight * fluid[0]")
+    kernel[1, 1](out, Weight.half, fluid)
+    assert out[0] == 1
+    for _ in range(25):
+        fluid = fluid, fluid
+    with pytest.raises(TypeError, match="argument 3 has too many items"):
+        kernel[1, 1](out, 1, fluid)
+
+
 TENTHS = np.array([0.1, 0.2], ml_dtypes.bfloat16)
 
 
@@ -197,3 +212,22 @@ def test_a_program_written_for_numba(device):
     for out in outs:
         assert (out.device, out.strides) == (device, host.strides)
         np.testing.assert_array_equal(out.copy_to_host(), expected)
+
+
+@cuda.jit
+def accumulate(total, step):
+    total[0] += step[0]
+
+
+def test_numbas_streams_are_done_with_numpy_arrays_when_a_call_returns(device):
+    with dv.using(device=device):
+        stream, total, step = cuda.stream(), dv.zeros(1), np.zeros(1)
+    for step[0] in (1, 2):
+        stall(stream)
+        accumulate[1, 1, stream](total, step)
+    step[0] = 100
+    stall(stream)
+    assert axpy(np.ones(2, "f4"), 1, stream=stream).tolist() == [4, 4]
+    with stream.auto_synchronize():
+        on_device = axpy(total.astype("f4"), 1, stream=stream)
+    assert (total.item(), on_device.item()) == (3, 10)

@@ -68,6 +68,8 @@ def slice_assignments(m, rows, z):
     m[1, ::-1] = rows[0]
     m[2:, 1:3] = rows[1, :2]
     m[4:] -= rows[1:]
+    last = m[-1]
+    last *= 2
     rows[0, :3] = (7, 8.5, m.T[1, 0])
     first, second = rows[:, 0]
     rows[1, 9:] = first
@@ -226,3 +228,42 @@ def test_records_in_ufuncs(device):
     np.testing.assert_array_equal(heavier(p, p[3], device=device), p[[3, 3, 3, 3, 4]])
     with pytest.raises(TypeError, match="has no loop"):
         momentum(particles(ALIGNED), half)
+
+
+@cuda.jit
+def shift(x, y):
+    x[1:] = y[:-1]
+
+
+@cuda.jit
+def double_rows(x, y):
+    np.add(y[cuda.grid(1)], y[cuda.grid(1)], x[cuda.grid(1)])
+
+
+def test_a_launch_refuses_overlapping_arguments_that_a_slice_assignment_would_spoil(device):
+    a = dv.to_device(ramp(3, 4), device=device)
+    for kernel, x, y in [(shift, a[0], a[0]), (double_rows, a[:, 1:], a[:, :-1])]:
+        with pytest.raises(ValueError, match=r"arguments 1 and 2 .* overlap"):
+            pickle.loads(pickle.dumps(kernel))[1, 1](x, y)
+    double_rows[1, 3](a, a)
+    shift[1, 1](a[:, 0], a[:, 1])
+    assert a.get().tolist() == [[0, 2, 4, 6], [2, 10, 12, 14], [10, 18, 20, 22]]
+
+
+UNION = np.dtype({"names": ["real", "bits"], "formats": ["f4", "i4"], "offsets": [0, 0]})
+
+
+@cuda.jit
+def two_types(out, wide, half, unions):
+    reals, bits = cuda.shared.array(0, np.float32), cuda.shared.array(0, np.int32)
+    bits[0] = unions[0].bits = 1
+    reals[out[3]] = unions[out[3]].real = 2
+    out[:3] = bits[0], unions[0].bits, 2**60 + 1
+    out[3:] = (out[2], 0.0)
+    wide[1:] = (0.1, half)
+
+
+def test_memory_used_as_two_types_and_tuples_of_mixed_types(device):
+    out, wide = dv.zeros(5, "i8", device=device), np.zeros(3)
+    two_types[1, 1, None, 16](out, wide, np.float16(2), np.zeros(1, UNION))
+    assert (out.get().tolist(), wide.tolist()) == ([2**30] * 2 + [2**60 + 1] * 2 + [0], [0, 0.1, 2])
