@@ -1,7 +1,7 @@
 """Exact results for arithmetic that mixes `uint64` with a signed integer.
 
 NumPy's rules make `hash % len(table)` a `float64`, which has lost the low bits. It stays one where
-it is used as a float. Where it is used as an integer, it is computed again here, modulo 2**64.
+it is used as a float. Where it is converted to an integer, it is computed again, modulo 2**64.
 """
 
 from __future__ import annotations

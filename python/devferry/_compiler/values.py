@@ -151,10 +151,10 @@ def array(value: Value) -> ir.Expr:
 
 def integer(value: Value, role: str) -> ir.Expr:
     """Converts `value` to `int64`. `role` describes the value in the error message."""
-    if not is_number(value) or not (
-        ir.scalar_type(value).kind in "iu" or mixed_signs.exact_bits(value)
-    ):
-        raise Refusal(f"{role} must be an integer, not {describe(value)}")
+    if not is_number(value) or ir.scalar_type(value).kind not in "iu":
+        is_mixed = is_number(value) and mixed_signs.exact_bits(value)
+        remedy = ", which uint64 and a signed integer give; cast one" if is_mixed else ""
+        raise Refusal(f"{role} must be an integer, not {describe(value)}{remedy}")
     return convert(value, INT64)
 
 

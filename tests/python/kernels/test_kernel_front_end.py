@@ -93,6 +93,7 @@ def single(x):
         ("x = np.uint8(n) + 256", "256 is out of bounds for uint8"),
         ("x = n ** -1", "negative integer powers"),
         ("x = a[0.5]", "an index must be an integer"),
+        ("x = a[np.uint64(n) % n]", "uint64 and a signed integer give; cast one"),
         ("x = a[0, 0]", "2 indices are too many"),
         ("x = a.shape[1]", "index 1 is out of range"),
         ("x = a.sum()", "no attribute `sum`"),

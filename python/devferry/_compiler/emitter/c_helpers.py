@@ -104,20 +104,23 @@ _BODIES = {
         x = (x & 0x00ff00ff00ff00ffUL) << 8 | (x >> 8 & 0x00ff00ff00ff00ffUL);
         x = (x & 0x0000ffff0000ffffUL) << 16 | (x >> 16 & 0x0000ffff0000ffffUL);
         return ($T)((x << 32 | x >> 32) >> (64 - $BITS));""",
+    # GCC turns a conversion to an integer and back into `trunc`, which would make -0.5 into -0.0.
+    ("zero_if_small", "f"): "return @fabs(a) < 1 ? 0 : a;",
     # A value out of range gives the lowest integer, as NumPy does on x86-64.
-    ("to_i32", "f"): "return @fabs(a) < ($T)2147483648.0f ? (dv_i32)a : -2147483647 - 1;",
+    ("to_i32", "f"): """
+        return @fabs(a) < ($T)2147483648.0f ? (dv_i32)#zero_if_small(a) : -2147483647 - 1;""",
     ("to_i64", "f"): """
         dv_u64 limit = (dv_u64)1 << 63;
-        return @fabs(a) < ($T)limit ? (dv_i64)a : (dv_i64)limit;""",
+        return @fabs(a) < ($T)limit ? (dv_i64)#zero_if_small(a) : (dv_i64)limit;""",
     ("to_u64", "f"): """
-        return a >= 0 && a < 2 * ($T)((dv_u64)1 << 63) ? (dv_u64)a : (dv_u64)#to_i64(a);""",
+        return a >= 1 && a < 2 * ($T)((dv_u64)1 << 63) ? (dv_u64)a : (dv_u64)#to_i64(a);""",
 }
 
 # The result type and parameters of each helper whose prototype is not `$T f($T a, $T b)`.
 _PROTOTYPES = {
     **dict.fromkeys((*FUNCTIONS, "brev"), ("$T", "$T a")),
     **dict.fromkeys(("popc", "clz", "ffs", "exponent"), ("dv_i64", "$T a")),
-    **dict.fromkeys(("square", "negative", "conjugate"), ("$T", "$T a")),
+    **dict.fromkeys(("square", "negative", "conjugate", "zero_if_small"), ("$T", "$T a")),
     **dict.fromkeys(("isnan", "isinf", "isfinite", "is_large", "truth"), ("dv_bool", "$T a")),
     **dict.fromkeys(("equal", "not_equal"), ("dv_bool", "$T a, $T b")),
     **{f"to_{code}": (f"dv_{code}", "$T a") for code in ("c64", "c128", "i32", "i64", "u64")},

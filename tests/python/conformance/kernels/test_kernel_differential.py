@@ -44,6 +44,15 @@ def every_operator():
     sources += [f"{name}_a * {name}_b - {name}_b * {name}_a * 1" for name in FLOATS]
     sources += [f"{name}_a * 0.1 + {name}_b" for name in FLOATS]
     sources += [f"np.{name}({t}_a, {t}_b)" for name in ("fmin", "fmax") for t in FLOATS[::2]]
+    # An integer has no negative zero.
+    zeros = [
+        Expression(
+            f"1 / np.{t}(min({f}_a, 1) if -1 < {f}_a else 1)",
+            f"1 / where(-1 < {f}_a, min({f}_a, 1), 1).astype('{t}')",
+        )
+        for t in ("int32", "int64")
+        for f in FLOATS[2:]
+    ]
     bits = [
         Expression(f"{name}({t}_a)", f"on_bits('{name}', {t}_a)")
         for name in ("popc", "clz", "ffs", "brev")
@@ -54,7 +63,7 @@ def every_operator():
         for half in FLOATS[:2]
         for t in REALS
     ]
-    return [*map(Expression.of, sources), *bits, *halves]
+    return [*map(Expression.of, sources), *zeros, *bits, *halves]
 
 
 @functools.cache
@@ -254,7 +263,7 @@ def hashing(out, h, n):
     out[0], out[1], out[2] = h % n, int(h // n) % 1000, (slot + 1) * 2 % n
     out[3], out[4] = h * n % 2 + (h - n - h), divmod(n, h + 1)[1] % 7
     out[5] = (h & n) + (h >> n % 8) % 9
-    out[6:][slot % 2] = 1
+    out[6:][int(slot % 2)] = 1
 
 
 HASHING = dv.jit(hashing, device=True)
