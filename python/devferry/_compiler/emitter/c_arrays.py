@@ -15,6 +15,15 @@ _QUALIFIERS = {
     "local": "",
     "constant": "DV_IN_CONSTANT ",
 }
+# The bytes of records and of dynamic shared memory may be used as several types, which OpenCL's
+# Clang otherwise rules out. NVRTC does not, and refuses the attribute on a struct.
+_MAY_ALIAS = """\
+#ifdef __clang__
+#define DV_MAY_ALIAS __attribute__((may_alias))
+#else
+#define DV_MAY_ALIAS
+#endif
+"""
 
 
 @dataclass(frozen=True)
@@ -132,11 +141,11 @@ class ArraySpelling:
     def _element(self, type_: ArrayType, data: str, offset: str) -> str:
         if not type_.alignment:
             return f"{data}[{offset}]"
-        # The same bytes may be used as another type, which C compilers otherwise rule out.
         element = type_.element
         assert isinstance(element, Scalar)
         name = f"dv_any_{element.code}"
-        self.declarations[name] = f"typedef {c_type(element)} __attribute__((may_alias)) {name};\n"
+        self.declarations["DV_MAY_ALIAS"] = _MAY_ALIAS
+        self.declarations[name] = f"typedef {c_type(element)} DV_MAY_ALIAS {name};\n"
         return f"*({_QUALIFIERS[type_.space]}{name}*)({data} + ({offset}))"
 
     def _by_bytes(self, access: str, type_: ArrayType) -> str:
