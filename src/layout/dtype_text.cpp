@@ -239,6 +239,7 @@ DType native_type(const Syntax& syntax, std::int64_t copies, std::int64_t& budge
   }
   require((budget -= copies) >= 0);
   std::vector<DType::Field> fields;
+  fields.reserve(syntax.fields.size());
   for (const Syntax& field : syntax.fields) {
     fields.push_back({field.name, native_type(field, copies, budget), field.offset, field.title});
   }
