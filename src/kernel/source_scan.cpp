@@ -93,13 +93,13 @@ struct CNumber {
 
 // The first entry whose word occurs in a declaration gives its type, so `long int` has 8 bytes.
 // One-byte types are left out, because a pointer to bytes may be used for data of any type.
-constexpr std::array<CNumber, 22> kCNumbers{{
+constexpr std::array<CNumber, 24> kCNumbers{{
     {"float", 'f', 4},   {"dv_f32", 'f', 4},   {"double", 'f', 8},  {"dv_f64", 'f', 8},
     {"short", 'i', 2},   {"dv_i16", 'i', 2},   {"ushort", 'u', 2},  {"dv_u16", 'u', 2},
     {"long", 'i', 8},    {"dv_i64", 'i', 8},   {"int64_t", 'i', 8}, {"ulong", 'u', 8},
     {"dv_u64", 'u', 8},  {"uint64_t", 'u', 8}, {"int", 'i', 4},     {"dv_i32", 'i', 4},
     {"int32_t", 'i', 4}, {"uint", 'u', 4},     {"dv_u32", 'u', 4},  {"uint32_t", 'u', 4},
-    {"dv_c64", 'c', 8},  {"dv_c128", 'c', 16},
+    {"dv_c64", 'c', 8},  {"dv_c128", 'c', 16}, {"dv_f16", 'f', 2},  {"dv_bf16", 'E', 2},
 }};
 
 /// The type that `declaration` names, if that is a plain number and no macro could have changed it.
@@ -118,12 +118,14 @@ std::optional<CNumber> declared_number(Declaration declaration, const Tokens& so
 
 /// Whether the C type `number` is compatible with `parameter`. Signedness may differ, and a pointer
 /// to complex numbers may be declared as a pointer to their parts. A pointer to plain bytes, or to
-/// a type that C lacks such as `float16`, may be declared with any type.
+/// a type that C lacks such as `float16`, may be declared with any of C's types. By value, a 16-bit
+/// float may be declared as a 16-bit integer, which gets its bits.
 bool is_compatible(const CNumber& number, const Parameter& parameter) {
   const bool is_pointer = parameter.form == Parameter::Form::Pointer;
-  if (parameter.letter == '\0' || is_half(parameter) ||
-      (is_pointer && parameter.dtype.name() == "uint8"))
-    return true;
+  if (parameter.letter == '\0' || (is_pointer && parameter.dtype.name() == "uint8")) return true;
+  if (is_half(parameter) && !number.word.ends_with("f16")) {
+    return parameter.form != Parameter::Form::Number || number.itemsize == 2;
+  }
   const std::int64_t itemsize = parameter.dtype.itemsize();
   if (parameter.letter == 'c' && number.letter == 'f') {
     return is_pointer && itemsize == 2 * number.itemsize;
