@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "array/creating.hpp"
 #include "bindings/common/arguments.hpp"
 #include "bindings/common/dtypes.hpp"
 #include "bindings/common/gil.hpp"
@@ -134,9 +135,11 @@ nb::object empty_beside(const PyArray& source, nb::handle shape, nb::handle dtyp
   const Layout layout = Layout::compact(to_dims(shape, "shape"), type.core.itemsize());
   const Placement placement = to_placement(device, queue, allocator, kind);
   const Buffer& beside = source.core_buffer();
-  const Buffer buffer =
-      without_gil([&] { return detail::allocate(layout.nbytes(), 0, placement, &beside); });
-  return wrap(Array(buffer, type.core, layout), type.numpy);
+  const Array array = without_gil([&] {
+    return detail::create_array(layout, type.core, detail::InitialBytes::Uninitialized, placement,
+                                &beside);
+  });
+  return wrap(array, type.numpy);
 }
 
 /// The device that the keywords or `using` choose, or `None` if they name no device or queue.

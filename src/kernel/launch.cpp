@@ -123,8 +123,8 @@ class PackedArguments {
   void add_dynamic_shared(std::int64_t nbytes, const Dialect& dialect) {
     words_.push_back(nbytes);
     packed_.push_back({words_from(words_.size() - 1)});
-    // Drivers refuse a size of 0.
     if (!dialect.passes_shared_memory) return;
+    // Drivers refuse a size of 0.
     packed_.push_back(
         {.shared_bytes = kLargestItem * std::max<std::int64_t>(ceil_div(nbytes, kLargestItem), 1)});
   }

@@ -106,6 +106,11 @@ class Scalar:
         return self.name
 
 
+def alignment_of(itemsize: int) -> int:
+    """The alignment of items of this size that follow each other from a multiple of 8."""
+    return math.gcd(itemsize, 8)
+
+
 @dataclass(frozen=True)
 class Record:
     """The type of a record array's elements. `name` is the core's, which spells out the fields."""
@@ -120,7 +125,7 @@ class Record:
     @property
     def alignment(self) -> int:
         """What each record's address is a multiple of. The core sees to that for arguments."""
-        return math.gcd(self.itemsize, 8)
+        return alignment_of(self.itemsize)
 
     @property
     def word(self) -> Scalar:
@@ -140,8 +145,9 @@ Element = Scalar | Record
 
 def element_type(dtype: np.dtype[Any]) -> Element | None:
     """The type that holds `dtype` in a kernel, in the host's byte order, if there is one."""
-    if dtype.name in SCALAR_CODES:
-        return Scalar(dtype.name)
+    # NumPy computes `name` in Python on each access, and ufuncs come here on each call.
+    if (name := dtype.name) in SCALAR_CODES:
+        return Scalar(name)
     if dtype.kind != "V" or dtype.names is None or dtype.hasobject or not dtype.itemsize:
         return None
     return Record(_core.dtype_name(dtype), dtype if dtype.isnative else dtype.newbyteorder("="))

@@ -27,8 +27,12 @@ _MAX_BYTES = {"shared": 48 * 1024, "local": 64 * 1024}
 # compiler's work then doubles at each level. A function that would contain more inlined bodies than
 # this is not inlined into its own callers.
 _MAX_INLINED = 1024
-# Python may compare a variable with itself, and PoCL would print Clang's warning on the terminal.
-_QUIET = '#ifdef __clang__\n#pragma clang diagnostic ignored "-Wtautological-compare"\n#endif\n'
+# PoCL would print Clang's warnings about `a == a` and `if ((a == b))` on the terminal.
+_QUIET = """#ifdef __clang__
+#pragma clang diagnostic ignored "-Wtautological-compare"
+#pragma clang diagnostic ignored "-Wparentheses-equality"
+#endif
+"""
 _DYNAMIC = ("DV_IN_SHARED dv_u8* dv_dynamic", "dv_i64 dv_dynamic_bytes")
 _OUT_OF_LINE = "#ifdef DV_ON_HOST\nstatic __attribute__((noinline))\n#else\nDV_FUNCTION\n#endif\n"
 
@@ -229,15 +233,6 @@ class _Printer:
                 return "dv_has_fault(dv_fault)"
         return self._arrays.view(ir.array_type(node), self._parts(node))
 
-    def _condition(self, node: ir.Expr) -> str:
-        """Parenthesizes a condition, but avoids double parentheses around an equality.
-
-        Clang warns about `if ((a == b))`, and PoCL prints that warning on the terminal.
-        """
-        text = self._expression(node)
-        is_equality = isinstance(node, ir.Operation) and node.name == "equal"
-        return text if is_equality and text.startswith("(") else f"({text})"
-
     def _address(self, place: ir.Place) -> tuple[str, str, str]:
         """Returns C for the data pointer, the offset, and a bounds check to precede the access."""
         parts = self._parts(place.array)
@@ -314,7 +309,7 @@ class _Printer:
                         self._block(side, depth)
                     write("#endif")
                 case ir.If(condition, if_true, if_false):
-                    write(f"if {self._condition(condition)} {{")
+                    write(f"if ({self._expression(condition)}) {{")
                     self._block(if_true, depth + 1)
                     if not all(isinstance(each, ir.Block) for each in ir.walk(if_false)):
                         write("} else {")

@@ -14,13 +14,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .. import ir, mixed_signs, operators
-from ..types import INT64, ArrayType, Scalar, Type, are_alike, tuple_like, unify_arrays
+from ..types import INT64, Type, are_alike, tuple_like, unify_arrays
 from ..values import (
     Conflict,
     Refusal,
     Value,
     convert,
     index,
+    is_array,
+    is_number,
     map_leaves,
     strong,
     type_conflict,
@@ -188,9 +190,8 @@ class Builder:
             is_one_class = all(tuple_like(each, ()) == tuple_like(tuples[0], ()) for each in tuples)
             items = tuple_like(tuples[0], merged) if is_one_class else tuple(merged)
             return next((item for item in items if isinstance(item, Conflict)), items)
-        expressions = [value for value in values if isinstance(value, ir.Expr)]
-        numbers = [each for each in expressions if isinstance(each.type, Scalar)]
-        arrays = [each.type for each in expressions if isinstance(each.type, ArrayType)]
+        numbers = [value for value in values if is_number(value)]
+        arrays = [ir.array_type(value) for value in values if is_array(value)]
         common: Type | None = None
         if len(numbers) == len(values):
             common = unify_scalars(numbers)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +9,7 @@ from functools import partial
 from .. import ir, operators
 from ..definition import Symbol
 from ..signatures import element_named
-from ..types import FLOAT16, INT64, ArrayType, Element, Record, Scalar, Space
+from ..types import FLOAT16, INT64, ArrayType, Element, Record, Scalar, Space, alignment_of
 from ..values import (
     NONE,
     Refusal,
@@ -114,10 +113,8 @@ def _allocate(space: Space, site: Site, shape: Value, dtype: Value, _alignment: 
     type_ = ArrayType(_element(dtype, f"a {space} array"), len(extents), "C", space)
     if space == "shared" and extents == (0,):
         # Arrays of several types may lie in this memory, which those that count bytes allow for.
-        memory, type_ = (
-            ir.DynamicShared(),
-            replace(type_, alignment=math.gcd(type_.element.itemsize, 8)),
-        )
+        type_ = replace(type_, alignment=alignment_of(type_.element.itemsize))
+        memory = ir.DynamicShared()
         itemsize = index(type_.element.itemsize)
         count = operators.arithmetic("floor_divide", views.shape(memory)[0], itemsize)
         view = ir.View(type_, memory, index(0), (count,), (index(type_.unit_stride),))

@@ -60,9 +60,7 @@ def trip_count(start: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
 
 
 def sliced(builder: Builder, array: ir.Expr, items: Sequence[slice | None]) -> ir.Expr:
-    """Applies one slice to each axis. `None` inserts an axis."""
-    if all(item == WHOLE for item in items):
-        return array
+    """Applies one slice to each axis. `None` inserts an axis. There is at least one item."""
     type_ = ir.array_type(array)
     axes = zip(shape(array), strides(array), strict=True)
     offset: ir.Expr = index(0)
